@@ -1,0 +1,18 @@
+"""A memory-bounded autotuner for Mixture-of-Experts layers. Importing this package loads no torch."""
+
+from moe_autotune.cache import TacticCache
+from moe_autotune.errors import CacheError, InputError, MoeAutotuneError, StaleCacheError
+from moe_autotune.problem import Activation, Precision, Problem
+from moe_autotune.tactic import Tactic
+
+__all__ = [
+    "Activation",
+    "CacheError",
+    "InputError",
+    "MoeAutotuneError",
+    "Precision",
+    "Problem",
+    "StaleCacheError",
+    "Tactic",
+    "TacticCache",
+]

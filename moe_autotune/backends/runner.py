@@ -1,0 +1,68 @@
+"""What every backend does with tensors: pack weights and run a tactic."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Generic, TypeVar
+
+import torch
+
+from moe_autotune.backends.space import Candidates, Compiled, Space
+from moe_autotune.kernels.weights import Batch, ExpertWeights
+from moe_autotune.tactic import Tactic
+
+Packed = Mapping[str, torch.Tensor]
+SpaceT = TypeVar("SpaceT", bound=Space)
+
+
+class Runner(ABC, Generic[SpaceT]):
+    """Runs one problem on one device. It holds no weights, so all layers of a model can share it."""
+
+    def __init__(self, space: SpaceT, device: torch.device) -> None:
+        self.space = space
+        self.problem = space.problem
+        self.device = device
+
+    def prepare(self) -> None:
+        """One-off work that may take many minutes, before any other method. Raises `UnavailableError`."""
+
+    def candidates(self, tokens: int) -> Candidates:
+        """As `Space.candidates`, but from the installed library where only it knows them."""
+        return self.space.candidates(tokens)
+
+    def workspace_bytes(self, tokens: int) -> int:
+        """The size of the buffer that `run` takes for up to `tokens`; 0 if the backend allocates for itself."""
+        return self.space.workspace_bytes(tokens)
+
+    def notes(self, tokens: int) -> list[str]:
+        """What the user should hear once about running up to `tokens`, such as an estimate that proved wrong."""
+        return []
+
+    def compile(self, tactic: Tactic, tokens: int) -> Compiled:
+        """Build the tactic's kernels for `space.device`, into the compiler's cache on disk.
+
+        Called on the meta device, without `prepare`, in a process that never launches a kernel.
+        """
+        raise NotImplementedError
+
+    @abstractmethod
+    def pack(self, weights: ExpertWeights, *, consume: bool = False) -> Packed:
+        """Checked weights in the form that `run` takes, sharing their memory where the layout allows.
+
+        With `consume`, the weights may be rearranged in place and are of no further use to the caller.
+        """
+
+    @abstractmethod
+    def run(
+        self,
+        tactic: Tactic,
+        packed: Packed,
+        batch: Batch,
+        out: torch.Tensor,
+        workspace: torch.Tensor,
+        first_expert: int,
+    ) -> None:
+        """Overwrite all of `out` [T, H] with this rank's partial sum, for T of 1 or more.
+
+        Ids outside the local experts, -1 included, add nothing. `workspace` is uint8 and holds garbage. On a GPU
+        this never waits for the device, so that it can be captured in a CUDA graph.
+        """

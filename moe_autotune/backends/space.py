@@ -1,0 +1,123 @@
+"""What every backend says about a problem without torch: support, tactics and memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from moe_autotune.device import Device
+from moe_autotune.problem import Problem
+from moe_autotune.tactic import Params, Tactic
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What search may try in one bucket.
+
+    Stages are searched in turn. Each lists changes to the best tactic so far, the most promising first, so two
+    independent stages cost n1 + n2 trials and not their product. A change that `Space.rejects` is passed over.
+    """
+
+    default: Tactic
+    stages: tuple[tuple[Params, ...], ...] = ()
+    opaque: bool = False  # the values are labels, so near numbers say nothing of each other
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What a tactic's kernels use, each figure from the worst of them."""
+
+    shared_bytes: int
+    spill_bytes: int
+    registers: int
+
+
+@dataclass(frozen=True)
+class Space(ABC):
+    """One backend's view of one problem on one device. Pure arithmetic; instances are sent to workers."""
+
+    problem: Problem
+    device: Device
+
+    name: ClassVar[str]
+    device_kind: ClassVar[str] = "cuda"
+    depends_on: ClassVar[tuple[str, ...]]  # keys of `Environment.versions`; a change in one makes results stale
+    engines: ClassVar[tuple[str, ...]] = ()  # the stock engines that run this backend: "vllm", "sglang"
+    serves: ClassVar[bool] = True  # whether `TunedMoE` can run it, or it is tuned only for export
+    compiles: ClassVar[bool] = False  # whether `Runner.compile` is implemented
+    first_use_note: ClassVar[str | None] = None  # shown before a slow `Runner.prepare`
+
+    def unsupported(self) -> str | None:
+        """Why this backend cannot run the problem on this device, in one line. Other methods assume None."""
+        if self.device.kind != self.device_kind:
+            return f"runs on {self.device_kind} devices only"
+        if not self.problem.activation.known:
+            return f"has no {self.problem.activation.name} activation"
+        return self._unsupported()
+
+    @abstractmethod
+    def _unsupported(self) -> str | None:
+        """The backend's own part of `unsupported`."""
+
+    def unavailable(self, versions: Mapping[str, str]) -> str | None:
+        """What is missing from a machine with those versions installed, in one line."""
+        missing = [library for library in self.depends_on if library not in versions]
+        return f"needs {' and '.join(missing)}, which is not installed" if missing else None
+
+    @abstractmethod
+    def default(self, tokens: int) -> Tactic:
+        """The conservative tactic that serves `tokens` untuned."""
+
+    @abstractmethod
+    def candidates(self, tokens: int) -> Candidates:
+        """The bucket's tactics, without those known not to fit."""
+
+    @abstractmethod
+    def rejects(self, tactic: Tactic, tokens: int) -> str | None:
+        """Why the tactic cannot serve batches of up to `tokens`. It may come from a file: never raise."""
+
+    @abstractmethod
+    def workspace_bytes(self, tokens: int) -> int:
+        """The most scratch memory that any tactic needs for up to `tokens`. Never falls as `tokens` grows."""
+
+    def packing_bytes(self) -> int:
+        """The memory that `Runner.pack(weights, consume=True)` needs beyond the weights themselves."""
+        return 0
+
+    def engine_workspace_bytes(self, tokens: int) -> int:
+        """What a stock engine allocates for one call. Only for backends with `engines`."""
+        return self.workspace_bytes(tokens)
+
+    def engine_tuner_bytes(self, cap: int) -> int:
+        """What a stock engine's own tuner keeps allocated after tuning up to `cap` tokens."""
+        return 0
+
+    def engine_tuner_peak_bytes(self, cap: int) -> int:
+        """The most that a stock engine's own tuner holds at once while tuning up to `cap` tokens."""
+        return 0
+
+    def caveats(self, versions: Mapping[str, str]) -> list[str]:
+        """Why the byte counts are only estimates here, and any padding that they assume."""
+        return []
+
+    def listing(self, tokens: int) -> Iterator[Tactic]:
+        """The default, then each stage's changes to it: the order that search starts from."""
+        candidates = self.candidates(tokens)
+        yield candidates.default
+        seen = {candidates.default}
+        for stage in candidates.stages:
+            for tactic in map(candidates.default.changed, stage):
+                if tactic not in seen and not self.rejects(tactic, tokens):
+                    seen.add(tactic)
+                    yield tactic
+
+
+def outside_choices(params: Params, choices: Mapping[str, tuple[object, ...]]) -> str | None:
+    """For `Space.rejects`: why the parameters are not exactly one of each of the choices."""
+    if params.keys() != choices.keys():
+        return f"its parameters must be {', '.join(choices)}"
+    for name, value in params.items():
+        # By type too, since True == 1.
+        if not any(value == choice and type(value) is type(choice) for choice in choices[name]):
+            return f"{name} is {value!r}, not one of {', '.join(map(str, choices[name]))}"
+    return None

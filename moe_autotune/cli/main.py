@@ -1,0 +1,43 @@
+"""The `moe-autotune` command."""
+
+import importlib
+
+import click
+
+from moe_autotune.errors import InputError, MoeAutotuneError
+
+# Each is a module here with a command of the same name, imported on demand so that `plan` starts quickly.
+_COMMANDS = ("plan", "tactics", "tune", "show", "verify", "export", "sweep", "selftest")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"moe_autotune.cli.{cmd_name}"), cmd_name)
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except MoeAutotuneError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Finished trials are in the journal: the same command resumes.", err=True)
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="moe-autotune")
+def cli() -> None:
+    """Plan, tune and serve Mixture-of-Experts layers within a memory budget.
+
+    Exit status: 0 done, 1 a negative answer (does not fit, verification failed), 2 bad input.
+    """
+
+
+def main() -> None:
+    cli(prog_name="moe-autotune")

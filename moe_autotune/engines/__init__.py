@@ -1,0 +1,1 @@
+"""Exports and hooks that make results count in vLLM, SGLang and transformers."""

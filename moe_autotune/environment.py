@@ -1,0 +1,73 @@
+"""The environment: the device, library versions and kernel source that a measurement depends on."""
+
+import hashlib
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from moe_autotune.device import Device
+
+if TYPE_CHECKING:
+    import torch
+
+_DISTRIBUTIONS = {
+    "torch": ("torch",),
+    "triton": ("triton", "pytorch-triton"),
+    "flashinfer": ("flashinfer-python",),
+    "vllm": ("vllm",),
+    "sglang": ("sglang",),
+}
+_KERNEL_FOLDERS = {"cpu_kernels": "cpu", "triton_kernels": "triton"}
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Where something was measured. `versions` is as `installed_versions` gives it."""
+
+    device: Device
+    versions: Mapping[str, str]
+
+
+def installed_versions() -> dict[str, str]:
+    """The version of each installed library that a backend uses, and a digest of each family of our kernels."""
+    versions = {}
+    for library, distributions in _DISTRIBUTIONS.items():
+        if found := next((d for name in distributions for d in metadata.distributions(name=name)), None):
+            versions[library] = found.version
+    for name, folder in _KERNEL_FOLDERS.items():
+        digest = hashlib.sha256()
+        for path in sorted((Path(__file__).parent / "kernels" / folder).glob("*.py")):
+            digest.update(path.read_text(encoding="utf-8").encode())
+        versions[name] = digest.hexdigest()[:12]
+    return versions
+
+
+def describe_device(device: "torch.device | str") -> Device:
+    """The live device. Imports torch."""
+    import torch
+
+    if torch.device(device).type == "cpu":
+        return Device(name=f"{_cpu_model()} ({torch.backends.cpu.get_cpu_capability()})")
+    gpu = torch.cuda.get_device_properties(device)
+    return Device(
+        name=gpu.name,
+        arch=gpu.major * 10 + gpu.minor,
+        sm_count=gpu.multi_processor_count,
+        memory_bytes=gpu.total_memory,
+    )
+
+
+def current_environment(device: "torch.device | str") -> Environment:
+    """This process's environment on that device. Imports torch."""
+    return Environment(describe_device(device), installed_versions())
+
+
+def _cpu_model() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,32 @@
+"""The errors that users see. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MoeAutotuneError(Exception):
+    """The base of every error raised on purpose. On its own, a negative answer: exit status 1."""
+
+
+class InputError(MoeAutotuneError, ValueError):
+    """A file, flag or argument is wrong: exit status 2."""
+
+
+class CacheError(InputError):
+    """A cache is missing, damaged or unreadable by this release."""
+
+
+class StaleCacheError(CacheError):
+    """A cache was tuned for another problem or environment."""
+
+
+class UnavailableError(MoeAutotuneError):
+    """A backend cannot run on this machine, for the one-line reason given."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known word, or else lists them all."""
+    by_lower = {name.lower(): name for name in known}
+    if close := difflib.get_close_matches(word[:100].lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[close[0]]}?"
+    return f"Choose from: {', '.join(by_lower.values())}."

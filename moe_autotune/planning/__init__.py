@@ -1,0 +1,1 @@
+"""Tokens, buckets, memory and verdicts: pure arithmetic, without torch."""

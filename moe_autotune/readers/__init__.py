@@ -1,0 +1,1 @@
+"""Users' files and flags, read into the planner's types."""

@@ -1,0 +1,28 @@
+"""A tactic: one way for one backend to run a problem."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+Value = bool | int | str
+Params = Mapping[str, Value]
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """A backend's name and its parameters. Hashable; treat `params` as read-only."""
+
+    backend: str
+    params: Params
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "params", dict(self.params))
+
+    def __hash__(self) -> int:
+        return hash((self.backend, frozenset(self.params.items())))
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.params.items())
+
+    def changed(self, params: Params) -> "Tactic":
+        """This tactic with some parameters replaced."""
+        return Tactic(self.backend, {**self.params, **params})

@@ -1,0 +1,1 @@
+"""Search, measurement, workers and the journal."""

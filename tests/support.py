@@ -1,0 +1,40 @@
+"""What tests in several folders need."""
+
+from click.testing import CliRunner
+
+from moe_autotune.backends import make_space
+from moe_autotune.buckets import bucket_ladder
+from moe_autotune.cache import BackendResult, TacticCache, Winner
+from moe_autotune.cli.main import cli
+from moe_autotune.device import Device
+from moe_autotune.environment import Environment, installed_versions
+from moe_autotune.units import GIB
+
+H100 = Device(name="NVIDIA H100 80GB HBM3", arch=90, sm_count=132, memory_bytes=int(79.18 * GIB))
+B200 = Device(name="NVIDIA B200", arch=100, sm_count=148, memory_bytes=int(178.35 * GIB))
+
+
+def run_cli(*args):
+    """Run a command in this process. An exception that would print a traceback fails the test."""
+    return CliRunner().invoke(cli, [str(arg) for arg in args], catch_exceptions=False)
+
+
+def made_up_cache(problem, device, backend, cap=64, piece_tokens=None, choose=None):
+    """A valid cache with invented latencies. `choose(space, tokens)` gives each winner; else the default wins."""
+    space = make_space(backend, problem, device)
+    winners = tuple(
+        Winner(
+            tokens=tokens,
+            params=(choose(space, tokens) if choose else space.default(tokens)).params,
+            latency_us=10.0 + tokens,
+            default_params=space.default(tokens).params,
+            default_latency_us=20.0 + tokens,
+        )
+        for tokens in bucket_ladder(cap)
+    )
+    return TacticCache(
+        problem=problem,
+        environment=Environment(device, installed_versions()),
+        recommended=backend,
+        backends={backend: BackendResult(winners=winners, piece_tokens=piece_tokens or cap)},
+    )
