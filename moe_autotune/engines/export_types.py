@@ -1,0 +1,76 @@
+"""What every export gives back, and the provenance record that lets `verify` check its folder later."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from moe_autotune.cache import TacticCache
+from moe_autotune.cache.tactic_cache import MAX_CACHE_BYTES
+from moe_autotune.errors import CacheError, InputError
+from moe_autotune.files import read_text, write_atomically
+from moe_autotune.records import from_record, to_record
+
+ENGINES = ("vllm", "sglang", "flashinfer")
+PROVENANCE_NAME = "moe-autotune-export.json"
+FORMAT = "moe-autotune export"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """One backend's results, written for one engine, and what makes them take effect."""
+
+    backend: str
+    files: tuple[Path, ...]  # absolute; the provenance record is not among them
+    environment: Mapping[str, str] = field(default_factory=dict)  # variables to set for the server, unquoted
+    flags: tuple[str, ...] = ()  # words to add to its command line, unquoted
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """Where an export came from. It is a file of its own because engines refuse keys that they do not know."""
+
+    engine: str
+    caches: tuple[TacticCache, ...]  # each cut down to one exported backend
+    files: Mapping[str, str]  # each file's path within the folder, and its `content_digest`
+
+    def __post_init__(self) -> None:
+        if self.engine not in ENGINES:
+            raise InputError(f"engine cannot be {self.engine!r:.60}")
+        if not self.caches:
+            raise InputError("it lists no caches")
+        for name in self.files:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise InputError(f"the file {name!r:.100} lies outside the export")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Provenance":
+        """Read a folder's record. Raises `CacheError`, naming the file, if it is damaged."""
+        path = folder / PROVENANCE_NAME
+        text = read_text(path, MAX_CACHE_BYTES)
+        try:
+            record = json.loads(text)
+            if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
+                raise InputError("it is not the record of an export")
+            if (version := record.pop("version", None)) != FORMAT_VERSION:
+                raise InputError(f"it has format version {version!r:.20}, and this release reads {FORMAT_VERSION}")
+            return from_record(cls, record)
+        except (ValueError, RecursionError) as error:
+            reason = str(error).rstrip(".")
+            raise CacheError(f"Cannot use {path}: {reason}. Run `moe-autotune export` again.") from None
+
+    def save(self, folder: Path) -> None:
+        record = {"format": FORMAT, "version": FORMAT_VERSION, **to_record(self)}
+        write_atomically(folder / PROVENANCE_NAME, json.dumps(record, indent=1, allow_nan=False) + "\n")
+
+
+def content_digest(path: Path) -> str:
+    """A digest of a JSON file's values and their order, whatever its layout. Raises `InputError`."""
+    text = read_text(path, MAX_CACHE_BYTES)
+    try:
+        return hashlib.sha256(json.dumps(json.loads(text)).encode()).hexdigest()[:16]
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
