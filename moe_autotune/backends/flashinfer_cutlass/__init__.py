@@ -1,0 +1,1 @@
+"""FlashInfer's CUTLASS fused MoE. docs/flashinfer.md describes the backend."""

@@ -1,0 +1,44 @@
+"""The sizes that reach the kernel."""
+
+from dataclasses import replace
+
+from moe_autotune.problem import Precision, Problem
+from moe_autotune.units import round_up
+
+# What the hidden size, a gated intermediate size and an ungated one are rounded up to. Wherever vLLM 0.35 runs
+# a shape, these give its padding exactly, so tactics are timed on the GEMMs that it will launch.
+_MULTIPLES = {
+    Precision.BF16: (8, 8, 8),
+    Precision.FP16: (8, 8, 8),
+    Precision.FP8: (16, 16, 128),
+    Precision.FP8_BLOCK: (128, 128, 128),
+    Precision.NVFP4: (32, 64, 128),
+    Precision.MXFP4: (128, 128, 128),
+}
+PRECISIONS = tuple(_MULTIPLES)
+
+
+def padded(problem: Problem) -> Problem:
+    """The problem with its sizes rounded up to what the kernel takes."""
+    hidden, gated, ungated = _MULTIPLES[problem.precision]
+    return replace(
+        problem,
+        hidden_size=round_up(problem.hidden_size, hidden),
+        intermediate_size=round_up(problem.intermediate_size, gated if problem.gated else ungated),
+    )
+
+
+def vllm_refusal(problem: Problem) -> str | None:
+    """Why vLLM 0.35 would not run this problem through the kernel, though `TunedMoE` does."""
+    kernel, precision = padded(problem), problem.precision
+    pads_intermediate = precision is Precision.FP8 or (precision is Precision.NVFP4 and not problem.gated)
+    if precision is not Precision.MXFP4:
+        if kernel.hidden_size != problem.hidden_size:
+            return f"it does not pad a hidden size of {problem.hidden_size}"
+        if kernel.intermediate_size != problem.intermediate_size and not pads_intermediate:
+            return f"it does not pad an intermediate size of {problem.intermediate_size}"
+        if problem.has_bias:
+            return "it passes biases only with mxfp4 weights"
+    if problem.num_experts % problem.ep_size:
+        return f"the kernel takes every rank to hold as many experts, and {problem.num_experts} do not split evenly"
+    return None

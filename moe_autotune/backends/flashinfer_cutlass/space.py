@@ -1,0 +1,165 @@
+"""What FlashInfer's CUTLASS MoE runs, its tactics and its memory. Needs neither FlashInfer nor torch."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Literal
+
+from moe_autotune.backends.flashinfer_cutlass.catalogue import promising_order, stage_kernels
+from moe_autotune.backends.flashinfer_cutlass.padding import PRECISIONS, padded, vllm_refusal
+from moe_autotune.backends.flashinfer_cutlass.workspace import (
+    ALIGNMENT,
+    EXACT_ARCHS,
+    EXACT_VERSION,
+    call_bytes,
+    profiler_bytes,
+)
+from moe_autotune.backends.space import Candidates, Space
+from moe_autotune.buckets import bucket_ladder
+from moe_autotune.problem import FP8_BLOCK, Precision
+from moe_autotune.tactic import Tactic
+from moe_autotune.units import round_up
+
+STAGES = ("gemm1", "gemm2")
+FALLBACK_ID = -1  # the first tactic of its stage
+OLDEST_VERSION = "0.6.16"  # the first with `profile_ids` and `workspace_buffer`
+
+_ARCHS = (90, 100, 103, 107, 110, 120, 121)
+_MAX_ID = 2**16
+
+
+class CutlassSpace(Space):
+    """A tactic is the pair of ids that `cutlass_fused_moe` takes as `profile_ids`."""
+
+    name = "flashinfer_cutlass"
+    depends_on = ("flashinfer",)
+    engines = ("vllm", "sglang")
+    first_use_note = (
+        "FlashInfer compiles its CUTLASS kernels on first use, which can take many minutes. "
+        "That happens once per version, and not at all with flashinfer-jit-cache installed."
+    )
+
+    def _unsupported(self) -> str | None:
+        problem, arch, precision = self.problem, self.device.arch, self.problem.precision
+        if arch not in _ARCHS:
+            return f"needs a Hopper or Blackwell GPU, not sm{arch}"
+        if precision not in PRECISIONS:
+            return f"has no {precision} kernels"
+        if problem.per_channel:
+            return "takes fp8 scales per tensor, not per channel"
+        if precision in (Precision.NVFP4, Precision.MXFP4) and arch < 100:
+            return f"runs {precision} on sm100 and later, not sm{arch}"
+        if precision is Precision.FP8_BLOCK:
+            if arch != 90:
+                return f"runs fp8_block on sm90 only, not sm{arch}"
+            if problem.gated and problem.intermediate_size % FP8_BLOCK:
+                return f"needs gate and up rows in whole blocks of {FP8_BLOCK}, not {problem.intermediate_size} each"
+        return None
+
+    def unavailable(self, versions: Mapping[str, str]) -> str | None:
+        if (version := versions.get("flashinfer")) is None:
+            return "needs FlashInfer: pip install 'moe-autotune[flashinfer]'"
+        if release(version) < release(OLDEST_VERSION):
+            return f"needs flashinfer-python {OLDEST_VERSION} or later, not {version}"
+        return None
+
+    def default(self, tokens: int) -> Tactic:
+        return Tactic(self.name, dict.fromkeys(STAGES, FALLBACK_ID))
+
+    def candidates(self, tokens: int) -> Candidates:
+        """The ids of FlashInfer 0.7.6.post1, where known. Tuning asks the installed module instead."""
+        first, second = map(len, stage_kernels(self.problem, self.device.arch) or ((), ()))
+        return self.candidates_among(tokens, (range(first), range(first, first + second)))
+
+    def candidates_among(self, tokens: int, stage_ids: Sequence[range]) -> Candidates:
+        """The candidates when each GEMM owns these ids."""
+        if self.problem.precision is Precision.FP8_BLOCK:  # it lists tactics, but ignores them
+            return Candidates(self.default(tokens), opaque=True)
+        orders: list[Sequence[int]] = [range(len(ids)) for ids in stage_ids]
+        known = stage_kernels(self.problem, self.device.arch)
+        if known and list(map(len, known)) == list(map(len, stage_ids)):
+            orders = [promising_order(kernels, self.problem, tokens) for kernels in known]
+        stages = tuple(
+            tuple({stage: ids[position]} for position in order if position)  # the first is the default
+            for stage, ids, order in zip(STAGES, stage_ids, orders, strict=True)
+        )
+        return Candidates(self.default(tokens), tuple(filter(None, stages)), opaque=True)
+
+    def rejects(self, tactic: Tactic, tokens: int) -> str | None:
+        if tactic.params.keys() != set(STAGES):
+            return f"its parameters must be {', '.join(STAGES)}"
+        lowest = 0
+        for stage in STAGES:
+            value = tactic.params[stage]
+            # GEMM2's ids follow GEMM1's. Where each range ends, only the compiled module knows.
+            if type(value) is not int or not (value == FALLBACK_ID or lowest <= value < _MAX_ID):
+                return f"{stage} is {value!r:.40}, not {FALLBACK_ID} or an id from {lowest} up"
+            if value != FALLBACK_ID and self.problem.precision is Precision.FP8_BLOCK:
+                return f"{stage} is {value}, but fp8_block has only the tactic {FALLBACK_ID}"
+            lowest = max(value, 0) + 1
+        return None
+
+    def workspace_bytes(self, tokens: int) -> int:
+        return sum(self.staging_bytes(tokens).values()) + self.engine_workspace_bytes(tokens)
+
+    def staging_bytes(self, tokens: int) -> dict[str, int]:
+        """The buffers ahead of the kernel's own, which hold inputs and output in the form that it takes."""
+        problem, hidden = self.problem, padded(self.problem).hidden_size
+        is_padded = hidden != problem.hidden_size
+        per_token = {
+            "padded_input": 2 * hidden * is_padded,
+            "padded_output": 2 * hidden * is_padded,
+            "quantized_input": hidden * (problem.precision in (Precision.FP8, Precision.MXFP4)),
+            "input_scales": hidden // 32 * (problem.precision is Precision.MXFP4),
+            "shifted_ids": 4 * problem.top_k * bool(problem.num_experts % problem.ep_size),
+        }
+        return {name: round_up(tokens * size, ALIGNMENT) for name, size in per_token.items() if size}
+
+    def packing_bytes(self) -> int:
+        kernel = padded(self.problem)
+        # Rearranging copies one expert's matrix at a time, FP4 scales are rewritten whole, and padding copies all.
+        scales = 0
+        if kernel.precision in (Precision.NVFP4, Precision.MXFP4):
+            rows = round_up(kernel.up_size, 128) + kernel.intermediate_size
+            group = 16 if kernel.precision is Precision.NVFP4 else 32
+            scales = kernel.num_local_experts * rows * round_up(kernel.hidden_size, 128) // group
+        return kernel.expert_bytes + scales + (kernel.weight_bytes if kernel != self.problem else 0)
+
+    def engine_workspace_bytes(self, tokens: int) -> int:
+        return call_bytes(padded(self.problem), self.device, tokens)
+
+    def engine_tuner_bytes(self, cap: int) -> int:
+        """The profiler never frees its last buffer: GEMM2's, for the top bucket."""
+        return profiler_bytes(padded(self.problem), self.device, cap, 2)
+
+    def engine_tuner_peak_bytes(self, cap: int) -> int:
+        """The profiler allocates each buffer before it frees the one before."""
+        kernel = padded(self.problem)
+        gemms: tuple[Literal[1, 2], ...] = (1, 2)
+        sizes = [profiler_bytes(kernel, self.device, tokens, gemm) for gemm in gemms for tokens in bucket_ladder(cap)]
+        return max(map(sum, pairwise(sizes)))
+
+    def caveats(self, versions: Mapping[str, str]) -> list[str]:
+        problem, kernel, arch = self.problem, padded(self.problem), self.device.arch
+        caveats = [
+            f"The kernel takes the {name} size padded from {before} to {after}."
+            for name, before, after in (
+                ("hidden", problem.hidden_size, kernel.hidden_size),
+                ("intermediate", problem.intermediate_size, kernel.intermediate_size),
+            )
+            if before != after
+        ]
+        if reason := vllm_refusal(problem):
+            caveats.append(f"vLLM 0.35 cannot run this shard with FlashInfer CUTLASS: {reason}.")
+        if arch not in EXACT_ARCHS:
+            caveats.append(f"Workspace sizes are estimates on sm{arch}: the formula is exact for sm90 and sm100.")
+        if (version := versions.get("flashinfer", EXACT_VERSION)) != EXACT_VERSION:
+            caveats.append(f"Workspace sizes are estimates for FlashInfer {version}: exact for {EXACT_VERSION}.")
+        if arch == 100 and problem.precision is Precision.FP8:
+            caveats.append("For fp8 on sm100, CUTLASS's own scratch (about 1 MiB of the workspace) is a lower bound.")
+        return caveats
+
+
+def release(version: str) -> tuple[int, ...]:
+    """A version's first three numbers, for comparing."""
+    return tuple(int(number) for number in re.findall(r"\d{1,9}", version)[:3])

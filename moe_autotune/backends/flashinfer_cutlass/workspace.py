@@ -1,0 +1,96 @@
+"""The scratch memory of `cutlass_fused_moe` and of FlashInfer's profiler, buffer by buffer.
+
+The buffers are those of `getWorkspaceDeviceBufferSizes` and `getProfilerWorkspaces` in FlashInfer 0.7.6.post1's
+cutlass_fused_moe_kernels.cuh. Sizes are taken as given: pass a problem that is already padded.
+"""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from moe_autotune.device import Device
+from moe_autotune.problem import FP8_BLOCK, Precision, Problem
+from moe_autotune.units import ceil_div, round_up
+
+EXACT_VERSION = "0.7.6.post1"
+EXACT_ARCHS = (90, 100)
+ALIGNMENT = 128
+
+_INPUT_BITS = {Precision.BF16: 16, Precision.FP16: 16, Precision.FP8: 8, Precision.MXFP4: 8, Precision.NVFP4: 4}
+_SCALE_GROUPS = {Precision.NVFP4: 16, Precision.MXFP4: 32}
+# CUTLASS keeps this many 128-byte tensor maps per SM for the neediest kernel that FlashInfer compiles.
+_HOPPER_TENSOR_MAPS = 4
+_BLACKWELL_TENSOR_MAPS = {Precision.NVFP4: 84, Precision.MXFP4: 88}
+_BLACKWELL_DENSE_TENSOR_MAPS = 67
+_PROFILER_ROUTINGS = 16
+
+
+def call_bytes(problem: Problem, device: Device, tokens: int) -> int:
+    """One call's workspace, as `cutlass_fused_moe_workspace_size` gives it in a fresh process."""
+    experts, rows = problem.num_local_experts, tokens * problem.top_k
+    hidden, intermediate, up = problem.hidden_size, problem.intermediate_size, problem.up_size
+    row_maps, offsets, scale_pointers = [4 * rows] * 3, 8 * (experts + 1), [8 * experts] * 2
+    shared = _total([*row_maps, offsets, *scale_pointers]) + _routing_bytes(experts, tokens)
+    if problem.precision is Precision.FP8_BLOCK:
+        depth = max(hidden, intermediate)
+        scales = 4 * ceil_div(depth, FP8_BLOCK) * ((rows + 31 * experts) // 32 * 32)
+        return shared + _total([2 * rows * depth, 2 * rows * up, offsets, round_up(rows, 4) * depth + scales])
+    activated = rows * intermediate * _INPUT_BITS[problem.precision] // 8
+    if problem.gated or problem.precision.quantized:
+        large = [max(2 * rows * hidden, activated), 2 * rows * max(hidden, up)]
+    else:  # the activation is applied in place
+        large = [2 * rows * hidden, activated]
+    router_weights = 0 if problem.deterministic else 4 * rows
+    return (
+        shared
+        + _total([*large, router_weights, _input_scale_bytes(problem, tokens)])
+        + 2 * _descriptor_bytes(experts)
+        + _cutlass_bytes(problem, device)
+    )
+
+
+def profiler_bytes(problem: Problem, device: Device, tokens: int, gemm: Literal[1, 2]) -> int:
+    """What FlashInfer's own tuner allocates to time one GEMM in one bucket."""
+    if problem.precision is Precision.FP8_BLOCK:
+        return 0
+    experts, rows, bits = problem.num_local_experts, tokens * problem.top_k, _INPUT_BITS[problem.precision]
+    hidden, intermediate, up = problem.hidden_size, problem.intermediate_size, problem.up_size
+    buffers = [_PROFILER_ROUTINGS * size for size in (8 * (experts + 1), 4 * rows, 4 * rows, 4 * rows)]
+    buffers += [4 * rows, 4 * rows, 8 * experts, _input_scale_bytes(problem, tokens), rows * intermediate * bits // 8]
+    buffers += [rows * hidden * bits // 8, 2 * rows * up] if gemm == 1 else [2 * hidden, 2 * rows * hidden]
+    if problem.has_bias:
+        buffers.append(experts * (up if gemm == 1 else hidden) * bits // 8)
+    if problem.precision.quantized:
+        buffers += [4 * experts, 4 * experts, 4]
+    if group := _SCALE_GROUPS.get(problem.precision):
+        shapes = ((up, hidden), (hidden, intermediate))
+        buffers += [4, *(experts * round_up(n, 128) * round_up(k, 4 * group) // group for n, k in shapes)]
+    # One set per routing, fused or not, with swapped operands or not; and one to spare.
+    descriptors = (4 * _PROFILER_ROUTINGS + 1) * _descriptor_bytes(experts)
+    return _total(buffers) + _routing_bytes(experts, tokens) + descriptors + _cutlass_bytes(problem, device)
+
+
+def _total(buffers: Iterable[int]) -> int:
+    return sum(round_up(size, ALIGNMENT) for size in buffers)
+
+
+def _routing_bytes(experts: int, tokens: int) -> int:
+    block = next((size for size in (32, 64, 128, 256, 512) if experts * ceil_div(tokens, size) <= size), 1024)
+    counts = 4 * experts * ceil_div(tokens, block)
+    return _total([4 * experts * tokens, counts, counts])
+
+
+def _input_scale_bytes(problem: Problem, tokens: int) -> int:
+    if not (group := _SCALE_GROUPS.get(problem.precision)):
+        return 0
+    experts = problem.num_local_experts
+    rows = round_up(tokens * min(problem.top_k, experts) + 127 * experts, 128)  # each expert starts a new tile
+    return rows * round_up(max(problem.hidden_size, problem.intermediate_size), 4 * group) // group
+
+
+def _descriptor_bytes(experts: int) -> int:
+    return _total([*(size * experts for size in (*[8] * 16, 20, 20, 24, 16, 12)), 4])
+
+
+def _cutlass_bytes(problem: Problem, device: Device) -> int:
+    blackwell = _BLACKWELL_TENSOR_MAPS.get(problem.precision, _BLACKWELL_DENSE_TENSOR_MAPS)
+    return 128 * device.sm_count * (_HOPPER_TENSOR_MAPS if device.arch == 90 else blackwell)
