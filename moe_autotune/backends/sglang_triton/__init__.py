@@ -1,0 +1,1 @@
+"""SGLang's own Triton kernel, tuned for export as one of its tables."""

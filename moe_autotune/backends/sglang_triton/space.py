@@ -1,0 +1,52 @@
+"""SGLang's Triton path without torch. Defaults, names and sizes follow its moe_runner/triton_utils."""
+
+from moe_autotune.backends.engine_space import LARGEST_BLOCK_M, Config, EngineTritonSpace, config_of
+from moe_autotune.units import KIB
+
+_SMALL_SHARED_BYTES = 128 * KIB
+
+
+class SglangTritonSpace(EngineTritonSpace):
+    name = "sglang_triton"
+    depends_on = ("triton", "sglang")
+    engines = ("sglang",)
+    engine_release = "1.0"
+    configures_down = True
+
+    def _unsupported(self) -> str | None:
+        activation = self.problem.activation
+        like_gpt_oss = activation.beta == 1 and activation.limit is not None
+        like_deepseek_v4 = (activation.alpha, activation.beta, activation.limit) == (1, 0, 10)
+        if activation.has_constants and not (like_gpt_oss or like_deepseek_v4):
+            return f"has no {activation} activation"
+        return super()._unsupported()
+
+    def heuristic(self, tokens: int) -> Config:
+        few = tokens <= self.problem.num_local_experts
+        if self._block_scales:
+            return config_of(64, 128, 128, 32, 4, 3)
+        if not self.problem.precision.quantized:
+            return config_of(16, 32, 64, 1, 4, 3) if few else config_of(64, 64, 32, 8, 4, 3)
+        if self.device.shared_bytes < _SMALL_SHARED_BYTES:
+            return config_of(32, 64, 256, 1, 4, 4) if few else config_of(64, 128, 256, 64, 4, 2)
+        return config_of(64, 128, 128, 1, 4, 4) if few else config_of(128, 256, 128, 32, 8, 4)
+
+    def table_name(self) -> str:
+        stem = self._name_stem(self.device.name.replace(" ", "_"), "[128, 128]")
+        return stem + (",per_channel_quant=True" if self.problem.per_channel else "") + ".json"
+
+    def workspace_bytes(self, tokens: int) -> int:
+        """Both GEMMs' outputs and the activation's, which are all alive at once. The result replaces the input."""
+        problem = self.problem
+        rows, hidden, intermediate = tokens * problem.top_k, problem.hidden_size, problem.intermediate_size
+        item_bytes, experts = problem.hidden_item_bytes, problem.num_local_experts + 1
+        # With TMA in the second GEMM, each expert's rows are padded to whole tiles.
+        padded = rows + min(rows, experts) * (LARGEST_BLOCK_M - 1)
+        # Activations written in plain PyTorch return a new tensor while the buffer meant for them still exists.
+        copies = 3 if not problem.gated else 2 if problem.activation.has_constants else 1
+        stages = (
+            self._quantized_bytes(tokens, hidden),
+            copies * padded * intermediate * item_bytes,
+            (padded * intermediate + rows * hidden) * item_bytes + self._quantized_bytes(padded, intermediate),
+        )
+        return padded * problem.up_size * item_bytes + max(stages) + self._index_bytes(tokens, experts)

@@ -1,0 +1,55 @@
+"""vLLM's Triton path without torch. Defaults, names and sizes follow its fused_moe.py and TritonExperts."""
+
+import re
+
+from moe_autotune.backends.engine_space import Config, EngineTritonSpace, config_of
+from moe_autotune.units import round_up
+
+_MOST_EXPERTS = 992  # its sort takes fewer than 1,024, after padding to a multiple of 32
+_WORKSPACE_ALIGNMENT = 256
+
+
+class VllmTritonSpace(EngineTritonSpace):
+    name = "vllm_triton"
+    depends_on = ("triton", "vllm")
+    engines = ("vllm",)
+    engine_release = "0.35"
+
+    def _unsupported(self) -> str | None:
+        activation = self.problem.activation
+        if activation.has_constants and activation.limit is None:
+            return "has no swiglu with alpha or beta but without a limit"
+        if self.problem.num_experts > _MOST_EXPERTS:
+            return f"sorts at most {_MOST_EXPERTS} experts"
+        return super()._unsupported()
+
+    def heuristic(self, tokens: int) -> Config:
+        if self._block_scales:
+            rows, columns = 16 if tokens <= 64 else 64, 64 if tokens <= 8 else 128
+            return config_of(rows, columns, 128, 1 if tokens <= 16 else 32, 4, 4 if tokens <= 4 else 3)
+        return config_of(
+            next((rows for most, rows in ((32, 16), (96, 32), (512, 64)) if tokens <= most), 128),
+            64 if tokens <= 64 else 128,
+            128 if tokens <= 64 or self.problem.precision.quantized else 64,
+            16 if tokens // self.problem.num_local_experts > 128 else 1,
+            4 if tokens <= 128 else 8,
+            4 if tokens <= 32 else 3,
+        )
+
+    def table_name(self) -> str:
+        device_name = re.sub(r"[\s/]+", "_", self.device.name)
+        if "H200" in device_name.split("_"):
+            device_name = "NVIDIA_H200"
+        return self._name_stem(device_name, "[128,128]") + ".json"
+
+    def workspace_bytes(self, tokens: int) -> int:
+        """Nothing is chunked, and rows for other ranks' experts take their room too."""
+        problem = self.problem
+        rows, hidden, intermediate = tokens * problem.top_k, problem.hidden_size, problem.intermediate_size
+        buffers = (rows * max(width, hidden) * problem.hidden_item_bytes for width in (intermediate, problem.up_size))
+        return (
+            sum(round_up(size, _WORKSPACE_ALIGNMENT) for size in buffers)
+            + self._index_bytes(tokens, problem.num_experts)
+            + self._quantized_bytes(tokens, hidden)
+            + self._quantized_bytes(rows, intermediate)
+        )
