@@ -1,0 +1,98 @@
+"""One of the two GEMMs on one device: the tilings it can take, and the resources that they need."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from moe_autotune.device import Device
+from moe_autotune.kernels.triton.schedule import Tiling
+from moe_autotune.problem import FP8_BLOCK, Precision, Problem
+from moe_autotune.units import KIB, format_bytes
+
+_TMA_ALIGNMENT_BYTES = 16
+_MAX_WEIGHT_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Gemm:
+    name: str  # up or down
+    problem: Problem
+    device: Device
+
+    @cached_property
+    def columns(self) -> int:
+        return self.problem.intermediate_size if self.name == "up" else self.problem.hidden_size
+
+    @cached_property
+    def depth(self) -> int:
+        return self.problem.hidden_size if self.name == "up" else self.problem.intermediate_size
+
+    @cached_property
+    def rows_per_column(self) -> int:
+        """Weight rows behind one output column."""
+        return 2 if self.name == "up" and self.problem.gated else 1
+
+    @cached_property
+    def item_bytes(self) -> int:
+        return 1 if self.problem.precision.quantized else 2
+
+    @cached_property
+    def block_scaled(self) -> bool:
+        return self.problem.precision is Precision.FP8_BLOCK
+
+    @cached_property
+    def has_wide_mma(self) -> bool:
+        """Whether the device has wgmma or tcgen05, which need 64 rows in the left operand."""
+        return 90 <= self.device.arch < 120
+
+    @cached_property
+    def choices(self) -> dict[str, tuple[int, ...]]:
+        """The values of each field of `Tiling` that is a choice here. The others keep their defaults."""
+        choices = {
+            "block_m": (16, 32, 64, 128),
+            "block_n": (16, 32, 64, 128) if self.block_scaled else (16, 32, 64, 128, 256),
+            "block_k": (FP8_BLOCK,) if self.block_scaled else (32, 64, 128, 256),
+            "warps": (4, 8),
+            "stages": (2, 3, 4, 5, 6),
+            "group_m": (1, 4, 16),
+            "swap_ab": (False, True),
+            "tma": (False, True),
+            "persistent": (0, 1, 2),
+        }
+        if self.problem.precision is Precision.FP8 and self.device.arch in (89, 90):
+            choices["fast_accumulate"] = (False, True)  # later tensor cores sum FP8 products in full precision
+        return choices
+
+    def weight_rows(self, tiling: Tiling) -> int:
+        return tiling.block_n * self.rows_per_column
+
+    def uses_wide_mma(self, tiling: Tiling) -> bool:
+        return self.has_wide_mma and (tiling.block_n if tiling.swap_ab else tiling.block_m) >= 64
+
+    def shared_bytes(self, tiling: Tiling) -> int:
+        """An upper bound on what Triton allocates; the compile tests hold it against the compiler."""
+        buffers = tiling.stages if self.uses_wide_mma(tiling) else max(tiling.stages - 1, 2)
+        pipeline = buffers * (tiling.block_m + self.weight_rows(tiling)) * tiling.block_k * self.item_bytes
+        scales = 4 * tiling.stages * (tiling.block_m + self.weight_rows(tiling)) * self.block_scaled
+        epilogue = 2 * tiling.block_m * tiling.block_n
+        # A persistent program loads its next tile during the epilogue, so the two cannot share memory.
+        return (pipeline + epilogue if tiling.persistent else max(pipeline, 2 * epilogue)) + scales + 2 * KIB
+
+    def accumulator_registers(self, tiling: Tiling) -> int:
+        """Per thread, the partial sums of one K tile included."""
+        partial = tiling.block_n if self.block_scaled or not tiling.fast_accumulate else 0
+        return tiling.block_m * (self.weight_rows(tiling) + partial) // (32 * tiling.warps)
+
+    def rejects(self, tiling: Tiling) -> str | None:
+        """Why the tiling cannot run here."""
+        if tiling.tma and self.device.arch < 90:
+            return f"{self.name}_tma needs sm_90 or later"
+        if tiling.tma and self.depth * self.item_bytes % _TMA_ALIGNMENT_BYTES:
+            return f"{self.name}_tma needs rows that are a multiple of {_TMA_ALIGNMENT_BYTES} bytes"
+        if self.weight_rows(tiling) > _MAX_WEIGHT_ROWS:
+            return f"{self.name}_block_n reads more than {_MAX_WEIGHT_ROWS} weight rows"
+        if (needed := self.shared_bytes(tiling)) > self.device.shared_bytes:
+            return (
+                f"the {self.name} GEMM needs {format_bytes(needed)} of shared memory, "
+                f"and the device has {format_bytes(self.device.shared_bytes)}"
+            )
+        return None

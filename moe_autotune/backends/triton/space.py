@@ -1,0 +1,106 @@
+"""The tactics of our Triton kernels: a `Schedule` as flat parameters."""
+
+from functools import cached_property
+from typing import Any
+
+from moe_autotune.backends.space import Candidates, Space, outside_choices
+from moe_autotune.backends.triton.gemm import Gemm
+from moe_autotune.backends.triton.ranking import default_tiling, ranked_tilings
+from moe_autotune.kernels.triton.schedule import MAX_LOCAL_EXPERTS, MAX_UNSORTED_ROUTES, Schedule, Tiling
+from moe_autotune.kernels.triton.scratch import scratch_bytes
+from moe_autotune.problem import Precision
+from moe_autotune.tactic import Params, Tactic
+
+_PRECISIONS = (Precision.BF16, Precision.FP16, Precision.FP8, Precision.FP8_BLOCK)
+_MAX_INDEX = 2**30  # routes and tiles are numbered in int32, with room for a loop to step past its end
+_DEFAULT_UNSORTED_ROUTES = 64
+_MAX_UNSORTED_BLOCK_M = 32
+_MAX_PDL_TOKENS = 512  # beyond this, the gaps between launches are too small a share to measure
+_LEADERS = 3
+
+
+class TritonSpace(Space):
+    name = "triton"
+    depends_on = ("torch", "triton", "triton_kernels")
+    compiles = True
+
+    @cached_property
+    def gemms(self) -> tuple[Gemm, Gemm]:
+        return Gemm("up", self.problem, self.device), Gemm("down", self.problem, self.device)
+
+    def _unsupported(self) -> str | None:
+        precision = self.problem.precision
+        if precision not in _PRECISIONS:
+            return f"has no {precision} kernels, only {', '.join(_PRECISIONS)}"
+        if self.device.arch < (oldest := 89 if precision.quantized else 80):
+            return f"needs sm_{oldest} or later for {precision}, not sm_{self.device.arch}"
+        if self.problem.num_local_experts > MAX_LOCAL_EXPERTS:
+            return f"takes at most {MAX_LOCAL_EXPERTS:,} experts on one rank"
+        return None
+
+    def default(self, tokens: int) -> Tactic:
+        up, down = (default_tiling(gemm, tokens) for gemm in self.gemms)
+        tiny = tokens * self.problem.top_k <= _DEFAULT_UNSORTED_ROUTES and up.block_m <= _MAX_UNSORTED_BLOCK_M
+        return self.tactic(Schedule(up, down, sort=not tiny, inline_quantize=tiny))
+
+    def candidates(self, tokens: int) -> Candidates:
+        default = self.default(tokens)
+        ups, downs = (ranked_tilings(gemm, tokens) for gemm in self.gemms)
+        paths = [(False, True), (False, False), (True, False)]
+        if default.params["sort"]:
+            paths.reverse()
+        leaders = zip(ups[:_LEADERS], downs, strict=False)
+        whole = dict.fromkeys(self.tactic(Schedule(up, down, *path)) for up, down in leaders for path in paths)
+        stages = [
+            tuple(tactic.params for tactic in whole if tactic != default and not self.rejects(tactic, tokens)),
+            tuple(_tiling_params(self.gemms[0], tiling) for tiling in ups),
+            tuple(_tiling_params(self.gemms[1], tiling) for tiling in downs),
+            ({"pdl": True},) if "pdl" in self._switches and tokens <= _MAX_PDL_TOKENS else (),
+        ]
+        return Candidates(default, tuple(stage for stage in stages if stage))
+
+    def rejects(self, tactic: Tactic, tokens: int) -> str | None:
+        if reason := outside_choices(tactic.params, self._choices):
+            return reason
+        schedule, routes = self.schedule(tactic), tokens * self.problem.top_k
+        if schedule.inline_quantize and schedule.sort:
+            return "inline_quantize is for tiny batches, with sort=False"
+        if not schedule.sort and routes > MAX_UNSORTED_ROUTES:
+            return f"sort=False takes at most {MAX_UNSORTED_ROUTES} routes (tokens x top-k), not {routes:,}"
+        for gemm, tiling in zip(self.gemms, (schedule.up, schedule.down), strict=True):
+            if not schedule.sort and (tiling.persistent or tiling.block_m > _MAX_UNSORTED_BLOCK_M):
+                return f"sort=False needs {gemm.name}_persistent=0 and {gemm.name}_block_m <= {_MAX_UNSORTED_BLOCK_M}"
+            tiles = (routes // tiling.block_m + self.problem.num_local_experts) * (gemm.columns // tiling.block_n + 1)
+            if max(routes, tiles) > _MAX_INDEX:
+                return f"{tokens:,} tokens make more than {_MAX_INDEX:,} routes or tiles"
+            if reason := gemm.rejects(tiling):
+                return reason
+        return None
+
+    def workspace_bytes(self, tokens: int) -> int:
+        return sum(scratch_bytes(self.problem, tokens))
+
+    def tactic(self, schedule: Schedule) -> Tactic:
+        """The schedule, less the fields that are no choice for this problem and device."""
+        up, down = self.gemms
+        switches = {name: getattr(schedule, name) for name in self._switches}
+        return Tactic(self.name, {**switches, **_tiling_params(up, schedule.up), **_tiling_params(down, schedule.down)})
+
+    def schedule(self, tactic: Tactic) -> Schedule:
+        params: dict[str, Any] = dict(tactic.params)
+        up, down = (Tiling(**{name: params[f"{gemm.name}_{name}"] for name in gemm.choices}) for gemm in self.gemms)
+        return Schedule(up, down, **{name: params[name] for name in self._switches})
+
+    @cached_property
+    def _switches(self) -> tuple[str, ...]:
+        applies = {"sort": True, "inline_quantize": self.problem.precision.quantized, "pdl": self.device.arch >= 90}
+        return tuple(name for name in applies if applies[name])
+
+    @cached_property
+    def _choices(self) -> dict[str, tuple[int, ...]]:
+        per_gemm = {f"{gemm.name}_{name}": values for gemm in self.gemms for name, values in gemm.choices.items()}
+        return {**dict.fromkeys(self._switches, (False, True)), **per_gemm}
+
+
+def _tiling_params(gemm: Gemm, tiling: Tiling) -> Params:
+    return {f"{gemm.name}_{name}": getattr(tiling, name) for name in gemm.choices}
