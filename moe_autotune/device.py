@@ -16,6 +16,7 @@ class Device:
     arch: int = 0  # compute capability: 90 is sm_90
     sm_count: int = 0
     memory_bytes: int = 0
+    has_bf16_arithmetic: bool = False  # said of CPUs only
 
     @property
     def kind(self) -> str:

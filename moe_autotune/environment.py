@@ -39,8 +39,9 @@ def installed_versions() -> dict[str, str]:
             versions[library] = found.version
     for name, folder in _KERNEL_FOLDERS.items():
         digest = hashlib.sha256()
-        for path in sorted((Path(__file__).parent / "kernels" / folder).glob("*.py")):
-            digest.update(path.read_text(encoding="utf-8").encode())
+        for path in sorted((Path(__file__).parent / "kernels" / folder).glob("*")):
+            if path.suffix in (".py", ".c"):
+                digest.update(path.read_text(encoding="utf-8").encode())
         versions[name] = digest.hexdigest()[:12]
     return versions
 
@@ -50,7 +51,12 @@ def describe_device(device: "torch.device | str") -> Device:
     import torch
 
     if torch.device(device).type == "cpu":
-        return Device(name=f"{_cpu_model()} ({torch.backends.cpu.get_cpu_capability()})")
+        model = _cpu_info("model name") or platform.processor() or platform.machine()
+        features = _cpu_info("flags", "Features").split()
+        return Device(
+            name=f"{model} ({torch.backends.cpu.get_cpu_capability()})",
+            has_bf16_arithmetic=any(feature in features for feature in ("avx512_bf16", "amx_bf16", "bf16")),
+        )
     gpu = torch.cuda.get_device_properties(device)
     return Device(
         name=gpu.name,
@@ -65,9 +71,9 @@ def current_environment(device: "torch.device | str") -> Environment:
     return Environment(describe_device(device), installed_versions())
 
 
-def _cpu_model() -> str:
+def _cpu_info(*names: str) -> str:
     info = Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
+        if line.startswith(names):
             return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return ""

@@ -29,6 +29,10 @@ class Runner(ABC, Generic[SpaceT]):
         """As `Space.candidates`, but from the installed library where only it knows them."""
         return self.space.candidates(tokens)
 
+    def cannot_run(self, tactic: Tactic) -> str | None:
+        """Why this machine cannot run a tactic that `Space.rejects` admits. Asked before serving a cache."""
+        return None
+
     def workspace_bytes(self, tokens: int) -> int:
         """The size of the buffer that `run` takes for up to `tokens`; 0 if the backend allocates for itself."""
         return self.space.workspace_bytes(tokens)

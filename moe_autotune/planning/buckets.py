@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from moe_autotune.backends.space import Space
-from moe_autotune.buckets import bucket_ladder
+from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_ladder
 from moe_autotune.units import MIB, ceil_div, round_up
 
 # The tuner's arena, which `tuning_bytes` must cover.
@@ -37,15 +37,17 @@ def plan_buckets(space: Space, cap: int | None, reachable_tokens: int, budget_by
     if not buckets:
         return BucketPlan((), "memory", tuning_bytes(space, 1), 0, 0)
     limited_by = "memory" if buckets != wanted else "tune_max_num_tokens" if capped else "reachable_tokens"
-    piece = piece_tokens(space, reachable_tokens, budget_bytes)
+    piece = piece_tokens(space, buckets[-1], reachable_tokens, budget_bytes)
     return BucketPlan(buckets, limited_by, tuning_bytes(space, buckets[-1]), piece, space.workspace_bytes(piece))
 
 
-def piece_tokens(space: Space, reachable_tokens: int, budget_bytes: int) -> int:
+def piece_tokens(space: Space, top_bucket: int, reachable_tokens: int, budget_bytes: int) -> int:
     """The largest batch that our layer runs whole: enough to keep every expert busy, if the budget allows."""
     problem = space.problem
     efficient = round_up(ceil_div(PIECE_TOKENS_PER_EXPERT * problem.num_experts, problem.top_k), 128)
-    sizes = bucket_ladder(min(efficient, reachable_tokens))
+    # Tuned sizes run whole, but a cap raised for an engine's sake does not grow our workspace.
+    wanted = max(efficient, min(top_bucket, DEFAULT_TUNE_MAX_NUM_TOKENS))
+    sizes = bucket_ladder(min(wanted, reachable_tokens))
     return sizes[max(bisect_right(sizes, budget_bytes, key=space.workspace_bytes) - 1, 0)]
 
 

@@ -1,0 +1,42 @@
+"""Checks every row of a batch of any size against the reference, in bounded memory and time."""
+
+import torch
+
+from moe_autotune.kernels.reference import mismatch_by_rows, reference_moe
+from moe_autotune.kernels.synthetic import synthetic_batch
+from moe_autotune.kernels.weights import Batch, ExpertWeights
+from moe_autotune.planning.buckets import CHECK_ROWS_AT_ONCE, CHECK_TOKENS
+from moe_autotune.problem import Problem
+
+
+class CheckPool:
+    """A few hundred tokens and their reference results.
+
+    A MoE layer treats each token on its own, so a batch drawn from the pool has a known answer. The reference
+    therefore runs once, and the weights may then be packed in place.
+    """
+
+    def __init__(self, problem: Problem, weights: ExpertWeights, first_expert: int, seed: int) -> None:
+        self._problem = problem
+        self._batch = synthetic_batch(problem, CHECK_TOKENS, weights.gate_up.weight.device, seed)
+        # Under wide EP a small batch might reach no local expert, and then all zeros would pass.
+        ids = self._batch.topk_ids[0]
+        ids += first_expert - int(ids[0])
+        ids %= problem.num_experts
+        self._expected = reference_moe(problem, weights, self._batch, first_expert)
+        self._expected_norms = self._expected.norm(dim=1)
+
+    def fill(self, batch: Batch, draw: int) -> torch.Tensor:
+        """Overwrite the batch with tokens from the pool, and return which. Odd draws crowd a few experts."""
+        generator = torch.Generator().manual_seed(draw)
+        rows = torch.randint(3 if draw % 2 else CHECK_TOKENS, (len(batch.hidden),), generator=generator)
+        rows[-1] = 0
+        rows = rows.to(batch.hidden.device)
+        for source, target in zip(self._batch, batch, strict=True):
+            torch.index_select(source, 0, rows, out=target)
+        return rows
+
+    def mismatch(self, out: torch.Tensor, rows: torch.Tensor) -> str | None:
+        parts = zip(out.split(CHECK_ROWS_AT_ONCE), rows.split(CHECK_ROWS_AT_ONCE), strict=True)
+        error_norms = torch.cat([self._expected[index].sub_(part).norm(dim=1) for part, index in parts])
+        return mismatch_by_rows(self._problem, error_norms, self._expected_norms[rows])

@@ -1,0 +1,69 @@
+"""Seeded, realistic routing over the global experts, arranged so that the timed rank is the busiest."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moe_autotune.errors import InputError
+from moe_autotune.problem import Problem
+from moe_autotune.records import digest
+
+_ROWS_AT_ONCE = 1024  # bounds the [rows, experts] table of random keys
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Balanced with neither field set; else a power law over the experts' ranks, or a recorded trace."""
+
+    exponent: float | None = None
+    trace: tuple[tuple[int, ...], ...] = ()  # each token's expert ids
+
+    def __str__(self) -> str:
+        if self.trace:
+            return f"trace of {len(self.trace)} tokens ({digest(self.trace)})"
+        return "balanced" if self.exponent is None else f"power-law:{self.exponent:g}"
+
+    def check(self, problem: Problem) -> None:
+        for number, ids in enumerate(self.trace, 1):
+            if len(ids) != problem.top_k or len(set(ids)) != len(ids) or max(ids) >= problem.num_experts:
+                raise InputError(
+                    f"Token {number} of the routing trace has experts {list(ids)}, but this model takes "
+                    f"{problem.top_k} different ids below {problem.num_experts}. Record the trace on this model."
+                )
+
+
+def route(problem: Problem, routing: Routing, tokens: int, seed: int) -> Tensor:
+    """Global expert ids, int32 [tokens, k] on the CPU. The problem's first rank gets the most rows."""
+    generator = torch.Generator().manual_seed(seed)
+    if routing.trace:
+        start = int(torch.randint(len(routing.trace), (), generator=generator))
+        ids = torch.tensor(routing.trace)[(start + torch.arange(tokens)) % len(routing.trace)]
+    elif routing.exponent is None:
+        ids = _balanced(problem, tokens, generator)
+    else:
+        ids = _power_law(problem, routing.exponent, tokens, generator)
+    return _busiest_first(problem, ids).int()
+
+
+def _balanced(problem: Problem, tokens: int, generator: torch.Generator) -> Tensor:
+    experts = torch.randperm(problem.num_experts, generator=generator)
+    ids = experts[torch.arange(tokens * problem.top_k) % problem.num_experts].view(tokens, -1)
+    return ids[torch.randperm(tokens, generator=generator)]
+
+
+def _power_law(problem: Problem, exponent: float, tokens: int, generator: torch.Generator) -> Tensor:
+    popularity = (torch.randperm(problem.num_experts, generator=generator) + 1.0) ** -exponent
+    counts = [min(_ROWS_AT_ONCE, tokens - start) for start in range(0, tokens, _ROWS_AT_ONCE)]
+    return torch.cat([popularity.expand(n, -1).multinomial(problem.top_k, generator=generator) for n in counts])
+
+
+def _busiest_first(problem: Problem, ids: Tensor) -> Tensor:
+    """Swap the busiest rank's experts with the first rank's: a step takes as long as its slowest rank."""
+    count, low = problem.num_local_experts, problem.first_expert(problem.ep_ranks[0])
+    loads = torch.bincount(ids.flatten(), minlength=problem.num_experts)[low : low + count * len(problem.ep_ranks)]
+    busiest = low + count * int(loads.view(-1, count).sum(1).argmax())
+    renamed = torch.arange(problem.num_experts)
+    renamed[low : low + count] = torch.arange(busiest, busiest + count)
+    renamed[busiest : busiest + count] = torch.arange(low, low + count)
+    return renamed[ids]
