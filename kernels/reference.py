@@ -31,7 +31,7 @@ def reference_moe(problem: Problem, weights: ExpertWeights, batch: Batch, first_
         token, slot = torch.where(batch.topk_ids == first_expert + expert)
         if len(token):
             up = _project(problem, weights.gate_up, expert, batch.hidden[token].float())
-            activated = _activate(problem.activation, up)
+            activated = activate(problem.activation, up)
             if problem.precision.quantized:  # kernels quantize from the hidden type, not from float32
                 activated = activated.to(hidden_dtype(problem)).float()
             result = _project(problem, weights.down, expert, activated)
@@ -66,7 +66,7 @@ def _project(problem: Problem, projection: Projection, expert: int, values: torc
     return result if projection.bias is None else result + projection.bias[expert].float()
 
 
-def _activate(activation: Activation, values: torch.Tensor) -> torch.Tensor:
+def activate(activation: Activation, values: torch.Tensor) -> torch.Tensor:
     if activation.name == "relu2":
         return values.relu() ** 2
     gate, up = values.chunk(2, dim=-1)
