@@ -1,0 +1,4 @@
+name: NVIDIA H100 80GB HBM3
+arch: 90
+sm_count: 132
+memory: 79.18GiB  # the total capacity that PyTorch reports

@@ -1,0 +1,4 @@
+name: NVIDIA H20
+arch: 90
+sm_count: 78
+memory: 95.00GiB  # the total capacity that PyTorch reports

@@ -1,0 +1,13 @@
+# GLM-5.2 in NVIDIA's NVFP4.
+hub_ids: [nvidia/GLM-5.2-NVFP4]
+architectures: [GlmMoeDsaForCausalLM]
+num_experts: 256
+num_experts_per_tok: 8
+hidden_size: 6144
+moe_intermediate_size: 2048
+n_shared_experts: 1
+num_hidden_layers: 78
+first_k_dense_replace: 3
+hidden_act: silu
+max_position_embeddings: 1048576
+quantization_config: {quant_algo: NVFP4}

@@ -1,0 +1,13 @@
+# Kimi K2, released in block FP8.
+hub_ids: [moonshotai/Kimi-K2-Instruct]
+architectures: [DeepseekV3ForCausalLM]
+num_experts: 384
+num_experts_per_tok: 8
+hidden_size: 7168
+moe_intermediate_size: 2048
+n_shared_experts: 1
+num_hidden_layers: 61
+first_k_dense_replace: 1
+hidden_act: silu
+max_position_embeddings: 131072
+quantization_config: {quant_method: fp8, weight_block_size: [128, 128]}

@@ -1,0 +1,132 @@
+"""The model and deployment arguments that several commands share.
+
+Click cannot parse them: a pasted line holds flags that we do not know, with dots and underscores and any number of
+values. So a command's own options are picked out for click, and the readers take the rest.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from moe_autotune.cli.output import note
+from moe_autotune.errors import InputError
+from moe_autotune.planning.job import Job
+from moe_autotune.readers import settings as table
+from moe_autotune.readers.command_line import read_words
+from moe_autotune.readers.job import read_job
+from moe_autotune.readers.presets import list_presets
+from moe_autotune.readers.values import shown
+
+_SECTIONS = {
+    "Job": table.OURS,
+    "Overrule the model's config": table.MODEL,
+    "Deployment (engine flags that are not read are listed as ignored)": table.BOTH_ENGINES,
+    "vLLM only": table.VLLM,
+    "SGLang only": table.SGLANG,
+}
+_SETTINGS = f"{__name__}.settings"
+
+
+class JobCommand(click.Command):
+    """A command whose function takes `job`."""
+
+    def __init__(self, *args: Any, needs_job: bool = True, prints_notes: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.needs_job, self.prints_notes = needs_job, prints_notes
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = self._options(ctx)
+        own, others = _separate(args, options)
+        if set(own) & set(ctx.help_option_names):
+            return super().parse_args(ctx, own)
+        settings, loose = read_words(others)
+        for name in settings:
+            if not table.find_setting(name):
+                table.refuse_typo(name, others=[option for option in options if option.startswith("--")])
+        # The command's own arguments come first. If they are any number, only --model can name a model.
+        counts = [param.nargs for param in self.params if isinstance(param, click.Argument)]
+        extra = [] if -1 in counts else loose[sum(counts) :]
+        if len(extra) > 1:
+            raise InputError(f"{shown(extra[1])} follows the model, {shown(extra[0])}, with no flag before it.")
+        if extra:
+            settings["model"] = loose.pop()
+        ctx.meta[_SETTINGS] = settings
+        return super().parse_args(ctx, [*own, "--", *loose] if loose else own)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        settings = ctx.meta[_SETTINGS]
+
+        def job_for(engine: str) -> Job:
+            job = read_job(settings, Path(), default_engine=engine)
+            for line in _notes(job) if self.prints_notes else ():
+                note(line)
+            return job
+
+        if self.needs_job:
+            ctx.params["job"] = job_for("vllm")
+        elif settings and not any(map(table.find_setting, settings)):
+            raise click.NoSuchOption(next(iter(settings)), ctx=ctx)
+        else:
+            ctx.params["job_for"] = job_for if settings else None
+        return super().invoke(ctx)
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        pieces = super().collect_usage_pieces(ctx)
+        return ["MODEL", "[DEPLOYMENT]", *pieces] if self.needs_job else [*pieces, "[MODEL [DEPLOYMENT]]"]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        super().format_options(ctx, formatter)
+        taken = self._options(ctx)
+        for title, settings in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([_help_row(one) for one in settings if one.help and one.flag not in taken], 40)
+        with formatter.section("Presets"):
+            formatter.write_dl([(kind, ", ".join(list_presets(kind))) for kind in ("models", "gpus", "jobs")])
+
+    def _options(self, ctx: click.Context) -> dict[str, click.Option]:
+        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        return {name: option for option in options for name in (*option.opts, *option.secondary_opts)}
+
+
+def job_options(command: click.Command) -> click.Command:
+    """Give a command MODEL and a deployment, as `job`. It goes above `click.command`."""
+    return JobCommand(command.name, callback=command.callback, params=command.params, help=command.help)
+
+
+def optional_job_options(command: click.Command) -> click.Command:
+    """As `job_options`, but gives `job_for`: None without a model, or else a function from the default engine."""
+    return JobCommand(
+        command.name, callback=command.callback, params=command.params, help=command.help, needs_job=False
+    )
+
+
+def _separate(args: list[str], options: dict[str, click.Option]) -> tuple[list[str], list[str]]:
+    """The words that belong to a command's own options, and the others."""
+    own: list[str] = []
+    others: list[str] = []
+    words = iter(args)
+    for word in words:
+        name, equals, value = word.partition("=")
+        name = name.replace("_", "-")
+        if option := options.get(name):
+            own += [name, value] if equals and not name.startswith("--") else [name + equals + value]
+            if not (equals or option.is_flag or option.count):
+                own += [value for _, value in zip(range(option.nargs), words, strict=False)]
+        else:
+            others.append(word)
+    return own, others
+
+
+def _help_row(setting: table.Setting) -> tuple[str, str]:
+    short = [f"-{alias}" for alias in setting.aliases if len(alias) <= 3]
+    long = [table.flag_name(alias) for alias in setting.aliases if len(alias) > 3][:1]
+    also = f" Also {long[0]}." if long and setting in table.BOTH_ENGINES else ""
+    return f"{', '.join([*short, setting.flag])} {setting.metavar}".strip(), setting.help + also
+
+
+def _notes(job: Job) -> Iterator[str]:
+    yield from (f"Note: {text}" for text in job.model.notes)
+    if job.ignored:
+        yield f"Ignored: {', '.join(job.ignored)}"

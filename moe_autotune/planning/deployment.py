@@ -1,0 +1,78 @@
+"""What planning needs of a serving engine's settings, whichever the engine."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from moe_autotune.device import Device
+from moe_autotune.planning.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How an engine divides one MoE layer among ranks."""
+
+    ep_size: int
+    tp_size: int
+    redundant_experts: int = 0
+    fused_shared_experts: int = 0  # each also takes a top-k slot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens:
+    """The most tokens that reach one kernel call."""
+
+    serving: int  # an upper bound
+    profile_run: int  # in the engine's dummy batches at start-up; never below `serving`
+    batch_limit: int  # the scheduler's limit, given or by default
+    explanation: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment(ABC):
+    """The settings that engines share, under vLLM's names. None stands for the engine's default."""
+
+    tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    max_num_batched_tokens: int | None = None
+    max_num_seqs: int | None = None
+    max_model_len: int | None = None
+    num_redundant_experts: int | None = None
+    gpu_memory_utilization: float | None = None
+    moe_backend: str = "auto"
+    enable_flashinfer_autotune: bool = True
+    expandable_segments: bool = False
+
+    engine: ClassVar[str]
+    title: ClassVar[str]
+    backend_flag: ClassVar[str]
+    no_autotune_flag: ClassVar[str]
+    # Whether the KV cache fills the utilisation before the first forward pass, leaving scratch only the rest.
+    fills_memory_first: ClassVar[bool] = False
+
+    @property
+    def backend(self) -> str | None:
+        """Our name for the kernels that the engine is told to run, if we model them."""
+        return {"flashinfer_cutlass": "flashinfer_cutlass", "triton": f"{self.engine}_triton"}.get(self.moe_backend)
+
+    @property
+    def dense_tp_size(self) -> int:
+        """How many ways weights other than the routed experts are split."""
+        return self.tensor_parallel_size
+
+    @abstractmethod
+    def layout(self, model: Model) -> Layout:
+        """The engine's split, or an `InputError` where the engine would refuse to start."""
+
+    @abstractmethod
+    def tokens(self, model: Model, device: Device | None) -> Tokens:
+        """The token counts. The device matters only to the engine's defaults."""
+
+    @abstractmethod
+    def limited_to(self, batch_limit: int) -> tuple[Self, str]:
+        """This deployment with another batch limit, and the flags that make the change."""
+
+    @abstractmethod
+    def notes(self, model: Model) -> list[str]:
+        """What the layout assumes, and where the engine runs something other than what is planned."""

@@ -1,0 +1,63 @@
+"""A job: everything that a user asks for."""
+
+from dataclasses import dataclass, replace
+
+from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
+from moe_autotune.device import Device
+from moe_autotune.errors import InputError
+from moe_autotune.planning.deployment import Deployment, Tokens
+from moe_autotune.planning.model import Model
+from moe_autotune.planning.vllm import VllmDeployment
+from moe_autotune.problem import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A model, how it is served, and the limits on tuning it. `readers.job` makes one from flags or a file."""
+
+    model: Model
+    deployment: Deployment = VllmDeployment()
+    gpu: Device | None = None
+    tune_max_num_tokens: int | None = DEFAULT_TUNE_MAX_NUM_TOKENS  # None is `auto`
+    memory_budget_bytes: int | None = None
+    backends: tuple[str, ...] = ()  # empty for all
+    deterministic: bool = False
+    ignored: tuple[str, ...] = ()  # the names of engine flags and variables that were given but not read
+
+    def problems(self) -> tuple[Problem, ...]:
+        """What the ranks run: one problem, or for an uneven split two, the larger first."""
+        model, layout = self.model, self.deployment.layout(self.model)
+        num_experts = model.num_experts + layout.redundant_experts + layout.fused_shared_experts
+        if model.intermediate_size % layout.tp_size:
+            raise InputError(
+                f"The experts' intermediate size, {model.intermediate_size}, does not divide among {layout.tp_size} "
+                "ranks. Choose parallel sizes that divide it, or turn on expert parallelism."
+            )
+        if layout.ep_size > num_experts:
+            raise InputError(f"{layout.ep_size} expert-parallel ranks are too many for {num_experts} experts.")
+        largest = Problem(
+            num_experts=num_experts,
+            top_k=model.top_k + layout.fused_shared_experts,
+            hidden_size=model.hidden_size,
+            intermediate_size=model.intermediate_size // layout.tp_size,
+            precision=model.precision,
+            activation=model.activation,
+            has_bias=model.has_bias,
+            per_channel=model.per_channel,
+            ep_size=layout.ep_size,
+            tp_size=layout.tp_size,
+            deterministic=self.deterministic,
+        )
+        if num_experts % layout.ep_size:
+            return largest, replace(largest, num_local_experts=largest.num_local_experts - 1)
+        return (largest,)
+
+    def tokens(self, device: Device | None = None) -> Tokens:
+        """The tokens that reach the kernel. The engine's defaults follow the job's GPU, or else `device`."""
+        tokens = self.deployment.tokens(self.model, self.gpu or device)
+        if tokens.profile_run > MAX_TOKENS:
+            raise InputError(
+                f"{tokens.explanation} makes {tokens.profile_run:,} tokens in one call, and the most that can be "
+                f"planned is {MAX_TOKENS:,}. Lower the batch limit."
+            )
+        return tokens

@@ -1,0 +1,28 @@
+"""A model's routed experts, before any sharding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from moe_autotune.problem import Activation, Precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """What planning needs of a model. `readers.model` makes one from a preset, a file or a hub id."""
+
+    name: str
+    num_experts: int
+    top_k: int
+    hidden_size: int  # the experts' input, which a latent MoE makes narrower than the model
+    intermediate_size: int
+    num_moe_layers: int = 1
+    precision: Precision = Precision.BF16
+    per_channel: bool = False
+    activation: Activation = Activation()
+    has_bias: bool = False
+    architecture: str = ""
+    num_shared_experts: int = 0  # only those of a routed expert's shape
+    max_model_len: int | None = None
+    checkpoint_bytes: int | None = None  # known when the weights lie beside the config
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False)  # the key or flag behind each field
+    notes: tuple[str, ...] = ()  # what had to be assumed

@@ -1,0 +1,141 @@
+"""Flags, or a whole line that starts a server, as the mapping of settings that a YAML file would give."""
+
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from moe_autotune.errors import InputError
+from moe_autotune.readers.documents import MAX_DEPTH
+from moe_autotune.readers.settings import Setting, find_abbreviated, find_negated_switch, find_setting
+from moe_autotune.readers.values import SWITCH_WORDS, key_name, printable, shown
+
+MAX_LINE_CHARACTERS = 2**16
+
+_LAUNCHERS = {
+    "vllm": re.compile(r"vllm\.entrypoints\.[\w.]+|(\S*/)?vllm/vllm-openai\S*"),
+    "sglang": re.compile(r"sglang(_router)?\.launch_server"),
+}
+_VARIABLE = re.compile(r"(?:--env=)?([A-Z_][A-Z0-9_]*)=(.*?);?", re.DOTALL)
+_SHELL_OPERATOR = re.compile(r"[|;&]+|[\d&]?>.*")
+_FLAG = re.compile(r"--?[A-Za-z]")
+# Flags of the engines that take no value, so that a word after one can be the model.
+_SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "no_")
+# Web pages and word processors turn `--` into a dash, and curl the quotes.
+_TYPOGRAPHY = str.maketrans(
+    {"\u2013": "--", "\u2014": "--", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
+)
+
+
+def split_line(line: object, name: str) -> list[str]:
+    """The words of a line as a shell would split it, though nothing is expanded. A list is split item by item."""
+    if isinstance(line, list) and all(isinstance(item, str | int | float) for item in line):
+        line = " ".join(item if _FLAG.match(item) else shlex.quote(item) for item in map(str, line))
+    if not isinstance(line, str) or len(line) > MAX_LINE_CHARACTERS:
+        raise InputError(
+            f"{name} must be a line of flags, or a list of them, of up to {MAX_LINE_CHARACTERS:,} characters."
+        )
+    text = re.sub(r"(?m)(^|[^\S\n])#\s.*$|^#.*$", "", line.translate(_TYPOGRAPHY).replace("\xa0", " "))
+    try:
+        return shlex.split(re.sub(r"\\(\s|$)", " ", text))
+    except ValueError:
+        raise InputError(f"{name} has a quote that is never closed. Close it.") from None
+
+
+def is_server_line(text: str) -> bool:
+    return len(words := text.split()) > 1 and _find_launcher(words) is not None
+
+
+def read_words(words: Sequence[str], *, is_engines: bool = False) -> tuple[dict[str, Any], list[str]]:
+    """The settings, under their names as typed, and the words that belong to no flag.
+
+    `is_engines` says that an engine would get these very words, so that its abbreviations hold.
+    """
+    settings: dict[str, Any] = {}
+    if launcher := _find_launcher(words):
+        settings["engine"], start = launcher
+        # What comes earlier is the shell's or Docker's, but for the variables.
+        words, is_engines = [*filter(_VARIABLE.fullmatch, words[:start]), *words[start:]], True
+    pending, loose = list(reversed(words)), []
+    while pending and not _SHELL_OPERATOR.fullmatch(word := pending.pop()):
+        if variable := _VARIABLE.fullmatch(word):
+            settings.setdefault("env", {})[variable[1]] = variable[2]
+        elif _FLAG.match(word):
+            _read_flag(word, pending, settings, is_engines)
+        elif word != "--":
+            loose.append(word)
+    return settings, loose
+
+
+def _find_launcher(words: Sequence[str]) -> tuple[str, int] | None:
+    """The engine that the words start, and where its own arguments begin."""
+    found = None
+    for index, word in enumerate(words):
+        for engine, pattern in _LAUNCHERS.items():
+            if pattern.fullmatch(word):
+                found = engine, index + 1
+            elif word.rpartition("/")[2] == engine and list(words[index + 1 : index + 2]) == ["serve"]:
+                found = engine, index + 2
+    return found
+
+
+def _read_flag(word: str, pending: list[str], settings: dict[str, Any], is_engines: bool) -> None:
+    """Add one flag to the settings, taking its values from the end of `pending`."""
+    if level := re.fullmatch(r"-O=?(\d?)", word):
+        word = "--optimization-level" + (f"={level[1]}" if level[1] else "")
+    spelling, has_value, attached = word.partition("=")
+    flag, *path = printable(spelling).split(".", MAX_DEPTH)
+    setting = find_setting(flag) or find_negated_switch(flag)
+    if not setting and is_engines and (setting := find_abbreviated(flag)):
+        flag = setting.flag
+    value = attached if has_value else _take_value(flag, setting, pending)
+    if setting and path:
+        _set_nested(settings, [flag, *path], value)
+    elif setting and setting.key == "backend":
+        settings.setdefault("--backend", []).append(value)
+    elif setting and setting.key == "env":
+        name, _, content = str(value).partition("=")
+        settings.setdefault("env", {})[name] = content
+    else:
+        # The last of a repeated flag wins, as in the engines.
+        for earlier in [name for name in settings if setting and name.startswith("-") and _names(name, setting)]:
+            del settings[earlier]
+        settings[flag] = value
+
+
+def _names(flag: str, setting: Setting) -> bool:
+    return setting in (find_setting(flag), find_negated_switch(flag))
+
+
+def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str | bool:
+    def has_next() -> bool:
+        return bool(pending) and not _FLAG.match(pending[-1]) and not _SHELL_OPERATOR.fullmatch(pending[-1])
+
+    if setting.metavar in ("", "[N]") if setting else key_name(flag).startswith(_SWITCH_PREFIXES):
+        return pending.pop() if pending and (pending[-1].lower() in SWITCH_WORDS or pending[-1].isdigit()) else True
+    if setting is None:
+        while has_next():  # some take several values
+            pending.pop()
+        return True
+    if not has_next():
+        raise InputError(f"{flag} needs a value, as in {flag} {setting.metavar}.")
+    return pending.pop()
+
+
+def _set_nested(settings: dict[str, Any], path: list[str], value: object) -> None:
+    """vLLM's `--eplb-config.num_redundant_experts 32`."""
+    for key in path[:-1]:
+        inner = _decoded(settings.get(key, {}))
+        if not isinstance(inner, dict):
+            raise InputError(f"{key} is {shown(inner)}, so it has no part named {path[-1]}.")
+        settings[key] = inner
+        settings = inner
+    settings[path[-1]] = _decoded(value)
+
+
+def _decoded(value: object) -> object:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value

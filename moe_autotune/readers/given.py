@@ -1,0 +1,168 @@
+"""The settings that a user gave, gathered from flags, server lines and files into one mapping."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.errors import InputError
+from moe_autotune.readers.command_line import is_server_line, read_words, split_line
+from moe_autotune.readers.documents import load_yaml
+from moe_autotune.readers.presets import find_preset, local_path
+from moe_autotune.readers.settings import find_negated_switch, find_setting, refuse_typo
+from moe_autotune.readers.values import key_name, parse_mapping, parse_switch, parse_text, printable, shown
+
+MAX_NESTING = 6  # files and lines that name one another
+MAX_KEYS = 1000
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+# vLLM's flags that hold several settings, and those of them that we read.
+_GROUPS = {
+    "eplb_config": ("num_redundant_experts",),
+    "speculative_config": ("num_speculative_tokens",),
+    "kernel_config": ("moe_backend", "enable_flashinfer_autotune"),
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where settings were written."""
+
+    base_dir: Path  # what their paths are relative to
+    where: str = ""  # as in " in job.yaml"
+    depth: int = 0
+
+    def inner(self, file: Path | None = None) -> "Origin":
+        if self.depth >= MAX_NESTING:
+            raise InputError(
+                f"Configs name one another in a circle, or over {MAX_NESTING} deep{self.where}. Merge them."
+            )
+        if file is None:
+            return Origin(self.base_dir, self.where, self.depth + 1)
+        return Origin(file.parent, f" in {file}", self.depth + 1)
+
+
+@dataclass(frozen=True)
+class Value:
+    """One setting's parsed value."""
+
+    value: Any
+    name: str  # as typed, with the file that it is in
+    base_dir: Path
+
+
+@dataclass
+class Given:
+    """Settings by their keys, and the names of those that mean nothing to us."""
+
+    values: dict[str, Value] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values[key].value if key in self.values else default
+
+    def overrule(self, other: "Given") -> None:
+        self.values |= other.values
+        self.ignored += other.ignored
+
+
+def gather(settings: Mapping[str, Any], origin: Origin) -> Given:
+    """A mapping's own keys overrule its `env` and `server_args`, which overrule the files that it names."""
+    own, given = _parse(settings, origin), Given()
+    model = own.get("model")
+    if isinstance(model, str) and is_server_line(model):
+        given.overrule(_from_line(own.values.pop("model"), origin))
+    elif isinstance(model, str) and (path := _job_file(model, origin.base_dir)):
+        del own.values["model"]
+        given.overrule(gather(load_yaml(path), origin.inner(path)))
+    if config := own.values.pop("config", None):
+        path = local_path(config.value, origin.base_dir)
+        path = path if path.is_file() else find_preset("jobs", config.value) or path
+        below, given = given, gather(load_yaml(path), origin.inner(path))
+        given.overrule(below)
+    if line := own.values.pop("server_args", None):
+        given.overrule(_from_line(line, origin))
+    if variables := own.values.pop("env", None):
+        given.overrule(_from_variables(variables))
+    for group, keys in _GROUPS.items():
+        if found := own.values.pop(group, None):
+            given.overrule(_from_group(found, keys, origin))
+    given.overrule(own)
+    return given
+
+
+def _parse(settings: Mapping[str, Any], origin: Origin) -> Given:
+    if len(settings) > MAX_KEYS:
+        raise InputError(f"There are over {MAX_KEYS:,} settings{origin.where}, the limit. Is it the right file?")
+    given = Given()
+    for key, value in settings.items():
+        key = printable(str(key))
+        name = key + origin.where
+        if "." in key and find_setting(key.partition(".")[0]):
+            key, _, inner = key.partition(".")
+            value = {inner: value}
+        if not (setting := find_setting(key) or find_negated_switch(key)):
+            _check_unknown(key, value, origin)
+            given.ignored.append(key)
+        elif value is not None:
+            parsed = setting.parse(value, name) if find_setting(key) else not parse_switch(value, name)
+            if (earlier := given.values.get(setting.key)) and setting.parse is parse_mapping:
+                parsed = {**earlier.value, **parsed}
+            elif earlier and earlier.value != parsed:
+                raise InputError(f"{earlier.name} and {name} are one setting, with two values. Keep one.")
+            given.values[setting.key] = Value(parsed, name, origin.base_dir)
+    return given
+
+
+def _check_unknown(key: str, value: object, origin: Origin) -> None:
+    refuse_typo(key, origin.where)
+    # The engines' own nested settings all have such names.
+    if isinstance(value, dict) and not key_name(key).endswith(("config", "kwargs", "args", "overrides")):
+        for inner in filter(find_setting, map(str, value)):
+            raise InputError(f"{printable(inner)} is under {key}{origin.where}. Settings belong at the top level.")
+
+
+def _job_file(name: str, base_dir: Path) -> Path | None:
+    """The job that stands where a model is expected, if it is one."""
+    path = local_path(name, base_dir)
+    if not name.lower().endswith((".yaml", ".yml")):
+        return find_preset("jobs", name)
+    keys = {setting.key for key in load_yaml(path) if (setting := find_setting(key))}
+    return path if keys & {"model", "server_args", "config", "gpu"} else None
+
+
+def _from_line(line: Value, origin: Origin) -> Given:
+    name = "The server's line" + origin.where
+    settings, loose = read_words(split_line(line.value, name), is_engines=True)
+    if len(loose) > 1:
+        raise InputError(f"{name} has {shown(loose[1])} after its model, with no flag before it. Remove or quote it.")
+    return gather({"model": loose[0], **settings} if loose else settings, origin.inner())
+
+
+def _from_variables(variables: Value) -> Given:
+    content = variables.value
+    if isinstance(content, list):  # as in Docker Compose
+        content = dict(parse_text(item, variables.name).partition("=")[::2] for item in content)
+    given = Given()
+    for name, value in parse_mapping(content, variables.name).items():
+        if name.strip().upper() in _ALLOCATOR_VARIABLES:
+            # Unquoted in YAML, `expandable_segments: True` may have become a mapping.
+            is_on = bool(re.search(r"expandable_segments'?\s*:\s*true", str(value), re.IGNORECASE))
+            given.values["expandable_segments"] = Value(is_on, name, variables.base_dir)
+        elif name.strip().upper() == "MOE_AUTOTUNE_CACHE":
+            given.values["uses_plugin"] = Value(bool(value), name, variables.base_dir)
+        else:
+            given.ignored.append(printable(name))
+    return given
+
+
+def _from_group(group: Value, keys: tuple[str, ...], origin: Origin) -> Given:
+    given = Given()
+    for key, value in group.value.items():
+        name = f"{group.name.removesuffix(origin.where).partition('.')[0]}.{printable(key)}"
+        if key_name(key) in keys and (setting := find_setting(key)) and value is not None:
+            given.values[setting.key] = Value(setting.parse(value, name + origin.where), name, group.base_dir)
+        else:
+            given.ignored.append(name)
+    return given

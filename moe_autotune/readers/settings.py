@@ -1,0 +1,222 @@
+"""Every setting that a job can have, under each of its spellings. Flags and YAML keys share this one table."""
+
+import difflib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from moe_autotune.backends import BACKENDS
+from moe_autotune.errors import InputError
+from moe_autotune.planning.deployment import Deployment
+from moe_autotune.planning.sglang import A2A_BACKENDS, UNCHUNKED, SglangDeployment
+from moe_autotune.planning.vllm import ALL2ALL_BACKENDS, VllmDeployment
+from moe_autotune.problem import MAX_EXPERTS, MAX_WIDTH, Precision
+from moe_autotune.readers.activations import ACTIVATIONS, parse_activation
+from moe_autotune.readers.moe_layers import MAX_LAYERS
+from moe_autotune.readers.quantization import DTYPES
+from moe_autotune.readers.values import (
+    key_name,
+    parse_bytes,
+    parse_choice,
+    parse_count,
+    parse_fraction,
+    parse_mapping,
+    parse_switch,
+    parse_text,
+    parse_word,
+)
+
+ENGINES: dict[str, type[Deployment]] = {"vllm": VllmDeployment, "sglang": SglangDeployment}
+MAX_RANKS = 4096
+
+Parser = Callable[[Any, str], Any]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One flag or key. Those without `help` are read, but left out of `--help`."""
+
+    key: str
+    parse: Parser
+    metavar: str = ""  # empty for a switch
+    help: str = ""
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def flag(self) -> str:
+        return flag_name(self.key)
+
+
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _as_given(value: object, name: str) -> object:
+    return value
+
+
+def _choice(choices: Iterable[str]) -> Parser:
+    return partial(parse_choice, choices=tuple(choices))
+
+
+def _count_or(words: dict[str, int | None]) -> Parser:
+    def parse(value: object, name: str) -> int | None:
+        word = str(value).strip().lower() if isinstance(value, str) or value == -1 else ""
+        try:
+            return words[word] if word in words else parse_count(value, name)
+        except InputError as error:
+            raise InputError(f"{str(error).removesuffix('.')}, or {next(iter(words))}.") from None
+
+    return parse
+
+
+def _precision(value: object, name: str) -> Precision:
+    return DTYPES.get(parse_word(value, name)) or Precision(parse_choice(value, name, Precision))
+
+
+def _backends(value: object, name: str) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    words = [word for item in items for word in parse_text(item, name).split(",")]
+    return tuple(dict.fromkeys(parse_choice(word, name, BACKENDS) for word in words))
+
+
+def _revision(value: object, name: str) -> str:
+    return parse_text(str(value) if type(value) is int else value, name)
+
+
+_ranks = partial(parse_count, most=MAX_RANKS)
+_experts = partial(parse_count, most=MAX_EXPERTS)
+_width = partial(parse_count, most=MAX_WIDTH)
+_few = partial(parse_count, least=0, most=MAX_EXPERTS)
+
+OURS = (
+    Setting("model", _as_given, "MODEL", "A preset, config.json, folder or hub id.", ("model_name", "model_path")),
+    Setting("config", parse_text, "FILE", "A job preset, our job YAML, or vLLM's --config or evaluation YAML."),
+    Setting("gpu", parse_text, "NAME", "A preset such as H100 or B200, or a YAML file."),
+    Setting("engine", _choice(ENGINES), "vllm|sglang", "Whose flags these are. Default: vllm."),
+    Setting("tune_max_num_tokens", _count_or({"auto": None}), "N|auto", "The bucket cap. Default: 8192."),
+    Setting("memory_budget", parse_bytes, "SIZE", "Memory per GPU that is free for MoE scratch, such as 14GiB."),
+    Setting("expandable_segments", parse_switch, "", "The server's allocator has expandable_segments:True."),
+    Setting("backend", _backends, "NAME", f"Repeatable: {', '.join(BACKENDS)}. Default: all.", ("backends",)),
+    Setting("deterministic", parse_switch, "", "Use only tactics whose output is the same on every run."),
+    Setting("server_args", _as_given, "LINE"),
+    Setting("env", _as_given, "NAME=VALUE"),
+)
+MODEL = (
+    Setting("precision", _precision, "NAME", f"One of {', '.join(Precision)}."),
+    Setting("per_channel", parse_switch, "", "FP8 scales are per channel and per token, not per tensor."),
+    Setting("num_experts", _experts, "N", "Routed experts."),
+    Setting("top_k", _experts, "N", "Experts per token."),
+    Setting("hidden_size", _width, "N", "The experts' input width."),
+    Setting("intermediate_size", _width, "N", "The experts' own width, before sharding."),
+    Setting("num_moe_layers", partial(parse_count, most=MAX_LAYERS), "N", "Layers that have routed experts."),
+    Setting("activation", parse_activation, "NAME", f"One of {', '.join(ACTIVATIONS)}."),
+)
+BOTH_ENGINES = (
+    Setting("tensor_parallel_size", _ranks, "N", "TP ranks.", ("tp", "tp_size")),
+    Setting("data_parallel_size", _ranks, "N", "DP ranks.", ("dp", "dp_size")),
+    Setting("pipeline_parallel_size", _ranks, "N", "Pipeline stages.", ("pp", "pp_size")),
+    Setting(
+        "max_num_batched_tokens",
+        _count_or({"-1": UNCHUNKED}),
+        "N",
+        "The batch limit. Default: the engine's, for the GPU.",
+        ("chunked_prefill_size",),
+    ),
+    Setting("max_num_seqs", parse_count, "N", "Sequences in a batch.", ("max_running_requests",)),
+    Setting("max_model_len", _count_or({"auto": None, "-1": None}), "N", "The context.", ("context_length",)),
+    Setting(
+        "gpu_memory_utilization",
+        parse_fraction,
+        "SHARE",
+        "The engine's share of the GPU.",
+        ("mem_fraction_static", "device_memory_utilization"),
+    ),
+    Setting("moe_backend", parse_word, "NAME", "The kernels that the verdict is for.", ("moe_runner_backend",)),
+    Setting("num_redundant_experts", _few, "N", "EPLB's extra experts.", ("ep_num_redundant_experts",)),
+    Setting("ep", _as_given, "[N]"),  # a switch in vLLM, and a size in SGLang
+    Setting("enable_flashinfer_autotune", parse_switch),
+    Setting("dtype", _choice(("auto", *DTYPES)), "NAME"),
+    Setting("quantization", parse_word, "NAME", aliases=("q",)),
+    Setting("revision", _revision, "NAME"),
+    Setting("hf_config_path", parse_text, "MODEL"),
+    Setting("hf_overrides", parse_mapping, "JSON", aliases=("json_model_override_args",)),
+)
+VLLM = (
+    Setting("enable_expert_parallel", parse_switch, "", "Spread whole experts over TP x DP x PCP ranks (-ep)."),
+    Setting("prefill_context_parallel_size", _ranks, "N", "PCP ranks.", ("pcp",)),
+    Setting("decode_context_parallel_size", _ranks, "N", "DCP ranks.", ("dcp", "dcp_size")),
+    Setting("enable_eplb", parse_switch, "", "Balance the experts' load."),
+    Setting("eplb_config", parse_mapping, "JSON", "Read for num_redundant_experts."),
+    Setting("all2all_backend", _choice(ALL2ALL_BACKENDS), "NAME", "How tokens travel between EP ranks."),
+    Setting("enable_chunked_prefill", parse_switch),
+    Setting("performance_mode", _choice(("balanced", "interactivity", "throughput")), "NAME"),
+    Setting("optimization_level", partial(parse_count, least=0, most=3), "N"),
+    Setting("num_speculative_tokens", _few, "N", aliases=("spec_tokens",)),
+    Setting("speculative_config", parse_mapping, "JSON", aliases=("sc",)),
+    Setting("kernel_config", parse_mapping, "JSON"),
+)
+SGLANG = (
+    Setting("ep_size", _ranks, "N", "EP ranks, among those of --tp-size.", ("expert_parallel_size",)),
+    Setting("moe_dp_size", _ranks, "N", "Copies of the MoE layer.", ("moe_data_parallel_size",)),
+    Setting("attn_dp_size", _ranks, "N", "Attention's DP ranks.", ("attention_data_parallel_size",)),
+    Setting("enable_dp_attention", parse_switch, "", "Take --dp-size as --attn-dp-size."),
+    Setting("moe_a2a_backend", _choice(A2A_BACKENDS), "NAME", "How tokens travel between EP ranks."),
+    Setting("disable_shared_experts_fusion", parse_switch, "", "The shared expert runs apart."),
+    Setting("enforce_shared_experts_fusion", parse_switch, "", "The shared expert runs in the MoE kernel."),
+    Setting("disable_flashinfer_autotune", parse_switch),
+    Setting("max_prefill_tokens", parse_count, "N"),
+)
+
+
+def _by_name(settings: Iterable[Setting]) -> dict[str, Setting]:
+    return {name: setting for setting in settings for name in (setting.key, *setting.aliases)}
+
+
+_OUR_NAMES = _by_name((*OURS, *MODEL))
+_ENGINE_NAMES = _by_name((*BOTH_ENGINES, *VLLM, *SGLANG))
+# Real flags of the engines, which are no typos though they resemble a setting.
+_LOOKALIKES = frozenset(("data_parallel_size_local",))
+_SHORTEST_ABBREVIATION = 8
+
+
+def find_setting(name: str) -> Setting | None:
+    """The setting that a flag or key names, in any case and with dashes or underscores."""
+    return _OUR_NAMES.get(key_name(name)) or _ENGINE_NAMES.get(key_name(name))
+
+
+def find_negated_switch(name: str) -> Setting | None:
+    """The switch that `--no-NAME` turns off."""
+    setting = find_setting(key_name(name)[3:]) if key_name(name).startswith("no_") else None
+    return setting if setting and not setting.metavar else None
+
+
+def find_abbreviated(name: str) -> Setting | None:
+    """The one engine setting that starts so. Both engines take abbreviated flags."""
+    start = key_name(name)
+    found = {setting for known, setting in _ENGINE_NAMES.items() if known.startswith(start)}
+    # --enable-ep is as likely to stand for expert parallelism as for --enable-eplb.
+    usable = len(start) >= _SHORTEST_ABBREVIATION and start != "enable_ep"
+    return found.pop() if len(found) == 1 and usable else None
+
+
+def refuse_typo(name: str, where: str = "", others: Iterable[str] = ()) -> None:
+    """Refuse an unknown name that is nearly a setting, or one of `others`. Any other may be an engine's."""
+    key = key_name(name)
+    if key in _LOOKALIKES:
+        return
+    ours = [*_OUR_NAMES, *map(key_name, others)]
+    close = (
+        difflib.get_close_matches(key, [*ours, *_ENGINE_NAMES], n=1, cutoff=0.86)
+        or difflib.get_close_matches(key, ours, n=1, cutoff=0.76)
+        or [known for known in (*ours, *_ENGINE_NAMES) if _is_garbled(key, known)]
+    )
+    if close:
+        kind, meant = ("flag", flag_name(close[0])) if name.startswith("-") else ("key", close[0])
+        raise InputError(f"Unknown {kind} {name[:100]!r}{where}. Did you mean {meant}?")
+
+
+def _is_garbled(key: str, known: str) -> bool:
+    """Whether it has the same letters in another order, or lacks only some of the words."""
+    return len(key) > 2 and (sorted(key) == sorted(known) or set(key.split("_")) < set(known.split("_")))
