@@ -1,0 +1,177 @@
+"""The layer as a list of launches: sort, up GEMM, down GEMM and combine, with quantization between as needed."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moe_autotune.kernels.triton.activation import ActivationSpec
+from moe_autotune.kernels.triton.combine import COMBINE_COLUMNS, combine_routes
+from moe_autotune.kernels.triton.gemm import expert_gemm
+from moe_autotune.kernels.triton.matmul import Operands
+from moe_autotune.kernels.triton.quantize import Rows, quantize_rows
+from moe_autotune.kernels.triton.routing import SORT_WARPS, Routing, sort_routes
+from moe_autotune.kernels.triton.schedule import Schedule, Tiling, up_quantizes
+from moe_autotune.kernels.triton.scratch import Scratch, scratch_bytes
+from moe_autotune.kernels.weights import Batch, hidden_dtype
+from moe_autotune.problem import Precision, Problem
+from moe_autotune.units import ceil_div
+
+_QUANTIZE_PROGRAMS_PER_SM = 16
+
+Weights = Mapping[str, torch.Tensor]  # as `ExpertWeights.tensors` names them
+Scaled = tuple[torch.Tensor, torch.Tensor | None]  # values and their scales
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, int, int]
+    args: tuple[Any, ...]  # constants included
+    warps: int = 4
+    stages: int = 1
+
+
+class _Call(NamedTuple):
+    weights: Weights
+    ids: torch.Tensor
+    scratch: Scratch[Any]
+    num_routes: int
+    first_expert: int
+
+
+class _Gemm(NamedTuple):
+    prefix: str  # of its weights' names
+    tiling: Tiling
+    operands: Operands
+    constants: tuple[Any, ...]
+
+
+class Sequencer:
+    """Lists the launches of one schedule. What does not vary between calls is settled once, here."""
+
+    def __init__(self, problem: Problem, schedule: Schedule, weights: Weights, sm_count: int) -> None:
+        self._problem, self._schedule, self._sm_count = problem, schedule, max(sm_count, 1)
+        self._fp8 = problem.precision.quantized
+        self._scaling = {
+            Precision.FP8: "channel" if problem.per_channel else "tensor",
+            Precision.FP8_BLOCK: "block",
+        }.get(problem.precision, "none")
+        self._up_quantizes = up_quantizes(problem, schedule.up)
+        inline = self._fp8 and schedule.inline_quantize
+        self._up = self._settle("gate_up", schedule.up, weights, inline)
+        self._down = self._settle("down", schedule.down, weights, inline and not self._up_quantizes)
+        self._hidden_rows = self._rows(problem.hidden_size, problem.top_k)
+        self._activation_rows = self._rows(problem.intermediate_size, 0 if schedule.sort else 1)
+        fp8, real, item = torch.float8_e4m3fn, torch.float32, hidden_dtype(problem)
+        self._dtypes = Scratch(torch.int32, torch.int32, fp8, real, item, fp8, real, item)
+
+    def launches(
+        self, weights: Weights, batch: Batch, out: torch.Tensor, workspace: torch.Tensor, first_expert: int
+    ) -> list[Launch]:
+        """In stream order. Which kernels they are never depends on the number of tokens or on the rank."""
+        problem, pdl, tokens = self._problem, self._schedule.pdl, batch.hidden.shape[0]
+        scratch, ids, routes = self.carve(workspace, tokens), batch.topk_ids, tokens * problem.top_k
+        call = _Call(weights, ids, scratch, routes, first_expert)
+        launches = []
+        if self._schedule.sort:
+            sorting = (ids, scratch.row_ends, scratch.row_routes, routes, first_expert, pdl)
+            launches.append(Launch(sort_routes, (problem.num_local_experts, 1, 1), sorting, SORT_WARPS))
+
+        hidden: Scaled = (batch.hidden, weights.get("gate_up_input_scale", scratch.hidden_scales))
+        if self._fp8 and not self._up.operands.raw_inputs:
+            launches.append(self._quantize(call, hidden, scratch.hidden_fp8, tokens, self._hidden_rows))
+            hidden = (scratch.hidden_fp8, hidden[1])
+
+        scales = weights.get("down_input_scale", scratch.activation_scales)
+        activations: Scaled = (scratch.activations_fp8, scales) if self._up_quantizes else (scratch.activations, None)
+        launches.append(self._multiply(call, self._up, hidden, activations))
+        if self._fp8 and not self._up_quantizes and not self._down.operands.raw_inputs:
+            source = (scratch.activations, scales)
+            launches.append(self._quantize(call, source, scratch.activations_fp8, routes, self._activation_rows))
+            activations = (scratch.activations_fp8, scales)
+        launches.append(self._multiply(call, self._down, activations, (scratch.results, None)))
+
+        sizes = (problem.hidden_size, problem.top_k, problem.num_local_experts)
+        combining = (scratch.results, ids, batch.topk_weights, out, first_expert, *sizes, pdl)
+        launches.append(Launch(combine_routes, (tokens, ceil_div(problem.hidden_size, COMBINE_COLUMNS), 1), combining))
+        return launches
+
+    def carve(self, workspace: torch.Tensor, tokens: int) -> Scratch[Any]:
+        """Flat views of the workspace, and None for the buffers that the precision never uses."""
+        sizes = scratch_bytes(self._problem, tokens)
+        used = [size for size in sizes if size]
+        if (spare := workspace.shape[0] - sum(used)) < 0:
+            raise ValueError(f"{tokens:,} tokens need a workspace of {sum(used):,} bytes, not {len(workspace):,}.")
+        parts = iter(workspace.split_with_sizes([*used, spare]))
+        pairs = zip(sizes, self._dtypes, strict=True)
+        return Scratch._make([next(parts).view(dtype) if size else None for size, dtype in pairs])
+
+    def _settle(self, prefix: str, tiling: Tiling, weights: Weights, raw_inputs: bool) -> _Gemm:
+        problem, sort, is_up = self._problem, self._schedule.sort, prefix == "gate_up"
+        weight = weights[f"{prefix}_weight"]
+        _, weight_rows, depth = weight.shape
+        tiling = tiling._replace(tma=tiling.tma and weight.is_contiguous())  # a descriptor sees all experts as one
+        gated = is_up and problem.gated
+        operands = Operands(
+            weight_rows // 2 if gated else weight_rows,
+            depth,
+            gated,
+            weight_rows,
+            *weight.stride(),
+            scaling=self._scaling,
+            raw_inputs=raw_inputs,
+            tma_inputs=tiling.tma and sort and not is_up,  # only sorted rows lie next to each other
+        )
+        experts, act = problem.num_local_experts, problem.activation
+        constants = (
+            Routing(problem.top_k, experts, triton.next_power_of_2(experts), sort),
+            operands,
+            # What only sets the grid or an argument is left out, so that such tilings share a binary.
+            tiling._replace(group_m=1, persistent=min(tiling.persistent, 1)),
+            ActivationSpec(act.name, act.alpha, act.beta, act.limit or 0.0) if is_up else None,
+            self._schedule.pdl,
+        )
+        return _Gemm(prefix, tiling, operands, constants)
+
+    def _rows(self, depth: int, routes_per_row: int) -> Rows:
+        slots = triton.next_power_of_2(max(routes_per_row, 1))
+        return Rows(depth, self._scaling, routes_per_row, slots, self._problem.num_local_experts)
+
+    def _quantize(self, call: _Call, source: Scaled, fp8: torch.Tensor, count: int, rows: Rows) -> Launch:
+        args = (source[0], fp8, source[1], call.ids, call.scratch.row_ends, count, call.first_expert, rows)
+        programs = min(count, _QUANTIZE_PROGRAMS_PER_SM * self._sm_count)
+        return Launch(quantize_rows, (programs, 1, 1), (*args, self._schedule.pdl))
+
+    def _multiply(self, call: _Call, gemm: _Gemm, inputs: Scaled, outputs: Scaled) -> Launch:
+        tiling, operands, weights = gemm.tiling, gemm.operands, call.weights
+        values, weight = inputs[0], weights[f"{gemm.prefix}_weight"]
+        if tiling.tma:
+            all_rows = self._problem.num_local_experts * operands.weight_rows
+            weight = _descriptor(weight, all_rows, operands.depth, tiling.block_n, tiling.block_k)
+        if operands.tma_inputs:
+            values = _descriptor(values, call.num_routes, operands.depth, tiling.block_m, tiling.block_k)
+        args = (
+            *(values, inputs[1], weight, weights.get(f"{gemm.prefix}_scale"), weights.get(f"{gemm.prefix}_bias")),
+            *(*outputs, call.ids, call.scratch.row_ends, call.scratch.row_routes),
+            *(call.num_routes, call.first_expert, tiling.group_m, *gemm.constants),
+        )
+        return Launch(expert_gemm, (self._programs(gemm, call.num_routes), 1, 1), args, tiling.warps, tiling.stages)
+
+    def _programs(self, gemm: _Gemm, routes: int) -> int:
+        tiling, experts = gemm.tiling, self._problem.num_local_experts
+        column_tiles = ceil_div(gemm.operands.columns, tiling.block_n)
+        if not self._schedule.sort:
+            return routes * column_tiles
+        # Sized for this rank's fair share of the routes. A rank that gets more loops; under EP a grid sized for
+        # the worst case would be mostly programs with nothing to do.
+        share = math.ceil(routes * experts / self._problem.num_experts)
+        programs = min(share // tiling.block_m + experts, routes) * column_tiles
+        return min(programs, tiling.persistent * self._sm_count) if tiling.persistent else programs
+
+
+def _descriptor(tensor: torch.Tensor, rows: int, depth: int, block_rows: int, block_k: int) -> Any:
+    """Encoded on the host and passed by value, so it needs no device memory and a CUDA graph keeps it."""
+    return TensorDescriptor(tensor, [rows, depth], [depth, 1], [block_rows, block_k])

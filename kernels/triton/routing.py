@@ -1,0 +1,117 @@
+"""From expert ids to tiles of rows that share an expert.
+
+A route is one (token, slot) pair, numbered token x top_k + slot. A row is a route's place in the buffers between
+the GEMMs. With the sort, local routes take rows 0, 1, ... in expert order, with no padding, and other ranks' routes
+take none. Without it, a route's row is its own number.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from moe_autotune.kernels.triton.overlap import await_earlier_kernels
+from moe_autotune.kernels.triton.schedule import MAX_UNSORTED_ROUTES
+
+SORT_WARPS = 8
+_SORT_LANES = tl.constexpr(32 * SORT_WARPS)
+_SORT_DEPTH = tl.constexpr(16)  # loads in flight per lane
+_UNSORTED_ROUTES = tl.constexpr(MAX_UNSORTED_ROUTES)
+
+
+class Routing(NamedTuple):
+    top_k: int
+    experts: int  # local ones
+    expert_slots: int  # the next power of two
+    sort: bool
+
+
+@triton.jit
+def is_local(experts, count):
+    """For ids from which the rank's first expert has been subtracted."""
+    return (experts >= 0) & (experts < count)
+
+
+@triton.jit(do_not_specialize=["num_routes", "first_expert"], do_not_specialize_on_alignment=["ids"])
+def sort_routes(ids, row_ends, row_routes, num_routes, first_expert, PDL: tl.constexpr):
+    """A counting sort with one program per local expert, each of which reads every id twice.
+
+    No race: a program counts the routes of lower experts for itself, so it waits for nobody, and the rows of two
+    experts never overlap. Within an expert, each lane fills a run of rows as long as its own count. There are no
+    atomics, so nothing needs zeroing and the order is the same on every run.
+    """
+    await_earlier_kernels(PDL)
+    expert = tl.program_id(0)
+    lower = tl.zeros((_SORT_LANES,), tl.int32)
+    own = tl.zeros((_SORT_LANES,), tl.int32)
+    for start in range(0, num_routes, _SORT_DEPTH * _SORT_LANES):
+        for index in tl.static_range(_SORT_DEPTH):
+            experts = _lane_experts(ids, start + index * _SORT_LANES, num_routes, first_expert)
+            lower += ((experts >= 0) & (experts < expert)).to(tl.int32)
+            own += (experts == expert).to(tl.int32)
+    first_row = tl.sum(lower)
+    tl.store(row_ends + expert, first_row + tl.sum(own))
+
+    rows = first_row + tl.cumsum(own) - own
+    for start in range(0, num_routes, _SORT_DEPTH * _SORT_LANES):
+        # All loads come before the first store, which the compiler would otherwise make each of them wait for.
+        hits = tl.zeros((_SORT_LANES,), tl.int32)
+        for index in tl.static_range(_SORT_DEPTH):
+            experts = _lane_experts(ids, start + index * _SORT_LANES, num_routes, first_expert)
+            hits |= (experts == expert).to(tl.int32) << index
+        for index in tl.static_range(_SORT_DEPTH):
+            hit = (hits >> index) & 1
+            tl.store(row_routes + rows, tl.arange(0, _SORT_LANES) + start + index * _SORT_LANES, mask=hit != 0)
+            rows += hit
+
+
+@triton.jit
+def _lane_experts(ids, start, num_routes, first_expert):
+    routes = tl.arange(0, _SORT_LANES) + start
+    return tl.load(ids + routes, mask=routes < num_routes, other=-1) - first_expert
+
+
+@triton.jit
+def sorted_tiles(row_ends, ROUTING: tl.constexpr, BLOCK_M: tl.constexpr):
+    """Per expert, where its rows and its row tiles start and end.
+
+    Each GEMM works this out for itself, so the two may differ in BLOCK_M and the sort knows neither.
+    """
+    experts = tl.arange(0, ROUTING.expert_slots)
+    real = experts < ROUTING.experts
+    starts = tl.load(row_ends + experts - 1, mask=real & (experts > 0), other=0)
+    ends = tl.load(row_ends + experts, mask=real, other=0)
+    tiles = tl.cdiv(ends - starts, BLOCK_M)
+    tile_ends = tl.cumsum(tiles)
+    return starts, ends, tile_ends - tiles, tile_ends
+
+
+@triton.jit
+def find_sorted_tile(tiles, row_tile, BLOCK_M: tl.constexpr):
+    """The expert of a row tile, its first row, and where the expert's rows end."""
+    starts, ends, tile_starts, tile_ends = tiles
+    holds = (tile_starts <= row_tile) & (row_tile < tile_ends)
+    first_row = tl.sum(tl.where(holds, starts + (row_tile - tile_starts) * BLOCK_M, 0))
+    return tl.sum((tile_ends <= row_tile).to(tl.int32)), first_row, tl.sum(tl.where(holds, ends, 0))
+
+
+@triton.jit
+def find_unsorted_tile(ids, num_routes, first_expert, route, ROUTING: tl.constexpr, BLOCK_M: tl.constexpr):
+    """A route's expert, whether the route leads a tile, and which of the later routes share its expert.
+
+    Of the routes of one local expert, every BLOCK_M-th leads a tile, so each is in exactly one.
+    """
+    routes = tl.arange(0, _UNSORTED_ROUTES)
+    expert_id = tl.load(ids + route)
+    same = tl.load(ids + routes, mask=routes < num_routes, other=-1) == expert_id
+    earlier = tl.sum((same & (routes < route)).to(tl.int32))
+    expert = expert_id - first_expert
+    return expert, is_local(expert, ROUTING.experts) & (earlier % BLOCK_M == 0), same & (routes >= route)
+
+
+@triton.jit
+def first_routes(chosen, BLOCK_M: tl.constexpr):
+    """The numbers of the first BLOCK_M chosen routes, then -1."""
+    places = tl.where(chosen, tl.cumsum(chosen.to(tl.int32)) - 1, -1)
+    matches = places[None, :] == tl.arange(0, BLOCK_M)[:, None]
+    return tl.max(tl.where(matches, tl.arange(0, _UNSORTED_ROUTES)[None, :], -1), axis=1)

@@ -1,0 +1,63 @@
+"""Runs and compiles the tactics of our Triton kernels."""
+
+import torch
+
+from moe_autotune.backends.runner import Packed, Runner
+from moe_autotune.backends.space import Compiled
+from moe_autotune.backends.triton.space import TritonSpace
+from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resources
+from moe_autotune.kernels.triton.layer import POINTER_ALIGNMENT_BYTES, Layer
+from moe_autotune.kernels.weights import Batch, ExpertWeights, gemm_sizes, projection_layout
+from moe_autotune.tactic import Tactic
+
+
+class TritonRunner(Runner[TritonSpace]):
+    def __init__(self, space: TritonSpace, device: torch.device) -> None:
+        super().__init__(space, device)
+        self._layers: dict[tuple[object, ...], Layer] = {}
+
+    def pack(self, weights: ExpertWeights, *, consume: bool = False) -> Packed:
+        """The kernels read the checkpoint's layout, so this copies only views that they cannot read well."""
+        return {
+            name: tensor if _readable(name, tensor) else tensor.clone(memory_format=torch.contiguous_format)
+            for name, tensor in weights.tensors().items()
+        }
+
+    def run(
+        self,
+        tactic: Tactic,
+        packed: Packed,
+        batch: Batch,
+        out: torch.Tensor,
+        workspace: torch.Tensor,
+        first_expert: int,
+    ) -> None:
+        key = tactic, packed["gate_up_weight"].stride(), packed["down_weight"].stride()
+        if (layer := self._layers.get(key)) is None:
+            layer = self._layers[key] = self.layer(tactic, packed)
+        layer.run(packed, batch, out, workspace, first_expert)
+
+    def compile(self, tactic: Tactic, tokens: int) -> Compiled:
+        return Compiled(*map(max, zip(*map(resources, self.binaries(tactic)), strict=True)))
+
+    def binaries(self, tactic: Tactic) -> list[Binary]:
+        """The tactic's kernels in launch order, built for `space.device` and contiguous weights."""
+        with compiling_for(self.space.device.arch):
+            return self.layer(tactic).binaries
+
+    def layer(self, tactic: Tactic, packed: Packed | None = None) -> Layer:
+        """For weights laid out as `packed`, or else contiguous."""
+        packed = packed or {
+            f"{gemm}_{name}": torch.empty(shape, dtype=dtype, device="meta")
+            for gemm, sizes in gemm_sizes(self.problem).items()
+            for name, (shape, dtype) in projection_layout(self.problem, *sizes).items()
+        }
+        return Layer(self.problem, self.space.schedule(tactic), packed, self.space.device.sm_count)
+
+
+def _readable(name: str, tensor: torch.Tensor) -> bool:
+    if not name.endswith("_weight"):
+        return tensor.is_contiguous()
+    # Tensor cores take a transposed matrix only in 16 bits.
+    dense = tensor.stride(2) == 1 or (tensor.stride(1) == 1 and tensor.element_size() == 2)
+    return dense and tensor.data_ptr() % POINTER_ALIGNMENT_BYTES == 0
