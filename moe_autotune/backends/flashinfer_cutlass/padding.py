@@ -15,7 +15,6 @@ _MULTIPLES = {
     Precision.NVFP4: (32, 64, 128),
     Precision.MXFP4: (128, 128, 128),
 }
-PRECISIONS = tuple(_MULTIPLES)
 
 
 def padded(problem: Problem) -> Problem:

@@ -2,21 +2,24 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
+from moe_autotune.backends.flashinfer_cutlass.call import OPERANDS, SCALE_GROUPS
 from moe_autotune.backends.flashinfer_cutlass.catalogue import promising_order, stage_kernels
-from moe_autotune.backends.flashinfer_cutlass.padding import PRECISIONS, padded, vllm_refusal
+from moe_autotune.backends.flashinfer_cutlass.padding import padded, vllm_refusal
 from moe_autotune.backends.flashinfer_cutlass.workspace import (
     ALIGNMENT,
     EXACT_ARCHS,
     EXACT_VERSION,
     call_bytes,
+    largest_call_bytes,
     profiler_bytes,
 )
 from moe_autotune.backends.space import Candidates, Space
 from moe_autotune.buckets import bucket_ladder
-from moe_autotune.problem import FP8_BLOCK, Precision
+from moe_autotune.problem import FP8_BLOCK, Precision, Problem
 from moe_autotune.tactic import Tactic
 from moe_autotune.units import round_up
 
@@ -39,16 +42,23 @@ class CutlassSpace(Space):
         "That happens once per version, and not at all with flashinfer-jit-cache installed."
     )
 
+    @cached_property
+    def kernel_problem(self) -> Problem:
+        """The problem after padding."""
+        return padded(self.problem)
+
     def _unsupported(self) -> str | None:
         problem, arch, precision = self.problem, self.device.arch, self.problem.precision
         if arch not in _ARCHS:
             return f"needs a Hopper or Blackwell GPU, not sm{arch}"
-        if precision not in PRECISIONS:
+        if precision not in OPERANDS:
             return f"has no {precision} kernels"
         if problem.per_channel:
             return "takes fp8 scales per tensor, not per channel"
-        if precision in (Precision.NVFP4, Precision.MXFP4) and arch < 100:
+        if precision in SCALE_GROUPS and arch < 100:
             return f"runs {precision} on sm100 and later, not sm{arch}"
+        if precision in SCALE_GROUPS and (problem.hidden_size % 2 or problem.intermediate_size % 2):
+            return f"needs even sizes, since {precision} packs two values to a byte"
         if precision is Precision.FP8_BLOCK:
             if arch != 90:
                 return f"runs fp8_block on sm90 only, not sm{arch}"
@@ -100,11 +110,11 @@ class CutlassSpace(Space):
         return None
 
     def workspace_bytes(self, tokens: int) -> int:
-        return sum(self.staging_bytes(tokens).values()) + self.engine_workspace_bytes(tokens)
+        return sum(self.staging_bytes(tokens).values()) + largest_call_bytes(self.kernel_problem, self.device, tokens)
 
     def staging_bytes(self, tokens: int) -> dict[str, int]:
         """The buffers ahead of the kernel's own, which hold inputs and output in the form that it takes."""
-        problem, hidden = self.problem, padded(self.problem).hidden_size
+        problem, hidden = self.problem, self.kernel_problem.hidden_size
         is_padded = hidden != problem.hidden_size
         per_token = {
             "padded_input": 2 * hidden * is_padded,
@@ -116,31 +126,30 @@ class CutlassSpace(Space):
         return {name: round_up(tokens * size, ALIGNMENT) for name, size in per_token.items() if size}
 
     def packing_bytes(self) -> int:
-        kernel = padded(self.problem)
+        kernel = self.kernel_problem
         # Rearranging copies one expert's matrix at a time, FP4 scales are rewritten whole, and padding copies all.
         scales = 0
-        if kernel.precision in (Precision.NVFP4, Precision.MXFP4):
+        if group := SCALE_GROUPS.get(kernel.precision):
             rows = round_up(kernel.up_size, 128) + kernel.intermediate_size
-            group = 16 if kernel.precision is Precision.NVFP4 else 32
             scales = kernel.num_local_experts * rows * round_up(kernel.hidden_size, 128) // group
         return kernel.expert_bytes + scales + (kernel.weight_bytes if kernel != self.problem else 0)
 
     def engine_workspace_bytes(self, tokens: int) -> int:
-        return call_bytes(padded(self.problem), self.device, tokens)
+        return call_bytes(self.kernel_problem, self.device, tokens)
 
     def engine_tuner_bytes(self, cap: int) -> int:
         """The profiler never frees its last buffer: GEMM2's, for the top bucket."""
-        return profiler_bytes(padded(self.problem), self.device, cap, 2)
+        return profiler_bytes(self.kernel_problem, self.device, cap, 2)
 
     def engine_tuner_peak_bytes(self, cap: int) -> int:
         """The profiler allocates each buffer before it frees the one before."""
-        kernel = padded(self.problem)
+        kernel = self.kernel_problem
         gemms: tuple[Literal[1, 2], ...] = (1, 2)
         sizes = [profiler_bytes(kernel, self.device, tokens, gemm) for gemm in gemms for tokens in bucket_ladder(cap)]
         return max(map(sum, pairwise(sizes)))
 
     def caveats(self, versions: Mapping[str, str]) -> list[str]:
-        problem, kernel, arch = self.problem, padded(self.problem), self.device.arch
+        problem, kernel, arch = self.problem, self.kernel_problem, self.device.arch
         caveats = [
             f"The kernel takes the {name} size padded from {before} to {after}."
             for name, before, after in (

@@ -7,6 +7,7 @@ cutlass_fused_moe_kernels.cuh. Sizes are taken as given: pass a problem that is 
 from collections.abc import Iterable
 from typing import Literal
 
+from moe_autotune.backends.flashinfer_cutlass.call import SCALE_GROUPS
 from moe_autotune.device import Device
 from moe_autotune.problem import FP8_BLOCK, Precision, Problem
 from moe_autotune.units import ceil_div, round_up
@@ -16,12 +17,12 @@ EXACT_ARCHS = (90, 100)
 ALIGNMENT = 128
 
 _INPUT_BITS = {Precision.BF16: 16, Precision.FP16: 16, Precision.FP8: 8, Precision.MXFP4: 8, Precision.NVFP4: 4}
-_SCALE_GROUPS = {Precision.NVFP4: 16, Precision.MXFP4: 32}
 # CUTLASS keeps this many 128-byte tensor maps per SM for the neediest kernel that FlashInfer compiles.
 _HOPPER_TENSOR_MAPS = 4
 _BLACKWELL_TENSOR_MAPS = {Precision.NVFP4: 84, Precision.MXFP4: 88}
 _BLACKWELL_DENSE_TENSOR_MAPS = 67
 _PROFILER_ROUTINGS = 16
+_ROUTING_BLOCKS = (32, 64, 128, 256, 512)  # tokens per block; else 1024
 
 
 def call_bytes(problem: Problem, device: Device, tokens: int) -> int:
@@ -48,6 +49,12 @@ def call_bytes(problem: Problem, device: Device, tokens: int) -> int:
     )
 
 
+def largest_call_bytes(problem: Problem, device: Device, tokens: int) -> int:
+    """The most that a call of up to `tokens` needs. In a tiny layer, one more token can need slightly less."""
+    last_in_each_block = (size // problem.num_local_experts * size for size in _ROUTING_BLOCKS)
+    return max(call_bytes(problem, device, count) for count in (tokens, *last_in_each_block) if count <= tokens)
+
+
 def profiler_bytes(problem: Problem, device: Device, tokens: int, gemm: Literal[1, 2]) -> int:
     """What FlashInfer's own tuner allocates to time one GEMM in one bucket."""
     if problem.precision is Precision.FP8_BLOCK:
@@ -61,7 +68,7 @@ def profiler_bytes(problem: Problem, device: Device, tokens: int, gemm: Literal[
         buffers.append(experts * (up if gemm == 1 else hidden) * bits // 8)
     if problem.precision.quantized:
         buffers += [4 * experts, 4 * experts, 4]
-    if group := _SCALE_GROUPS.get(problem.precision):
+    if group := SCALE_GROUPS.get(problem.precision):
         shapes = ((up, hidden), (hidden, intermediate))
         buffers += [4, *(experts * round_up(n, 128) * round_up(k, 4 * group) // group for n, k in shapes)]
     # One set per routing, fused or not, with swapped operands or not; and one to spare.
@@ -74,13 +81,13 @@ def _total(buffers: Iterable[int]) -> int:
 
 
 def _routing_bytes(experts: int, tokens: int) -> int:
-    block = next((size for size in (32, 64, 128, 256, 512) if experts * ceil_div(tokens, size) <= size), 1024)
+    block = next((size for size in _ROUTING_BLOCKS if experts * ceil_div(tokens, size) <= size), 1024)
     counts = 4 * experts * ceil_div(tokens, block)
     return _total([4 * experts * tokens, counts, counts])
 
 
 def _input_scale_bytes(problem: Problem, tokens: int) -> int:
-    if not (group := _SCALE_GROUPS.get(problem.precision)):
+    if not (group := SCALE_GROUPS.get(problem.precision)):
         return 0
     experts = problem.num_local_experts
     rows = round_up(tokens * min(problem.top_k, experts) + 127 * experts, 128)  # each expert starts a new tile
