@@ -27,6 +27,7 @@ _MOST_PADDING = 1.25
 LARGEST_BLOCK_M = max(CHOICES["BLOCK_SIZE_M"])
 
 Config = Mapping[str, Any]  # one row of an engine's table
+Stage = tuple[Params, ...]
 
 
 def config_of(*values: int) -> dict[str, int]:
@@ -92,14 +93,19 @@ class EngineTritonSpace(Space):
         return params
 
     def candidates(self, tokens: int) -> Candidates:
-        """One stage: the likeliest form of each leading tile, then the rest by their chance of winning."""
+        """First the likeliest form of each leading tile, then the rest by their chance of winning."""
         problem, device = self.problem, self.device
         tiles = [tile for tile in tile_scores(problem, device, tokens) if self._suits(tile, tokens)]
         suitable = set(tiles)
         configs = [values for values in config_scores(problem, device, tokens) if self._fits(values, suitable)]
         likeliest = {values[:TILE_PARAMETERS]: values for values in reversed(configs)}
         leading = [likeliest[tile] for tile in tiles if tile in likeliest][:_LEADING_TILES]
-        return Candidates(self.default(tokens), (tuple(config_of(*v) for v in dict.fromkeys(leading + configs)),))
+        first = tuple(config_of(*values) for values in dict.fromkeys(leading + configs))
+        return Candidates(self.default(tokens), (first, *self._later_stages(first)))
+
+    @abstractmethod
+    def _later_stages(self, configs: Stage) -> list[Stage]:
+        """What only this engine lets a table say, given the configurations of the first stage."""
 
     def _suits(self, tile: tuple[int, ...], tokens: int) -> bool:
         """Whether the tile is neither mostly padding nor wider than a block of scales."""

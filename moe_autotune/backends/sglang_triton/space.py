@@ -1,9 +1,11 @@
 """SGLang's Triton path without torch. Defaults, names and sizes follow its moe_runner/triton_utils."""
 
-from moe_autotune.backends.engine_space import LARGEST_BLOCK_M, Config, EngineTritonSpace, config_of
+from moe_autotune.backends.engine_space import DOWN, LARGEST_BLOCK_M, Config, EngineTritonSpace, Stage, config_of
+from moe_autotune.problem import Precision
 from moe_autotune.units import KIB
 
 _SMALL_SHARED_BYTES = 128 * KIB
+_TMA_MULTIPLE = 16
 
 
 class SglangTritonSpace(EngineTritonSpace):
@@ -30,6 +32,20 @@ class SglangTritonSpace(EngineTritonSpace):
         if self.device.shared_bytes < _SMALL_SHARED_BYTES:
             return config_of(32, 64, 256, 1, 4, 4) if few else config_of(64, 128, 256, 64, 4, 2)
         return config_of(64, 128, 128, 1, 4, 4) if few else config_of(128, 256, 128, 32, 8, 4)
+
+    def _later_stages(self, configs: Stage) -> list[Stage]:
+        """The second GEMM's own tile, with and without TMA, and then TMA for the first."""
+        problem = self.problem
+        names = [name for name in configs[0] if name != "BLOCK_SIZE_M"]
+        distinct = dict.fromkeys(tuple((DOWN + name, config[name]) for name in names) for config in configs)
+        tiles = tuple(dict(pairs) for pairs in distinct)
+        if self.device.arch < 90 or problem.hidden_size % _TMA_MULTIPLE or problem.intermediate_size % _TMA_MULTIPLE:
+            return [tiles]
+        # TMA pads the second GEMM's input with garbage, which would spoil a scale found over the whole tensor.
+        # Checkpoints with such dynamic scales read the same table as those with calibrated ones.
+        if problem.precision is not Precision.FP8:
+            tiles = tuple({**tile, DOWN + "USE_TMA": tma} for tile in tiles for tma in (True, False))
+        return [tiles, ({"USE_TMA": True}, {"USE_TMA": False})]
 
     def table_name(self) -> str:
         stem = self._name_stem(self.device.name.replace(" ", "_"), "[128, 128]")

@@ -2,7 +2,7 @@
 
 import re
 
-from moe_autotune.backends.engine_space import Config, EngineTritonSpace, config_of
+from moe_autotune.backends.engine_space import Config, EngineTritonSpace, Stage, config_of
 from moe_autotune.units import round_up
 
 _MOST_EXPERTS = 992  # its sort takes fewer than 1,024, after padding to a multiple of 32
@@ -36,19 +36,28 @@ class VllmTritonSpace(EngineTritonSpace):
             4 if tokens <= 32 else 3,
         )
 
+    def _later_stages(self, configs: Stage) -> list[Stage]:
+        reads_with_tma = self._block_scales and 90 <= self.device.arch < 110  # unless the row says not to
+        return [({"USE_TMA": False},)] if reads_with_tma else []
+
     def table_name(self) -> str:
         device_name = re.sub(r"[\s/]+", "_", self.device.name)
         if "H200" in device_name.split("_"):
             device_name = "NVIDIA_H200"
         return self._name_stem(device_name, "[128,128]") + ".json"
 
+    def buffer_bytes(self, tokens: int) -> list[int]:
+        """Its two workspaces. Nothing is chunked, and rows for other ranks' experts take their room too."""
+        problem = self.problem
+        column_bytes = tokens * problem.top_k * problem.hidden_item_bytes
+        widths = (max(width, problem.hidden_size) for width in (problem.intermediate_size, problem.up_size))
+        return [round_up(column_bytes * width, _WORKSPACE_ALIGNMENT) for width in widths]
+
     def workspace_bytes(self, tokens: int) -> int:
-        """Nothing is chunked, and rows for other ranks' experts take their room too."""
         problem = self.problem
         rows, hidden, intermediate = tokens * problem.top_k, problem.hidden_size, problem.intermediate_size
-        buffers = (rows * max(width, hidden) * problem.hidden_item_bytes for width in (intermediate, problem.up_size))
         return (
-            sum(round_up(size, _WORKSPACE_ALIGNMENT) for size in buffers)
+            sum(self.buffer_bytes(tokens))
             + self._index_bytes(tokens, problem.num_experts)
             + self._quantized_bytes(tokens, hidden)
             + self._quantized_bytes(rows, intermediate)
