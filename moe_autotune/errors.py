@@ -12,6 +12,10 @@ class InputError(MoeAutotuneError, ValueError):
     """A file, flag or argument is wrong: exit status 2."""
 
 
+class LayoutError(InputError):
+    """A model cannot be divided among the ranks in that way."""
+
+
 class CacheError(InputError):
     """A cache is missing, damaged or unreadable by this release."""
 

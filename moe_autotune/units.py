@@ -20,3 +20,9 @@ def format_bytes(size_bytes: float) -> str:
 
 def format_latency(latency_us: float) -> str:
     return f"{latency_us / 1000:.2f} ms" if latency_us >= 1000 else f"{latency_us:.1f} us"
+
+
+def format_duration(duration_s: float) -> str:
+    minutes, seconds = divmod(round(duration_s), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"

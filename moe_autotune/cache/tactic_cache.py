@@ -34,6 +34,7 @@ class Winner:
     spread_us: float = 0.0  # the standard deviation of the samples, estimated robustly
     default_params: Params
     default_latency_us: float
+    roofline_us: float | None = None  # at the device's measured bandwidth and GEMM rate
     workspace_bytes: int = 0  # estimated
     peak_bytes: int | None = None  # measured
 

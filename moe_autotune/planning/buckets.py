@@ -16,6 +16,14 @@ L2_FLUSH_BYTES = 256 * MIB  # twice a B200's L2
 # In NVIDIA's aiconfigurator measurements on Hopper, splitting a call costs about 2% at this size.
 PIECE_TOKENS_PER_EXPERT = 512
 
+# Why buckets end where they do. Only tuning can find the last.
+LIMITS = {
+    "tune_max_num_tokens": "the cap",
+    "memory": "the limit of memory",
+    "reachable_tokens": "the most tokens that reach the layer",
+    "failures": "the last size at which a tactic worked",
+}
+
 
 @dataclass(frozen=True)
 class BucketPlan:
@@ -51,8 +59,8 @@ def piece_tokens(space: Space, top_bucket: int, reachable_tokens: int, budget_by
     return sizes[max(bisect_right(sizes, budget_bytes, key=space.workspace_bytes) - 1, 0)]
 
 
-def tuning_bytes(space: Space, tokens: int) -> int:
-    """The most that a worker holds, beyond one layer's weights, when its largest bucket is `tokens`."""
+def tuning_bytes(space: Space, tokens: int, piece_tokens: int | None = None) -> int:
+    """The most that a worker holds, beyond one layer's weights, to run up to `tokens`, whole or in pieces."""
     problem = space.problem
     hidden, up = problem.hidden_size, problem.up_size
     check_pool = CHECK_TOKENS * (hidden * (problem.hidden_item_bytes + 4) + 8 * problem.top_k)
@@ -62,6 +70,7 @@ def tuning_bytes(space: Space, tokens: int) -> int:
     inputs_and_output = 2 * hidden * problem.hidden_item_bytes + 4 * problem.top_k * (2 + ROUTING_SAMPLES)
     comparison = 24 * tokens + 3 * 4 * CHECK_ROWS_AT_ONCE * hidden
     flush = L2_FLUSH_BYTES if space.device.kind == "cuda" else 0
-    arena = space.workspace_bytes(tokens) + tokens * inputs_and_output + comparison + flush
+    workspace = space.workspace_bytes(min(tokens, piece_tokens or tokens))
+    arena = workspace + tokens * inputs_and_output + comparison + flush
     # Weights are made, checked and packed before the arena exists, but padded ones stay larger.
     return check_pool + space.packing_bytes() + max(reference, arena)

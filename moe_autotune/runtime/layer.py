@@ -51,7 +51,9 @@ class TunedMoE(nn.Module):
         weights = ExpertWeights(_projection("gate_up", gate_up), _projection("down", down))
         check_weights(problem, weights)
         if ep_rank is None and problem.ep_size > 1:
-            raise InputError(f"The experts are split over {problem.ep_size} ranks. Pass ep_rank to say which these are.")
+            raise InputError(
+                f"The experts are split over {problem.ep_size} ranks. Pass ep_rank to say which these are."
+            )
         self._first_expert = problem.first_expert(ep_rank or 0)
         self._device, self._dtype = weights.gate_up.weight.device, hidden_dtype(problem)
         if self._device.type not in ("cpu", "cuda"):

@@ -1,5 +1,6 @@
 """The roofline: the least time that a layer can take at this device's measured bandwidth and GEMM rate."""
 
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -7,8 +8,9 @@ import torch
 
 from moe_autotune.kernels.weights import DTYPES
 from moe_autotune.problem import Precision, Problem
+from moe_autotune.tuning.routing import Routing, routing_turns
 from moe_autotune.tuning.timing import sample_us
-from moe_autotune.units import MIB
+from moe_autotune.units import GIB, MIB
 
 # Tensor cores double their rate each time the operands halve. MXFP4 multiplies by FP8 activations.
 _RATE_OVER_BF16 = {Precision.FP8: 2, Precision.FP8_BLOCK: 2, Precision.MXFP4: 2, Precision.NVFP4: 4}
@@ -31,24 +33,32 @@ class Roofline:
         return 1e6 * max(work.moved_bytes / self.bytes_per_s, work.flops / self.flops_per_s)
 
 
-def layer_work(problem: Problem, topk_ids: torch.Tensor, first_expert: int) -> Work:
-    """Each active expert's weights and each input row read once, and the output written once."""
-    local = (topk_ids >= first_expert) & (topk_ids < first_expert + problem.num_local_experts)
-    hidden_rows = int(local.any(1).sum()) + len(topk_ids)
-    weight_bytes = len(topk_ids[local].unique()) * problem.expert_bytes
-    return Work(
-        flops=2.0 * int(local.sum()) * problem.expert_parameters,
-        moved_bytes=weight_bytes + hidden_rows * problem.hidden_size * problem.hidden_item_bytes,
-    )
+def layer_work(problem: Problem, routing: Routing, tokens: int, seed: int) -> Work:
+    """Each active expert's weights and each input row read once, and the output written once.
+
+    It is the mean over the routings that the bench takes turns with, on the busiest rank.
+    """
+    first_expert = problem.first_expert(problem.ep_ranks[0])
+    flops, moved_bytes = [], []
+    for ids in routing_turns(problem, routing, tokens, seed):
+        local = (ids >= first_expert) & (ids < first_expert + problem.num_local_experts)
+        hidden_bytes = (int(local.any(1).sum()) + tokens) * problem.hidden_size * problem.hidden_item_bytes
+        flops.append(2.0 * int(local.sum()) * problem.expert_parameters)
+        moved_bytes.append(len(ids[local].unique()) * problem.expert_bytes + hidden_bytes)
+    return Work(statistics.fmean(flops), statistics.fmean(moved_bytes))
 
 
-def measure_roofline(problem: Problem, device: torch.device) -> Roofline:
-    """Times a large read and a dense GEMM. Quantized rates are the bf16 rate times the hardware's nominal factor."""
+def measure_roofline(problem: Problem, device: torch.device, room_bytes: int = 2 * GIB) -> Roofline:
+    """Times a large read and a dense GEMM, each within `room_bytes`.
+
+    Quantized rates are the bf16 rate times the hardware's nominal factor.
+    """
     on_gpu = device.type == "cuda"
-    stream = torch.ones((2048 if on_gpu else 256) * MIB // 4, device=device)
-    bytes_per_s = 1e6 * stream.nbytes / statistics.median(sample_us(stream.sum, device, 7))
+    stream = torch.ones(min(room_bytes, 2 * GIB if on_gpu else 256 * MIB) // 4, device=device)
+    bytes_per_s = 1e6 * stream.nbytes / min(sample_us(stream.sum, device, 5))
     del stream
-    size, dtype = 8192 if on_gpu else 1024, DTYPES[problem.hidden_precision]
+    fitting = math.isqrt(room_bytes // 12)  # three square matrices, of float32 at the widest
+    size, dtype = min(2 ** int(math.log2(max(fitting, 16))), 8192 if on_gpu else 512), DTYPES[problem.hidden_precision]
     # A CPU without 16-bit arithmetic is at its fastest in float32.
     rate = max(_gemm_flops_per_s(size, each, device) for each in ({dtype} if on_gpu else {dtype, torch.float32}))
     return Roofline(bytes_per_s, rate * _RATE_OVER_BF16.get(problem.precision, 1))

@@ -1,22 +1,25 @@
 """Seeded, realistic routing over the global experts, arranged so that the timed rank is the busiest."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from moe_autotune.errors import InputError
+from moe_autotune.planning.buckets import ROUTING_SAMPLES
 from moe_autotune.problem import Problem
 from moe_autotune.records import digest
 
+DEFAULT_EXPONENT = 0.5  # the busiest of 128 experts then gets about five times the mean load
 _ROWS_AT_ONCE = 1024  # bounds the [rows, experts] table of random keys
 
 
 @dataclass(frozen=True)
 class Routing:
-    """Balanced with neither field set; else a power law over the experts' ranks, or a recorded trace."""
+    """A recorded trace if there is one; else a power law over the experts' ranks, or with no exponent balanced."""
 
-    exponent: float | None = None
+    exponent: float | None = DEFAULT_EXPONENT
     trace: tuple[tuple[int, ...], ...] = ()  # each token's expert ids
 
     def __str__(self) -> str:
@@ -44,6 +47,11 @@ def route(problem: Problem, routing: Routing, tokens: int, seed: int) -> Tensor:
     else:
         ids = _power_law(problem, routing.exponent, tokens, generator)
     return _busiest_first(problem, ids).int()
+
+
+def routing_turns(problem: Problem, routing: Routing, tokens: int, seed: int) -> Iterator[Tensor]:
+    """The few routings that timings take turns with."""
+    return (route(problem, routing, tokens, seed * ROUTING_SAMPLES + turn) for turn in range(ROUTING_SAMPLES))
 
 
 def _balanced(problem: Problem, tokens: int, generator: torch.Generator) -> Tensor:

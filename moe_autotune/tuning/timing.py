@@ -1,6 +1,7 @@
 """Times one call: with CUDA events round a graph replay on a GPU, and with the clock on a CPU."""
 
 import time
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -29,11 +30,14 @@ class CudaStopwatch(Stopwatch):
     def __init__(self) -> None:
         self._flush = torch.empty(L2_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda").zero_()
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def capture(self, call: Call) -> Call:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # Live graphs share a memory pool, or a backend that allocates for itself would need a workspace for each.
+        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        with torch.cuda.graph(graph, pool=other.pool() if other else None):
             call()
+        self._graphs.add(graph)
         graph.replay()  # the first replay uploads the graph
         return graph.replay
 

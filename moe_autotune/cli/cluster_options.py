@@ -1,0 +1,46 @@
+"""The options of the commands that measure, and the cluster that they choose."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from moe_autotune.cli.output import note
+
+if TYPE_CHECKING:
+    from moe_autotune.tuning.cluster import Cluster
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+device_option = click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda"], case_sensitive=False),
+    help="Where to measure. By default every visible GPU, or else the CPU.",
+)
+
+
+def cluster_options(command: Command) -> Command:
+    """Adds `device`, `ray_address` and `fresh`."""
+    command = click.option("--fresh", is_flag=True, help="Measure again what the journal already holds.")(command)
+    ray_help = "Measure on a Ray cluster's devices: HOST:PORT, or auto."
+    return device_option(click.option("--ray-address", metavar="ADDRESS", help=ray_help)(command))
+
+
+@contextlib.contextmanager
+def open_cluster(device: str | None, ray_address: str | None) -> Iterator["Cluster"]:
+    """Imports torch. While it is open, a scheduler's SIGTERM stops the run as Ctrl-C does."""
+    from moe_autotune.tuning.cluster import local_cluster
+    from moe_autotune.tuning.ray_cluster import ray_cluster
+
+    with contextlib.ExitStack() as stack:
+        cluster = (
+            local_cluster(device) if ray_address is None else stack.enter_context(ray_cluster(ray_address, device))
+        )
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        for message in cluster.notes:
+            note(message)
+        yield cluster

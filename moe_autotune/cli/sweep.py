@@ -1,0 +1,107 @@
+"""`moe-autotune sweep`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from moe_autotune.cli.cluster_options import cluster_options, open_cluster
+from moe_autotune.cli.output import console, json_option, note, print_json
+from moe_autotune.errors import InputError, MoeAutotuneError
+from moe_autotune.report.sweep_results import Row, SweepResults, read_latencies
+from moe_autotune.sweeps.baseline import Comparison, compare
+
+if TYPE_CHECKING:
+    from moe_autotune.sweeps.sweep_file import Sweep
+    from moe_autotune.tuning.cluster import Cluster
+
+
+@click.command()
+@click.argument("source", metavar="SWEEP.yaml")
+@click.option("-o", "--output", "folder", type=Path, metavar="DIR", default="results", help="For results and journals.")
+@click.option("--baseline", type=Path, metavar="OLD", help="An earlier sweep's folder. Exit 1 on a regression.")
+@click.option("--dry-run", is_flag=True, help="Only plan, for the file's `gpu` if it names one. Writes nothing.")
+@cluster_options
+@json_option
+def sweep(
+    source: str,
+    folder: Path,
+    baseline: Path | None,
+    dry_run: bool,
+    device: str | None,
+    ray_address: str | None,
+    fresh: bool,
+    as_json: bool,
+) -> None:
+    """Tune and time every combination in a file or preset, into results.csv, results.json and report.html."""
+    from moe_autotune.sweeps.series import plan_sweep, preset_cluster
+    from moe_autotune.sweeps.sweep_file import read_sweep
+
+    spec = read_sweep(source)
+    old = read_latencies(baseline) if baseline and not dry_run else None
+    if baseline and not fresh and folder.resolve() in (baseline.resolve(), baseline.resolve().parent):
+        raise InputError(
+            f"{folder} would resume the baseline and compare it with itself. Choose another -o, or --fresh."
+        )
+    if dry_run and spec.gpu and not device:
+        cluster = preset_cluster(spec.gpu)
+        rows = tuple(row for series in plan_sweep(spec, cluster) for row in series.rows)
+        results = SweepResults(spec.name, cluster.environment, rows)
+    else:
+        with open_cluster(device or spec.device, ray_address) as cluster:
+            results = _run(spec, cluster, None if dry_run else folder, old, fresh)
+    comparison = None if old is None else compare(results.rows, old)
+    if as_json:
+        print_json({**results.record(), "baseline": comparison})
+    else:
+        _print(results, comparison)
+    if dry_run:
+        return
+    note(f"Wrote results.csv, results.json and report.html in {folder}")
+    if comparison and comparison.regressions:
+        raise MoeAutotuneError(f"{len(comparison.regressions)} of {comparison.compared} cases regressed.")
+    if not any(row.status == "ok" for row in results.rows):
+        raise MoeAutotuneError("No case ran. The results give each one's reason.")
+
+
+def _run(spec: "Sweep", cluster: "Cluster", folder: Path | None, old: list[Row] | None, fresh: bool) -> SweepResults:
+    """Plan, and given a folder, measure. The files are rewritten after each series."""
+    from moe_autotune.cli.progress import shown_progress
+    from moe_autotune.files import write_atomically
+    from moe_autotune.report.sweep_page import status_counts, sweep_page
+    from moe_autotune.sweeps.measure import run_series
+    from moe_autotune.sweeps.series import plan_sweep
+    from moe_autotune.tuning.tuner import Tuner
+
+    series = plan_sweep(spec, cluster)
+    rows = {row.case: row for each in series for row in each.rows}
+    results = SweepResults(spec.name, cluster.environment, tuple(rows.values()))
+    if old is not None and not compare(results.rows, old).compared:
+        raise InputError("The baseline timed none of this sweep's cases. Give the results of the same sweep file.")
+    if folder is None:
+        return results
+    note(f"{spec.name}, on {cluster.environment.device.name}. {status_counts(results.rows)}")
+    with shown_progress() as progress:
+        tuner = Tuner(cluster, folder, progress, fresh=fresh)
+        for finished in run_series(series, spec.settings, tuner):
+            if any(rows[row.case] != row for row in finished) or finished is series[-1].rows:
+                rows |= {row.case: row for row in finished}
+                results = SweepResults(spec.name, cluster.environment, tuple(rows.values()))
+                results.save(folder)
+                write_atomically(folder / "report.html", sweep_page(results))
+    note(f"{tuner.trials_run:,} trials run, {tuner.trials_reused:,} reused from the journal.")
+    return results
+
+
+def _print(results: SweepResults, comparison: Comparison | None) -> None:
+    from moe_autotune.report.sweep_screen import print_sweep
+
+    screen = console()
+    print_sweep(screen, results)
+    if comparison:
+        lines = [
+            f"Against the baseline: {comparison.compared:,} cases compared, {comparison.unmatched:,} not in this sweep."
+        ]
+        lines += [f"  faster: {line}" for line in comparison.improvements]
+        lines += [f"  REGRESSION: {line}" for line in comparison.regressions]
+        screen.print("\n".join(lines), soft_wrap=True)

@@ -1,0 +1,55 @@
+"""Wording that the screens and the pages share."""
+
+import statistics
+
+from moe_autotune.backends import space_class
+from moe_autotune.cache import BackendResult, TacticCache, Winner
+from moe_autotune.planning.buckets import LIMITS
+from moe_autotune.readers.values import printable
+from moe_autotune.tactic import Params
+from moe_autotune.units import format_bytes, format_latency
+
+# The headings of columns that hold words, not figures.
+WORD_COLUMNS = ("Winner", "Tactic", "Reason", "Case", "Sizes", "Status")
+
+
+def params_text(params: Params, default: Params | None = None) -> str:
+    """A tactic's parameters; given the default's, only those that differ."""
+    shown = {name: value for name, value in params.items() if default is None or default.get(name) != value}
+    return " ".join(printable(f"{name}={value}") for name, value in shown.items())
+
+
+def memory_text(size_bytes: int | None) -> str:
+    return "" if size_bytes is None else format_bytes(size_bytes)
+
+
+def winner_cells(winner: Winner, *, brief: bool = False) -> dict[str, str]:
+    """A bucket's row in a table. With `brief`, the winner is given by how it differs from the default."""
+    if winner.params == winner.default_params:
+        tactic = "default" if brief else f"{params_text(winner.params)} (default)"
+    else:
+        tactic = params_text(winner.params, winner.default_params if brief else None)
+    return {
+        "Bucket": f"{winner.tokens:,}",
+        "Winner": tactic,
+        "Latency": format_latency(winner.latency_us),
+        "Spread": f"{winner.spread_us / winner.latency_us:.1%}" if winner.spread_us else "",
+        "Gain": f"{winner.gain:.2f}x",
+        "Workspace": memory_text(winner.workspace_bytes),
+        "Measured": memory_text(winner.peak_bytes),
+    }
+
+
+def result_heading(cache: TacticCache, backend: str) -> str:
+    gain = statistics.geometric_mean(winner.gain for winner in cache.backends[backend].winners)
+    recommended = " (recommended)" if backend == cache.recommended and len(cache.backends) > 1 else ""
+    return f"{backend}{recommended}: {gain:.2f}x the default, as a geometric mean"
+
+
+def result_notes(backend: str, result: BackendResult) -> list[str]:
+    lines = [f"The buckets end at {LIMITS.get(result.limited_by) or printable(result.limited_by)}."]
+    if space_class(backend).serves:
+        lines[0] += f" Batches above {result.piece_tokens:,} tokens run in pieces."
+    if result.settings:
+        lines.append("Tuned with " + ", ".join(printable(" ".join(item)) for item in result.settings.items()) + ".")
+    return lines

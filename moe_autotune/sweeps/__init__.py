@@ -1,0 +1,1 @@
+"""Benchmark sweeps: tune and time every combination that a file lists."""

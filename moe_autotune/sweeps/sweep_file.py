@@ -1,0 +1,133 @@
+"""Reads a sweep's YAML file. docs/sweeps.md describes it."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.backends import BACKENDS
+from moe_autotune.device import Device
+from moe_autotune.errors import InputError, LayoutError
+from moe_autotune.planning.job import Job
+from moe_autotune.problem import Precision
+from moe_autotune.readers.documents import known_keys, load_yaml
+from moe_autotune.readers.gpus import read_gpu
+from moe_autotune.readers.job import read_job
+from moe_autotune.readers.presets import find_preset
+from moe_autotune.readers.values import key_name, parse_choice, parse_count, parse_text, printable, shown
+from moe_autotune.tuning.routing import Routing
+from moe_autotune.tuning.routing_reader import read_routing
+from moe_autotune.tuning.settings import Settings
+from moe_autotune.tuning.settings_reader import read_settings
+
+MAX_CASES = 10_000
+
+_AXES = ("models", "layouts", "precisions", "backends", "routings", "tokens")
+_JOB_KEYS = ("tune_max_num_tokens", "memory_budget", "max_num_batched_tokens", "engine", "deterministic")
+_TUNING_KEYS = ("effort", "time_budget", "trial_timeout", "seed", "deny")
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """One model in one layout and precision."""
+
+    model: str
+    layout: str
+    precision: str
+    job: Job | str  # or why this model cannot take this layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    name: str
+    device: str | None
+    gpu: Device | None  # what a dry run plans for
+    deployed: tuple[Deployed, ...]
+    backends: tuple[str, ...]  # empty for all that suit the device and the engine
+    routings: tuple[Routing, ...]
+    tokens: tuple[int, ...]  # empty for the buckets
+    settings: Settings
+
+
+def read_sweep(source: str) -> Sweep:
+    """From a file, or a preset's name."""
+    path = find_preset("sweeps", source) or Path(source)
+    given = known_keys(load_yaml(path), ("name", "device", "gpu", *_AXES, *_JOB_KEYS, *_TUNING_KEYS), path)
+    given = {key: value for key, value in given.items() if value is not None}
+    axes = {name: _items(given.get(name, []), name) for name in _AXES}
+    if not axes["models"]:
+        raise InputError(f"{path} lists no models. Add a line such as `models: [qwen3-30b-a3b]`.")
+    if (count := math.prod(len(items) or 1 for items in axes.values())) > MAX_CASES:
+        raise InputError(f"{path} makes {count:,} cases, and the limit is {MAX_CASES:,}. Split it into several sweeps.")
+    try:
+        return _sweep(given, axes, path)
+    except InputError as error:
+        raise InputError(f"In {path}: {error}") from None
+
+
+def _sweep(given: Mapping[str, Any], axes: Mapping[str, list[Any]], path: Path) -> Sweep:
+    base_dir, common = path.parent, {key: given[key] for key in _JOB_KEYS if key in given}
+    precisions = dict.fromkeys(parse_choice(item, "A precision", Precision) for item in axes["precisions"])
+    deployed = [
+        _deploy(model, layout, precision, common, base_dir)
+        for model, layout, precision in itertools.product(axes["models"], axes["layouts"] or [{}], precisions or [None])
+    ]
+    for name, alike in itertools.groupby(sorted((each.model, each.layout, each.precision) for each in deployed)):
+        if len(list(alike)) > 1:
+            raise InputError(f"two entries are both {', '.join(name)}. Remove one, or give each a `name`.")
+    return Sweep(
+        name=printable(str(given.get("name", path.stem))),
+        device=parse_choice(given["device"], "device", ("cpu", "cuda")) if "device" in given else None,
+        gpu=read_gpu(parse_text(given["gpu"], "gpu"), base_dir) if "gpu" in given else None,
+        deployed=tuple(deployed),
+        backends=tuple(dict.fromkeys(parse_choice(item, "A backend", BACKENDS) for item in axes["backends"])),
+        routings=tuple(dict.fromkeys(read_routing(item, base_dir) for item in axes["routings"])) or (Routing(),),
+        tokens=tuple(sorted({parse_count(item, "A token count") for item in axes["tokens"]})),
+        settings=read_settings({key: given[key] for key in _TUNING_KEYS if key in given}, base_dir),
+    )
+
+
+def _items(value: object, name: str) -> list[Any]:
+    if isinstance(value, str) and name in ("precisions", "backends", "tokens"):
+        return re.split(r",\s+" if name == "tokens" else r"[,\s]+", value.strip())  # 32,768 is one number
+    return value if isinstance(value, list) else [value]
+
+
+def _deploy(
+    model: object, layout: object, precision: str | None, common: Mapping[str, Any], base_dir: Path
+) -> Deployed:
+    model_name, model_settings = _named(model, "model")
+    layout_name, layout_settings = _named(layout or {}, "server_args")
+    if "model" not in model_settings:
+        model_settings = {"model": model_settings}
+    chosen = {**model_settings, **({"precision": precision} if precision else {})}
+    undivided = read_job(chosen, base_dir)  # a fault here is the file's, whatever the layout
+    try:
+        job: Job | str = read_job({**common, **chosen, **layout_settings}, base_dir)
+    except LayoutError as error:
+        job = str(error)
+    served = job if isinstance(job, Job) else undivided
+    return Deployed(
+        model_name or served.model.name, layout_name or _label(layout_settings), served.model.precision, job
+    )
+
+
+def _named(item: object, key: str) -> tuple[str, dict[str, Any]]:
+    """An entry's name, if it has one, and its settings. Plain text is the value of `key`."""
+    if isinstance(item, str):
+        return "", {key: item}
+    if not isinstance(item, Mapping):
+        raise InputError(f"{shown(item)} is neither text nor a mapping, as each model and layout must be.")
+    settings = {key_name(name): value for name, value in item.items()}
+    return printable(str(settings.pop("name", ""))), settings
+
+
+def _label(layout: Mapping[str, Any]) -> str:
+    words = [
+        re.sub(r"(?<!\S)-+", "", str(value)) if name == "server_args" else name if value is True else f"{name} {value}"
+        for name, value in layout.items()
+    ]
+    return printable(" ".join(words)) or "one device"

@@ -1,0 +1,78 @@
+"""Tunes one backend for one problem, sharing its buckets among the devices."""
+
+import contextlib
+import statistics
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from moe_autotune.buckets import even_pieces
+from moe_autotune.cache import BackendResult, Rejection, Winner
+from moe_autotune.errors import UnavailableError
+from moe_autotune.planning.buckets import BucketPlan
+from moe_autotune.tactic import Tactic
+from moe_autotune.tuning.bucket_tuner import Fault
+from moe_autotune.tuning.chain import Assignment, Chain
+from moe_autotune.tuning.cluster import Slot
+from moe_autotune.tuning.trial import Failure
+from moe_autotune.units import ceil_div
+
+_NOISY = 0.25
+_MOST_REJECTIONS = 2000  # keeps an exhaustive search's cache readable; the journal has every failed trial
+
+
+def tune_backend(assignment: Assignment, plan: BucketPlan, slots: Sequence[Slot]) -> BackendResult:
+    """Raises `UnavailableError` if not even the first bucket has a tactic that works."""
+    name, known = assignment.space.name, list[Fault]()
+    while True:
+        chains = _run_chains(assignment, slots, known)
+        winners = [winner for chain in chains for winner in chain.winners]
+        if not winners:
+            raise UnavailableError(str(chains[0].stop))
+        faults = list(dict.fromkeys(fault for chain in chains for fault in chain.faults))
+        # Above the top bucket everything failed, which says more about the size than about a tactic.
+        known = [
+            fault for fault in faults if fault.discredits and (fault.tokens <= winners[-1].tokens or fault in known)
+        ]
+        if not {fault.tactic for fault in known} & {Tactic(name, winner.params) for winner in winners}:
+            return _result(assignment, plan, chains, winners, faults)
+
+
+def _run_chains(assignment: Assignment, slots: Sequence[Slot], faults: list[Fault]) -> list[Chain]:
+    """The chains up to the first that stopped short."""
+    buckets = assignment.buckets
+    parts = even_pieces(len(buckets), ceil_div(len(buckets), len(slots)))
+    chains = [Chain(assignment, slot, buckets[part], faults) for slot, part in zip(slots, parts, strict=False)]
+    with ThreadPoolExecutor(len(chains)) as threads, contextlib.ExitStack() as closing:
+        for chain in chains:
+            closing.callback(chain.close)  # on Ctrl-C, this ends the calls that the threads are waiting in
+        for finished in as_completed([threads.submit(chain.run) for chain in chains]):
+            finished.result()
+    return chains[: next((index + 1 for index, chain in enumerate(chains) if chain.stop), len(chains))]
+
+
+def _result(
+    assignment: Assignment, plan: BucketPlan, chains: list[Chain], winners: list[Winner], faults: list[Fault]
+) -> BackendResult:
+    name, top_tokens, note = assignment.space.name, winners[-1].tokens, assignment.progress.note
+    limited_by, piece_tokens, settings = plan.limited_by, plan.piece_tokens, assignment.settings.described()
+    for message in chains[-1].notes:
+        note(f"{name}: {message}")
+    if stop := chains[-1].stop:
+        limited_by = "memory" if stop.failure is Failure.OUT_OF_MEMORY else "failures"
+        piece_tokens = min(piece_tokens, top_tokens)
+        note(f"{name}: the cap is lowered from {plan.buckets[-1]:,} to {top_tokens:,} tokens, after {stop}")
+    if cut_short := sorted({tokens for chain in chains for tokens in chain.cut_short}):
+        settings["cut_short"] = " ".join(map(str, cut_short))
+        note(f"{name}: time ran out in {len(cut_short)} of {len(winners)} buckets. Run again to search further.")
+    if (noise := statistics.median(winner.spread_us / winner.latency_us for winner in winners)) > _NOISY:
+        note(f"{name}: timings vary by {noise:.0%}. If something else is using the device, tune again with --fresh.")
+    if assignment.cpu_threads:
+        settings["cpu_threads"] = str(assignment.cpu_threads)
+    faults = sorted(faults, key=lambda fault: (fault.failure is Failure.PRUNED, fault.tokens))[:_MOST_REJECTIONS]
+    return BackendResult(
+        winners=tuple(winners),
+        piece_tokens=piece_tokens,
+        limited_by=limited_by,
+        settings=settings,
+        rejections=tuple(Rejection(f.tokens, f.tactic.params, f"{f.failure}: {f.reason}") for f in faults),
+    )

@@ -1,0 +1,156 @@
+"""Tunes neighbouring buckets on one station: find a working default, search, hold the finals, verify."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from moe_autotune.backends.space import Candidates, Space
+from moe_autotune.cache import Winner
+from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.tactic import Tactic
+from moe_autotune.tuning.finals import finalists, podium
+from moe_autotune.tuning.pruning import Pruner
+from moe_autotune.tuning.search import Experience, search
+from moe_autotune.tuning.settings import Settings
+from moe_autotune.tuning.station import Station
+from moe_autotune.tuning.trial import Failure, Trial
+
+_MOST_DEFAULTS_TRIED = 6
+# A tactic that is this slow, and this far behind, would spend seconds on losing each larger bucket too.
+_HOPELESS_US, _HOPELESS_RATIO = 50_000, 2.0
+
+
+class BucketError(MoeAutotuneError):
+    """A bucket has no tactic that works."""
+
+    def __init__(self, tokens: int, failure: Failure, reason: str) -> None:
+        super().__init__(f"{failure}: {reason}")
+        self.tokens, self.failure = tokens, failure
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A trial that rules a tactic out."""
+
+    tokens: int
+    tactic: Tactic
+    failure: Failure
+    reason: str
+
+    @property
+    def discredits(self) -> bool:
+        """Whether the tactic may win in no bucket at all: what failed once at one size can fail at another."""
+        return self.failure not in (Failure.PRUNED, Failure.OUT_OF_MEMORY)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """A bucket whose default is known to work."""
+
+    sizes: tuple[int, ...]  # its two ends
+    candidates: Candidates
+    winner: Winner  # the default, until something beats it
+
+
+class BucketTuner:
+    def __init__(self, space: Space, station: Station, pruner: Pruner, settings: Settings, faults: list[Fault]) -> None:
+        """`faults` holds what is known to have failed, and gains what fails here."""
+        self._space, self._station, self._pruner, self._settings = space, station, pruner, settings
+        self._faults = faults
+        self._excluded = {fault.tactic for fault in faults if fault.discredits}
+        self._experience = Experience()
+        self.cut_short: list[int] = []  # the buckets whose search ran out of time
+
+    def open_bucket(self, sizes: tuple[int, ...], candidates: Candidates) -> Bucket:
+        """Time and verify the default; where it fails or is denied, the first candidate that works takes its place."""
+        tokens = sizes[-1]
+        changes = filter(None, itertools.chain(*itertools.zip_longest(*candidates.stages)))
+        offered = itertools.chain([candidates.default], map(candidates.default.changed, changes))
+        error = BucketError(tokens, Failure.ERROR, "every tactic is denied, or failed at another size")
+        for tactic in itertools.islice((t for t in offered if self._allows(t, tokens)), _MOST_DEFAULTS_TRIED):
+            timed = self._station.screen(tactic, tokens, None)
+            verified = timed if timed.failure else self._station.verify(tactic, sizes)
+            if not verified.failure:
+                return Bucket(sizes, replace(candidates, default=tactic), self._winner(tactic, timed, verified, tokens))
+            self._record(tactic, tokens, verified)
+            error = BucketError(tokens, verified.failure, verified.reason)
+            if verified.failure is Failure.OUT_OF_MEMORY:
+                break
+        raise error
+
+    def tune(self, bucket: Bucket, deadline_s: float) -> Winner:
+        """The search stops at the deadline. What it found by then is still compared and verified."""
+        tokens, default = bucket.winner.tokens, bucket.candidates.default
+        challengers = finalists(self._search(bucket, deadline_s), default)
+        if not challengers:
+            return bucket.winner
+        baseline, *others = self._station.compare([default, *challengers], tokens)
+        trials = dict(zip(challengers, others, strict=True))
+        for tactic, trial in [(default, baseline), *trials.items()]:
+            self._record(tactic, tokens, trial)
+        if baseline.failure is Failure.OUT_OF_MEMORY:
+            raise BucketError(tokens, baseline.failure, baseline.reason)
+        if baseline.failure:
+            return bucket.winner  # now discredited, so the caller tunes again without it
+        winner = replace(bucket.winner, latency_us=baseline.latency_us, spread_us=baseline.spread_us)
+        for tactic in podium(trials, baseline):
+            verified = self._station.verify(tactic, bucket.sizes)
+            self._record(tactic, tokens, verified)
+            if not verified.failure:
+                winner = self._winner(tactic, trials[tactic], verified, tokens)
+                break
+        return replace(winner, default_params=default.params, default_latency_us=baseline.latency_us)
+
+    def _search(self, bucket: Bucket, deadline_s: float) -> dict[Tactic, float]:
+        tokens, default = bucket.winner.tokens, bucket.candidates.default
+        best_us = bucket.winner.latency_us
+
+        def measure(tactics: Sequence[Tactic]) -> Iterator[float | None]:
+            nonlocal best_us
+            new = [tactic for tactic in tactics if not self._station.has_screened(tactic, tokens)]
+            self._pruner.prepare(new, tokens)
+            for tactic in tactics:
+                if tactic in new and time.monotonic() >= deadline_s:
+                    self.cut_short.append(tokens)
+                    return
+                if tactic in new and (reason := self._pruner.objection(tactic, default, tokens)):
+                    self._record(tactic, tokens, Trial(failure=Failure.PRUNED, reason=reason))
+                    yield None
+                    continue
+                trial = self._station.screen(tactic, tokens, best_us)
+                self._record(tactic, tokens, trial)
+                latency_us = math.inf if trial.failure else trial.latency_us
+                best_us = min(best_us, latency_us)
+                yield latency_us
+
+        max_trials = self._settings.max_trials
+        latencies_us = search(
+            bucket.candidates, measure, max_trials, lambda t: self._allows(t, tokens), self._experience
+        )
+        if max_trials is not None:
+            hopeless_us = max(_HOPELESS_US, _HOPELESS_RATIO * best_us)
+            self._excluded.update(tactic for tactic, latency_us in latencies_us.items() if latency_us > hopeless_us)
+        return latencies_us
+
+    def _allows(self, tactic: Tactic, tokens: int) -> bool:
+        return not (tactic in self._excluded or self._settings.denies(tactic) or self._space.rejects(tactic, tokens))
+
+    def _record(self, tactic: Tactic, tokens: int, trial: Trial) -> None:
+        if trial.failure:
+            self._faults.append(fault := Fault(tokens, tactic, trial.failure, trial.reason))
+            if fault.discredits:
+                self._excluded.add(tactic)
+
+    def _winner(self, tactic: Tactic, timed: Trial, verified: Trial, tokens: int) -> Winner:
+        return Winner(
+            tokens=tokens,
+            params=tactic.params,
+            latency_us=timed.latency_us,
+            spread_us=timed.spread_us,
+            default_params=tactic.params,
+            default_latency_us=timed.latency_us,
+            workspace_bytes=self._space.workspace_bytes(tokens),
+            peak_bytes=verified.peak_bytes,
+        )

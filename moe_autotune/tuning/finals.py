@@ -1,0 +1,68 @@
+"""The finals: time the best tactics again, interleaved with the default, and decide what really beats it."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+from moe_autotune.planning.buckets import ROUTING_SAMPLES
+from moe_autotune.tactic import Tactic
+from moe_autotune.tuning.trial import Trial, WorkerError
+
+LEAST_GAIN = 1.01  # closer than this is a tie
+_MOST_FINALISTS = 4
+_WITHIN_REACH = 1.1  # of the best screened latency
+_MOST_ROUNDS = 8 * ROUTING_SAMPLES
+_ENOUGH_US, _MOST_US = 400_000, 3_000_000  # of timing in one bucket
+
+
+def finalists(latencies_us: Mapping[Tactic, float], default: Tactic) -> list[Tactic]:
+    """The challengers that screening cannot tell from the best."""
+    limit_us = _WITHIN_REACH * min(latencies_us.values(), default=0)
+    close = [tactic for tactic, latency_us in latencies_us.items() if latency_us <= limit_us and tactic != default]
+    return sorted(close, key=latencies_us.__getitem__)[:_MOST_FINALISTS]
+
+
+def interleave(tactics: Sequence[Tactic], sample_us: Callable[[Tactic, int], float]) -> tuple[Trial, ...]:
+    """A trial for each tactic, the default first. Each round times them all once, so that drift hits all alike."""
+    samples: dict[Tactic, list[float]] = {tactic: [] for tactic in tactics}
+    failed: dict[Tactic, Trial] = {}
+    for turn in range(_MOST_ROUNDS):
+        running = [tactic for tactic in tactics if tactic not in failed]
+        if tactics[0] in failed or (turn % ROUTING_SAMPLES == 0 and _settled([samples[t] for t in running])):
+            break
+        # The order changes out of step with the routings, so that no tactic always finds the caches warm.
+        first = (turn + turn // ROUTING_SAMPLES) % len(running)
+        for tactic in running[first:] + running[:first]:
+            try:
+                samples[tactic].append(sample_us(tactic, turn))
+            except WorkerError as error:
+                failed[tactic] = Trial(failure=error.failure, reason=error.reason)
+    return tuple(failed.get(tactic) or Trial(samples_us=tuple(samples[tactic])) for tactic in tactics)
+
+
+def beats(challenger_us: Sequence[float], default_us: Sequence[float]) -> bool:
+    """A sign test at two standard deviations over the rounds, so that neither noise nor one stall decides."""
+    wins = sum(ours * LEAST_GAIN < theirs for ours, theirs in zip(challenger_us, default_us, strict=True))
+    return wins >= len(default_us) / 2 + math.sqrt(len(default_us))
+
+
+def podium(trials: Mapping[Tactic, Trial], default: Trial) -> list[Tactic]:
+    """The challengers that beat the default, the best first. Ties go by the parameters, never by the timings."""
+    better = {
+        tactic: trial.latency_us
+        for tactic, trial in trials.items()
+        if not trial.failure and trial.latency_us < default.latency_us and beats(trial.samples_us, default.samples_us)
+    }
+    tied_us = LEAST_GAIN * min(better.values(), default=0)
+    return sorted(better, key=lambda tactic: (max(better[tactic], tied_us), str(sorted(tactic.params.items()))))
+
+
+def _settled(samples_us: list[list[float]]) -> bool:
+    default_us, *challengers_us = samples_us
+    if (spent_us := sum(map(sum, samples_us))) < _ENOUGH_US:
+        return False
+    if spent_us > _MOST_US and len(default_us) > ROUTING_SAMPLES:
+        return True
+    # In a few rounds one stall can hide a real gain, so a likely winner gets more.
+    likely = [each for each in challengers_us if statistics.median(each) * LEAST_GAIN < statistics.median(default_us)]
+    return not likely or any(beats(each, default_us) for each in likely)

@@ -1,0 +1,57 @@
+"""Drops the candidates whose compiled kernels cannot win, before any is timed."""
+
+from collections.abc import Sequence
+
+from moe_autotune.backends.space import Candidates, Space
+from moe_autotune.tactic import Tactic
+from moe_autotune.tuning.cluster import Slot
+from moe_autotune.tuning.compile_pool import CompilePool
+from moe_autotune.tuning.settings import Settings
+from moe_autotune.tuning.trial import WorkerError
+
+_HARMLESS_SPILL_BYTES = 32  # a few values, which a compiler keeps outside the main loop
+_LEADERS_PER_STAGE = 8
+
+
+class Pruner:
+    """It objects to nothing where the backend has no compiler, or the slot no workers for one."""
+
+    def __init__(self, space: Space, slot: Slot, settings: Settings) -> None:
+        self._space, self._keeps_spills = space, settings.max_trials is None
+        wanted = space.compiles and slot.compile_workers
+        self._pool = CompilePool(space, slot, settings.trial_limit_s) if wanted else None
+
+    def prepare(self, tactics: Sequence[Tactic], tokens: int) -> None:
+        """Start compiling tactics that are about to be timed."""
+        if self._pool:
+            self._pool.request(tactics, tokens)
+
+    def anticipate(self, candidates: Candidates, tokens: int) -> None:
+        """Let idle workers compile what a later search is likely to begin with."""
+        if self._pool:
+            leaders = (candidates.default.changed(c) for stage in candidates.stages for c in stage[:_LEADERS_PER_STAGE])
+            self._pool.request((t for t in leaders if not self._space.rejects(t, tokens)), tokens, later=True)
+
+    def objection(self, tactic: Tactic, default: Tactic, tokens: int) -> str | None:
+        """Why the tactic is not worth a trial. Waits for its compilation."""
+        if not (pool := self._pool):
+            return None
+        try:
+            allowed_spill_bytes = max(pool.result(default, tokens).spill_bytes, _HARMLESS_SPILL_BYTES)
+        except WorkerError:  # the default is known to run, so the fault is the pool's: trials compile for themselves
+            self._pool = None
+            pool.close()
+            return None
+        try:
+            compiled = pool.result(tactic, tokens)
+        except WorkerError as error:
+            return f"did not compile ({error})"
+        if compiled.shared_bytes > (limit := self._space.device.shared_bytes):
+            return f"needs {compiled.shared_bytes:,} bytes of shared memory, and the device has {limit:,}"
+        if compiled.spill_bytes > allowed_spill_bytes and not self._keeps_spills:
+            return f"spills {compiled.spill_bytes:,} bytes of registers"
+        return None
+
+    def close(self) -> None:
+        if pool := self._pool:
+            pool.close()

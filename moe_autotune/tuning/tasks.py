@@ -1,0 +1,69 @@
+"""What a job asks of a cluster: a task for each problem and backend, or the reason that there is none."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from moe_autotune.backends.space import Space
+from moe_autotune.errors import InputError, MoeAutotuneError
+from moe_autotune.planning.buckets import LIMITS, BucketPlan
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.plan import Plan, make_plan
+from moe_autotune.tuning.cluster import Cluster
+from moe_autotune.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Task:
+    """One backend to tune for one problem."""
+
+    space: Space
+    plan: BucketPlan
+
+
+@dataclass(frozen=True)
+class Tasks:
+    plan: Plan
+    device_count: int
+    tasks: tuple[Task, ...]
+    skipped: Mapping[str, str]  # backends, and why
+
+    def require_some(self) -> None:
+        if not self.tasks:
+            reasons = "".join(f"\n  {name}: {reason}" for name, reason in self.skipped.items())
+            unsupported = all(backend.unsupported for backend in self.plan.relevant.values())
+            error = InputError if unsupported else MoeAutotuneError
+            raise error(f"No backend can tune {self.plan.problems[0]} on {self.plan.device.name}:{reasons}")
+
+    def described(self) -> Iterator[str]:
+        job, device = self.plan.job, self.plan.device
+        count = f"{self.device_count} x " if self.device_count > 1 else ""
+        yield f"Tuning {job.model.name} on {count}{device.name}: {self.plan.problems[0]}"
+        if job.gpu and job.gpu.name != device.name:
+            yield f"The job names {job.gpu.name}, but results hold only for the device that they are measured on."
+        for name, reason in self.skipped.items():
+            yield f"Skipping {name}: {reason}"
+        for task in self.tasks:
+            plan, experts = task.plan, task.space.problem.num_local_experts
+            ranks = f" on ranks with {experts} experts" if len(self.plan.problems) > 1 else ""
+            yield (
+                f"{task.space.name}{ranks}: {len(plan.buckets)} buckets up to {plan.buckets[-1]:,} tokens "
+                f"({LIMITS[plan.limited_by]}), in {format_bytes(plan.tuning_bytes)} beside one layer's weights"
+            )
+
+
+def plan_tasks(job: Job, cluster: Cluster) -> Tasks:
+    """Nothing is allocated."""
+    plan = make_plan(job, cluster.environment.device, cluster.free_bytes)
+    tasks, skipped = [], {}
+    for name, backend in plan.relevant.items():
+        if reason := backend.unsupported or backend.space.unavailable(cluster.environment.versions):
+            skipped[name] = reason
+        elif not backend.largest.buckets:
+            skipped[name] = (
+                f"one token needs {format_bytes(backend.largest.tuning_bytes)}, and the budget is "
+                f"{format_bytes(plan.budget.bytes)} ({plan.budget.explanation})"
+            )
+        else:
+            kind = type(backend.space)
+            tasks += [Task(kind(problem, plan.device), plan.bucket_plan(problem, name)) for problem in plan.problems]
+    return Tasks(plan, len(cluster.slots), tuple(tasks), skipped)

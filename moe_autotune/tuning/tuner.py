@@ -1,0 +1,101 @@
+"""The tuner: from planned buckets to caches in a folder."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from moe_autotune.backends.space import Space
+from moe_autotune.cache import BackendResult, TacticCache
+from moe_autotune.cache.folder import store_results
+from moe_autotune.errors import UnavailableError
+from moe_autotune.problem import Problem
+from moe_autotune.tuning.backend_tuner import tune_backend
+from moe_autotune.tuning.chain import Assignment
+from moe_autotune.tuning.cluster import Cluster
+from moe_autotune.tuning.journal import Journal
+from moe_autotune.tuning.progress import Progress, Share
+from moe_autotune.tuning.settings import Settings
+from moe_autotune.tuning.tasks import Task
+
+
+@dataclass
+class Outcome:
+    """What a run made."""
+
+    caches: dict[Path, TacticCache] = field(default_factory=dict)
+    dropped: dict[Space, str] = field(default_factory=dict)  # the tasks that gave nothing, and why
+    trials_run: int = 0
+    trials_reused: int = 0
+
+
+class Tuner:
+    """Tunes on a cluster, keeping a journal for each problem in the folder."""
+
+    def __init__(
+        self, cluster: Cluster, folder: Path, progress: Progress | None = None, *, fresh: bool = False
+    ) -> None:
+        """With `fresh`, it measures again what the journals already hold."""
+        self.cluster, self.folder, self.progress = cluster, folder, progress or Progress()
+        self._fresh = fresh
+        self._journals: dict[Problem, Journal] = {}
+
+    @property
+    def trials_run(self) -> int:
+        return sum(journal.trials_run for journal in self._journals.values())
+
+    @property
+    def trials_reused(self) -> int:
+        return sum(journal.trials_reused for journal in self._journals.values())
+
+    def journal(self, problem: Problem) -> Journal:
+        if problem not in self._journals:
+            journal = Journal(self.folder, problem, self.cluster.environment, fresh=self._fresh)
+            if journal.damaged_lines:
+                self.progress.note(f"Passing over {journal.damaged_lines} damaged line(s) in {journal.path}.")
+            self._journals[problem] = journal
+        return self._journals[problem]
+
+    def run(self, tasks: Sequence[Task], settings: Settings) -> Outcome:
+        """Tune each task and store its results. One that cannot run is reported, and the others go on."""
+        for task in tasks:
+            settings.routing.check(task.space.problem)
+        for rule in settings.deny:
+            rule.check(task.space for task in tasks)
+        end_s = time.monotonic() + (settings.time_budget_s or math.inf)
+        self.progress.expect(len(tasks))
+        self.progress.deadline_s = end_s if settings.time_budget_s else None
+        outcome = Outcome()
+        for index, task in enumerate(tasks):
+            space, now_s = task.space, time.monotonic()
+            try:
+                result = self.tune(task, settings, deadline_s=now_s + (end_s - now_s) / (len(tasks) - index))
+            except UnavailableError as error:
+                outcome.dropped[space] = str(error)
+                self.progress.note(f"Skipping {space.name}: {error}")
+                continue
+            path, cache = store_results(self.folder, space.problem, self.cluster.environment, {space.name: result})
+            outcome.caches[path] = cache
+        outcome.trials_run, outcome.trials_reused = self.trials_run, self.trials_reused
+        return outcome
+
+    def tune(self, task: Task, settings: Settings, deadline_s: float = math.inf) -> BackendResult:
+        """One task's results, not yet stored: one unit of progress. Raises `UnavailableError` if nothing works."""
+        share = Share(self.progress, 1)
+        assignment = Assignment(
+            space=task.space,
+            buckets=task.plan.buckets,
+            settings=settings,
+            journal=self.journal(task.space.problem),
+            cpu_threads=self.cluster.cpu_threads,
+            deadline_s=deadline_s,
+            progress=self.progress,
+            share=share,
+        )
+        if task.space.first_use_note:
+            self.progress.note(f"{task.space.name}: {task.space.first_use_note}")
+        try:
+            return tune_backend(assignment, task.plan, self.cluster.slots)
+        finally:
+            share.finish()
