@@ -7,4 +7,3 @@ enable_expert_parallel: true
 max_num_batched_tokens: 32768
 max_model_len: 4096
 moe_backend: flashinfer_cutlass
-memory_budget: 39.33GiB  # room for the workspace once, but not twice

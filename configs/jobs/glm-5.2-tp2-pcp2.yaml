@@ -9,4 +9,4 @@ max_num_batched_tokens: 32768
 max_model_len: 4096
 moe_backend: flashinfer_cutlass
 tune_max_num_tokens: 32768
-memory_budget: 13.18GiB  # the 9.68 GiB, with the 3.50 GiB that FlashInfer's tuner keeps at this cap
+memory_budget: 13.23GiB  # the 9.68 GiB, with the 3.55 GiB that FlashInfer's tuner keeps at this cap

@@ -11,3 +11,4 @@ first_k_dense_replace: 3
 hidden_act: silu
 max_position_embeddings: 163840
 quantization_config: {quant_algo: NVFP4}
+other_weights: 10.7GiB  # at least

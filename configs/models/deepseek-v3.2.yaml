@@ -11,3 +11,4 @@ first_k_dense_replace: 3
 hidden_act: silu
 max_position_embeddings: 163840
 quantization_config: {quant_method: fp8, weight_block_size: [128, 128]}
+other_weights: 16.4GiB  # at least

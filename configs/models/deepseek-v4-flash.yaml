@@ -11,3 +11,4 @@ hidden_act: silu
 swiglu_limit: 10
 max_position_embeddings: 1048576
 quantization_config: {quant_method: mxfp4}
+other_weights: 2.5GiB  # at least

@@ -9,3 +9,4 @@ num_hidden_layers: 30
 hidden_act: gelu_pytorch_tanh
 max_position_embeddings: 262144
 dtype: bfloat16
+other_weights: 2.6GiB  # at least

@@ -11,3 +11,4 @@ first_k_dense_replace: 3
 hidden_act: silu
 max_position_embeddings: 1048576
 dtype: bfloat16
+other_weights: 32.7GiB  # at least

@@ -9,3 +9,4 @@ num_hidden_layers: 24
 model_type: gpt_oss
 max_position_embeddings: 131072
 quantization_config: {quant_method: mxfp4}
+other_weights: 2.4GiB  # at least

@@ -9,3 +9,4 @@ num_hidden_layers: 24
 hidden_act: silu
 max_position_embeddings: 4096
 dtype: bfloat16
+other_weights: 0.1GiB  # at least

@@ -11,3 +11,4 @@ first_k_dense_replace: 1
 hidden_act: silu
 max_position_embeddings: 262144
 quantization_config: {quant_algo: NVFP4}
+other_weights: 17.2GiB  # at least

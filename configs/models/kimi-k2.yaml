@@ -11,3 +11,4 @@ first_k_dense_replace: 1
 hidden_act: silu
 max_position_embeddings: 131072
 quantization_config: {quant_method: fp8, weight_block_size: [128, 128]}
+other_weights: 12.5GiB  # at least

@@ -9,3 +9,4 @@ num_hidden_layers: 62
 hidden_act: silu
 max_position_embeddings: 196608
 quantization_config: {quant_method: fp8, weight_block_size: [128, 128]}
+other_weights: 4.4GiB  # at least

@@ -9,3 +9,4 @@ num_hidden_layers: 56
 hidden_act: silu
 max_position_embeddings: 65536
 dtype: bfloat16
+other_weights: 8.6GiB  # at least

@@ -9,3 +9,4 @@ num_hidden_layers: 32
 hidden_act: silu
 max_position_embeddings: 32768
 dtype: bfloat16
+other_weights: 2.4GiB  # at least

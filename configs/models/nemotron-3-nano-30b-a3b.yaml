@@ -10,3 +10,4 @@ hidden_act: relu2
 moe_layers: [1, 3, 6, 8, 10, 13, 15, 17, 20, 22, 24, 27, 29, 31, 34, 36, 38, 40, 43, 45, 47, 49, 51]
 max_position_embeddings: 262144
 dtype: bfloat16
+other_weights: 1.5GiB  # at least

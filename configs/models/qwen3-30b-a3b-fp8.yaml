@@ -9,3 +9,4 @@ num_hidden_layers: 48
 hidden_act: silu
 max_position_embeddings: 40960
 quantization_config: {quant_method: fp8, weight_block_size: [128, 128]}
+other_weights: 1.9GiB  # at least

@@ -9,3 +9,4 @@ num_hidden_layers: 48
 hidden_act: silu
 max_position_embeddings: 40960
 dtype: bfloat16
+other_weights: 2.6GiB  # at least

@@ -10,3 +10,4 @@ num_hidden_layers: 48
 hidden_act: silu
 max_position_embeddings: 262144
 dtype: bfloat16
+other_weights: 4.8GiB  # at least

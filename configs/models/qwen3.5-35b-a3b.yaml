@@ -10,3 +10,4 @@ num_hidden_layers: 40
 hidden_act: silu
 max_position_embeddings: 262144
 dtype: bfloat16
+other_weights: 2.4GiB  # at least

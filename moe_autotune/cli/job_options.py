@@ -14,7 +14,7 @@ from moe_autotune.cli.output import note
 from moe_autotune.errors import InputError
 from moe_autotune.planning.job import Job
 from moe_autotune.readers import settings as table
-from moe_autotune.readers.command_line import read_words
+from moe_autotune.readers.command_line import is_flag, read_words
 from moe_autotune.readers.job import read_job
 from moe_autotune.readers.presets import list_presets
 from moe_autotune.readers.values import shown
@@ -106,14 +106,16 @@ def _separate(args: list[str], options: dict[str, click.Option]) -> tuple[list[s
     """The words that belong to a command's own options, and the others."""
     own: list[str] = []
     others: list[str] = []
-    words = iter(args)
-    for word in words:
+    pending = list(reversed(args))
+    while pending:
+        word = pending.pop()
         name, equals, value = word.partition("=")
         name = name.replace("_", "-")
         if option := options.get(name):
             own += [name, value] if equals and not name.startswith("--") else [name + equals + value]
-            if not (equals or option.is_flag or option.count):
-                own += [value for _, value in zip(range(option.nargs), words, strict=False)]
+            for _ in range(0 if equals or option.is_flag or option.count else option.nargs):
+                if pending and not is_flag(pending[-1]):
+                    own.append(pending.pop())
         else:
             others.append(word)
     return own, others

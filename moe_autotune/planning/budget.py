@@ -21,7 +21,7 @@ class Budget:
     explanation: str
     weight_bytes: int = 0  # what was subtracted for weights
     shortfall_bytes: int = 0  # by how much the weights alone do not fit
-    optimistic: bool = False  # only the routed experts' weights are known
+    optimistic: bool = False  # only the routed experts' weights are known exactly
 
 
 def tuning_budget(job: Job, free_bytes: int | None) -> Budget:
@@ -41,8 +41,8 @@ def serving_budget(job: Job, device: Device, free_bytes: int | None = None) -> B
         return _given(job.memory_budget_bytes)
     deployment, total = job.deployment, device.memory_bytes
     fraction = deployment.gpu_memory_utilization
-    expert_bytes, other_bytes = _weight_bytes(job)
-    weight_bytes = expert_bytes + (other_bytes or 0)
+    expert_bytes, other_bytes, is_exact = _weight_bytes(job)
+    weight_bytes = expert_bytes + other_bytes
     source = "gpu_memory" if free_bytes is None else "live_device"
     usable = int(total * (fraction or DEFAULT_UTILIZATION))
     text = f"{format_bytes(total)} x {fraction or DEFAULT_UTILIZATION:g} utilisation"
@@ -53,9 +53,9 @@ def serving_budget(job: Job, device: Device, free_bytes: int | None = None) -> B
         text = f"{format_bytes(start)} - {format_bytes(usable)} ({fraction:g}) for weights and KV cache"
         return Budget(bytes=start - usable, source=source, explanation=text)
     text += f" - {format_bytes(expert_bytes)} of expert weights"
-    if other_bytes is not None:
-        text += f" - {format_bytes(other_bytes)} of other weights"
-    return replace(_remainder(usable, weight_bytes, source, text), optimistic=other_bytes is None)
+    if other_bytes:
+        text += f" - {format_bytes(other_bytes)}{'' if is_exact else ' or more'} of other weights"
+    return replace(_remainder(usable, weight_bytes, source, text), optimistic=not is_exact)
 
 
 def _given(size_bytes: int) -> Budget:
@@ -72,13 +72,14 @@ def _remainder(usable_bytes: int, weight_bytes: int, source: str, explanation: s
     )
 
 
-def _weight_bytes(job: Job) -> tuple[int, int | None]:
-    """One rank's routed experts, and its share of the rest of the checkpoint if that is known."""
+def _weight_bytes(job: Job) -> tuple[int, int, bool]:
+    """One rank's routed experts, its share of the other weights, and whether that is more than a lower bound."""
     model, deployment = job.model, job.deployment
     stages = deployment.pipeline_parallel_size
     expert_bytes = job.problems()[0].weight_bytes * ceil_div(model.num_moe_layers, stages)
     all_experts = replace(job, deployment=VllmDeployment()).problems()[0].weight_bytes * model.num_moe_layers
+    shares = deployment.dense_tp_size * stages
     # A smaller checkpoint is a partial download, or only pointers to the files.
     if model.checkpoint_bytes is None or model.checkpoint_bytes < all_experts:
-        return expert_bytes, None
-    return expert_bytes, ceil_div(model.checkpoint_bytes - all_experts, deployment.dense_tp_size * stages)
+        return expert_bytes, model.least_other_bytes // shares, False
+    return expert_bytes, ceil_div(model.checkpoint_bytes - all_experts, shares), True

@@ -1,11 +1,15 @@
 """What planning needs of a serving engine's settings, whichever the engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from moe_autotune.device import Device
 from moe_autotune.planning.model import Model
+
+PLUGIN_BACKEND = "flashinfer_cutlass"  # whose calls our vLLM plugin takes over
+MOST_ADVISED_RANKS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,7 @@ class Tokens:
     profile_run: int  # in the engine's dummy batches at start-up; never below `serving`
     batch_limit: int  # the scheduler's limit, given or by default
     explanation: str
+    per_expert: bool = False  # every local expert gets this many rows, padding included
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +62,11 @@ class Deployment(ABC):
         return {"flashinfer_cutlass": "flashinfer_cutlass", "triton": f"{self.engine}_triton"}.get(self.moe_backend)
 
     @property
+    def plugin_backend(self) -> str | None:
+        """The backend that our plugin runs in pieces, if it is on."""
+        return None
+
+    @property
     def dense_tp_size(self) -> int:
         """How many ways weights other than the routed experts are split."""
         return self.tensor_parallel_size
@@ -72,6 +82,10 @@ class Deployment(ABC):
     @abstractmethod
     def limited_to(self, batch_limit: int) -> tuple[Self, str]:
         """This deployment with another batch limit, and the flags that make the change."""
+
+    @abstractmethod
+    def widened(self) -> Iterator[tuple[Self, str]]:
+        """This deployment on ever more GPUs, and the flags that make each change."""
 
     @abstractmethod
     def notes(self, model: Model) -> list[str]:

@@ -1,6 +1,6 @@
 """A job: everything that a user asks for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.device import Device
@@ -16,7 +16,7 @@ class Job:
     """A model, how it is served, and the limits on tuning it. `readers.job` makes one from flags or a file."""
 
     model: Model
-    deployment: Deployment = VllmDeployment()
+    deployment: Deployment = field(default_factory=VllmDeployment)
     gpu: Device | None = None
     tune_max_num_tokens: int | None = DEFAULT_TUNE_MAX_NUM_TOKENS  # None is `auto`
     memory_budget_bytes: int | None = None

@@ -18,11 +18,13 @@ class Model:
     num_moe_layers: int = 1
     precision: Precision = Precision.BF16
     per_channel: bool = False
-    activation: Activation = Activation()
+    activation: Activation = field(default_factory=Activation)
     has_bias: bool = False
     architecture: str = ""
     num_shared_experts: int = 0  # only those of a routed expert's shape
     max_model_len: int | None = None
     checkpoint_bytes: int | None = None  # known when the weights lie beside the config
+    least_other_bytes: int = 0  # a lower bound on the weights outside the routed experts
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)  # the key or flag behind each field
+    is_preset: bool = False
     notes: tuple[str, ...] = ()  # what had to be assumed

@@ -10,8 +10,7 @@ from moe_autotune.planning.buckets import BucketPlan, plan_buckets
 from moe_autotune.planning.budget import Budget, serving_budget, tuning_budget
 from moe_autotune.planning.deployment import Tokens
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.remedies import Remedy, find_remedies
-from moe_autotune.planning.verdict import EnginePlan, Verdict, plan_engine
+from moe_autotune.planning.verdict import EnginePlan, Verdict
 from moe_autotune.problem import Problem
 from moe_autotune.units import ceil_div
 
@@ -24,7 +23,6 @@ class BackendPlan:
     unsupported: str | None = None
     bucket_plans: Mapping[Problem, BucketPlan] = field(default_factory=dict)
     engine: EnginePlan | None = None  # only where a stock engine runs the backend
-    remedies: tuple[Remedy, ...] = ()
 
     @property
     def largest(self) -> BucketPlan:
@@ -42,6 +40,12 @@ class Plan:
     tokens: Tokens
     budget: Budget
     backends: Mapping[str, BackendPlan]
+    free_bytes: int | None  # with `serving`, as `make_plan` was given them
+    serving: bool
+
+    def replanned(self, job: Job) -> "Plan":
+        """The plan of a changed job, in the same circumstances."""
+        return make_plan(job, self.device, self.free_bytes, serving=self.serving)
 
     def bucket_plan(self, problem: Problem, backend: str) -> BucketPlan:
         """The buckets of a backend that is not `unsupported`."""
@@ -103,7 +107,16 @@ def make_plan(job: Job, device: Device, free_bytes: int | None = None, *, servin
         name: _plan_backend(job, [make_space(name, problem, device) for problem in problems], tokens, budget.bytes)
         for name in job.backends or BACKENDS
     }
-    return Plan(job=job, device=device, problems=problems, tokens=tokens, budget=budget, backends=backends)
+    return Plan(
+        job=job,
+        device=device,
+        problems=problems,
+        tokens=tokens,
+        budget=budget,
+        backends=backends,
+        free_bytes=free_bytes,
+        serving=serving,
+    )
 
 
 def _plan_backend(job: Job, spaces: list[Space], tokens: Tokens, budget_bytes: int) -> BackendPlan:
@@ -113,8 +126,5 @@ def _plan_backend(job: Job, spaces: list[Space], tokens: Tokens, budget_bytes: i
     bucket_plans = {
         space.problem: plan_buckets(space, job.tune_max_num_tokens, tokens.serving, budget_bytes) for space in spaces
     }
-    if not largest.engines:
-        return BackendPlan(space=largest, bucket_plans=bucket_plans)
-    engine = plan_engine(job, largest, budget_bytes)
-    remedies = find_remedies(job, largest, engine, bucket_plans[largest.problem], budget_bytes)
-    return BackendPlan(space=largest, bucket_plans=bucket_plans, engine=engine, remedies=tuple(remedies))
+    engine = EnginePlan(job, largest, budget_bytes) if largest.engines else None
+    return BackendPlan(space=largest, bucket_plans=bucket_plans, engine=engine)

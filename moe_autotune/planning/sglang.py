@@ -1,11 +1,12 @@
 """How SGLang 1.0 shards a MoE layer and gathers tokens for it (its `srt/arg_groups` and `models/deepseek_v2.py`)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from moe_autotune.device import Device
 from moe_autotune.errors import InputError
-from moe_autotune.planning.deployment import Deployment, Layout, Tokens
+from moe_autotune.planning.deployment import MOST_ADVISED_RANKS, Deployment, Layout, Tokens
 from moe_autotune.planning.model import Model
 from moe_autotune.problem import Precision
 from moe_autotune.units import GIB
@@ -110,6 +111,15 @@ class SglangDeployment(Deployment):
         if (self.max_num_seqs or 0) > batch_limit:
             return replace(changed, max_num_seqs=batch_limit), f"{flags} --max-running-requests {batch_limit}"
         return changed, flags
+
+    def widened(self) -> Iterator[tuple[Self, str]]:
+        tp = self.tensor_parallel_size
+        while (tp := 2 * tp) <= MOST_ADVISED_RANKS:
+            if self.moe_dp_size == 1 or self.ep_size == 1:
+                yield replace(self, tensor_parallel_size=tp), f"--tp-size {tp}"
+            if self.moe_a2a_backend == "none":
+                ep = tp // self.moe_dp_size
+                yield replace(self, tensor_parallel_size=tp, ep_size=ep), f"--tp-size {tp} --ep-size {ep}"
 
     def notes(self, model: Model) -> list[str]:
         notes = []

@@ -4,11 +4,14 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 
 from moe_autotune.backends.space import Space
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
+from moe_autotune.planning.buckets import plan_buckets
+from moe_autotune.planning.deployment import Tokens
 from moe_autotune.planning.job import Job
-from moe_autotune.units import MIB, round_up
+from moe_autotune.units import MIB, ceil_div, round_up
 
 # PyTorch's allocator rounds a large segment up to 2 MiB. An expandable one may waste a 20 MiB page at each end.
 _SEGMENT_BYTES = 2 * MIB
@@ -24,84 +27,103 @@ class Verdict(StrEnum):
     DOES_NOT_FIT = "does_not_fit"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class EnginePlan:
     """What a stock engine allocates when it runs one backend. A safe value of 0 means that there is none."""
 
-    profile_run_workspace_bytes: int
-    serving_workspace_bytes: int
-    tuner_cap: int  # 0 with the engine's tuner off
-    tuner_bytes: int  # stays allocated
-    tuner_peak_bytes: int
-    verdict: Verdict
-    safe_max_num_batched_tokens: int
-    safe_tune_max_num_tokens: int
+    job: Job
+    space: Space
+    budget_bytes: int
 
+    @cached_property
+    def tokens(self) -> Tokens:
+        return self.job.deployment.tokens(self.job.model, self.job.gpu or self.space.device)
 
-def plan_engine(job: Job, space: Space, budget_bytes: int) -> EnginePlan:
-    tokens = job.tokens(space.device)
-    cap = _tuner_cap(job, tokens.profile_run)
-    return EnginePlan(
-        profile_run_workspace_bytes=space.engine_workspace_bytes(tokens.profile_run),
-        serving_workspace_bytes=space.engine_workspace_bytes(tokens.serving),
-        tuner_cap=cap,
-        tuner_bytes=space.engine_tuner_bytes(cap) if cap else 0,
-        tuner_peak_bytes=space.engine_tuner_peak_bytes(cap) if cap else 0,
-        verdict=judge(job, space, budget_bytes),
-        safe_max_num_batched_tokens=safe_batch_limit(job, space, budget_bytes),
-        safe_tune_max_num_tokens=_safe_cap(job, space, budget_bytes),
-    )
+    @property
+    def in_pieces(self) -> bool:
+        """Whether our plugin runs the calls, in one workspace and without the engine's tuner."""
+        return self.job.deployment.plugin_backend == self.space.name
 
+    def workspace_bytes(self, tokens: int) -> int:
+        """What one call needs."""
+        if self.in_pieces:
+            ours = plan_buckets(self.space, self.job.tune_max_num_tokens, self.tokens.serving, self.budget_bytes)
+            return ours.runtime_workspace_bytes or ours.tuning_bytes
+        if self.tokens.per_expert:  # as many rows as this many tokens would make
+            tokens = ceil_div(tokens * self.space.problem.num_local_experts, self.space.problem.top_k)
+        return self.space.engine_workspace_bytes(tokens)
 
-def judge(job: Job, space: Space, budget_bytes: int) -> Verdict:
-    """The verdict on the engine's largest call, beside the buffer that its tuner keeps."""
-    tokens = job.deployment.tokens(job.model, job.gpu or space.device).profile_run
-    if tokens > MAX_TOKENS:
-        return Verdict.DOES_NOT_FIT
-    room = budget_bytes
-    if cap := _tuner_cap(job, tokens):
-        if space.engine_tuner_peak_bytes(cap) > budget_bytes:
+    @cached_property
+    def profile_run_workspace_bytes(self) -> int:
+        return self.workspace_bytes(self.tokens.profile_run)
+
+    @property
+    def serving_workspace_bytes(self) -> int:
+        return self.workspace_bytes(self.tokens.serving)
+
+    @property
+    def tuner_cap(self) -> int:
+        """Where the engine's own tuner stops: 0 if it is off."""
+        if self.in_pieces or not self.job.deployment.enable_flashinfer_autotune:
+            return 0
+        # `auto` is ours alone, so the engine then keeps FlashInfer's default.
+        return min(self.job.tune_max_num_tokens or DEFAULT_TUNE_MAX_NUM_TOKENS, self.tokens.profile_run)
+
+    @cached_property
+    def tuner_bytes(self) -> int:
+        """What the engine's tuner leaves allocated."""
+        return self.space.engine_tuner_bytes(self.tuner_cap) if self.tuner_cap else 0
+
+    @property
+    def tuner_peak_bytes(self) -> int:
+        return self.space.engine_tuner_peak_bytes(self.tuner_cap) if self.tuner_cap else 0
+
+    @property
+    def room_bytes(self) -> int:
+        """What the tuner's buffer leaves for the workspace."""
+        return max(self.budget_bytes - self.tuner_bytes, 0)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        if self.tokens.profile_run > MAX_TOKENS:
             return Verdict.DOES_NOT_FIT
-        room -= space.engine_tuner_bytes(cap)
-    workspace = space.engine_workspace_bytes(tokens)
-    segment = round_up(workspace, _SEGMENT_BYTES)
-    if 2 * segment <= room:
-        return Verdict.FITS
-    if job.deployment.expandable_segments and workspace + _EXPANDABLE_SLACK_BYTES <= room:
-        return Verdict.FITS
-    if job.deployment.expandable_segments or segment > room:
-        return Verdict.DOES_NOT_FIT
-    # A small tensor carved from the freed workspace pins its segment, so the next call needs a second one.
-    return Verdict.AT_RISK
+        workspace, room = self.profile_run_workspace_bytes, self.room_bytes
+        segment = round_up(workspace, _SEGMENT_BYTES)
+        if self.in_pieces:
+            least = enough = workspace
+        elif self.job.deployment.expandable_segments:
+            least = enough = min(workspace + _EXPANDABLE_SLACK_BYTES, 2 * segment)
+        else:  # a small tensor carved from the freed workspace pins its segment, so the next call needs a second
+            least, enough = segment, 2 * segment
+        if room < least or self.tuner_peak_bytes > self.budget_bytes:
+            return Verdict.DOES_NOT_FIT
+        return Verdict.FITS if room >= enough else Verdict.AT_RISK
 
+    @cached_property
+    def safe_max_num_batched_tokens(self) -> int:
+        """The largest round batch limit that gives `fits`, with all else unchanged."""
 
-def safe_batch_limit(job: Job, space: Space, budget_bytes: int) -> int:
-    """The largest round batch limit that gives `fits`, with all else unchanged."""
+        def limited(limit: int) -> EnginePlan:
+            return replace(self, job=replace(self.job, deployment=self.job.deployment.limited_to(limit)[0]))
 
-    def fits(limit: int) -> bool:
-        return judge(replace(job, deployment=job.deployment.limited_to(limit)[0]), space, budget_bytes) is Verdict.FITS
+        def reach(limit: int) -> int:
+            return min(limited(limit).tokens.profile_run, MAX_TOKENS)
 
-    def reach(limit: int) -> int:
-        return job.deployment.limited_to(limit)[0].tokens(job.model, job.gpu or space.device).profile_run
+        # Past max_num_seqs x max_model_len, a higher limit changes nothing.
+        useful = bisect_left(range(MAX_TOKENS), reach(MAX_TOKENS), 1, key=reach)
+        largest = _largest(lambda limit: limited(limit).verdict is Verdict.FITS, useful)
+        return max(largest, self.tokens.batch_limit if self.verdict is Verdict.FITS else 0)
 
-    # Past max_num_seqs x max_model_len, a higher limit changes nothing.
-    useful = bisect_left(range(MAX_TOKENS), reach(MAX_TOKENS), 1, key=reach)
-    current = job.tokens(space.device).batch_limit
-    return max(_largest(fits, useful), current if fits(current) else 0)
+    @cached_property
+    def safe_tune_max_num_tokens(self) -> int:
+        """The largest round cap at which the engine's tuner leaves room for one workspace."""
+        deployment = replace(self.job.deployment, enable_flashinfer_autotune=True)
 
+        def leaves_room(cap: int) -> bool:
+            job = replace(self.job, deployment=deployment, tune_max_num_tokens=cap)
+            return replace(self, job=job).verdict is not Verdict.DOES_NOT_FIT
 
-def _safe_cap(job: Job, space: Space, budget_bytes: int) -> int:
-    def leaves_room(cap: int) -> bool:
-        return judge(replace(job, tune_max_num_tokens=cap), space, budget_bytes) is not Verdict.DOES_NOT_FIT
-
-    return _largest(leaves_room, job.tokens(space.device).profile_run)
-
-
-def _tuner_cap(job: Job, profile_run_tokens: int) -> int:
-    if not job.deployment.enable_flashinfer_autotune:
-        return 0
-    # `auto` is ours alone, so the engine then keeps FlashInfer's default.
-    return min(job.tune_max_num_tokens or DEFAULT_TUNE_MAX_NUM_TOKENS, profile_run_tokens)
+        return _largest(leaves_room, self.tokens.profile_run)
 
 
 def _largest(holds: Callable[[int], bool], most: int) -> int:

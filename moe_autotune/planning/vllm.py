@@ -1,11 +1,12 @@
 """How vLLM 0.35 shards a MoE layer and gathers tokens for it (its `config/parallel.py` and `engine/arg_utils.py`)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from moe_autotune.device import Device
 from moe_autotune.errors import InputError
-from moe_autotune.planning.deployment import Deployment, Layout, Tokens
+from moe_autotune.planning.deployment import MOST_ADVISED_RANKS, PLUGIN_BACKEND, Deployment, Layout, Tokens
 from moe_autotune.planning.model import Model
 from moe_autotune.units import GIB, round_up
 
@@ -55,6 +56,10 @@ class VllmDeployment(Deployment):
             raise InputError(f"num_redundant_experts is {self.num_redundant_experts}, which needs --enable-eplb.")
 
     @property
+    def plugin_backend(self) -> str | None:
+        return PLUGIN_BACKEND if self.uses_plugin and not self._batched else None
+
+    @property
     def _ranks(self) -> int:
         return self.tensor_parallel_size * self.data_parallel_size * self.prefill_context_parallel_size
 
@@ -90,7 +95,7 @@ class VllmDeployment(Deployment):
         if self._batched:
             rows = limit * self._ranks
             text = f"rows per expert: {limit:,} batched tokens x EP{self._ranks}"
-            return Tokens(serving=rows, profile_run=rows, batch_limit=limit, explanation=text)
+            return Tokens(serving=rows, profile_run=rows, batch_limit=limit, explanation=text, per_expert=True)
         multiple = tp if self._dispatches and self.all2all_backend in _SEQUENCE_PARALLEL else 1
         if batch % multiple:
             text += f", rounded up to a multiple of TP{tp} for sequence parallelism,"
@@ -131,11 +136,20 @@ class VllmDeployment(Deployment):
             changed, flags = replace(changed, max_num_seqs=batch_limit), f"{flags} --max-num-seqs {batch_limit}"
         return changed, flags if self.enable_chunked_prefill else f"{flags} --enable-chunked-prefill"
 
+    def widened(self) -> Iterator[tuple[Self, str]]:
+        tp, pcp, dcp = self.tensor_parallel_size, self.prefill_context_parallel_size, self.decode_context_parallel_size
+        # A DCP of TP x PCP would have to grow too.
+        while (tp := 2 * tp) <= MOST_ADVISED_RANKS and (pcp == 1 or dcp in (1, pcp)):
+            wider, flags = replace(self, tensor_parallel_size=tp), f"--tensor-parallel-size {tp}"
+            yield wider, flags
+            if not self.enable_expert_parallel:
+                yield replace(wider, enable_expert_parallel=True), f"{flags} --enable-expert-parallel"
+
     def notes(self, model: Model) -> list[str]:
         if self._batched:
             return [
-                f"With {self.all2all_backend}, vLLM runs batched kernels whose buffers are not modelled. "
-                "The engine figures are for the same tokens through the ordinary kernels."
+                f"With {self.all2all_backend}, vLLM runs batched kernels, which are not planned. "
+                "Its figures are an estimate: as many padded rows through the ordinary kernels."
             ]
         if self.enable_expert_parallel and self._ranks == 1:
             return ["vLLM ignores expert parallelism on one GPU."]

@@ -17,9 +17,9 @@ _LAUNCHERS = {
     "vllm": re.compile(r"vllm\.entrypoints\.[\w.]+|(\S*/)?vllm/vllm-openai\S*"),
     "sglang": re.compile(r"sglang(_router)?\.launch_server"),
 }
+_PROGRAM = re.compile(r"(\S*/)?(vllm|sglang|python[\d.]*|uv|docker|podman|sudo|env|nohup)")
 _VARIABLE = re.compile(r"(?:--env=)?([A-Z_][A-Z0-9_]*)=(.*?);?", re.DOTALL)
 _SHELL_OPERATOR = re.compile(r"[|;&]+|[\d&]?>.*")
-_FLAG = re.compile(r"--?[A-Za-z]")
 # Flags of the engines that take no value, so that a word after one can be the model.
 _SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "no_")
 # Web pages and word processors turn `--` into a dash, and curl the quotes.
@@ -31,7 +31,7 @@ _TYPOGRAPHY = str.maketrans(
 def split_line(line: object, name: str) -> list[str]:
     """The words of a line as a shell would split it, though nothing is expanded. A list is split item by item."""
     if isinstance(line, list) and all(isinstance(item, str | int | float) for item in line):
-        line = " ".join(item if _FLAG.match(item) else shlex.quote(item) for item in map(str, line))
+        line = " ".join(item if is_flag(item) else shlex.quote(item) for item in map(str, line))
     if not isinstance(line, str) or len(line) > MAX_LINE_CHARACTERS:
         raise InputError(
             f"{name} must be a line of flags, or a list of them, of up to {MAX_LINE_CHARACTERS:,} characters."
@@ -43,29 +43,38 @@ def split_line(line: object, name: str) -> list[str]:
         raise InputError(f"{name} has a quote that is never closed. Close it.") from None
 
 
-def is_server_line(text: str) -> bool:
-    return len(words := text.split()) > 1 and _find_launcher(words) is not None
+def is_flag(word: str) -> bool:
+    return bool(re.match(r"--?[A-Za-z]", word))
 
 
-def read_words(words: Sequence[str], *, is_engines: bool = False) -> tuple[dict[str, Any], list[str]]:
+def read_words(words: Sequence[str], *, is_pasted: bool = False) -> tuple[dict[str, Any], list[str]]:
     """The settings, under their names as typed, and the words that belong to no flag.
 
-    `is_engines` says that an engine would get these very words, so that its abbreviations hold.
+    `is_pasted` says that none of the words is ours: they are an engine's, and perhaps a shell's before that.
     """
     settings: dict[str, Any] = {}
     if launcher := _find_launcher(words):
-        settings["engine"], start = launcher
-        # What comes earlier is the shell's or Docker's, but for the variables.
-        words, is_engines = [*filter(_VARIABLE.fullmatch, words[:start]), *words[start:]], True
+        settings["engine"], end = launcher
+        start = 0 if is_pasted else next((n for n, word in enumerate(words[:end]) if _PROGRAM.fullmatch(word)), end - 1)
+        # Of the shell's and Docker's words, only the variables matter.
+        words = [*words[:start], *filter(_VARIABLE.fullmatch, words[start:end]), *words[end:]]
     pending, loose = list(reversed(words)), []
     while pending and not _SHELL_OPERATOR.fullmatch(word := pending.pop()):
-        if variable := _VARIABLE.fullmatch(word):
+        if _is_line(word):
+            settings["server_args"] = f"{settings.get('server_args', '')} {word}"
+        elif variable := _VARIABLE.fullmatch(word):
             settings.setdefault("env", {})[variable[1]] = variable[2]
-        elif _FLAG.match(word):
-            _read_flag(word, pending, settings, is_engines)
+        elif is_flag(word):
+            _read_flag(word, pending, settings, abbreviates=is_pasted or bool(launcher))
         elif word != "--":
             loose.append(word)
     return settings, loose
+
+
+def _is_line(word: str) -> bool:
+    """Whether the word is several, in quotes."""
+    words = word.split()
+    return len(words) > 1 and ((is_flag(word) and "=" not in words[0]) or _find_launcher(words) is not None)
 
 
 def _find_launcher(words: Sequence[str]) -> tuple[str, int] | None:
@@ -80,14 +89,14 @@ def _find_launcher(words: Sequence[str]) -> tuple[str, int] | None:
     return found
 
 
-def _read_flag(word: str, pending: list[str], settings: dict[str, Any], is_engines: bool) -> None:
+def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbreviates: bool) -> None:
     """Add one flag to the settings, taking its values from the end of `pending`."""
     if level := re.fullmatch(r"-O=?(\d?)", word):
         word = "--optimization-level" + (f"={level[1]}" if level[1] else "")
     spelling, has_value, attached = word.partition("=")
     flag, *path = printable(spelling).split(".", MAX_DEPTH)
     setting = find_setting(flag) or find_negated_switch(flag)
-    if not setting and is_engines and (setting := find_abbreviated(flag)):
+    if not setting and abbreviates and (setting := find_abbreviated(flag)):
         flag = setting.flag
     value = attached if has_value else _take_value(flag, setting, pending)
     if setting and path:
@@ -110,7 +119,7 @@ def _names(flag: str, setting: Setting) -> bool:
 
 def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str | bool:
     def has_next() -> bool:
-        return bool(pending) and not _FLAG.match(pending[-1]) and not _SHELL_OPERATOR.fullmatch(pending[-1])
+        return bool(pending) and not is_flag(pending[-1]) and not _SHELL_OPERATOR.fullmatch(pending[-1])
 
     if setting.metavar in ("", "[N]") if setting else key_name(flag).startswith(_SWITCH_PREFIXES):
         return pending.pop() if pending and (pending[-1].lower() in SWITCH_WORDS or pending[-1].isdigit()) else True
@@ -118,7 +127,7 @@ def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str |
         while has_next():  # some take several values
             pending.pop()
         return True
-    if not has_next():
+    if not (has_next() or (pending and setting.key == "server_args")):
         raise InputError(f"{flag} needs a value, as in {flag} {setting.metavar}.")
     return pending.pop()
 

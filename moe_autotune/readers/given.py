@@ -1,15 +1,16 @@
 """The settings that a user gave, gathered from flags, server lines and files into one mapping."""
 
+import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.errors import InputError
-from moe_autotune.readers.command_line import is_server_line, read_words, split_line
+from moe_autotune.errors import InputError, suggestion
+from moe_autotune.readers.command_line import read_words, split_line
 from moe_autotune.readers.documents import load_yaml
-from moe_autotune.readers.presets import find_preset, local_path
+from moe_autotune.readers.presets import exists, find_preset, local_path
 from moe_autotune.readers.settings import find_negated_switch, find_setting, refuse_typo
 from moe_autotune.readers.values import key_name, parse_mapping, parse_switch, parse_text, printable, shown
 
@@ -48,7 +49,8 @@ class Value:
     """One setting's parsed value."""
 
     value: Any
-    name: str  # as typed, with the file that it is in
+    name: str  # for messages: the spelling, and the file that it is in
+    spelling: str
     base_dir: Path
 
 
@@ -62,6 +64,17 @@ class Given:
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key].value if key in self.values else default
 
+    def add(self, key: str, new: Value) -> None:
+        """Take a value from the same place as the others, where it may come under a second spelling."""
+        if key == "ep":
+            key = "enable_expert_parallel" if isinstance(new.value, bool) else "ep_size"
+        earlier = self.values.get(key)
+        if earlier and isinstance(earlier.value, Mapping) and isinstance(new.value, Mapping):
+            new = replace(new, value={**earlier.value, **new.value})
+        elif earlier and earlier.value != new.value:
+            raise InputError(f"{earlier.spelling} and {new.name} are one setting, with two values. Keep one.")
+        self.values[key] = new
+
     def overrule(self, other: "Given") -> None:
         self.values |= other.values
         self.ignored += other.ignored
@@ -71,14 +84,12 @@ def gather(settings: Mapping[str, Any], origin: Origin) -> Given:
     """A mapping's own keys overrule its `env` and `server_args`, which overrule the files that it names."""
     own, given = _parse(settings, origin), Given()
     model = own.get("model")
-    if isinstance(model, str) and is_server_line(model):
-        given.overrule(_from_line(own.values.pop("model"), origin))
-    elif isinstance(model, str) and (path := _job_file(model, origin.base_dir)):
+    if isinstance(model, str) and (path := _job_file(model, origin.base_dir)):
         del own.values["model"]
         given.overrule(gather(load_yaml(path), origin.inner(path)))
     if config := own.values.pop("config", None):
         path = local_path(config.value, origin.base_dir)
-        path = path if path.is_file() else find_preset("jobs", config.value) or path
+        path = path if exists(path) and not path.is_dir() else find_preset("jobs", config.value) or path
         below, given = given, gather(load_yaml(path), origin.inner(path))
         given.overrule(below)
     if line := own.values.pop("server_args", None):
@@ -107,11 +118,7 @@ def _parse(settings: Mapping[str, Any], origin: Origin) -> Given:
             given.ignored.append(key)
         elif value is not None:
             parsed = setting.parse(value, name) if find_setting(key) else not parse_switch(value, name)
-            if (earlier := given.values.get(setting.key)) and setting.parse is parse_mapping:
-                parsed = {**earlier.value, **parsed}
-            elif earlier and earlier.value != parsed:
-                raise InputError(f"{earlier.name} and {name} are one setting, with two values. Keep one.")
-            given.values[setting.key] = Value(parsed, name, origin.base_dir)
+            given.add(setting.key, Value(parsed, name, key, origin.base_dir))
     return given
 
 
@@ -134,7 +141,7 @@ def _job_file(name: str, base_dir: Path) -> Path | None:
 
 def _from_line(line: Value, origin: Origin) -> Given:
     name = "The server's line" + origin.where
-    settings, loose = read_words(split_line(line.value, name), is_engines=True)
+    settings, loose = read_words(split_line(line.value, name), is_pasted=True)
     if len(loose) > 1:
         raise InputError(f"{name} has {shown(loose[1])} after its model, with no flag before it. Remove or quote it.")
     return gather({"model": loose[0], **settings} if loose else settings, origin.inner())
@@ -149,9 +156,9 @@ def _from_variables(variables: Value) -> Given:
         if name.strip().upper() in _ALLOCATOR_VARIABLES:
             # Unquoted in YAML, `expandable_segments: True` may have become a mapping.
             is_on = bool(re.search(r"expandable_segments'?\s*:\s*true", str(value), re.IGNORECASE))
-            given.values["expandable_segments"] = Value(is_on, name, variables.base_dir)
+            given.values["expandable_segments"] = Value(is_on, name, name, variables.base_dir)
         elif name.strip().upper() == "MOE_AUTOTUNE_CACHE":
-            given.values["uses_plugin"] = Value(bool(value), name, variables.base_dir)
+            given.values["uses_plugin"] = Value(bool(value), name, name, variables.base_dir)
         else:
             given.ignored.append(printable(name))
     return given
@@ -160,9 +167,11 @@ def _from_variables(variables: Value) -> Given:
 def _from_group(group: Value, keys: tuple[str, ...], origin: Origin) -> Given:
     given = Given()
     for key, value in group.value.items():
-        name = f"{group.name.removesuffix(origin.where).partition('.')[0]}.{printable(key)}"
+        name = f"{group.spelling}.{printable(key)}"
         if key_name(key) in keys and (setting := find_setting(key)) and value is not None:
-            given.values[setting.key] = Value(setting.parse(value, name + origin.where), name, group.base_dir)
+            given.add(setting.key, Value(setting.parse(value, name + origin.where), name, name, group.base_dir))
+        elif difflib.get_close_matches(key_name(key), keys, cutoff=0.9) and value is not None:
+            raise InputError(f"Unknown key {name}{origin.where}. {suggestion(key_name(key), keys)}")
         else:
             given.ignored.append(name)
     return given

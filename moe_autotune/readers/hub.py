@@ -25,7 +25,7 @@ def fetch_configs(hub_id: str, revision: str | None) -> tuple[Path, Path | None,
     except errors.GatedRepoError:
         reason = "it is gated. Accept its terms on the hub and set HF_TOKEN"
     except errors.RepositoryNotFoundError:
-        reason = "there is no such model, nor such a file here. Check the name, or set HF_TOKEN if it is private"
+        reason = "there is no such model. Check the name, or set HF_TOKEN if it is private"
     except errors.RevisionNotFoundError:
         reason = f"it has no revision {revision!r}. Check --revision"
     except errors.LocalEntryNotFoundError:
@@ -39,4 +39,4 @@ def fetch_configs(hub_id: str, revision: str | None) -> tuple[Path, Path | None,
         reason = f"it has no {CONFIG_FILE}"
     except Exception as error:  # the hub's HTTP client, and so its errors, changes between releases
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-    raise InputError(f"Cannot read {hub_id} from the hub: {reason}. {instead}")
+    raise InputError(f"{hub_id} is not a file or a preset, and cannot be read from the hub: {reason}. {instead}")

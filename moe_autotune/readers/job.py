@@ -1,5 +1,6 @@
 """A job from its settings, whether they came as flags or from a file."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -15,13 +16,14 @@ from moe_autotune.readers.given import Given, Origin, Value, gather
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.model import ModelChanges, read_model
 from moe_autotune.readers.model_config import SHAPE_FIELDS, resolve_model
-from moe_autotune.readers.presets import local_path
+from moe_autotune.readers.presets import exists, local_path
 from moe_autotune.readers.quantization import DTYPES, online_quantization
-from moe_autotune.readers.settings import ENGINES, MAX_RANKS, MODEL, SGLANG, VLLM
-from moe_autotune.readers.values import SWITCH_WORDS, parse_count, parse_switch, parse_text, shown
+from moe_autotune.readers.settings import ENGINES, MODEL, SGLANG, VLLM
+from moe_autotune.readers.values import parse_text
 
 # SGLang has these flags of vLLM's too, but there they change neither the shard nor the tokens.
 _IDLE_IN_SGLANG = ("enable_eplb", "decode_context_parallel_size", "uses_plugin")
+_COUNTERPARTS = {"enable_expert_parallel": "Use --ep-size N", "all2all_backend": "Use --moe-a2a-backend"}
 
 
 def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = "vllm") -> Job:
@@ -56,7 +58,7 @@ def _model(given: Given, base_dir: Path) -> Model:
         return resolve_model(str(config.get("name", "custom")), config, {}, overruled)
     name = parse_text(source.value, source.name)
     # vLLM takes the path in its --config file from the working folder, not from the file's.
-    is_beside_file = local_path(name, source.base_dir).exists() or not local_path(name, base_dir).exists()
+    is_beside_file = exists(local_path(name, source.base_dir)) or not exists(local_path(name, base_dir))
     changes = ModelChanges(fields=overruled, config_keys=given.get("hf_overrides", {}), revision=given.get("revision"))
     return read_model(name, source.base_dir if is_beside_file else base_dir, changes)
 
@@ -65,51 +67,47 @@ def _as_served(model: Model, given: Given) -> Model:
     """The model after the engine's --dtype and --quantization, which convert an unquantized checkpoint."""
     dtype, method = given.values.get("dtype"), given.values.get("quantization")
     if "precision" in given.values or model.precision.quantized:
-        given.ignored += [flag.name.split(" in ")[0] for flag in (dtype, method) if flag]
+        given.ignored += [flag.spelling for flag in (dtype, method) if flag]
         return model
     if method and method.value != "none":
         found = online_quantization(method.value, method.name)
-        precision, per_channel, source = found.precision, found.per_channel or model.per_channel, "--quantization"
-    elif dtype and dtype.value != "auto":
-        precision, per_channel, source = DTYPES[dtype.value], model.per_channel, "--dtype"
-    elif model.precision is Precision.FP32:
+        changed = replace(model, precision=found.precision, per_channel=found.per_channel or model.per_channel)
+        sources = {**model.sources, "precision": "--quantization"}
+        return replace(changed, sources=sources, checkpoint_bytes=None, least_other_bytes=0)
+    if dtype and dtype.value != "auto" and DTYPES[dtype.value] is not model.precision:
+        sources = {**model.sources, "precision": "--dtype"}
+        return replace(model, precision=DTYPES[dtype.value], sources=sources, checkpoint_bytes=None)
+    if model.precision is Precision.FP32:
         note = "Engines serve a float32 checkpoint at 16 bits unless told otherwise: add --precision bf16."
         return replace(model, notes=(*model.notes, note))
-    else:
-        return model
-    sources = {**model.sources, "precision": source}
-    return replace(model, precision=precision, per_channel=per_channel, sources=sources, checkpoint_bytes=None)
+    return model
 
 
 def _deployment(given: Given, engine: str) -> Deployment:
     kind, (other,) = ENGINES[engine], ENGINES.keys() - {engine}
     for key in _IDLE_IN_SGLANG if engine == "sglang" else ():
         if idle := given.values.pop(key, None):
-            given.ignored.append(idle.name.split(" in ")[0])
+            given.ignored.append(idle.spelling)
+    values = {field.name: given.get(field.name) for field in fields(kind) if field.name in given.values}
+    if engine == "vllm" and (ep_size := given.values.pop("ep_size", None)):
+        values["enable_expert_parallel"] = _spans_all_ranks(ep_size, given)
     for setting in SGLANG if engine == "vllm" else VLLM:
-        if foreign := given.values.get(setting.key):
+        if (foreign := given.values.get(setting.key)) and foreign.value is not False:
             raise InputError(
                 f"{foreign.name} is a setting of {ENGINES[other].title}, not of {kind.title}. "
-                f"Remove it, or give --engine {other}."
+                f"{_COUNTERPARTS.get(setting.key, 'Remove it')}, or give --engine {other}."
             )
-    values: dict[str, Any] = {}
-    if ep := given.values.get("ep"):
-        values |= _expert_parallelism(ep, engine)
     if given.get("optimization_level") == 0 or given.get("disable_flashinfer_autotune"):
-        values["enable_flashinfer_autotune"] = False
-    values |= {field.name: given.get(field.name) for field in fields(kind) if field.name in given.values}
+        values.setdefault("enable_flashinfer_autotune", False)
     return kind(**values)
 
 
-def _expert_parallelism(ep: Value, engine: str) -> dict[str, Any]:
-    if engine == "sglang":
-        if isinstance(ep.value, bool):
-            raise InputError(f"{ep.name} needs a number of ranks in SGLang, as in --ep-size 8.")
-        return {"ep_size": parse_count(ep.value, ep.name, most=MAX_RANKS)}
-    # Not even 1, which would read as "on" and may mean one rank.
-    if str(ep.value).isdigit() or str(ep.value).lower() not in SWITCH_WORDS:
+def _spans_all_ranks(ep_size: Value, given: Given) -> bool:
+    """vLLM has no EP size, but one that amounts to on or off can be taken so."""
+    ranks = math.prod(given.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "data", "prefill_context"))
+    if ep_size.value not in (1, ranks):
         raise InputError(
-            f"{ep.name} is {shown(ep.value)}, but in vLLM it is true or false: EP spans all of TP x DP x PCP. "
-            "For SGLang's EP size, give --engine sglang."
+            f"{ep_size.name} is {ep_size.value}, but in vLLM EP spans all of TP x DP x PCP, which is {ranks}. "
+            "Change those, or give --engine sglang."
         )
-    return {"enable_expert_parallel": parse_switch(ep.value, ep.name)}
+    return ep_size.value > 1

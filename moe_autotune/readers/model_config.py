@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from moe_autotune.errors import InputError
@@ -10,7 +11,8 @@ from moe_autotune.planning.model import Model
 from moe_autotune.problem import MAX_EXPERTS, MAX_WIDTH
 from moe_autotune.readers.activations import find_activation, has_expert_biases
 from moe_autotune.readers.moe_layers import find_moe_layers
-from moe_autotune.readers.quantization import find_quantization
+from moe_autotune.readers.other_weights import least_other_bytes
+from moe_autotune.readers.quantization import find_quantization, is_left_wide
 from moe_autotune.readers.values import key_name, parse_count, parse_number, printable
 
 
@@ -58,7 +60,7 @@ _DIMENSIONS = (
             *("moe_ffn_hidden_size", "expert_hidden_dim", "moe_inter_dim"),
         ),
         r"(moe|expert).*(inter|ffn?|hidden|mlp).*(size|dim|width)$|(moe|expert)s?_(size|dim|width)$",
-        ("intermediate_size", "ffn_hidden_size", "d_ff", "ffn_dim"),
+        ("intermediate_size", "ffn_hidden_size", "d_ff", "ffn_dim", "hidden_dim"),
     ),
 )
 SHAPE_FIELDS = tuple(dimension.field for dimension in _DIMENSIONS)
@@ -77,25 +79,11 @@ def resolve_model(
     """The model in a config, beside its `hf_quant_config.json`. `given` holds `Model` fields that overrule both."""
     config = _language_model(document)
     fields, sources, notes = dict(given), {field: _flag(field) for field in given}, list[str]()
-    if _EXPERTS.field not in given:
-        _require_experts(config)
-    for dimension in _DIMENSIONS:
-        if dimension.field not in given:
-            fields[dimension.field], sources[dimension.field] = _read(dimension, config)
-    if fields["top_k"] > fields["num_experts"]:
-        raise InputError(
-            f"top-k ({sources['top_k']}) is {fields['top_k']}, but there are only {fields['num_experts']} experts "
-            f"({sources['num_experts']}). Mend the config, or give --top-k or --num-experts."
-        )
-    layers = list(range(given.get("num_moe_layers", 1)))
-    if "num_moe_layers" not in given:
-        layers, sources["num_moe_layers"] = find_moe_layers(config) or (layers, "assumed")
-        if not layers:
-            raise InputError(
-                f"No layer has experts, by {sources['num_moe_layers']}. If some do, give --num-moe-layers."
-            )
-        if sources["num_moe_layers"] == "assumed":
-            notes.append("No layer count is given, so one MoE layer is assumed. Give --num-moe-layers.")
+    for field, (value, key) in _shape(config, given).items():
+        fields[field], sources[field] = value, key
+    layers, sources["num_moe_layers"] = _layers(config, given)
+    if sources["num_moe_layers"] == "assumed":
+        notes.append("No layer count is given, so one MoE layer is assumed. Give --num-moe-layers.")
     if "activation" not in given:
         fields["activation"], sources["activation"], activation_notes = find_activation(config)
         notes += activation_notes
@@ -107,7 +95,7 @@ def resolve_model(
     if config.get("zero_expert_num"):
         notes.append("Some tokens go to zero-compute experts, so the routed experts see fewer rows than planned.")
     architectures = config.get("architectures")
-    return Model(
+    model = Model(
         **{**fields, "num_moe_layers": len(layers)},
         name=printable(name),
         has_bias=has_expert_biases(config),
@@ -117,6 +105,36 @@ def resolve_model(
         sources=sources,
         notes=tuple(notes),
     )
+    if given.keys() & {"precision", "num_moe_layers"}:  # the config no longer describes the other weights
+        return model
+    left_wide = partial(is_left_wide, config, sibling, layers[len(layers) // 2])
+    return replace(model, least_other_bytes=least_other_bytes(config, model, left_wide))
+
+
+def _shape(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, tuple[int, str]]:
+    """Each dimension's value, and the key or flag that gave it."""
+    if _EXPERTS.field not in given:
+        _require_experts(config)
+    shape = {
+        one.field: (given[one.field], _flag(one.field)) if one.field in given else _read(one, config)
+        for one in _DIMENSIONS
+    }
+    (top_k, top_k_source), (num_experts, experts_source) = shape["top_k"], shape["num_experts"]
+    if top_k > num_experts:
+        raise InputError(
+            f"top-k ({top_k_source}) is {top_k}, but there are only {num_experts} experts ({experts_source}). "
+            "Mend the config, or give --top-k or --num-experts."
+        )
+    return shape
+
+
+def _layers(config: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[list[int], str]:
+    if "num_moe_layers" in given:
+        return list(range(given["num_moe_layers"])), _flag("num_moe_layers")
+    layers, source = find_moe_layers(config) or ([0], "assumed")
+    if not layers:
+        raise InputError(f"No layer has experts, by {source}. If some do, give --num-moe-layers.")
+    return layers, source
 
 
 def _language_model(document: Mapping[str, Any]) -> dict[str, Any]:

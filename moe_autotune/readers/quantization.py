@@ -1,6 +1,7 @@
 """The precision of a model's routed experts, from however its publisher declared it."""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ _ONLINE_METHODS = {
 _IGNORE_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers", "exclude")
 _PREFIXES = ("", "model.", "backbone.", "model.language_model.", "language_model.model.")
 _CONTAINERS = ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe.", "")
-_MAX_REGEXES = 32
+_REGEX_SECONDS = 0.5  # of processor time; real lists take milliseconds
 
 
 @dataclass(frozen=True)
@@ -40,17 +41,11 @@ class Quantization:
 
 def find_quantization(config: Mapping[str, Any], sibling: Mapping[str, Any], layers: Sequence[int]) -> Quantization:
     """`sibling` is the `hf_quant_config.json` beside the config, if any, and `layers` are the MoE layers."""
-    declared = {
-        **_section(sibling.get("quantization", sibling)),
-        **_section(config.get("compression_config")),
-        **_section(_section(config.get("quantization_config")).get("quantization")),
-        **_section(config.get("quantization_config")),
-    }
+    declared = _declaration(config, sibling)
     # Gemma's `mlp` is a dense block beside the experts, not their container.
     containers = _CONTAINERS[-2:] if config.get("enable_moe_block") else _CONTAINERS
     samples = [_expert_names(layers[index], containers) for index in (0, len(layers) // 2, -1)]
-    patterns = [pattern for key in _IGNORE_KEYS for pattern in _strings(declared.get(key))]
-    skipped = [_matches(patterns, names) for names in samples]
+    skipped = [_is_ignored(declared, names) for names in samples]
     found = None if all(skipped) else _declared(config, declared, samples[1])
     if found is None:
         return _unquantized(config, "The quantization config leaves the routed experts out." if declared else None)
@@ -58,6 +53,24 @@ def find_quantization(config: Mapping[str, Any], sibling: Mapping[str, Any], lay
         note = f"Some layers' experts are left unquantized. The plan is for the {found.precision} ones."
         return replace(found, notes=(*found.notes, note))
     return found
+
+
+def is_left_wide(config: Mapping[str, Any], sibling: Mapping[str, Any], layer: int, module: str) -> bool:
+    """Whether the quantization config lists one of a layer's modules among those that it leaves alone."""
+    return _is_ignored(_declaration(config, sibling), [f"{prefix}layers.{layer}.{module}" for prefix in _PREFIXES])
+
+
+def _declaration(config: Mapping[str, Any], sibling: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        **_section(sibling.get("quantization", sibling)),
+        **_section(config.get("compression_config")),
+        **_section(_section(config.get("quantization_config")).get("quantization")),
+        **_section(config.get("quantization_config")),
+    }
+
+
+def _is_ignored(declared: Mapping[str, Any], names: Sequence[str]) -> bool:
+    return _matches([pattern for key in _IGNORE_KEYS for pattern in _strings(declared.get(key))], names)
 
 
 def online_quantization(method: str, name: str) -> Quantization:
@@ -188,23 +201,32 @@ def _matches(patterns: Sequence[str], names: Sequence[str]) -> bool:
     """ModelOpt's patterns are globs, compressed-tensors' are regular expressions after `re:`, and others are paths."""
     text = "".join(f".{name}.\n" for name in names)
     regexes = [pattern[3:] for pattern in patterns if pattern.startswith("re:")]
-    if len(regexes) > _MAX_REGEXES:
-        raise _unknown("The list of module patterns", f"{len(regexes)} regular expressions")
     for pattern in patterns:
         if "*" not in pattern:
             if f".{pattern}." in text:
                 return True
         elif all(part in text for part in pattern.split("*")) and any(fnmatchcase(name, pattern) for name in names):
             return True
-    return any(any(map(_compile(regex).match, names)) for regex in regexes)
+    deadline = time.process_time() + _REGEX_SECONDS
+    for regex in map(_compile, regexes):
+        for name in names:
+            if regex.match(name):
+                return True
+            if time.process_time() > deadline:
+                raise _unreadable(regex.pattern)
+    return False
 
 
 def _compile(regex: str) -> re.Pattern[str]:
     """Refuses the forms that can take exponential time: a repeated group, or many open choices in a row."""
     choices = len(re.findall(r"(?<!\()\?|\((?=[^()]*\|)", regex))
     if re.search(r"\)[*+{]", regex) or sum(map(regex.count, "*+{")) > 4 or choices > 4 or len(regex) > 1000:
-        raise _unknown("A module pattern", regex)
+        raise _unreadable(regex)
     try:
         return re.compile(regex)
     except (re.error, RecursionError, OverflowError):
-        raise _unknown("A module pattern", regex) from None
+        raise _unreadable(regex) from None
+
+
+def _unreadable(regex: str) -> InputError:
+    return InputError(f"The module pattern {shown(regex)} is invalid or too slow to match. Give --precision instead.")

@@ -85,6 +85,11 @@ def _revision(value: object, name: str) -> str:
     return parse_text(str(value) if type(value) is int else value, name)
 
 
+def _switch_or_ranks(value: object, name: str) -> bool | int:
+    is_switch = isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
+    return parse_switch(value, name) if is_switch else _ranks(value, name)
+
+
 _ranks = partial(parse_count, most=MAX_RANKS)
 _experts = partial(parse_count, most=MAX_EXPERTS)
 _width = partial(parse_count, most=MAX_WIDTH)
@@ -135,7 +140,7 @@ BOTH_ENGINES = (
     ),
     Setting("moe_backend", parse_word, "NAME", "The kernels that the verdict is for.", ("moe_runner_backend",)),
     Setting("num_redundant_experts", _few, "N", "EPLB's extra experts.", ("ep_num_redundant_experts",)),
-    Setting("ep", _as_given, "[N]"),  # a switch in vLLM, and a size in SGLang
+    Setting("ep", _switch_or_ranks, "[N]"),  # stands for enable_expert_parallel or for ep_size
     Setting("enable_flashinfer_autotune", parse_switch),
     Setting("dtype", _choice(("auto", *DTYPES)), "NAME"),
     Setting("quantization", parse_word, "NAME", aliases=("q",)),
@@ -176,8 +181,8 @@ def _by_name(settings: Iterable[Setting]) -> dict[str, Setting]:
 
 _OUR_NAMES = _by_name((*OURS, *MODEL))
 _ENGINE_NAMES = _by_name((*BOTH_ENGINES, *VLLM, *SGLANG))
-# Real flags of the engines, which are no typos though they resemble a setting.
-_LOOKALIKES = frozenset(("data_parallel_size_local",))
+# Real keys of the engines and their evaluation files, which are no typos though they resemble a setting.
+_LOOKALIKES = frozenset(("attn_cp_size", "dwdp_size", "max_running_requests_cap", "runner", "max_tokens", "name"))
 _SHORTEST_ABBREVIATION = 8
 
 
@@ -218,5 +223,6 @@ def refuse_typo(name: str, where: str = "", others: Iterable[str] = ()) -> None:
 
 
 def _is_garbled(key: str, known: str) -> bool:
-    """Whether it has the same letters in another order, or lacks only some of the words."""
-    return len(key) > 2 and (sorted(key) == sorted(known) or set(key.split("_")) < set(known.split("_")))
+    """Whether it has the same letters in another order, lacks some of the words, or ran into its value."""
+    lacks_words = set(key.split("_")) < set(known.split("_"))
+    return len(key) > 2 and (sorted(key) == sorted(known) or lacks_words or key.rstrip("_0123456789") == known)

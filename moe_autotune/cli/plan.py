@@ -1,0 +1,56 @@
+"""`moe-autotune plan`."""
+
+import shutil
+from pathlib import Path
+
+import click
+
+from moe_autotune.cli.job_options import JobCommand
+from moe_autotune.cli.output import json_option, note, print_json
+from moe_autotune.environment import installed_versions
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.notes import find_notes
+from moe_autotune.planning.plan import make_plan
+from moe_autotune.planning.remedies import find_remedies
+from moe_autotune.planning.verdict import Verdict
+from moe_autotune.readers.gpus import find_live_gpu
+from moe_autotune.report.plan_plot import write_plan_plot
+from moe_autotune.report.plan_record import plan_record
+from moe_autotune.report.plan_screen import plan_screen
+
+_WIDTH = 110
+
+
+@click.command(cls=JobCommand, prints_notes=False)
+@json_option
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    is_flag=False,
+    flag_value="plan.png",
+    metavar="[FILE]",
+    help="Also draw memory against tokens, as PNG, SVG or PDF. Default: plan.png.",
+)
+def plan(job: Job, as_json: bool, plot: Path | None) -> None:
+    """Say whether a deployment fits, and what to change if not. Needs no GPU.
+
+    MODEL is a preset, a config.json, its folder or a hub id. It may also be a job file or a whole server line.
+
+    \b
+      moe-autotune plan deepseek-v3 --gpu H200 -dp 8 -ep
+      moe-autotune plan --gpu B200 vllm serve nvidia/GLM-5.2-NVFP4 -pcp 4 -ep
+      moe-autotune plan --config job.yaml
+    """
+    device, free_bytes = (job.gpu, None) if job.gpu else find_live_gpu()
+    made = make_plan(job, device, free_bytes, serving=True)
+    remedies, notes = find_remedies(made), find_notes(made, installed_versions())
+    if plot:
+        write_plan_plot(made, plot)
+        note(f"Wrote {plot}")
+    if as_json:
+        print_json(plan_record(made, remedies, notes))
+    else:
+        columns = shutil.get_terminal_size((_WIDTH, 0)).columns
+        click.echo(plan_screen(made, remedies, notes, min(max(columns, 60), _WIDTH)))
+    if made.verdict in (Verdict.DOES_NOT_FIT, None):
+        raise click.exceptions.Exit(1)

@@ -1,0 +1,118 @@
+"""A plan as a picture: memory against tokens, one panel for each backend."""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.errors import InputError
+from moe_autotune.files import write_atomically
+from moe_autotune.planning.buckets import tuning_bytes
+from moe_autotune.planning.plan import BackendPlan, Plan
+from moe_autotune.planning.verdict import EnginePlan
+from moe_autotune.report.plan_screen import VERDICT_WORDS
+from moe_autotune.units import GIB, MIB, format_bytes
+
+FORMATS = (".png", ".svg", ".pdf")
+
+# From Okabe and Ito's palette, which colour-blind readers can tell apart.
+_ENGINE, _TUNING, _LAYER, _INK = "#D55E00", "#0072B2", "#009E73", "#333333"
+_DOUBLINGS = 7  # how far the token axis reaches below the largest call
+_POINTS = 120
+_LABEL_SPAN = 3  # about how wide a label is on the token axis, as a ratio
+
+
+def write_plan_plot(plan: Plan, path: Path) -> None:
+    """Draw the plan into a PNG, SVG or PDF file."""
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"Cannot plot to {path}: its name must end in {', '.join(FORMATS)}.")
+    content = io.BytesIO()
+    draw_plan(plan).savefig(content, format=path.suffix[1:].lower(), dpi=130)
+    write_atomically(path, content.getvalue())
+
+
+def draw_plan(plan: Plan) -> Any:
+    """A matplotlib figure. With the engine's backend chosen, it shows that one alone."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise InputError("Plots need matplotlib: pip install 'moe-autotune[plot]'.") from None
+
+    backends = {name: backend for name, backend in plan.relevant.items() if not backend.unsupported}
+    if (chosen := plan.job.deployment.backend) in backends:
+        backends = {chosen: backends[chosen]}
+    if not backends:
+        raise InputError("There is nothing to plot, since no backend runs these experts. Leave out --plot to see why.")
+    figure = Figure(figsize=(9, 0.6 + 4.2 * len(backends)), layout="constrained")
+    title = f"{plan.job.model.name[:40]} on {plan.device.name[:40]}: {plan.tokens.explanation}"
+    figure.suptitle(title, parse_math=False, fontweight="bold", wrap=True)
+    for axes, backend in zip(figure.subplots(len(backends), squeeze=False)[:, 0], backends.values(), strict=True):
+        _Panel(axes, plan, backend).draw()
+    return figure
+
+
+class _Panel:
+    def __init__(self, axes: Any, plan: Plan, backend: BackendPlan) -> None:
+        self.axes, self.plan, self.backend = axes, plan, backend
+        self.reach = plan.tokens.profile_run
+        self.cap = plan.job.tune_max_num_tokens
+        self.top_bucket = max(backend.largest.buckets, default=0)
+        self.first = max(min(self.reach >> _DOUBLINGS, (self.top_bucket or self.reach) // 4), 1)
+        needed = backend.engine.profile_run_workspace_bytes + backend.engine.tuner_bytes if backend.engine else 0
+        self.highest_bytes = 1.3 * max(plan.budget.bytes, needed, backend.largest.tuning_bytes)
+        self.unit, self.unit_name = (GIB, "GiB") if self.highest_bytes > 2 * GIB else (MIB, "MiB")
+
+    def draw(self) -> None:
+        axes, backend, ours = self.axes, self.backend, self.backend.largest
+        if backend.engine:
+            self._engine(backend.engine)
+        if self.top_bucket:
+            label = f"Tuning: {format_bytes(ours.tuning_bytes)} at the top bucket"
+            self._curve(lambda tokens: tuning_bytes(backend.space, tokens), self.top_bucket, _TUNING, label)
+        if self.top_bucket and backend.space.serves:
+            label = f"Our layer, in pieces: {format_bytes(ours.runtime_workspace_bytes)}"
+            self._curve(lambda n: backend.space.workspace_bytes(min(n, ours.piece_tokens)), self.reach, _LAYER, label)
+        self._limits()
+        verdict = f": {VERDICT_WORDS[backend.engine.verdict]}" if backend.engine else ""
+        axes.set_title(backend.space.name + verdict, loc="left", pad=18)
+        axes.set_xscale("log", base=2)
+        axes.set(xlim=(self.first, 1.6 * max(self.reach, self.cap or 0)), ylim=(0, self.highest_bytes / self.unit))
+        axes.set(xlabel="Tokens in one call", ylabel=f"Scratch memory per GPU ({self.unit_name})")
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", alpha=0.25)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, frameon=False, handlelength=4)
+
+    def _engine(self, engine: EnginePlan) -> None:
+        deployment, kept = self.plan.job.deployment, engine.tuner_bytes
+        label = f"{deployment.title}'s workspace: {format_bytes(engine.profile_run_workspace_bytes)}"
+        label += f", plus {format_bytes(kept)} for its tuner" if kept else ""
+        self._curve(lambda tokens: kept + engine.workspace_bytes(tokens), self.reach, _ENGINE, label)
+        if not (deployment.expandable_segments or engine.in_pieces):
+            label = "The same if a cached segment is pinned"
+            self._curve(lambda tokens: kept + 2 * engine.workspace_bytes(tokens), self.reach, _ENGINE, label, "--")
+
+    def _curve(self, size_bytes: Callable[[int], int], last: int, colour: str, label: str, style: str = "-") -> None:
+        tokens = sorted({round(self.first * (last / self.first) ** (step / _POINTS)) for step in range(_POINTS + 1)})
+        sizes = [size_bytes(count) / self.unit for count in tokens]
+        self.axes.plot(tokens, sizes, style, color=colour, label=label, linewidth=2, marker="o", markevery=[-1])
+
+    def _limits(self) -> None:
+        axes, tokens, budget = self.axes, self.plan.tokens, self.plan.budget.bytes
+        text = {"color": _INK, "textcoords": "offset points"}
+        axes.axhspan(budget / self.unit, self.highest_bytes / self.unit, color=_INK, alpha=0.06, linewidth=0)
+        axes.axhline(budget / self.unit, color=_INK)
+        axes.annotate(f"Budget {format_bytes(budget)}", (self.first, budget / self.unit), (5, 5), **text)
+        marks: dict[int, list[str]] = {}
+        for name, count in (("cap", self.cap), ("serving", tokens.serving), ("reachable", self.reach)):
+            if count and count >= self.first and (name != "serving" or count < self.reach):
+                marks.setdefault(count, []).append(name)
+        previous, row = 0, 0
+        for count, names in sorted(marks.items()):
+            axes.axvline(count, color=_INK, linestyle=":", linewidth=1)
+            # Above the panel, clear of the curves, and a row higher where the last label is in the way.
+            row = row + 1 if count < _LABEL_SPAN * previous else 0
+            label = f"{' and '.join(names).capitalize()} {count:,}"
+            axes.annotate(label, (count, self.highest_bytes / self.unit), (0, 4 + 12 * row), ha="center", **text)
+            previous = count

@@ -1,0 +1,55 @@
+"""A plan as the object that `plan --json` prints. Its keys are public."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from moe_autotune.planning.plan import BackendPlan, Plan
+from moe_autotune.planning.remedies import Remedy
+from moe_autotune.records import to_record
+
+_MODEL_KEYS = (
+    *("name", "num_experts", "top_k", "hidden_size", "intermediate_size", "precision", "num_moe_layers"),
+    *("per_channel", "has_bias", "sources"),
+)
+_SHARD_KEYS = ("ep_size", "tp_size", "num_experts", "num_local_experts", "top_k", "intermediate_size")
+_ENGINE_KEYS = (
+    *("profile_run_workspace_bytes", "serving_workspace_bytes", "tuner_bytes", "tuner_peak_bytes", "verdict"),
+    *("safe_max_num_batched_tokens", "safe_tune_max_num_tokens"),
+)
+
+
+def plan_record(plan: Plan, remedies: Sequence[Remedy], notes: Sequence[str]) -> dict[str, Any]:
+    job, activation = plan.job, plan.job.model.activation
+    shares = [
+        {"num_local_experts": problem.num_local_experts, "ep_ranks": list(problem.ep_ranks)}
+        for problem in plan.problems
+    ]
+    record = {
+        "verdict": plan.verdict,
+        "engine": job.deployment.engine,
+        "gpu": _picked(plan.device, ("name", "arch", "sm_count", "memory_bytes")),
+        "model": {**_picked(job.model, _MODEL_KEYS), "activation": activation.name, "gated": activation.gated},
+        "shard": {**_picked(plan.problems[0], _SHARD_KEYS), "problems": shares},
+        "tokens": {
+            **_picked(plan.tokens, ("serving", "profile_run", "batch_limit", "explanation")),
+            "int32_overflow_from": plan.overflow_tokens,
+        },
+        "budget": _picked(plan.budget, ("bytes", "source", "explanation", "optimistic")),
+        "backends": {name: _backend_record(backend) for name, backend in plan.backends.items()},
+        "remedies": list(remedies),
+        "notes": list(notes),
+        "ignored": job.ignored,
+    }
+    return to_record(record)
+
+
+def _backend_record(backend: BackendPlan) -> dict[str, Any]:
+    if backend.unsupported:
+        return {"unsupported": backend.unsupported, "buckets": []}
+    keys = ("buckets", "limited_by", "tuning_bytes", "runtime_workspace_bytes", "piece_tokens")
+    engine = {"engine": _picked(backend.engine, _ENGINE_KEYS)} if backend.engine else {}
+    return {**_picked(backend.largest, keys), **engine}
+
+
+def _picked(source: object, keys: Sequence[str]) -> dict[str, Any]:
+    return {key: getattr(source, key) for key in keys}
