@@ -35,7 +35,7 @@ class Provenance:
 
     engine: str
     caches: tuple[TacticCache, ...]  # each cut down to one exported backend
-    files: Mapping[str, str]  # each file's path within the folder, and its `content_digest`
+    files: Mapping[str, str]  # each Triton table's path within the folder, and its `content_digest`
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINES:
@@ -60,7 +60,7 @@ class Provenance:
             return from_record(cls, record)
         except (ValueError, RecursionError) as error:
             reason = str(error).rstrip(".")
-            raise CacheError(f"Cannot use {path}: {reason}. Run `moe-autotune export` again.") from None
+            raise CacheError(f"Cannot use {path}: {reason}. Delete it and export again.") from None
 
     def save(self, folder: Path) -> None:
         record = {"format": FORMAT, "version": FORMAT_VERSION, **to_record(self)}
@@ -69,8 +69,10 @@ class Provenance:
 
 def content_digest(path: Path) -> str:
     """A digest of a JSON file's values and their order, whatever its layout. Raises `InputError`."""
-    text = read_text(path, MAX_CACHE_BYTES)
+    read_text(path, MAX_CACHE_BYTES)  # refuses a missing or oversized file
     try:
-        return hashlib.sha256(json.dumps(json.loads(text)).encode()).hexdigest()[:16]
+        # As strictly as the engines read it: they raise on a byte order mark.
+        values = json.loads(path.read_text(encoding="utf-8"))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
+        raise InputError(f"{path} is not JSON that an engine can read: {error}. Export again.") from None
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]

@@ -1,0 +1,74 @@
+"""`moe-autotune verify`."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from moe_autotune.backends import BACKENDS
+from moe_autotune.cli.job_options import optional_job_options
+from moe_autotune.cli.output import json_option, print_json
+from moe_autotune.device import Device
+from moe_autotune.engines.verification import Results, Verifier
+from moe_autotune.environment import describe_device, installed_versions
+from moe_autotune.planning.job import Job
+from moe_autotune.readers.gpus import read_gpu
+
+
+@optional_job_options
+@click.command()
+@click.argument("path", metavar="CACHE_OR_EXPORT", type=click.Path(path_type=Path))
+@click.option("--gpu", metavar="NAME", help="The GPU that will serve. By default the job's, or else the visible one.")
+@click.option(
+    "--backend",
+    "backends",
+    multiple=True,
+    type=click.Choice(BACKENDS, case_sensitive=False),
+    metavar="NAME",
+    help="Repeatable. By default the one that --moe-backend names, or else all that were tuned.",
+)
+@click.option("--allow-untuned-sizes", is_flag=True, help="Only mention reachable batches above the top bucket.")
+@json_option
+def verify(
+    job_for: Callable[[str], Job] | None,
+    path: Path,
+    gpu: str | None,
+    backends: tuple[str, ...],
+    allow_untuned_sizes: bool,
+    as_json: bool,
+) -> None:
+    """Check results before a deployment relies on them. Run it in the serving image.
+
+    Exits 1, with reasons, if they are stale, damaged, for another shape or colliding, or if they leave a rank or a
+    reachable batch size uncovered.
+    """
+    results = Results.load(path)
+    job = job_for("sglang" if results.engine == "sglang" else "vllm") if job_for else None
+    device = read_gpu(gpu, Path()) if gpu else (job and job.gpu) or _visible_gpu(results)
+    verifier = Verifier(results=results, versions=installed_versions(), job=job, gpu=device, backends=backends)
+    found = verifier.failures()
+    failures = [failure for failure in found if not (allow_untuned_sizes and failure.kind == "size")]
+    notes = [*verifier.notes(), *(failure.reason for failure in found if failure not in failures)]
+    covered = verifier.covered()
+    if as_json:
+        valid = [{"backend": c.recommended, "problem": c.problem, "top_bucket": c.buckets[-1]} for c in covered]
+        print_json({"ok": not failures, "failures": failures, "valid": valid, "notes": notes})
+    else:
+        rows = [("valid", f"{c.recommended} to {c.buckets[-1]:,} tokens: {c.problem}") for c in covered]
+        for label, text in [
+            *rows,
+            *(("note", text) for text in notes),
+            *((f.kind.upper(), f.reason) for f in failures),
+        ]:
+            click.echo(f"{label:11}{text}")
+        click.echo("Verification failed." if failures else "Verification passed.")
+    if failures:
+        raise SystemExit(1)
+
+
+def _visible_gpu(results: Results) -> Device | None:
+    if not any(cache.environment.device.arch for cache in results.caches):
+        return None
+    import torch  # here, since --gpu spares the wait
+
+    return describe_device("cuda") if torch.cuda.is_available() else None
