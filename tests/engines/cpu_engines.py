@@ -245,7 +245,8 @@ def _install_sglang():
         for name in ("fused_moe", "fused_moe_triton_config", "moe_align_block_size")
     )
     kernels = importlib.import_module("sglang.kernels.ops.moe.fused_moe_triton_kernels")
-    # Its server settings import these for multimodal models.
+    # Its server settings import these for multimodal models. transformers must first find that they are absent.
+    importlib.import_module("transformers.models.auto.processing_auto")
     for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.functional", "sentencepiece"):
         sys.modules.setdefault(name, mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None)))
     layer._is_cuda = kernels._is_cuda = True
