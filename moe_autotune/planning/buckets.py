@@ -12,6 +12,7 @@ CHECK_TOKENS = 251  # the reference runs once, on this many tokens; checks draw 
 CHECK_ROWS_AT_ONCE = 256
 ROUTING_SAMPLES = 4
 L2_FLUSH_BYTES = 256 * MIB  # twice a B200's L2
+CUBLAS_BYTES = 96 * MIB  # torch keeps up to 33 MiB for each stream that has run a GEMM: ours, and graph capture's
 
 # In NVIDIA's aiconfigurator measurements on Hopper, splitting a call costs about 2% at this size.
 PIECE_TOKENS_PER_EXPERT = 512
@@ -69,8 +70,8 @@ def tuning_bytes(space: Space, tokens: int, piece_tokens: int | None = None) -> 
     reference = 4 * copies * (up * hidden + CHECK_TOKENS * max(up, hidden))
     inputs_and_output = 2 * hidden * problem.hidden_item_bytes + 4 * problem.top_k * (2 + ROUTING_SAMPLES)
     comparison = 24 * tokens + 3 * 4 * CHECK_ROWS_AT_ONCE * hidden
-    flush = L2_FLUSH_BYTES if space.device.kind == "cuda" else 0
+    flush, cublas = (L2_FLUSH_BYTES, CUBLAS_BYTES) if space.device.kind == "cuda" else (0, 0)
     workspace = space.workspace_bytes(min(tokens, piece_tokens or tokens))
     arena = workspace + tokens * inputs_and_output + comparison + flush
     # Weights are made, checked and packed before the arena exists, but padded ones stay larger.
-    return check_pool + space.packing_bytes() + max(reference, arena)
+    return cublas + check_pool + space.packing_bytes() + max(reference, arena)

@@ -55,6 +55,7 @@ class Bench:
         self._allocate()
         self._routed_tokens = 0
         self._replays: dict[tuple[Tactic, int], Call] = {}
+        self._warm: set[tuple[Tactic, int]] = set()
 
     def _allocate(self) -> None:
         """The weights, then the arena: once, for the largest bucket, so that nothing fragments."""
@@ -84,6 +85,7 @@ class Bench:
         """Check the tactic once, then time it, stopping early if it clearly loses to `best_us`."""
         self._replays.clear()
         self._check(self._call(tactic, tokens), tokens, draw=0)
+        self._warm.add((tactic, tokens))
         samples_us: list[float] = []
         while not _enough(samples_us, best_us):
             samples_us.append(self.sample(tactic, tokens, len(samples_us)))
@@ -94,8 +96,8 @@ class Bench:
         self._route(tokens, turn)
         if (tactic, tokens) not in self._replays:
             call = self._call(tactic, tokens)
-            if self._device.type == "cuda":
-                call()  # this worker may be new, and nothing can compile during a capture
+            if self._device.type == "cuda" and (tactic, tokens) not in self._warm:
+                call()  # nothing can compile during a capture
             self._replays[tactic, tokens] = self._stopwatch.capture(call)
         return self._stopwatch.time_us(self._replays[tactic, tokens])
 
@@ -108,6 +110,7 @@ class Bench:
             replay = self._stopwatch.capture(call)
             for draw in range(2, 6 if self._device.type == "cuda" else 3):  # races show only now and then
                 self._check(replay, tokens, draw)
+            del replay  # with whatever memory its graph holds
         if self._problem.deterministic:
             self._check_repeatable(call, tokens)
         return self._workspace_bytes(tokens) + peak_bytes(call, self._device)

@@ -19,7 +19,7 @@ from moe_autotune.tuning.trial import Failure, Trial
 
 _MOST_DEFAULTS_TRIED = 6
 # A tactic that is this slow, and this far behind, would spend seconds on losing each larger bucket too.
-_HOPELESS_US, _HOPELESS_RATIO = 50_000, 2.0
+_HOPELESS_US, _HOPELESS_RATIO = 250_000, 2.0
 
 
 class BucketError(MoeAutotuneError):
@@ -129,10 +129,9 @@ class BucketTuner:
         latencies_us = search(
             bucket.candidates, measure, max_trials, lambda t: self._allows(t, tokens), self._experience
         )
-        if max_trials is not None:
-            hopeless_us = max(_HOPELESS_US, _HOPELESS_RATIO * best_us)
-            self._excluded.update(tactic for tactic, latency_us in latencies_us.items() if latency_us > hopeless_us)
-        return latencies_us
+        hopeless_us = max(_HOPELESS_US, _HOPELESS_RATIO * best_us) if max_trials else math.inf
+        self._excluded.update(tactic for tactic, latency_us in latencies_us.items() if latency_us > hopeless_us)
+        return {tactic: latency_us for tactic, latency_us in latencies_us.items() if latency_us <= hopeless_us}
 
     def _allows(self, tactic: Tactic, tokens: int) -> bool:
         return not (tactic in self._excluded or self._settings.denies(tactic) or self._space.rejects(tactic, tokens))

@@ -16,10 +16,13 @@ _ENOUGH_US, _MOST_US = 400_000, 3_000_000  # of timing in one bucket
 
 
 def finalists(latencies_us: Mapping[Tactic, float], default: Tactic) -> list[Tactic]:
-    """The challengers that screening cannot tell from the best."""
+    """The challengers that screening cannot tell from the best.
+
+    The leading one always gets in: the default was screened earlier, perhaps while the device ran faster.
+    """
     limit_us = _WITHIN_REACH * min(latencies_us.values(), default=0)
-    close = [tactic for tactic, latency_us in latencies_us.items() if latency_us <= limit_us and tactic != default]
-    return sorted(close, key=latencies_us.__getitem__)[:_MOST_FINALISTS]
+    ranked = sorted((tactic for tactic in latencies_us if tactic != default), key=latencies_us.__getitem__)
+    return ranked[:1] + [tactic for tactic in ranked[1:_MOST_FINALISTS] if latencies_us[tactic] <= limit_us]
 
 
 def interleave(tactics: Sequence[Tactic], sample_us: Callable[[Tactic, int], float]) -> tuple[Trial, ...]:

@@ -1,0 +1,1 @@
+"""The self-test: what to run first on a new device."""
