@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import cuda
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -69,11 +70,30 @@ def repair_interpreter():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6 with NumPy 2.4
 
+    _patch_once_per_launch()
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
     InterpreterBuilder.binary_op, InterpreterBuilder.unary_op = binary, unary
     InterpreterBuilder.create_dot, InterpreterBuilder.create_fma = dot, fma
     InterpreterBuilder.get_bf16 = lambda self, value: _narrow(np.array([value]), tl.bfloat16)
     interpreter._patch_lang_tensor = patch_with_index
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # interpreted kernels never overlap
+
+
+def _patch_once_per_launch():
+    """The interpreter patches its language anew for every call of a device function, which is most of its time."""
+    launch, patched_modules = interpreter.GridExecutor.__call__, set()
+
+    def launch_afresh(self, *args, **kwargs):
+        patched_modules.clear()
+        return launch(self, *args, **kwargs)
+
+    def call(self, *args, **kwargs):
+        if self.fn.__module__ not in patched_modules:
+            patched_modules.add(self.fn.__module__)
+            interpreter._patch_lang(self.fn)
+        return self.rewrite()(*args, **kwargs)
+
+    interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__ = launch_afresh, call
 
 
 @contextmanager

@@ -25,7 +25,7 @@ def activate(gate, up, ACTIVATION: tl.constexpr):
     elif ACTIVATION.name == "geglu":
         result = 0.5 * gate * (1 + tl.erf(gate * _SQRT_HALF)) * up
     elif ACTIVATION.name == "geglu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2x)
-        result = gate * tl.sigmoid(_TANH_FACTOR * (gate + 0.044715 * gate * gate * gate)) * up
+        result = gate * tl.sigmoid((gate + 0.044715 * gate * gate * gate) * _TANH_FACTOR) * up
     else:
         if ACTIVATION.limit > 0:
             gate = tl.minimum(gate, ACTIVATION.limit)

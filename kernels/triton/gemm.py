@@ -30,7 +30,7 @@ def _name_in_profiles(specialization: Any) -> str:
 def expert_gemm(
     inputs,  # [tokens or rows, depth]
     input_scales,
-    weight,  # [e, weight_rows, depth]
+    weight,  # [e, parts x columns, depth]
     weight_scales,
     bias,
     outputs,  # [rows or routes, columns]
@@ -47,47 +47,44 @@ def expert_gemm(
     ACTIVATION: tl.constexpr,  # None for the down GEMM
     PDL: tl.constexpr,
 ):
-    """Programs stride over the tiles, whose number only the device knows, so a grid of any size is right.
+    """Only the device knows how many tiles there are, so programs either stride over them or outnumber them.
 
     No race: a local route is in exactly one row tile, a tile has exactly one program, and a program stores only its
-    tile's live rows and real columns. All that it reads was written by earlier kernels.
+    tile's live rows and real columns. All that it uses was written by earlier kernels.
     """
     await_earlier_kernels(PDL)
     COLUMN_TILES: tl.constexpr = (GEMM.columns + TILING.block_n - 1) // TILING.block_n
     tensors = (inputs, input_scales), (weight, weight_scales, bias), (outputs, output_scales)
+    program = tl.program_id(0)
     if ROUTING.sort:
-        tiles = sorted_tiles(row_ends, ROUTING, TILING.block_m)
-        row_tiles = tl.max(tiles[3])
-        for index in tl.range(
-            tl.program_id(0),
-            row_tiles * COLUMN_TILES,
-            tl.num_programs(0),
-            flatten=TILING.persistent > 0,
-            disable_licm=TILING.persistent == 0,
-        ):
-            row_tile, column_tile = _grouped(index, row_tiles, group_m, COLUMN_TILES)
-            expert, first_row, end = find_sorted_tile(tiles, row_tile, TILING.block_m)
-            rows = first_row + tl.arange(0, TILING.block_m)
-            routes = tl.load(row_routes + rows, mask=rows < end, other=0)
-            tile = expert, column_tile * TILING.block_n, first_row, rows, routes, rows < end
+        table, row_tiles = sorted_tiles(row_ends, ROUTING, TILING.block_m)
+        if TILING.strided:
+            for index in tl.range(program, row_tiles * COLUMN_TILES, tl.num_programs(0), flatten=TILING.persistent > 0):
+                tile = _sorted_tile(index, table, row_tiles, row_routes, group_m, COLUMN_TILES, TILING)
+                _run_tile(tensors, tile, ROUTING, GEMM, TILING, ACTIVATION)
+        elif program < row_tiles * COLUMN_TILES:  # no loop, whose invariants would hold some 60 registers
+            tile = _sorted_tile(program, table, row_tiles, row_routes, group_m, COLUMN_TILES, TILING)
             _run_tile(tensors, tile, ROUTING, GEMM, TILING, ACTIVATION)
     else:
         # One program for each route and column tile; those whose route leads no tile end here.
-        route = tl.program_id(0) // COLUMN_TILES
+        route = program // COLUMN_TILES
         expert, leads, chosen = find_unsorted_tile(ids, num_routes, first_expert, route, ROUTING, TILING.block_m)
         if leads:
             routes = first_routes(chosen, TILING.block_m)
-            tile = expert, tl.program_id(0) % COLUMN_TILES * TILING.block_n, route, routes, routes, routes >= 0
+            tile = expert, program % COLUMN_TILES * TILING.block_n, route, routes, routes, routes >= 0
             _run_tile(tensors, tile, ROUTING, GEMM, TILING, ACTIVATION)
 
 
 @triton.jit
-def _grouped(index, row_tiles, group_m, COLUMN_TILES: tl.constexpr):
-    """Walks `group_m` row tiles at a time, down each column and then across."""
+def _sorted_tile(index, table, row_tiles, row_routes, group_m, COLUMN_TILES: tl.constexpr, TILING: tl.constexpr):
+    """Tiles are numbered `group_m` row tiles at a time, down each column and then across."""
     first = index // (group_m * COLUMN_TILES) * group_m
     height = tl.minimum(row_tiles - first, group_m)
     within = index - first * COLUMN_TILES
-    return first + within % height, within // height
+    expert, first_row, end = find_sorted_tile(table, first + within % height, TILING.block_m)
+    rows = first_row + tl.arange(0, TILING.block_m)
+    routes = tl.load(row_routes + rows, mask=rows < end, other=0)
+    return expert, within // height * TILING.block_n, first_row, rows, routes, rows < end
 
 
 @triton.jit
@@ -100,9 +97,12 @@ def _run_tile(tensors, tile, ROUTING: tl.constexpr, GEMM: tl.constexpr, TILING: 
         sources, targets = routes // ROUTING.top_k, rows
     # In 64 bits, since routes x width passes 2^31 in a large batch.
     source_tile = expert, first_column, first_row, sources.to(tl.int64), live
-    values, up = multiply_tile(inputs, weights, source_tile, GEMM, TILING)
-    if ACTIVATION is not None:
-        values = activate(values, up, ACTIVATION)
+    values = multiply_tile(inputs, weights, source_tile, GEMM, TILING)
+    if GEMM.parts == 2:
+        gate, up = values.reshape(TILING.block_m, TILING.block_n, 2).split()
+        values = activate(gate, up, ACTIVATION)
+    elif ACTIVATION is not None:
+        values = activate(values, None, ACTIVATION)
     _store_tile(outputs, values, targets.to(tl.int64), live, first_column, GEMM, TILING)
 
 

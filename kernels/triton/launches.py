@@ -1,6 +1,5 @@
 """The layer as a list of launches: sort, up GEMM, down GEMM and combine, with quantization between as needed."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -112,25 +111,24 @@ class Sequencer:
     def _settle(self, prefix: str, tiling: Tiling, weights: Weights, raw_inputs: bool) -> _Gemm:
         problem, sort, is_up = self._problem, self._schedule.sort, prefix == "gate_up"
         weight = weights[f"{prefix}_weight"]
-        _, weight_rows, depth = weight.shape
-        tiling = tiling._replace(tma=tiling.tma and weight.is_contiguous())  # a descriptor sees all experts as one
-        gated = is_up and problem.gated
+        tiling = tiling._replace(tma=tiling.tma and weight.is_contiguous())  # TMA cannot read every view
+        parts = 2 if is_up and problem.gated else 1
         operands = Operands(
-            weight_rows // 2 if gated else weight_rows,
-            depth,
-            gated,
-            weight_rows,
+            weight.shape[1] // parts,
+            weight.shape[2],
+            parts,
             *weight.stride(),
             scaling=self._scaling,
             raw_inputs=raw_inputs,
             tma_inputs=tiling.tma and sort and not is_up,  # only sorted rows lie next to each other
         )
+        persistent = sort and tiling.persistent > 0
         experts, act = problem.num_local_experts, problem.activation
         constants = (
             Routing(problem.top_k, experts, triton.next_power_of_2(experts), sort),
             operands,
             # What only sets the grid or an argument is left out, so that such tilings share a binary.
-            tiling._replace(group_m=1, persistent=min(tiling.persistent, 1)),
+            tiling._replace(group_m=1, persistent=int(persistent), strided=sort and (persistent or tiling.strided)),
             ActivationSpec(act.name, act.alpha, act.beta, act.limit or 0.0) if is_up else None,
             self._schedule.pdl,
         )
@@ -149,10 +147,11 @@ class Sequencer:
         tiling, operands, weights = gemm.tiling, gemm.operands, call.weights
         values, weight = inputs[0], weights[f"{gemm.prefix}_weight"]
         if tiling.tma:
-            all_rows = self._problem.num_local_experts * operands.weight_rows
-            weight = _descriptor(weight, all_rows, operands.depth, tiling.block_n, tiling.block_k)
+            weight = _weight_descriptor(weight, operands, tiling)
         if operands.tma_inputs:
-            values = _descriptor(values, call.num_routes, operands.depth, tiling.block_m, tiling.block_k)
+            values = TensorDescriptor(
+                values, [call.num_routes, operands.depth], [operands.depth, 1], [tiling.block_m, tiling.block_k]
+            )
         args = (
             *(values, inputs[1], weight, weights.get(f"{gemm.prefix}_scale"), weights.get(f"{gemm.prefix}_bias")),
             *(*outputs, call.ids, call.scratch.row_ends, call.scratch.row_routes),
@@ -165,13 +164,20 @@ class Sequencer:
         column_tiles = ceil_div(gemm.operands.columns, tiling.block_n)
         if not self._schedule.sort:
             return routes * column_tiles
-        # Sized for this rank's fair share of the routes. A rank that gets more loops; under EP a grid sized for
-        # the worst case would be mostly programs with nothing to do.
-        share = math.ceil(routes * experts / self._problem.num_experts)
-        programs = min(share // tiling.block_m + experts, routes) * column_tiles
+        rows = ceil_div(routes * experts, self._problem.num_experts) if tiling.strided else routes
+        programs = min(rows // tiling.block_m + experts, routes) * column_tiles  # an expert's last tile may be short
         return min(programs, tiling.persistent * self._sm_count) if tiling.persistent else programs
 
 
-def _descriptor(tensor: torch.Tensor, rows: int, depth: int, block_rows: int, block_k: int) -> Any:
-    """Encoded on the host and passed by value, so it needs no device memory and a CUDA graph keeps it."""
-    return TensorDescriptor(tensor, [rows, depth], [depth, 1], [block_rows, block_k])
+def _weight_descriptor(weight: torch.Tensor, operands: Operands, tiling: Tiling) -> Any:
+    """Descriptors are encoded on the host and passed by value: they need no allocator, and a CUDA graph keeps them."""
+    columns, depth, parts = operands[:3]
+    # Each axis has a size, a stride and a tile's extent. An inner axis for the part interleaves gate and up rows.
+    part_axis = [(parts, columns * depth, parts)] if parts > 1 else []
+    axes = [
+        (weight.shape[0], parts * columns * depth, 1),
+        (columns, depth, tiling.block_n),
+        *part_axis,
+        (depth, 1, tiling.block_k),
+    ]
+    return TensorDescriptor(weight, *map(list, zip(*axes, strict=True)))

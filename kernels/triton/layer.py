@@ -5,7 +5,7 @@ import functools
 import torch
 from triton import knobs
 
-from moe_autotune.kernels.triton.binaries import Binary
+from moe_autotune.kernels.triton.binaries import Binary, resources
 from moe_autotune.kernels.triton.launches import Launch, Sequencer, Weights
 from moe_autotune.kernels.triton.schedule import Schedule
 from moe_autotune.kernels.triton.scratch import scratch_bytes
@@ -13,6 +13,7 @@ from moe_autotune.kernels.weights import Batch, hidden_dtype
 from moe_autotune.problem import Problem
 
 POINTER_ALIGNMENT_BYTES = 16  # what Triton assumes of a pointer that it has seen aligned
+_MAX_REGISTERS = 255
 
 
 class Layer:
@@ -49,11 +50,7 @@ class Layer:
     @functools.cached_property
     def binaries(self) -> list[Binary]:
         """One for each launch, for the device that is current when they are first asked for."""
-        options = {"launch_pdl": self._pdl, "enable_fp_fusion": True}  # fusion is off by default from Triton 3.10
-        return [
-            kernel.warmup(*args, grid=grid, num_warps=warps, num_stages=stages, **options)
-            for kernel, grid, args, warps, stages in self.meta_launches(1)
-        ]
+        return [self._compile(launch) for launch in self.meta_launches(1)]
 
     def run(
         self, weights: Weights, batch: Batch, out: torch.Tensor, workspace: torch.Tensor, first_expert: int
@@ -68,3 +65,17 @@ class Layer:
         kernels = [launch.kernel for launch in launches] if self._interpreted else self.binaries
         for kernel, launch in zip(kernels, launches, strict=True):
             kernel[launch.grid](*launch.args)
+
+    def _compile(self, launch: Launch) -> Binary:
+        build = functools.partial(
+            launch.kernel.warmup,
+            *launch.args,
+            grid=launch.grid,
+            num_warps=launch.warps,
+            num_stages=launch.stages,
+            launch_pdl=self._pdl,
+            enable_fp_fusion=True,  # which Triton 3.10 stops assuming
+        )
+        used = resources(binary := build())
+        # Unless it is given a limit, ptxas sometimes spills with registers to spare.
+        return build(maxnreg=_MAX_REGISTERS) if used.spill_bytes and used.registers < _MAX_REGISTERS else binary

@@ -1,4 +1,8 @@
-"""The main loop: one tile of inputs times one expert's weights, with scales and bias."""
+"""The main loop: one tile of inputs times one expert's weights, with scales and bias.
+
+A gated GEMM loads gate and up rows in alternation, though they are stored apart. One wide multiplication then serves
+both, and leaves each gate value in the same thread as its up value.
+"""
 
 from typing import NamedTuple
 
@@ -17,8 +21,7 @@ class Operands(NamedTuple):
 
     columns: int
     depth: int
-    gated: bool
-    weight_rows: int  # gate rows, then up rows
+    parts: int  # weight rows per column: 2 when gated, the gate rows first
     expert_stride: int
     row_stride: int
     depth_stride: int
@@ -29,25 +32,26 @@ class Operands(NamedTuple):
 
 @triton.jit
 def multiply_tile(inputs, weights, tile, GEMM: tl.constexpr, TILING: tl.constexpr):
-    """Float32 [block_m, block_n] twice: the gate and up products, or the one product and zeros.
+    """Float32 [block_m, block_n x parts].
 
     Rows that are not live and columns past the last hold anything at all. Neither reaches another value, because
     a row or column of a product depends only on that row or column of its operands.
     """
     values, scales = inputs
+    weight, weight_scales, _ = weights
     expert, first_column, first_row, rows, live = tile
     STEPS: tl.constexpr = (GEMM.depth + TILING.block_k - 1) // TILING.block_k
-    if TILING.swap_ab:
-        first = _zeros(TILING.block_n, TILING.block_m)
-    else:
-        first = _zeros(TILING.block_m, TILING.block_n)
-    second = first
-    row_scales = _row_scales(values, scales, rows, live, GEMM, TILING)
-    for step in range(STEPS):
+    HEIGHT: tl.constexpr = TILING.block_m
+    WIDTH: tl.constexpr = TILING.block_n * GEMM.parts
+    total = tl.zeros((WIDTH, HEIGHT), tl.float32) if TILING.swap_ab else tl.zeros((HEIGHT, WIDTH), tl.float32)
+    row_scales = _row_scales(values, scales, rows, live, GEMM, HEIGHT)
+    # Given a stage count, Triton loads the scales ahead too. Tall tiles hide that latency behind their arithmetic.
+    for step in tl.range(STEPS, num_stages=TILING.stages if HEIGHT < 64 else None):
+        start = step * TILING.block_k
         if GEMM.tma_inputs:
-            block = values.load([first_row, step * TILING.block_k])
+            block = values.load([first_row, start])
         else:
-            block = _load_inputs(values, rows, live, step * TILING.block_k, GEMM.depth, TILING.block_k)
+            block = _load_inputs(values, rows, live, start, GEMM.depth, TILING.block_k)
         step_scales = row_scales
         if GEMM.raw_inputs:
             if GEMM.scaling == "block":
@@ -55,13 +59,19 @@ def multiply_tile(inputs, weights, tile, GEMM: tl.constexpr, TILING: tl.constexp
             block = to_fp8(block.to(tl.float32), step_scales)
         elif GEMM.scaling == "block":
             step_scales = tl.load(scales + rows * STEPS + step, mask=live, other=0.0)
-        first = _accumulate(first, block, step_scales, weights, expert, first_column, step, 0, GEMM, TILING)
-        if GEMM.gated:
-            second = _accumulate(second, block, step_scales, weights, expert, first_column, step, 1, GEMM, TILING)
-    first = _finish(first, row_scales, weights, expert, first_column, 0, GEMM, TILING)
-    if GEMM.gated:
-        second = _finish(second, row_scales, weights, expert, first_column, 1, GEMM, TILING)
-    return first, second
+        factors = _spread(step_scales, TILING.swap_ab)
+        if GEMM.scaling == "block":
+            # The two scales meet first: a few multiplications per thread, then one fused multiply-add per value.
+            factors *= _block_scales(weight_scales, expert, first_column, step, GEMM, TILING)
+        matrix = _load_weights(weight, expert, first_column, start, GEMM, TILING)
+        left, right = (matrix, tl.trans(block)) if TILING.swap_ab else (block, tl.trans(matrix))
+        if GEMM.scaling == "block" or not TILING.fast_accumulate:
+            total += tl.dot(left, right) * factors
+        else:
+            total = tl.dot(left, right, total)
+    return _finish(
+        tl.trans(total) if TILING.swap_ab else total, row_scales, weights, expert, first_column, GEMM, TILING
+    )
 
 
 @triton.jit
@@ -73,27 +83,26 @@ def mask_below(mask, indices, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Triton 3.6 cannot pass `tl.zeros` a shape made of a named tuple's fields."""
-    return tl.zeros((ROWS, COLUMNS), tl.float32)
+def _spread(vector, ACROSS: tl.constexpr):
+    return vector[None, :] if ACROSS else vector[:, None]
 
 
 @triton.jit
 def _load_inputs(values, rows, live, start, DEPTH: tl.constexpr, BLOCK_K: tl.constexpr):
     depths = tl.arange(0, BLOCK_K)[None, :]
-    mask = mask_below(live[:, None], start + depths, DEPTH, BLOCK_K)
+    mask = mask_below(live[:, None], depths + start, DEPTH, BLOCK_K)
     return tl.load(values + rows[:, None] * DEPTH + depths + start, mask=mask, other=0.0)
 
 
 @triton.jit
-def _row_scales(values, scales, rows, live, GEMM: tl.constexpr, TILING: tl.constexpr):
+def _row_scales(values, scales, rows, live, GEMM: tl.constexpr, HEIGHT: tl.constexpr):
     """The input scales that hold for a whole row; ones where there are none."""
     if GEMM.scaling == "tensor":
-        result = tl.full((TILING.block_m,), tl.load(scales), tl.float32)
+        result = tl.full((HEIGHT,), tl.load(scales), tl.float32)
     elif GEMM.scaling != "channel":
-        result = tl.full((TILING.block_m,), 1.0, tl.float32)
+        result = tl.full((HEIGHT,), 1.0, tl.float32)
     elif GEMM.raw_inputs:
-        largest = _zeros(TILING.block_m, _SCAN_COLUMNS)
+        largest = tl.zeros((HEIGHT, _SCAN_COLUMNS), tl.float32)
         for start in tl.range(0, GEMM.depth, _SCAN_COLUMNS, num_stages=1, loop_unroll_factor=2):
             block = _load_inputs(values, rows, live, start, GEMM.depth, _SCAN_COLUMNS.value)
             largest = tl.maximum(largest, tl.abs(block.to(tl.float32)))
@@ -104,58 +113,31 @@ def _row_scales(values, scales, rows, live, GEMM: tl.constexpr, TILING: tl.const
 
 
 @triton.jit
-def _accumulate(
-    total,
-    block,
-    scales,
-    weights,
-    expert,
-    first_column,
-    step,
-    HALF: tl.constexpr,
-    GEMM: tl.constexpr,
-    TILING: tl.constexpr,
-):
-    weight, weight_scales, _ = weights
-    matrix = _load_weights(weight, expert, first_column, step * TILING.block_k, HALF, GEMM, TILING)
-    if TILING.swap_ab:
-        left, right = matrix, tl.trans(block)
-    else:
-        left, right = block, tl.trans(matrix)
-    if GEMM.scaling == "block":
-        # The two scales meet first: one multiplication per row, then one fused multiply-add per value.
-        factors = _spread(scales, TILING.swap_ab) * _block_scales(
-            weight_scales, expert, first_column, step, HALF, GEMM, TILING
-        )
-        total += tl.dot(left, right) * factors
-    elif not TILING.fast_accumulate:
-        total += tl.dot(left, right) * _spread(scales, TILING.swap_ab)
-    else:
-        total = tl.dot(left, right, total)
-    return total
+def _weight_rows(first_column, GEMM: tl.constexpr, TILING: tl.constexpr):
+    """For each of a tile's weight rows: how far it lies past row `first_column`, and whether it exists."""
+    places = tl.arange(0, TILING.block_n * GEMM.parts)
+    columns = places // GEMM.parts
+    return columns + places % GEMM.parts * GEMM.columns, first_column + columns < GEMM.columns
 
 
 @triton.jit
-def _spread(vector, ACROSS: tl.constexpr):
-    return vector[None, :] if ACROSS else vector[:, None]
-
-
-@triton.jit
-def _load_weights(weight, expert, first_column, start, HALF: tl.constexpr, GEMM: tl.constexpr, TILING: tl.constexpr):
-    """[block_n, block_k], with zeros past the depth."""
-    first_row = HALF * GEMM.columns + first_column
-    if TILING.tma:
-        matrix = weight.load([expert * GEMM.weight_rows + first_row, start])
-    else:
-        columns, depths = tl.arange(0, TILING.block_n)[:, None], tl.arange(0, TILING.block_k)[None, :]
-        weight += _offset(expert, GEMM.expert_stride) + _offset(first_row, GEMM.row_stride)
-        pointers = weight + (_offset(columns, GEMM.row_stride) + _offset(depths, GEMM.depth_stride))
+def _load_weights(weight, expert, first_column, start, GEMM: tl.constexpr, TILING: tl.constexpr):
+    """[block_n x parts, block_k], with zeros outside the matrix."""
+    if not TILING.tma:
+        rows, real = _weight_rows(first_column, GEMM, TILING)
+        depths = tl.arange(0, TILING.block_k)[None, :]
+        weight += _offset(expert, GEMM.expert_stride) + _offset(first_column, GEMM.row_stride)
+        pointers = weight + (_offset(rows[:, None], GEMM.row_stride) + _offset(depths, GEMM.depth_stride))
         pointers += _offset(start, GEMM.depth_stride)
         if GEMM.columns % TILING.block_n == 0 and GEMM.depth % TILING.block_k == 0:
             matrix = tl.load(pointers)
         else:
-            mask = mask_below(first_column + columns < GEMM.columns, start + depths, GEMM.depth, TILING.block_k)
+            mask = mask_below(real[:, None], depths + start, GEMM.depth, TILING.block_k)
             matrix = tl.load(pointers, mask=mask, other=0.0)
+    elif GEMM.parts == 2:
+        matrix = weight.load([expert, first_column, 0, start]).reshape(2 * TILING.block_n, TILING.block_k)
+    else:
+        matrix = weight.load([expert, first_column, start]).reshape(TILING.block_n, TILING.block_k)
     return matrix
 
 
@@ -165,35 +147,35 @@ def _offset(index, STRIDE: tl.constexpr):
 
 
 @triton.jit
-def _block_scales(scales, expert, first_column, step, HALF: tl.constexpr, GEMM: tl.constexpr, TILING: tl.constexpr):
-    """One scale for the whole tile, unless the up rows start inside a block and the tile may span two."""
+def _block_scales(scales, expert, first_column, step, GEMM: tl.constexpr, TILING: tl.constexpr):
+    """The scale of each of the tile's weight rows, spread to multiply their products."""
     STEPS: tl.constexpr = (GEMM.depth + _BLOCK - 1) // _BLOCK
-    first_row = HALF * GEMM.columns + first_column
-    scales += _offset(expert, (GEMM.weight_rows + _BLOCK - 1) // _BLOCK * STEPS) + step
-    if HALF * GEMM.columns % TILING.block_n == 0:
-        result = tl.load(scales + first_row // _BLOCK * STEPS)
-    else:
-        rows = tl.minimum(first_row + tl.arange(0, TILING.block_n), GEMM.weight_rows - 1)
-        result = _spread(tl.load(scales + rows // _BLOCK * STEPS), not TILING.swap_ab)
+    scales += _offset(expert, (GEMM.parts * GEMM.columns + _BLOCK - 1) // _BLOCK * STEPS) + step
+    result = tl.load(scales + first_column // _BLOCK * STEPS)  # block_n divides a block, so one scale serves
+    if GEMM.parts == 2:
+        places = _spread(tl.arange(0, 2 * TILING.block_n), not TILING.swap_ab)
+        first_up_row = first_column + GEMM.columns
+        up = tl.load(scales + first_up_row // _BLOCK * STEPS)
+        if GEMM.columns % TILING.block_n != 0:  # the tile's up rows may run on into the next block
+            last_up_row = tl.minimum(first_up_row + TILING.block_n, 2 * GEMM.columns) - 1
+            later = tl.load(scales + last_up_row // _BLOCK * STEPS)
+            up = tl.where(first_up_row % _BLOCK + places // 2 < _BLOCK, up, later)
+        result = tl.where(places % 2 == 0, result, up)
     return result
 
 
 @triton.jit
-def _finish(
-    total, row_scales, weights, expert, first_column, HALF: tl.constexpr, GEMM: tl.constexpr, TILING: tl.constexpr
-):
+def _finish(total, row_scales, weights, expert, first_column, GEMM: tl.constexpr, TILING: tl.constexpr):
     _, scales, bias = weights
-    if TILING.swap_ab:
-        total = tl.trans(total)
-    columns = first_column + tl.arange(0, TILING.block_n)
-    channels = _offset(expert, GEMM.weight_rows) + HALF * GEMM.columns + columns
+    rows, real = _weight_rows(first_column, GEMM, TILING)
+    channels = _offset(expert, GEMM.parts * GEMM.columns) + first_column + rows
     if GEMM.scaling == "tensor" or GEMM.scaling == "channel":
         if TILING.fast_accumulate:
             total *= row_scales[:, None]
         if GEMM.scaling == "tensor":
             total *= tl.load(scales + expert)
         else:
-            total *= tl.load(scales + channels, mask=columns < GEMM.columns, other=0.0)[None, :]
+            total *= tl.load(scales + channels, mask=real, other=0.0)[None, :]
     if bias is not None:
-        total += tl.load(bias + channels, mask=columns < GEMM.columns, other=0.0).to(tl.float32)[None, :]
+        total += tl.load(bias + channels, mask=real, other=0.0).to(tl.float32)[None, :]
     return total

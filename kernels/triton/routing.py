@@ -73,7 +73,7 @@ def _lane_experts(ids, start, num_routes, first_expert):
 
 @triton.jit
 def sorted_tiles(row_ends, ROUTING: tl.constexpr, BLOCK_M: tl.constexpr):
-    """Per expert, where its rows and its row tiles start and end.
+    """Per expert, where its rows and its row tiles start and end; and the number of row tiles.
 
     Each GEMM works this out for itself, so the two may differ in BLOCK_M and the sort knows neither.
     """
@@ -83,13 +83,13 @@ def sorted_tiles(row_ends, ROUTING: tl.constexpr, BLOCK_M: tl.constexpr):
     ends = tl.load(row_ends + experts, mask=real, other=0)
     tiles = tl.cdiv(ends - starts, BLOCK_M)
     tile_ends = tl.cumsum(tiles)
-    return starts, ends, tile_ends - tiles, tile_ends
+    return (starts, ends, tile_ends - tiles, tile_ends), tl.sum(tiles)
 
 
 @triton.jit
-def find_sorted_tile(tiles, row_tile, BLOCK_M: tl.constexpr):
+def find_sorted_tile(table, row_tile, BLOCK_M: tl.constexpr):
     """The expert of a row tile, its first row, and where the expert's rows end."""
-    starts, ends, tile_starts, tile_ends = tiles
+    starts, ends, tile_starts, tile_ends = table
     holds = (tile_starts <= row_tile) & (row_tile < tile_ends)
     first_row = tl.sum(tl.where(holds, starts + (row_tile - tile_starts) * BLOCK_M, 0))
     return tl.sum((tile_ends <= row_tile).to(tl.int32)), first_row, tl.sum(tl.where(holds, ends, 0))

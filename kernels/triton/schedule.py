@@ -19,7 +19,8 @@ class Tiling(NamedTuple):
     group_m: int = 1  # how many row tiles take turns on a tile of weights while it is in L2
     swap_ab: bool = False  # weights as the left operand, so that few routes still fill a 64-row instruction
     tma: bool = False
-    persistent: int = 0  # programs per SM; 0 launches about one program per tile
+    persistent: int = 0  # programs per SM, each loading its next tile while it stores this one; 0 for one per tile
+    strided: bool = False  # launch for this EP rank's fair share of tiles and loop over any more, not for the most
     fast_accumulate: bool = True  # False moves FP8 partial sums out of the tensor cores after each K tile
 
 

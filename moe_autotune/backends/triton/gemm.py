@@ -8,7 +8,6 @@ from moe_autotune.kernels.triton.schedule import Tiling
 from moe_autotune.problem import FP8_BLOCK, Precision, Problem
 from moe_autotune.units import KIB, format_bytes
 
-_TMA_ALIGNMENT_BYTES = 16
 _MAX_WEIGHT_ROWS = 256
 
 
@@ -45,6 +44,17 @@ class Gemm:
         return 90 <= self.device.arch < 120
 
     @cached_property
+    def aligned(self) -> bool:
+        """Whether rows are a multiple of 16 bytes. Others are loaded a value at a time, each through a register."""
+        return self.depth * self.item_bytes % 16 == 0
+
+    @cached_property
+    def deepest_block_k(self) -> int:
+        """The largest block_k that is not mostly padding."""
+        sizes = self.choices["block_k"]
+        return max((size for size in sizes if size <= self.depth), default=sizes[0])
+
+    @cached_property
     def choices(self) -> dict[str, tuple[int, ...]]:
         """The values of each field of `Tiling` that is a choice here. The others keep their defaults."""
         choices = {
@@ -58,6 +68,8 @@ class Gemm:
             "tma": (False, True),
             "persistent": (0, 1, 2),
         }
+        if self.problem.ep_size > 1:
+            choices["strided"] = (False, True)
         if self.problem.precision is Precision.FP8 and self.device.arch in (89, 90):
             choices["fast_accumulate"] = (False, True)  # later tensor cores sum FP8 products in full precision
         return choices
@@ -66,31 +78,43 @@ class Gemm:
         return tiling.block_n * self.rows_per_column
 
     def uses_wide_mma(self, tiling: Tiling) -> bool:
-        return self.has_wide_mma and (tiling.block_n if tiling.swap_ab else tiling.block_m) >= 64
+        return self.has_wide_mma and (self.weight_rows(tiling) if tiling.swap_ab else tiling.block_m) >= 64
 
-    def shared_bytes(self, tiling: Tiling) -> int:
+    def shared_bytes(self, tiling: Tiling, raw_inputs: bool = False) -> int:
         """An upper bound on what Triton allocates; the compile tests hold it against the compiler."""
         buffers = tiling.stages if self.uses_wide_mma(tiling) else max(tiling.stages - 1, 2)
         pipeline = buffers * (tiling.block_m + self.weight_rows(tiling)) * tiling.block_k * self.item_bytes
-        scales = 4 * tiling.stages * (tiling.block_m + self.weight_rows(tiling)) * self.block_scaled
+        if raw_inputs:  # twice the size on their way in, and staged once more as FP8
+            pipeline += (buffers + 2) * tiling.block_m * tiling.block_k
+        scales = 4 * tiling.stages * (tiling.block_m + 4) * self.block_scaled
         epilogue = 2 * tiling.block_m * tiling.block_n
         # A persistent program loads its next tile during the epilogue, so the two cannot share memory.
         return (pipeline + epilogue if tiling.persistent else max(pipeline, 2 * epilogue)) + scales + 2 * KIB
 
     def accumulator_registers(self, tiling: Tiling) -> int:
         """Per thread, the partial sums of one K tile included."""
-        partial = tiling.block_n if self.block_scaled or not tiling.fast_accumulate else 0
-        return tiling.block_m * (self.weight_rows(tiling) + partial) // (32 * tiling.warps)
+        copies = 2 if self.block_scaled or not tiling.fast_accumulate else 1
+        return copies * tiling.block_m * self.weight_rows(tiling) // (32 * tiling.warps)
 
-    def rejects(self, tiling: Tiling) -> str | None:
+    def suits_registers(self, tiling: Tiling) -> bool:
+        """Whether each thread has enough work, and is likely to hold it without spilling."""
+        registers = self.accumulator_registers(tiling)
+        if tiling.warps == 8 and registers < 32:
+            return False
+        loaded = (tiling.block_m + self.weight_rows(tiling)) * tiling.block_k // (32 * tiling.warps)
+        if not self.aligned and loaded > 48:
+            return False
+        return registers <= (128 if self.uses_wide_mma(tiling) else 64)
+
+    def rejects(self, tiling: Tiling, raw_inputs: bool = False) -> str | None:
         """Why the tiling cannot run here."""
         if tiling.tma and self.device.arch < 90:
             return f"{self.name}_tma needs sm_90 or later"
-        if tiling.tma and self.depth * self.item_bytes % _TMA_ALIGNMENT_BYTES:
-            return f"{self.name}_tma needs rows that are a multiple of {_TMA_ALIGNMENT_BYTES} bytes"
+        if tiling.tma and self.depth % tiling.block_k:  # vLLM 0.35's source warns that Triton miscompiles the rest
+            return f"{self.name}_tma needs a {self.name}_block_k that divides {self.depth}"
         if self.weight_rows(tiling) > _MAX_WEIGHT_ROWS:
             return f"{self.name}_block_n reads more than {_MAX_WEIGHT_ROWS} weight rows"
-        if (needed := self.shared_bytes(tiling)) > self.device.shared_bytes:
+        if (needed := self.shared_bytes(tiling, raw_inputs)) > self.device.shared_bytes:
             return (
                 f"the {self.name} GEMM needs {format_bytes(needed)} of shared memory, "
                 f"and the device has {format_bytes(self.device.shared_bytes)}"

@@ -4,8 +4,9 @@ from functools import cached_property
 from typing import Any
 
 from moe_autotune.backends.space import Candidates, Space, outside_choices
+from moe_autotune.backends.triton.default import MAX_UNSORTED_BLOCK_M, default_tiling, expected_load
 from moe_autotune.backends.triton.gemm import Gemm
-from moe_autotune.backends.triton.ranking import default_tiling, ranked_tilings
+from moe_autotune.backends.triton.ranking import ranked_tilings
 from moe_autotune.kernels.triton.schedule import MAX_LOCAL_EXPERTS, MAX_UNSORTED_ROUTES, Schedule, Tiling
 from moe_autotune.kernels.triton.scratch import scratch_bytes
 from moe_autotune.problem import Precision
@@ -13,8 +14,7 @@ from moe_autotune.tactic import Params, Tactic
 
 _PRECISIONS = (Precision.BF16, Precision.FP16, Precision.FP8, Precision.FP8_BLOCK)
 _MAX_INDEX = 2**30  # routes and tiles are numbered in int32, with room for a loop to step past its end
-_DEFAULT_UNSORTED_ROUTES = 64
-_MAX_UNSORTED_BLOCK_M = 32
+_DEFAULT_UNSORTED_ROUTES = 32
 _MAX_PDL_TOKENS = 512  # beyond this, the gaps between launches are too small a share to measure
 _LEADERS = 3
 
@@ -40,24 +40,40 @@ class TritonSpace(Space):
 
     def default(self, tokens: int) -> Tactic:
         up, down = (default_tiling(gemm, tokens) for gemm in self.gemms)
-        tiny = tokens * self.problem.top_k <= _DEFAULT_UNSORTED_ROUTES and up.block_m <= _MAX_UNSORTED_BLOCK_M
+        tiny = tokens * self.problem.top_k <= _DEFAULT_UNSORTED_ROUTES and up.block_m <= MAX_UNSORTED_BLOCK_M
         return self.tactic(Schedule(up, down, sort=not tiny, inline_quantize=tiny))
 
     def candidates(self, tokens: int) -> Candidates:
+        """A few whole tactics, each GEMM's tilings, and then what needs little or no compiling."""
         default = self.default(tokens)
         ups, downs = (ranked_tilings(gemm, tokens) for gemm in self.gemms)
-        paths = [(False, True), (False, False), (True, False)]
-        if default.params["sort"]:
-            paths.reverse()
-        leaders = zip(ups[:_LEADERS], downs, strict=False)
-        whole = dict.fromkeys(self.tactic(Schedule(up, down, *path)) for up, down in leaders for path in paths)
-        stages = [
-            tuple(tactic.params for tactic in whole if tactic != default and not self.rejects(tactic, tokens)),
-            tuple(_tiling_params(self.gemms[0], tiling) for tiling in ups),
-            tuple(_tiling_params(self.gemms[1], tiling) for tiling in downs),
-            ({"pdl": True},) if "pdl" in self._switches and tokens <= _MAX_PDL_TOKENS else (),
+        leaders = [
+            default.changed({**_tiling_params(self.gemms[0], up), **_tiling_params(self.gemms[1], down)})
+            for up, down in zip(ups[:_LEADERS], downs, strict=False)
         ]
-        return Candidates(default, tuple(stage for stage in stages if stage))
+        paths = self._paths(tokens)
+        whole = dict.fromkeys([leaders[0], *map(leaders[0].changed, paths), *leaders[1:]])
+        busy = expected_load(self.gemms[0], tokens).rows > MAX_UNSORTED_BLOCK_M
+        overlap = "pdl" in self._switches and tokens <= _MAX_PDL_TOKENS
+        stages = [
+            [tactic.params for tactic in whole if tactic != default and not self.rejects(tactic, tokens)],
+            [_tiling_params(self.gemms[0], tiling) for tiling in ups],
+            [_tiling_params(self.gemms[1], tiling) for tiling in downs],
+            [{"up_group_m": size, "down_group_m": size} for size in self.gemms[0].choices["group_m"] if busy],
+            # Overlap makes a launch cheaper, so the path is worth choosing again with it.
+            [{"pdl": True, **path} for path in ({}, *paths) if overlap],
+        ]
+        return Candidates(default, tuple(tuple(stage) for stage in stages if stage))
+
+    def _paths(self, tokens: int) -> list[Params]:
+        """The ways through the launches, where the batch is small enough to have a choice."""
+        if tokens * self.problem.top_k > MAX_UNSORTED_ROUTES:
+            return []
+        if "inline_quantize" not in self._switches:
+            return [{"sort": False}, {"sort": True}]
+        return [
+            {"sort": sort, "inline_quantize": inline} for sort, inline in ((False, False), (False, True), (True, False))
+        ]
 
     def rejects(self, tactic: Tactic, tokens: int) -> str | None:
         if reason := outside_choices(tactic.params, self._choices):
@@ -68,12 +84,12 @@ class TritonSpace(Space):
         if not schedule.sort and routes > MAX_UNSORTED_ROUTES:
             return f"sort=False takes at most {MAX_UNSORTED_ROUTES} routes (tokens x top-k), not {routes:,}"
         for gemm, tiling in zip(self.gemms, (schedule.up, schedule.down), strict=True):
-            if not schedule.sort and (tiling.persistent or tiling.block_m > _MAX_UNSORTED_BLOCK_M):
-                return f"sort=False needs {gemm.name}_persistent=0 and {gemm.name}_block_m <= {_MAX_UNSORTED_BLOCK_M}"
+            if not schedule.sort and (tiling.persistent or tiling.block_m > MAX_UNSORTED_BLOCK_M):
+                return f"sort=False needs {gemm.name}_persistent=0 and {gemm.name}_block_m <= {MAX_UNSORTED_BLOCK_M}"
             tiles = (routes // tiling.block_m + self.problem.num_local_experts) * (gemm.columns // tiling.block_n + 1)
             if max(routes, tiles) > _MAX_INDEX:
                 return f"{tokens:,} tokens make more than {_MAX_INDEX:,} routes or tiles"
-            if reason := gemm.rejects(tiling):
+            if reason := gemm.rejects(tiling, schedule.inline_quantize):
                 return reason
         return None
 

@@ -1,0 +1,111 @@
+"""One small case for each feature and precision of the kernels, to check them on a device."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_autotune.backends.triton.runner import TritonRunner
+from moe_autotune.backends.triton.space import TritonSpace
+from moe_autotune.device import Device
+from moe_autotune.kernels.reference import mismatch, reference_moe
+from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
+from moe_autotune.kernels.weights import Batch
+from moe_autotune.problem import Activation, Problem
+from moe_autotune.tactic import Tactic, Value
+
+_PROBLEM = Problem(num_experts=6, top_k=2, hidden_size=256, intermediate_size=256, ep_size=2)
+_TILING = {"block_m": 64, "block_n": 128, "warps": 8, "stages": 2, "group_m": 1}
+_UNSORTED_TOKENS = 19
+_SORTED_TOKENS = 75
+
+_PRECISIONS: dict[str, dict[str, Any]] = {
+    "bf16": {},
+    "fp8": {"precision": "fp8"},
+    "fp8 per channel": {"precision": "fp8", "per_channel": True},
+    "fp8_block": {"precision": "fp8_block"},
+}
+_RAGGED = {"hidden_size": 200, "intermediate_size": 136, "has_bias": True}
+_CLAMPED = Activation(alpha=1.702, beta=1.0, limit=1.5)
+
+# By name: changes to the problem, and to the tactic. A tiling's field stands for both GEMMs' parameters.
+_FEATURES: dict[str, tuple[dict[str, Any], dict[str, Value]]] = {
+    **{name: (shape, {}) for name, shape in _PRECISIONS.items()},
+    **{f"{name}, no sort": (shape, {"sort": False, "block_n": 64}) for name, shape in _PRECISIONS.items()},
+    **{
+        f"{name}, ragged, bias": ({**shape, **_RAGGED}, {"block_m": 32, "block_n": 64})
+        for name, shape in _PRECISIONS.items()
+    },
+    "fp16, odd sizes": (
+        {"precision": "fp16", "hidden_size": 67, "intermediate_size": 35},
+        {"block_n": 32, "block_k": 32},
+    ),
+    "geglu": ({"activation": Activation("geglu")}, {}),
+    "geglu_tanh": ({"activation": Activation("geglu_tanh")}, {}),
+    "relu2": ({"activation": Activation("relu2", gated=False)}, {}),
+    "clamped swiglu": ({"activation": _CLAMPED}, {}),
+    "swap-AB": ({}, {"swap_ab": True, "block_m": 16}),
+    "TMA": ({}, {"tma": True}),
+    "persistent, grouped": ({}, {"persistent": 1, "group_m": 4}),
+    "strided": ({}, {"strided": True, "block_m": 32}),
+    "PDL": ({}, {"pdl": True}),
+    "fp8, exact sums": (_PRECISIONS["fp8"], {"fast_accumulate": False}),
+    "fp8 per channel, one tile wide": ({**_PRECISIONS["fp8 per channel"], "intermediate_size": 96}, {}),
+    "fp8_block, TMA, persistent": (_PRECISIONS["fp8_block"], {"tma": True, "persistent": 1}),
+    "fp8_block, no sort, swap-AB, TMA, PDL, separate quantization": (
+        _PRECISIONS["fp8_block"],
+        {"sort": False, "block_n": 64, "swap_ab": True, "tma": True, "pdl": True, "inline_quantize": False},
+    ),
+}
+
+
+class FeatureCase(NamedTuple):
+    name: str
+    space: TritonSpace
+    tactic: Tactic
+    tokens: int
+    skipped: str | None  # why the device cannot run it
+
+
+def feature_cases(device: Device) -> list[FeatureCase]:
+    """Every case, those that the device cannot run included."""
+    return [_case(name, device, *changes) for name, changes in _FEATURES.items()]
+
+
+def awkward_batches(problem: Problem, tokens: int, device: torch.device) -> dict[str, Batch]:
+    """Routings that a kernel could get wrong, for the last of the problem's ranks."""
+    batch, first = synthetic_batch(problem, tokens, device), problem.first_expert(problem.ep_ranks[-1])
+    gaps = batch.topk_ids.masked_fill(batch.topk_ids == first + 1, -1)
+    return {
+        "an empty expert and ids of -1": batch._replace(topk_ids=gaps),
+        "every route on one expert": batch._replace(topk_ids=torch.full_like(gaps, first + 1)),
+        "no local route": batch._replace(topk_ids=torch.full_like(gaps, first - 1)),
+    }
+
+
+def check_case(case: FeatureCase, device: torch.device) -> str | None:
+    """How the kernels' result differs from the reference's, or None."""
+    problem, runner = case.space.problem, TritonRunner(case.space, device)
+    weights, first_expert = synthetic_weights(problem, device), problem.first_expert(problem.ep_ranks[-1])
+    for name, batch in awkward_batches(problem, case.tokens, device).items():
+        out = torch.full_like(batch.hidden, torch.nan)
+        workspace = torch.full((runner.workspace_bytes(case.tokens),), 0xFF, dtype=torch.uint8, device=device)
+        runner.run(case.tactic, runner.pack(weights), batch, out, workspace, first_expert)
+        if reason := mismatch(problem, out, reference_moe(problem, weights, batch, first_expert)):
+            return f"with {name}, {reason}"
+    return None
+
+
+def _case(name: str, device: Device, shape: dict[str, Any], changes: dict[str, Value]) -> FeatureCase:
+    space = TritonSpace(dataclasses.replace(_PROBLEM, **shape), device)
+    sort = changes.get("sort", True)
+    tokens = _SORTED_TOKENS if sort else _UNSORTED_TOKENS
+    if reason := space.unsupported():
+        return FeatureCase(name, space, Tactic(space.name, {}), tokens, reason)
+    wanted = {**_TILING, "block_m": 64 if sort else 16, "sort": sort, "inline_quantize": not sort}
+    wanted |= {"block_k": 128 // space.gemms[0].item_bytes, "fast_accumulate": True, "strided": False, **changes}
+    default = space.default(tokens)
+    fields = {key: key.removeprefix("up_").removeprefix("down_") for key in default.params}
+    tactic = default.changed({key: wanted[field] for key, field in fields.items() if field in wanted})
+    missing = [f"has no {field} on sm_{device.arch}" for field in changes if field not in fields.values()]
+    return FeatureCase(name, space, tactic, tokens, missing[0] if missing else space.rejects(tactic, tokens))
