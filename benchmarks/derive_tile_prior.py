@@ -10,6 +10,7 @@ import csv
 import io
 import json
 import random
+import re
 import statistics
 from collections import defaultdict
 from itertools import islice
@@ -19,7 +20,7 @@ import click
 import torch
 
 from moe_autotune.backends import tile_prior
-from moe_autotune.backends.tile_prior import CHOICES, TILE_PARAMETERS, Case, Weights
+from moe_autotune.backends.tile_prior import SCHEDULES, TILE_PARAMETERS, TILES, Case, Features, Network, Prior
 from moe_autotune.errors import InputError
 from moe_autotune.files import read_text, write_atomically
 from moe_autotune.problem import Precision
@@ -29,7 +30,7 @@ CREDIT = "Fitted to the tuned fused-MoE tables of vLLM 0.35 and SGLang 1.0.1, by
 COLUMNS = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M", "num_warps", "num_stages")
 # The first word that a device's name holds decides; any other is taken for a GPU with little shared memory.
 ARCHS = {"A100": 80, "A800": 80, "H100": 90, "H800": 90, "H20": 90, "B200": 100, "B300": 100}
-PENALTY = 0.5
+UNITS, PENALTY = 12, 1.0
 FIRST_TILES, FIRST_CONFIGS = 8, 64
 
 Row = tuple[Case, tuple[int, ...]]
@@ -46,39 +47,43 @@ def read_winners(path: Path) -> list[Row]:
         experts = int(row["E"])
         top_k = min(experts, 2 if experts <= 16 else 10 if experts >= 512 else 8)  # the tables do not record it
         arch = next((arch for word, arch in ARCHS.items() if word in row["device"]), 89)
-        case = Case(int(row["M"]) * top_k / experts, experts, int(row["N"]), precision, arch)
+        case = Case(int(row["M"]) * top_k / experts, experts, int(row["N"]), precision, arch, row["device"])
         rows.append((case, tuple(int(row[column]) for column in COLUMNS)))
     return rows
 
 
-def fit(rows: list[Row]) -> Weights:
-    weights = {}
-    for index, (name, choices) in enumerate(CHOICES.items()):
-        usable = [
-            row for row in rows if all(v in c for v, c in zip(row[1][: index + 1], CHOICES.values(), strict=False))
-        ]
-        features = [{**tile_prior.case_features(c), **tile_prior.chosen_features(c, won[:index])} for c, won in usable]
-        weights[name] = regress(features, [choices.index(won[index]) for _, won in usable], len(choices))
-    return weights
+def fit(rows: list[Row]) -> Prior:
+    tiles, schedules = [], []
+    for case, won in rows:
+        features, tile, schedule = tile_prior.case_features(case), won[:TILE_PARAMETERS], won[TILE_PARAMETERS:]
+        if tile in TILES:
+            tiles.append((features, TILES.index(tile)))
+            if schedule in SCHEDULES:
+                schedules.append(({**features, **tile_prior.tile_features(tile)}, SCHEDULES.index(schedule)))
+    return Prior(train(tiles, len(TILES)), train(schedules, len(SCHEDULES)))
 
 
-def regress(features: list[dict[str, float]], labels: list[int], classes: int) -> dict[str, list[float]]:
-    """Multinomial logistic regression with a ridge penalty, rounded to two decimals."""
-    names = sorted({name for row in features for name in row})
-    inputs = torch.tensor([[row.get(name, 0.0) for name in names] for row in features], dtype=torch.float64)
-    targets = torch.tensor(labels)
-    weights = torch.zeros(len(names), classes, dtype=torch.float64, requires_grad=True)
-    optimizer = torch.optim.LBFGS([weights], max_iter=200, history_size=10, line_search_fn="strong_wolfe")
+def train(examples: list[tuple[Features, int]], choices: int) -> Network:
+    """Maximum likelihood with a ridge penalty, from a seeded start, rounded to two decimals."""
+    names = list(examples[0][0])
+    inputs = torch.tensor([list(features.values()) for features, _ in examples])
+    targets = torch.tensor([choice for _, choice in examples])
+    generator = torch.Generator().manual_seed(0)
+    hidden = (0.3 * torch.randn(len(names), UNITS, generator=generator)).requires_grad_()
+    output = (0.1 * torch.randn(choices, UNITS + 1, generator=generator)).requires_grad_()
+    optimizer = torch.optim.LBFGS([hidden, output], max_iter=150, history_size=10, line_search_fn="strong_wolfe")
 
     def loss() -> torch.Tensor:
         optimizer.zero_grad()
-        misfit = torch.nn.functional.cross_entropy(inputs @ weights, targets, reduction="sum")
-        total = (misfit + PENALTY * weights.square().sum()) / len(labels)
+        units = torch.nn.functional.pad((inputs @ hidden).tanh(), (0, 1), value=1.0)
+        misfit = torch.nn.functional.cross_entropy(units @ output.T, targets, reduction="sum")
+        total = (misfit + PENALTY * (hidden.square().sum() + output.square().sum())) / len(examples)
         total.backward()
         return total
 
     optimizer.step(loss)
-    return {name: [round(value, 2) for value in row] for name, row in zip(names, weights.tolist(), strict=True)}
+    hidden_rows, output_rows = (weights.double().round(decimals=2).tolist() for weights in (hidden, output))
+    return Network(dict(zip(names, hidden_rows, strict=True)), output_rows)
 
 
 def held_out_hits(rows: list[Row], folds: int) -> dict[str, list[tuple[bool, bool]]]:
@@ -88,14 +93,14 @@ def held_out_hits(rows: list[Row], folds: int) -> dict[str, list[tuple[bool, boo
     hits = defaultdict(list)
     for fold in range(folds):
         left_out = set(shapes[fold::folds])
-        weights = fit([row for row in rows if shape_of(row[0]) not in left_out])
+        prior = fit([row for row in rows if shape_of(row[0]) not in left_out])
         by_case = defaultdict(list)
         for case, won in rows:
             if shape_of(case) in left_out:
                 by_case[case].append(won)
         for case, winners in by_case.items():
-            tiles = list(tile_prior.chances(weights, case, TILE_PARAMETERS))[:FIRST_TILES]
-            configs = set(islice(tile_prior.chances(weights, case, len(CHOICES)), FIRST_CONFIGS))
+            tiles = list(prior.tile_chances(case))[:FIRST_TILES]
+            configs = set(islice(prior.config_chances(case), FIRST_CONFIGS))
             for group in ("all", f"sm_{case.arch} {case.precision}"):
                 hits[group] += [(won[:TILE_PARAMETERS] in tiles, won in configs) for won in winners]
     return hits
@@ -105,12 +110,10 @@ def shape_of(case: Case) -> tuple[int, int]:
     return case.num_local_experts, case.intermediate_size
 
 
-def weights_text(weights: Weights) -> str:
-    blocks = (
-        f'  "{name}": {{\n' + ",\n".join(f'   "{key}": {json.dumps(row)}' for key, row in table.items()) + "\n  }"
-        for name, table in weights.items()
-    )
-    return f'{{\n "credit": {json.dumps(CREDIT)},\n "weights": {{\n' + ",\n".join(blocks) + "\n }\n}\n"
+def weights_text(prior: Prior) -> str:
+    """JSON with each row of weights on one line."""
+    record = {"credit": CREDIT, **{name: network._asdict() for name, network in prior._asdict().items()}}
+    return re.sub(r"\[[-\d.,\s]+\]", lambda row: json.dumps(json.loads(row[0])), json.dumps(record, indent=1)) + "\n"
 
 
 @click.command(help=__doc__)

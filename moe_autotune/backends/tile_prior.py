@@ -1,13 +1,16 @@
 """The prior: how likely each Triton configuration is to win, before anything is timed.
 
-Each parameter is a logistic regression on the problem and on the parameters chosen before it. The weights, in
-tile_prior.json, are fitted by benchmarks/derive_tile_prior.py to the tuned tables that the contributors to vLLM 0.35
-and SGLang 1.0.1 published (Apache-2.0).
+Two networks of one small hidden layer give the chance of each tile, and then of the other parameters given the tile.
+Their weights, in tile_prior.json, are fitted by benchmarks/derive_tile_prior.py to the tuned tables that the
+contributors to vLLM 0.35 and SGLang 1.0.1 published (Apache-2.0).
 """
 
 import functools
+import itertools
 import json
 import math
+import operator
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +20,7 @@ from moe_autotune.problem import Precision, Problem
 
 WEIGHTS_PATH = Path(__file__).with_suffix(".json")
 
-# In the order that they are chosen. Together they span the search space of vLLM's tuning script.
+# The tile's parameters come first. Together they span the search space of vLLM's tuning script.
 CHOICES = {
     "BLOCK_SIZE_M": (16, 32, 64, 128, 256),
     "BLOCK_SIZE_N": (32, 64, 128, 256),
@@ -27,10 +30,12 @@ CHOICES = {
     "num_stages": (2, 3, 4, 5),
 }
 TILE_PARAMETERS = 3
+TILES = tuple(itertools.product(*list(CHOICES.values())[:TILE_PARAMETERS]))
+SCHEDULES = tuple(itertools.product(*list(CHOICES.values())[TILE_PARAMETERS:]))
 _LOAD_KNOTS = (1, 3, 4, 5, 6, 7, 9)
 
 Features = Mapping[str, float]
-Weights = Mapping[str, Mapping[str, Sequence[float]]]  # by parameter, then by feature: one weight per choice
+Chances = dict[tuple[int, ...], float]  # the likeliest first
 
 
 class Case(NamedTuple):
@@ -41,36 +46,57 @@ class Case(NamedTuple):
     intermediate_size: int
     precision: Precision
     arch: int
+    device_name: str
 
 
-def tile_scores(problem: Problem, device: Device, tokens: int) -> dict[tuple[int, ...], float]:
+class Network(NamedTuple):
+    """A layer of tanh units, then a softmax."""
+
+    hidden: Mapping[str, Sequence[float]]  # for each feature, its weight in each unit
+    output: Sequence[Sequence[float]]  # for each choice, a weight for each unit and then a bias
+
+    def chances(self, features: Features) -> list[float]:
+        terms = ([value * weight for weight in self.hidden[name]] for name, value in features.items() if value)
+        units = [*(math.tanh(sum(column)) for column in zip(*terms, strict=True)), 1.0]
+        odds = [math.exp(sum(map(operator.mul, units, row))) for row in self.output]
+        total = sum(odds)
+        return [odd / total for odd in odds]
+
+
+class Prior(NamedTuple):
+    tile: Network  # over `TILES`
+    schedule: Network  # over `SCHEDULES`
+
+    @classmethod
+    def load(cls, path: Path) -> "Prior":
+        record = json.loads(path.read_text(encoding="utf-8"))
+        return cls(*(Network(**record[name]) for name in cls._fields))
+
+    def tile_chances(self, case: Case) -> Chances:
+        return _likeliest_first(dict(zip(TILES, self.tile.chances(case_features(case)), strict=True)))
+
+    def config_chances(self, case: Case) -> Chances:
+        features = case_features(case)
+        joint: Chances = {}
+        for tile, chance in self.tile_chances(case).items():
+            shares = self.schedule.chances({**features, **tile_features(tile)})
+            joint |= {tile + schedule: chance * share for schedule, share in zip(SCHEDULES, shares, strict=True)}
+        return _likeliest_first(joint)
+
+
+def tile_scores(problem: Problem, device: Device, tokens: int) -> Chances:
     """Each (BLOCK_M, BLOCK_N, BLOCK_K) with its chance of winning, the likeliest first."""
-    return chances(_weights(), case_of(problem, device, tokens), TILE_PARAMETERS)
+    return _shipped_prior().tile_chances(case_of(problem, device, tokens))
 
 
-def config_scores(problem: Problem, device: Device, tokens: int) -> dict[tuple[int, ...], float]:
+def config_scores(problem: Problem, device: Device, tokens: int) -> Chances:
     """As `tile_scores`, for a value of every parameter in `CHOICES`."""
-    return chances(_weights(), case_of(problem, device, tokens), len(CHOICES))
+    return _shipped_prior().config_chances(case_of(problem, device, tokens))
 
 
 def case_of(problem: Problem, device: Device, tokens: int) -> Case:
     rows = tokens * problem.top_k / problem.num_experts
-    return Case(rows, problem.num_local_experts, problem.intermediate_size, problem.precision, device.arch)
-
-
-def chances(weights: Weights, case: Case, parameters: int) -> dict[tuple[int, ...], float]:
-    """The joint chance of each combination of the first `parameters` of `CHOICES`, the likeliest first."""
-    features = case_features(case)
-    joint: dict[tuple[int, ...], float] = {(): 1.0}
-    for name, choices in list(CHOICES.items())[:parameters]:
-        base = _logits(weights[name], features, [0.0] * len(choices))
-        longer = {}
-        for chosen, chance in joint.items():
-            odds = [math.exp(logit) for logit in _logits(weights[name], chosen_features(case, chosen), base)]
-            scale = chance / sum(odds)
-            longer.update({(*chosen, choice): scale * odd for choice, odd in zip(choices, odds, strict=True)})
-        joint = longer
-    return dict(sorted(joint.items(), key=lambda item: -item[1]))
+    return Case(rows, problem.num_local_experts, problem.intermediate_size, problem.precision, device.arch, device.name)
 
 
 def case_features(case: Case) -> Features:
@@ -83,6 +109,7 @@ def case_features(case: Case) -> Features:
         **{f"load>{knot}": min(max(load - knot, 0.0), 2.0) / 2 for knot in _LOAD_KNOTS},
         "load": load / 4,
         "width": (width - 10) / 2,
+        "experts": (_clamped_log2(case.num_local_experts, 0, 9) - 5) / 2,
         "narrow": max(9 - width, 0.0),
         "underfilled": max(14 - width - active, 0.0) / 2,  # too few weight columns in use to occupy every SM
         "ragged_64": float(case.intermediate_size % 128 != 0),
@@ -93,15 +120,18 @@ def case_features(case: Case) -> Features:
         "block_scales_busy": (case.precision is Precision.FP8_BLOCK) * _busy(case),
         "ampere": float(case.arch in (80, 87)),
         "blackwell": float(100 <= case.arch < 120),
+        "h20": float(bool(re.search(r"H20(?!\d)", case.device_name))),  # Hopper's bandwidth, with far less arithmetic
         "small_shared_memory": float(case.arch in (86, 89) or case.arch >= 120),
     }
 
 
-def chosen_features(case: Case, chosen: Sequence[int]) -> Features:
-    features = {f"{name}={value}": 1.0 for name, value in zip(CHOICES, chosen, strict=False) if name != "GROUP_SIZE_M"}
-    if len(chosen) > 1:
-        features["busy_by_N"] = _busy(case) * (math.log2(chosen[1]) - 7)
-    return features
+def tile_features(tile: Sequence[int]) -> Features:
+    sides = list(CHOICES.items())[:TILE_PARAMETERS]
+    return {
+        f"{name}={choice}": float(choice == side)
+        for (name, choices), side in zip(sides, tile, strict=True)
+        for choice in choices
+    }
 
 
 def _busy(case: Case) -> float:
@@ -113,13 +143,10 @@ def _clamped_log2(value: float, low: float, high: float) -> float:
     return min(max(math.log2(value), low), high)
 
 
-def _logits(weights: Mapping[str, Sequence[float]], features: Features, start: list[float]) -> list[float]:
-    for name, value in features.items():
-        if name in weights:
-            start = [logit + value * weight for logit, weight in zip(start, weights[name], strict=True)]
-    return start
+def _likeliest_first(chances: Chances) -> Chances:
+    return dict(sorted(chances.items(), key=lambda item: -item[1]))
 
 
 @functools.cache
-def _weights() -> Weights:
-    return json.loads(WEIGHTS_PATH.read_text(encoding="utf-8"))["weights"]
+def _shipped_prior() -> Prior:
+    return Prior.load(WEIGHTS_PATH)

@@ -1,6 +1,5 @@
 import csv
 import itertools
-import json
 
 import pytest
 from click.testing import CliRunner
@@ -65,15 +64,16 @@ def test_the_script_learns_a_rule_and_writes_weights_that_the_prior_reads(tmp_pa
     monkeypatch.setattr(tile_prior, "WEIGHTS_PATH", tmp_path / "weights.json")
     result = CliRunner().invoke(derive_tile_prior.main, [str(tmp_path / "winners.csv"), "--folds", "2", "--write"])
     assert result.stdout.splitlines()[1].split() == ["all", "16", "100.0%", "100.0%"]  # copies are not counted
-    weights = json.loads(tile_prior.WEIGHTS_PATH.read_text())["weights"]
-    leaders = [next(iter(tile_prior.chances(weights, tile_prior.case_of(QWEN3, H100, n), 3))) for n in (1, 32768)]
-    assert leaders == [(32, 32, 256), (256, 256, 64)]
+    prior = tile_prior.Prior.load(tile_prior.WEIGHTS_PATH)
+    mixtral = Problem(num_experts=8, top_k=2, hidden_size=4096, intermediate_size=1792)
+    leaders = [next(iter(prior.config_chances(tile_prior.case_of(mixtral, H100, n)))) for n in (1, 6000)]
+    assert leaders == [(32, 32, 256, 16, 4, 5), (256, 256, 64, 64, 8, 2)]
 
 
 def test_a_held_out_shape_is_never_fitted(tmp_path, monkeypatch):
     write_winners(tmp_path / "winners.csv")
-    fitted = []
-    monkeypatch.setattr(derive_tile_prior, "fit", lambda rows: fitted.append(rows) or dict.fromkeys(CHOICES, ()))
+    fitted, prior = [], tile_prior.Prior.load(tile_prior.WEIGHTS_PATH)
+    monkeypatch.setattr(derive_tile_prior, "fit", lambda rows: fitted.append(rows) or prior)
     hits = derive_tile_prior.held_out_hits(derive_tile_prior.read_winners(tmp_path / "winners.csv"), folds=4)
     seen = [frozenset(case.intermediate_size for case, _ in rows) for rows in fitted]
     assert (len(set(seen)), set(map(len, seen)), len(hits["all"])) == (4, {3}, 16)
