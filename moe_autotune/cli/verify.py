@@ -14,6 +14,8 @@ from moe_autotune.environment import describe_device, installed_versions
 from moe_autotune.planning.job import Job
 from moe_autotune.readers.gpus import read_gpu
 
+_LABEL_WIDTH = 11
+
 
 @optional_job_options
 @click.command()
@@ -60,7 +62,7 @@ def verify(
             *(("note", text) for text in notes),
             *((f.kind.upper(), f.reason) for f in failures),
         ]:
-            click.echo(f"{label:11}{text}")
+            click.echo(label.ljust(_LABEL_WIDTH) + text.replace("\n", "\n" + " " * _LABEL_WIDTH))
         click.echo("Verification failed." if failures else "Verification passed.")
     if failures:
         raise SystemExit(1)

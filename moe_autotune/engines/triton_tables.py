@@ -80,7 +80,7 @@ def export_tables(caches: Sequence[TacticCache], engine: str, folder: Path) -> E
 def _notes(cache: TacticCache, engine: str) -> list[str]:
     space = _space(cache, engine)
     cap = cache.backends[space.name].buckets[-1]
-    notes = [f"Batches above {cap:,} tokens keep {engine}'s own choice."]
+    notes = [f"Batches above {cap:,} tokens keep the engine's own choice."]
     if _bundled_root(engine) is None:
         notes.append(
             f"{engine} is not installed here, so that choice is its built-in default. Export where it is installed "
@@ -112,7 +112,7 @@ def _rows(cache: TacticCache, engine: str) -> dict[int, Tactic]:
     for low, high in pairwise(sorted({cap + 1, *(tokens for tokens in landmarks if tokens > cap)})):
         while default(low) != default(high):
             before = default(low)
-            low += bisect_left(range(low, high), True, key=lambda tokens: default(tokens) != before)  # noqa: B023
+            low += bisect_left(range(low, high), True, key=lambda tokens: default(tokens) != before)
             rows |= {low - 1: before, low: default(low)}
     return dict(sorted(rows.items()))
 

@@ -180,7 +180,7 @@ class Verifier:
 
 
 def _mismatch(kind: str, what: str, differences: list[str]) -> Failure:
-    return Failure(kind, f"{what} ({'; '.join(differences)}). Tune this deployment in the serving image.")
+    return Failure(kind, "\n  ".join([f"{what}:", *differences]) + "\nTune this deployment in the serving image.")
 
 
 def _all_shares(problem: Problem) -> list[Problem]:

@@ -29,7 +29,7 @@ def verify(*args):
     result, text = run_cli("verify", *args, "--json"), run_cli("verify", *args)
     answer = json.loads(result.stdout)
     assert result.exit_code == text.exit_code == int(not answer["ok"]) == int(bool(answer["failures"]))
-    assert all(failure["reason"] in text.stdout for failure in answer["failures"])
+    assert all(line in text.stdout for failure in answer["failures"] for line in failure["reason"].splitlines())
     return {failure["kind"]: failure["reason"] for failure in answer["failures"]}
 
 
