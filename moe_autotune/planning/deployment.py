@@ -73,7 +73,7 @@ class Deployment(ABC):
 
     @abstractmethod
     def layout(self, model: Model) -> Layout:
-        """The engine's split, or an `InputError` where the engine would refuse to start."""
+        """The engine's split, or a `LayoutError` where the engine would refuse to start."""
 
     @abstractmethod
     def tokens(self, model: Model, device: Device | None) -> Tokens:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.device import Device
-from moe_autotune.errors import InputError
+from moe_autotune.errors import LayoutError
 from moe_autotune.planning.deployment import Deployment, Tokens
 from moe_autotune.planning.model import Model
 from moe_autotune.planning.vllm import VllmDeployment
@@ -29,12 +29,12 @@ class Job:
         model, layout = self.model, self.deployment.layout(self.model)
         num_experts = model.num_experts + layout.redundant_experts + layout.fused_shared_experts
         if model.intermediate_size % layout.tp_size:
-            raise InputError(
+            raise LayoutError(
                 f"The experts' intermediate size, {model.intermediate_size}, does not divide among {layout.tp_size} "
                 "ranks. Choose parallel sizes that divide it, or turn on expert parallelism."
             )
         if layout.ep_size > num_experts:
-            raise InputError(f"{layout.ep_size} expert-parallel ranks are too many for {num_experts} experts.")
+            raise LayoutError(f"{layout.ep_size} expert-parallel ranks are too many for {num_experts} experts.")
         largest = Problem(
             num_experts=num_experts,
             top_k=model.top_k + layout.fused_shared_experts,
@@ -56,7 +56,7 @@ class Job:
         """The tokens that reach the kernel. The engine's defaults follow the job's GPU, or else `device`."""
         tokens = self.deployment.tokens(self.model, self.gpu or device)
         if tokens.profile_run > MAX_TOKENS:
-            raise InputError(
+            raise LayoutError(
                 f"{tokens.explanation} makes {tokens.profile_run:,} tokens in one call, and the most that can be "
                 f"planned is {MAX_TOKENS:,}. Lower the batch limit."
             )

@@ -11,7 +11,7 @@ def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
     """Sentences, the gravest first. `versions` are the installed libraries'."""
     job = plan.job
     notes = [*_overflow(plan), *job.model.notes, *job.deployment.notes(job.model), *_backend_choice(plan)]
-    notes += _changed_cap(plan)
+    notes += [*_changed_cap(plan), *_static_share(plan)]
     for name, backend in plan.relevant.items():
         if not backend.unsupported:
             notes += [f"{name}: {caveat}" for caveat in backend.space.caveats(versions)]
@@ -43,6 +43,15 @@ def _backend_choice(plan: Plan) -> Iterator[str]:
         yield (
             f"{deployment.backend_flag} {deployment.moe_backend[:60]} is not planned here, "
             f"so the verdict is for {' and '.join(plan.deciding)} instead."
+        )
+
+
+def _static_share(plan: Plan) -> Iterator[str]:
+    deployment = plan.job.deployment
+    if deployment.fills_memory_first and plan.budget.weight_bytes and plan.budget.bytes:
+        yield (
+            f"{deployment.title} gives most of this budget to its KV cache before the first batch. "
+            "With --mem-fraction-static, the budget is what that leaves."
         )
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from moe_autotune.backends.flashinfer_cutlass.padding import vllm_refusal
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
-from moe_autotune.errors import InputError
+from moe_autotune.errors import LayoutError
 from moe_autotune.planning.deployment import PLUGIN_BACKEND
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan
@@ -41,6 +42,13 @@ def _fits(plan: Plan, job: Job) -> bool:
     return plan.replanned(job).verdict is Verdict.FITS
 
 
+def _can_choose(plan: Plan, name: str) -> bool:
+    """Whether the engine would start if told to run that backend."""
+    if name not in plan.backends or plan.backends[name].unsupported:
+        return False
+    return not (plan.job.deployment.engine == "vllm" and name == PLUGIN_BACKEND and vllm_refusal(plan.problems[0]))
+
+
 def _same_batches(plan: Plan) -> Iterator[Remedy]:
     """Expandable segments, a smaller tuner buffer, or both."""
     expandable = plan.replanned(_deployed(plan.job, expandable_segments=True))
@@ -68,7 +76,7 @@ def _smaller_tuners(plan: Plan) -> Iterator[tuple[Job, str, str]]:
 def _other_backend(plan: Plan) -> Iterator[Remedy]:
     for name, backend in plan.relevant.items():
         choice = name.removeprefix(f"{plan.job.deployment.engine}_")
-        if backend.engine and _fits(plan, _deployed(plan.job, moe_backend=choice)):
+        if backend.engine and _can_choose(plan, name) and _fits(plan, _deployed(plan.job, moe_backend=choice)):
             effect = f"its workspace is {format_bytes(backend.engine.profile_run_workspace_bytes)}"
             yield Remedy(f"{plan.job.deployment.backend_flag} {choice}", effect)
 
@@ -84,12 +92,11 @@ def _smaller_batches(plan: Plan) -> Iterator[Remedy]:
 
 
 def _plugin(plan: Plan) -> Iterator[Remedy]:
-    backend = plan.backends.get(PLUGIN_BACKEND)
-    if plan.job.deployment.engine != "vllm" or not backend or backend.unsupported or plan.tokens.per_expert:
+    if plan.job.deployment.engine != "vllm" or not _can_choose(plan, PLUGIN_BACKEND) or plan.tokens.per_expert:
         return
     if _fits(plan, _deployed(plan.job, uses_plugin=True, moe_backend=PLUGIN_BACKEND)):
         flag = "" if plan.job.deployment.backend == PLUGIN_BACKEND else f" --moe-backend {PLUGIN_BACKEND}"
-        workspace = format_bytes(backend.largest.runtime_workspace_bytes)
+        workspace = format_bytes(plan.backends[PLUGIN_BACKEND].largest.runtime_workspace_bytes)
         effect = f"after `moe-autotune tune -o DIR`, our vLLM plugin runs the same batches in pieces, in {workspace}"
         yield Remedy(f"MOE_AUTOTUNE_CACHE=DIR{flag}", effect)
 
@@ -98,7 +105,7 @@ def _more_gpus(plan: Plan) -> Iterator[Remedy]:
     for deployment, flags in plan.job.deployment.widened() if plan.budget.source != "memory_budget" else ():
         try:
             wider = plan.replanned(replace(plan.job, deployment=deployment))
-        except InputError:
+        except LayoutError:
             continue
         # A shard that the engine's kernels no longer take is no remedy, though nothing is left that does not fit.
         if wider.verdict in (Verdict.FITS, None) and len(wider.deciding) >= len(plan.deciding):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from moe_autotune.device import Device
-from moe_autotune.errors import InputError
+from moe_autotune.errors import InputError, LayoutError
 from moe_autotune.planning.deployment import MOST_ADVISED_RANKS, Deployment, Layout, Tokens
 from moe_autotune.planning.model import Model
 from moe_autotune.problem import Precision
@@ -65,7 +65,7 @@ class SglangDeployment(Deployment):
     def layout(self, model: Model) -> Layout:
         redundant = self.num_redundant_experts or 0
         if (model.num_experts + redundant) % self._ep_size:
-            raise InputError(
+            raise LayoutError(
                 f"SGLang needs an even split, but {model.num_experts + redundant} experts do not divide by "
                 f"{self._ep_size} ranks. Change --ep-size, or set --ep-num-redundant-experts "
                 f"{-model.num_experts % self._ep_size}."

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from moe_autotune.device import Device
-from moe_autotune.errors import InputError
+from moe_autotune.errors import InputError, LayoutError
 from moe_autotune.planning.deployment import MOST_ADVISED_RANKS, PLUGIN_BACKEND, Deployment, Layout, Tokens
 from moe_autotune.planning.model import Model
 from moe_autotune.units import GIB, round_up
@@ -77,7 +77,7 @@ class VllmDeployment(Deployment):
         fewest = -model.num_experts % self._ranks if self.enable_eplb else 0
         redundant = fewest if self.num_redundant_experts is None else self.num_redundant_experts
         if self.enable_eplb and (model.num_experts + redundant) % self._ranks:
-            raise InputError(
+            raise LayoutError(
                 f"EPLB needs an even split, but {model.num_experts} + {redundant} redundant experts do not divide "
                 f"by {self._ranks} ranks. Set num_redundant_experts to {fewest} or {fewest + self._ranks}."
             )

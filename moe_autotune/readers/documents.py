@@ -22,11 +22,7 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 def load_yaml(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file."""
-    return parse_yaml(read_text(path, MAX_YAML_BYTES), path)
-
-
-def parse_yaml(text: str, path: Path) -> dict[str, Any]:
-    """The mapping in some YAML text, which came from `path`."""
+    text = read_text(path, MAX_YAML_BYTES).replace("\xa0", " ")  # web pages put in no-break spaces
     try:
         _check_events(yaml.parse(text, _Loader), path)
         document = yaml.load(text, _Loader)

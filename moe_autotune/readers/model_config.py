@@ -13,7 +13,7 @@ from moe_autotune.readers.activations import find_activation, has_expert_biases
 from moe_autotune.readers.moe_layers import find_moe_layers
 from moe_autotune.readers.other_weights import least_other_bytes
 from moe_autotune.readers.quantization import find_quantization, is_left_wide
-from moe_autotune.readers.values import key_name, parse_count, parse_number, printable
+from moe_autotune.readers.values import count_or_none, key_name, parse_count, parse_number, printable
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def _language_model(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_experts(config: Mapping[str, Any]) -> None:
-    counts = [config[key] for key in _EXPERTS.keys if key in config]
+    counts = [count_or_none(config[key]) for key in _EXPERTS.keys if key in config]
     switched_off = any(config.get(key) is False for key in ("enable_moe_block", "is_moe", "use_moe"))
     if switched_off or (all(count in (0, 1) for count in counts) and (counts or not _lookalikes(_EXPERTS, config))):
         raise InputError(
@@ -203,11 +203,11 @@ def _lookalikes(dimension: _Dimension, config: Mapping[str, Any]) -> list[str]:
 
 def _shared_experts(config: Mapping[str, Any], intermediate_size: int) -> int:
     """How many shared experts have a routed expert's shape, which SGLang needs to fuse them."""
-    count = next((config[key] for key in _SHARED_COUNT_KEYS if type(config.get(key)) is int), None)
-    width = next((config[key] for key in _SHARED_WIDTH_KEYS if key in config), None)
+    count = next((count_or_none(config[key], most=MAX_EXPERTS) for key in _SHARED_COUNT_KEYS if key in config), None)
+    width = next((count_or_none(config[key]) for key in _SHARED_WIDTH_KEYS if key in config), None)
     if count is None:
         return int(width == intermediate_size)
-    return count if 0 <= count <= MAX_EXPERTS and width in (None, intermediate_size) else 0
+    return count if width in (None, intermediate_size) else 0
 
 
 def _context_length(config: Mapping[str, Any]) -> int | None:

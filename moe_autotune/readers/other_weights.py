@@ -4,12 +4,13 @@ It counts embeddings, attention projections and shared experts. It leaves out de
 linear-attention layers and other towers, whose shapes no common keys give.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from moe_autotune.planning.model import Model
 from moe_autotune.problem import MAX_WIDTH, Problem
-from moe_autotune.readers.values import parse_bytes
+from moe_autotune.readers.values import count_or_none, parse_bytes
 
 _WIDE_BYTES = 2  # what embeddings take, and whatever a quantizer left alone
 
@@ -38,11 +39,13 @@ def least_other_bytes(config: Mapping[str, Any], model: Model, is_left_wide: Cal
 
 
 def _attention_layers(config: Mapping[str, Any]) -> int:
+    """Those of the config's main shape. Beside latent attention, sliding-window layers may have another."""
     if isinstance(pattern := config.get("hybrid_override_pattern"), str):
         return pattern.count("*")
     for key in ("layers_block_type", "layer_types"):
         if isinstance(kinds := config.get(key), list):
-            return sum("attention" in str(kind) and "linear" not in str(kind) for kind in kinds)
+            unlike = "linear|sliding" if config.get("kv_lora_rank") else "linear"
+            return sum("attention" in str(kind) and not re.search(unlike, str(kind)) for kind in kinds)
     period = _size(config, "attn_layer_period") or _size(config, "full_attention_interval") or 1
     return _size(config, "num_hidden_layers") // period
 
@@ -64,5 +67,4 @@ def _attention_parameters(config: Mapping[str, Any]) -> int:
 
 def _size(config: Mapping[str, Any], key: str) -> int:
     """0 for a key that is absent or makes no sense, which only loosens the bound."""
-    text = str(config.get(key))[:20].strip()
-    return int(text) if text.isdecimal() and int(text) <= MAX_WIDTH else 0
+    return count_or_none(config.get(key), most=MAX_WIDTH) or 0

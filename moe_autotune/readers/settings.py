@@ -62,7 +62,7 @@ def _choice(choices: Iterable[str]) -> Parser:
 
 def _count_or(words: dict[str, int | None]) -> Parser:
     def parse(value: object, name: str) -> int | None:
-        word = str(value).strip().lower() if isinstance(value, str) or value == -1 else ""
+        word = "-1" if value in (-1, "-1") else key_name(value) if isinstance(value, str) else ""
         try:
             return words[word] if word in words else parse_count(value, name)
         except InputError as error:
@@ -182,7 +182,9 @@ def _by_name(settings: Iterable[Setting]) -> dict[str, Setting]:
 _OUR_NAMES = _by_name((*OURS, *MODEL))
 _ENGINE_NAMES = _by_name((*BOTH_ENGINES, *VLLM, *SGLANG))
 # Real keys of the engines and their evaluation files, which are no typos though they resemble a setting.
-_LOOKALIKES = frozenset(("attn_cp_size", "dwdp_size", "max_running_requests_cap", "runner", "max_tokens", "name"))
+_LOOKALIKES = frozenset(
+    ("attn_cp_size", "dwdp_size", "max_running_requests_cap", "runner", "device", "max_tokens", "name")
+)
 _SHORTEST_ABBREVIATION = 8
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -49,6 +50,14 @@ def parse_count(value: object, name: str, *, least: int = 1, most: int = MAX_TOK
         if count.denominator == 1 and least <= count <= most:
             return int(count)
     raise InputError(f"{name} is {shown(value)}; it must be a whole number from {least:,} to {most:,}.")
+
+
+def count_or_none(value: object, *, most: int = MAX_TOKENS) -> int | None:
+    """A whole number from 0 up, for a value that planning can do without."""
+    try:
+        return parse_count(value, "", least=0, most=most)
+    except InputError:
+        return None
 
 
 def parse_bytes(value: object, name: str) -> int:
@@ -131,16 +140,21 @@ def parse_mapping(value: object, name: str) -> Mapping[str, Any]:
 
 def key_name(key: object) -> str:
     """A key or flag in one spelling: `--Max-Num-Seqs` becomes `max_num_seqs`."""
-    return re.sub(r"[-\s]+", "_", printable(str(key).strip()).lstrip("-").lower())
+    return re.sub(r"[-\s]+", "_", printable(_plain(str(key)[:400])).lstrip("-").lower())
 
 
 def _text(value: object) -> str:
-    """A short scalar as text, with any kind of space made plain; anything else gives ""."""
+    """A short scalar as text; anything else gives ""."""
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         return ""
     if isinstance(value, int) and abs(value) >= 10**40:
         return ""
-    return " ".join(str(value).split()) if len(str(value)) <= 100 else ""
+    return _plain(str(value)) if len(str(value)) <= 100 else ""
+
+
+def _plain(text: str) -> str:
+    """With full-width letters and any kind of space made plain."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
 def _quantity(value: object) -> tuple[Fraction | None, str]:

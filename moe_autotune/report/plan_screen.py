@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import click
 
 from moe_autotune.buckets import MAX_TOKENS
+from moe_autotune.planning.buckets import LIMITS
 from moe_autotune.planning.plan import BackendPlan, Plan
 from moe_autotune.planning.remedies import Remedy
 from moe_autotune.planning.verdict import EnginePlan, Verdict
@@ -20,7 +21,6 @@ VERDICT_WORDS = {
 }
 
 _COLOURS = {Verdict.FITS: "green", Verdict.AT_RISK: "yellow", Verdict.DOES_NOT_FIT: "red", None: "red"}
-_ENDS = {"tune_max_num_tokens": "the cap", "memory": "the budget", "reachable_tokens": "the largest batch"}
 _INDENT = " " * 9
 
 
@@ -142,14 +142,19 @@ def _table(plan: Plan) -> list[str]:
         "  largest safe batch limit": engines(lambda one: safe(one.safe_max_num_batched_tokens, not one.in_pieces)),
         "  largest safe cap": engines(lambda one: safe(one.safe_tune_max_num_tokens, one.tuner_bytes, reach)),
     }
-    rows = {"": list(backends), **{label: cells for label, cells in rows.items() if any(cells)}}
+    if not backends or plan.budget.shortfall_bytes:
+        return []
+    return _aligned({"Memory": list(backends), **{f"  {label}": cells for label, cells in rows.items() if any(cells)}})
+
+
+def _aligned(rows: dict[str, list[str]]) -> list[str]:
+    label_width = max(map(len, rows))
     widths = [max(map(len, column)) + 3 for column in zip(*rows.values(), strict=True)]
-    lines = [
-        label.ljust(max(map(len, rows)))
-        + "".join((cell or "-").rjust(n) for cell, n in zip(cells, widths, strict=True))
+    heading, *lines = (
+        label.ljust(label_width) + "".join((cell or "-").rjust(n) for cell, n in zip(cells, widths, strict=True))
         for label, cells in rows.items()
-    ]
-    return _labelled("Memory", lines) if backends and not plan.budget.shortfall_bytes else []
+    )
+    return [click.style(heading, bold=True), *lines]
 
 
 def _buckets(plan: Plan) -> Iterator[str]:
@@ -160,7 +165,7 @@ def _buckets(plan: Plan) -> Iterator[str]:
         ends.setdefault((backend.largest.buckets, backend.largest.limited_by), []).append(name)
     for (buckets, limited_by), names in ends.items():
         text = f"{len(buckets)}, from 1 to {buckets[-1]:,} tokens" if buckets else "none"
-        yield f"{' and '.join(names)}: " * (len(ends) > 1) + f"{text}, ended by {_ENDS[limited_by]}."
+        yield f"{' and '.join(names)}: " * (len(ends) > 1) + f"{text}, ended by {LIMITS[limited_by]}."
     if any(limited_by != "reachable_tokens" for _, limited_by in ends):
         text = f"Larger batches, up to {plan.tokens.serving:,} tokens, stay untuned and take the top bucket's tactic."
         piece = max((one.largest.piece_tokens for one in backends.values() if one.space.serves), default=0)

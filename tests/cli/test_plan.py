@@ -1,0 +1,158 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moe_autotune.units import GIB
+from tests.support import H100, run_cli
+
+CUTLASS = "flashinfer_cutlass"
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def ask(line):
+    return json.loads(run_cli("plan", *shlex.split(line), "--json").stdout)
+
+
+def screen(line):
+    result = run_cli("plan", *shlex.split(line))
+    return result.exit_code, " ".join(result.stdout.split())
+
+
+def test_pcp4_is_at_risk_from_its_flags_alone():
+    status, text = screen("nvidia/GLM-5.2-NVFP4 --gpu B200 -pcp 4 -ep --max-num-batched-tokens 32768")
+    assert status == 0
+    assert "AT RISK. flashinfer_cutlass needs 24.43 GiB for 131,072 tokens" in text and "optimistic" in text
+    for way_out in ("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", "MOE_AUTOTUNE_CACHE=DIR"):
+        assert way_out in text
+        assert ask(f"{way_out} glm-5.2-pcp4")["verdict"] == "fits"
+    assert ask("glm-5.2-pcp4 " + re.search(r"--max-num-batched-tokens \d+", text)[0])["verdict"] == "fits"
+
+
+def test_the_cap_moves_the_tuners_buffer_but_not_the_workspace():
+    raised, stock = (
+        ask(f"glm-5.2-tp2-pcp2 {flag}")["backends"][CUTLASS]["engine"] for flag in ("", "--tune-max-num-tokens 8192")
+    )
+    assert raised["profile_run_workspace_bytes"] == stock["profile_run_workspace_bytes"] == 13_116_194_176
+    assert raised["tuner_bytes"] > 3 * stock["tuner_bytes"]
+    assert (raised["verdict"], stock["verdict"]) == ("does_not_fit", "at_risk")
+    assert 8192 <= raised["safe_tune_max_num_tokens"] < 16384
+    status, text = screen("glm-5.2-tp2-pcp2")
+    assert status == 1 and "12.22 GiB for 65,536 tokens, whatever the cap" in text and "leaves 9.68 GiB" in text
+
+
+def test_a_million_tokens_end_at_the_budget_or_the_cap():
+    plan = ask("deepseek-v3-128k")
+    assert plan["tokens"]["serving"] == 2**20
+    assert plan["backends"][CUTLASS]["limited_by"] == "memory"
+    assert plan["backends"][CUTLASS]["tuning_bytes"] <= plan["budget"]["bytes"]
+    text = screen("deepseek-v3-128k --tune-max-num-tokens 8192")[1]
+    assert "to 8,192 tokens, ended by the cap" in text
+    assert "up to 1,048,576 tokens, stay untuned and take the top bucket's tactic" in text
+
+
+def test_block_fp8_under_dp_needs_far_more_than_the_batch_limit_suggests():
+    """vLLM's issue 47127 reports 26.21 GiB at a limit of 8,192 tokens. Sixteen DP ranks give that figure."""
+    engine = ask("glm-5.2-fp8 --gpu H100 -dp 16 -ep --max-num-batched-tokens 8192")["backends"][CUTLASS]["engine"]
+    assert f"{engine['profile_run_workspace_bytes'] / GIB:.2f}" == "26.21"
+
+
+def test_a_small_deployment_gets_no_bucket_beyond_its_batches():
+    backend = ask("qwen3-30b-a3b --gpu H100 --max-num-batched-tokens 2000")["backends"]["triton"]
+    assert (backend["buckets"][-1], backend["limited_by"]) == (2000, "reachable_tokens")
+
+
+def test_the_index_warning_goes_by_gathered_tokens():
+    alone, gathered = (ask(f"deepseek-v3 --gpu B200 -ep {flags}") for flags in ("-tp 8", "-dp 8"))
+    assert alone["tokens"]["int32_overflow_from"] == 2**31 // (8 * 7168) + 1
+    assert "2^31" in " ".join(gathered["notes"]) and "2^31" not in " ".join(alone["notes"])
+
+
+def test_padded_rows_of_low_latency_kernels_are_counted():
+    def workspace(flags):
+        return ask(f"deepseek-v3 --gpu H200 -dp 8 -ep {flags}")["backends"]["vllm_triton"]["engine"][
+            "serving_workspace_bytes"
+        ]
+
+    # 2,048 rows for each of 32 experts are as many as 8,192 tokens make.
+    assert workspace("--all2all-backend deepep_low_latency") == workspace("--max-num-batched-tokens 1024")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("mixtral-8x7b --gpu H100 --memory-budget 1MiB", 1, "Not even one token fits: tuning it takes a budget of"),
+        ("deepseek-v3 --gpu H100", 1, "--tensor-parallel-size 16"),
+        ("mixtral-8x7b --gpu H100 --precision int4", 1, "flashinfer_cutlass has no int4 kernels"),
+        ("glm-5.2-nvfp4 --gpu B300 -tp 4", 0, "estimates on sm103"),
+        ("gpt-oss-120b --gpu B200", 0, "padded from 2880 to 2944"),
+        ("deepseek-v3 --gpu B200 -dp 6 -ep", 0, "42 from rank 4 on"),
+        ("qwen3-30b-a3b --gpu B200 --moe-backend deep_gemm", 0, "deep_gemm is not planned here"),
+        ("qwen3-30b-a3b --gpu B200 --tune-max-num-tokens 64", 0, "Unpatched, it goes to 8,192"),
+        ("glm-5.2-nvfp4 --gpu B200 -tp 2 -pcp 2 -ep --tune-max-num-tokens 32K", 0, "tunes after its KV cache"),
+        ("qwen3-30b-a3b --gpu B200 --engine sglang", 0, "With --mem-fraction-static"),
+        ("qwen3-30b-a3b --gpu B200 --kv-cache-dtype fp8 --port 1", 0, "Ignored --kv-cache-dtype, --port"),
+    ],
+)
+def test_what_the_screen_says(line, status, words):
+    got_status, text = screen(line)
+    assert words in text
+    assert got_status == status
+
+
+def test_a_model_that_no_backend_runs_still_has_its_shape():
+    plan = ask("mixtral-8x7b --gpu H100 -tp 2 --precision int4")
+    assert (plan["verdict"], plan["shard"]["intermediate_size"], plan["tokens"]["serving"]) == (None, 7168, 8192)
+    assert all(backend["unsupported"] for backend in plan["backends"].values())
+
+
+def test_a_backend_that_vllm_refuses_is_not_advised():
+    changes = [remedy["change"] for remedy in ask("deepseek-v3 --gpu H200 -dp 6 -ep --memory-budget 8GiB")["remedies"]]
+    assert changes and not any("MOE_AUTOTUNE_CACHE" in change or CUTLASS in change for change in changes)
+
+
+def test_without_a_preset_the_live_gpu_gives_the_budget(monkeypatch):
+    monkeypatch.setattr("moe_autotune.cli.plan.find_live_gpu", lambda: (H100, 60 * GIB))
+    budget = ask("qwen3-30b-a3b")["budget"]
+    assert budget["source"] == "live_device" and 3 * GIB < budget["bytes"] < 6 * GIB
+
+
+def test_the_keys_are_shown_and_a_name_stays_text(tmp_path):
+    path = tmp_path / "\x1b[31m$x^{.json"
+    path.write_text('{"num_local_experts": 8, "experts_per_token": 2, "hidden_size": 256, "intermediate_size": 128}')
+    result = run_cli("plan", path, "--gpu", "H100", "--plot", tmp_path / "plan.svg")
+    assert "?[31m$x^{: 8 experts" in result.stdout and "num_local_experts; experts_per_token" in result.stdout
+    assert "<svg" in (tmp_path / "plan.svg").read_text()
+
+
+@pytest.mark.parametrize("preset", ["glm-5.2-pcp4", "glm-5.2-tp2-pcp2", "deepseek-v3-128k"])
+@pytest.mark.parametrize("columns", [80, 110])
+def test_the_screen_keeps_to_the_terminal(monkeypatch, preset, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    lines = run_cli("plan", preset).stdout.splitlines()
+    # A change stays on one line, to be copied.
+    assert max(len(line) for line in lines if "ALLOC_CONF" not in line) <= columns and len(lines) <= 48
+
+
+def test_planning_loads_nothing_heavy():
+    probe = (
+        "import sys; from moe_autotune.cli.main import cli; cli(['plan', 'glm-5.2-pcp4'], standalone_mode=False); "
+        "print(sorted({'torch', 'triton', 'numpy', 'matplotlib', 'rich', 'huggingface_hub'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout.endswith("\n[]\n")
+
+
+@pytest.mark.parametrize("page", ["configuration.md", "memory-model.md"])
+def test_the_manuals_examples_run(tmp_path, monkeypatch, page):
+    text = (DOCS / page).read_text()
+    monkeypatch.chdir(tmp_path)
+    for name, content in re.findall(r"```yaml\n# (\S+)\n(.*?)```", text, re.DOTALL):
+        Path(name).write_text(content)
+    commands = re.findall(r"^moe-autotune (plan .*)", text.replace("\\\n", ""), re.MULTILINE)
+    assert commands
+    for command in commands:
+        assert "Verdict" in run_cli(*shlex.split(command, comments=True)).stdout, command

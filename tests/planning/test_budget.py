@@ -1,0 +1,62 @@
+from dataclasses import replace
+
+import pytest
+
+from moe_autotune.device import Device
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.model import Model
+from moe_autotune.planning.plan import make_plan
+from moe_autotune.planning.sglang import SglangDeployment
+from moe_autotune.planning.vllm import VllmDeployment
+from moe_autotune.units import GIB
+
+GPU = Device(name="Round", arch=90, sm_count=132, memory_bytes=100 * GIB)
+# 3 GiB a layer, and 30 GiB in all.
+MODEL = Model(name="round", num_experts=128, top_k=8, hidden_size=4096, intermediate_size=1024, num_moe_layers=10)
+JOB = Job(model=MODEL, deployment=VllmDeployment(gpu_memory_utilization=0.5))
+
+
+def budget(free_bytes=None, serving=False, **changes):
+    return make_plan(replace(JOB, **changes), GPU, free_bytes, serving=serving).budget
+
+
+def test_a_derived_budget_shows_its_sum_and_admits_its_optimism():
+    derived = budget()
+    assert (derived.bytes, derived.source, derived.optimistic) == (20 * GIB, "gpu_memory", True)
+    assert derived.explanation == "100.00 GiB x 0.5 utilisation - 30.00 GiB of expert weights"
+
+
+@pytest.mark.parametrize(
+    ("size", "weights_gib"),
+    [("tensor_parallel_size", 15 + 4), ("pipeline_parallel_size", 15 + 4), ("data_parallel_size", 15 + 8)],
+)
+def test_only_tp_and_pp_divide_the_other_weights(size, weights_gib):
+    deployment = replace(JOB.deployment, **{size: 2})
+    bounded = budget(model=replace(MODEL, least_other_bytes=8 * GIB), deployment=deployment)
+    exact = budget(model=replace(MODEL, checkpoint_bytes=38 * GIB), deployment=deployment)
+    assert bounded.bytes == exact.bytes == (50 - weights_gib) * GIB
+    assert bounded.optimistic and not exact.optimistic
+
+
+def test_a_partial_download_is_not_taken_for_the_weights():
+    assert budget(model=replace(MODEL, checkpoint_bytes=GIB)) == budget()
+
+
+def test_the_given_budget_comes_first_then_the_live_device():
+    assert budget(40 * GIB, serving=True, memory_budget_bytes=77 * GIB).bytes == 77 * GIB
+    live = budget(40 * GIB, serving=True)
+    assert (live.bytes, live.source) == (10 * GIB, "live_device")
+
+
+def test_tuning_holds_one_layer_and_never_plans_beyond_what_is_free():
+    assert budget(40 * GIB).bytes == budget(40 * GIB, memory_budget_bytes=77 * GIB).bytes == 37 * GIB
+    assert budget(40 * GIB, memory_budget_bytes=5 * GIB).bytes == 5 * GIB
+
+
+def test_sglang_leaves_scratch_only_what_its_static_share_does_not_take():
+    assert budget(deployment=SglangDeployment(gpu_memory_utilization=0.75)).bytes == 25 * GIB
+
+
+def test_weights_that_do_not_fit_leave_nothing():
+    short = budget(model=replace(MODEL, num_moe_layers=20))
+    assert (short.bytes, short.shortfall_bytes) == (0, 10 * GIB)
