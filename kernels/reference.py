@@ -6,16 +6,17 @@ import torch
 import torch.nn.functional as F
 
 from moe_autotune.kernels.quantization import dequantize_weight, round_input
-from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, hidden_dtype
+from moe_autotune.kernels.weights import FP4_GROUPS, Batch, ExpertWeights, Projection, hidden_dtype
 from moe_autotune.problem import Activation, Precision, Problem
 
-# Relative error in the 2-norm. The quantized limits leave room for values that land on the other side of a
-# rounding boundary, yet are below the error of skipping input quantization (FP8 4.5%, NVFP4 16%).
+# Relative error in the 2-norm. A quantized kernel that rounds GEMM1's output otherwise than the reference moves some
+# of GEMM2's inputs by a whole step, which costs up to 1.8% in FP8 and 6.5% in NVFP4. The limits allow for that, yet
+# are below the error of not quantizing inputs at all (FP8 4.5%, NVFP4 16%).
 TOLERANCES = {
     Precision.FP32: 2e-5,
     Precision.FP16: 2e-3,
     Precision.BF16: 1.2e-2,
-    Precision.FP8: 3e-2,
+    Precision.FP8: 3.5e-2,  # Hopper sums a whole row in its short FP8 accumulator, not 128 values at a time
     Precision.FP8_BLOCK: 3e-2,
     Precision.MXFP4: 3e-2,
     Precision.NVFP4: 8e-2,
@@ -53,8 +54,12 @@ def mismatch_by_rows(problem: Problem, error_norms: torch.Tensor, expected_norms
     if not (live_rows := int(expected_norms.count_nonzero())):
         return None
     tolerance, total = TOLERANCES[problem.precision], float(expected_norms.norm())
-    if (error := float(error_norms.norm()) / total) > tolerance:
-        return f"relative error {error:.2g} is above the limit of {tolerance:g}"
+    limit = tolerance
+    if problem.precision.quantized:  # among a few rows, however often repeated, the noise of one does not average out
+        largest_share = float(expected_norms.max() / expected_norms.unique().norm())
+        limit *= math.sqrt(1 + (_ROW_ALLOWANCE**2 - 1) * largest_share**2)
+    if (error := float(error_norms.norm()) / total) > limit:
+        return f"relative error {error:.2g} is above the limit of {limit:.2g}"
     worst, row = (error_norms / expected_norms.clamp(min=total / math.sqrt(live_rows))).max(0)
     if worst > _ROW_ALLOWANCE * tolerance:
         return f"row {int(row)} has relative error {float(worst):.2g}, above {_ROW_ALLOWANCE * tolerance:g}"
@@ -63,10 +68,13 @@ def mismatch_by_rows(problem: Problem, error_norms: torch.Tensor, expected_norms
 
 def _project(problem: Problem, projection: Projection, expert: int, values: torch.Tensor) -> torch.Tensor:
     result = round_input(problem, projection, values) @ dequantize_weight(problem, projection, expert).T
+    if problem.precision in FP4_GROUPS:  # CUTLASS, the only FP4 kernel here, stores this before it adds the bias
+        result = result.to(hidden_dtype(problem)).float()
     return result if projection.bias is None else result + projection.bias[expert].float()
 
 
 def activate(activation: Activation, values: torch.Tensor) -> torch.Tensor:
+    """GEMM1's output, with the gate columns first, to GEMM2's input."""
     if activation.name == "relu2":
         return values.relu() ** 2
     gate, up = values.chunk(2, dim=-1)

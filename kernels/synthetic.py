@@ -7,8 +7,9 @@ from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, gemm_
 from moe_autotune.problem import Precision, Problem
 from moe_autotune.units import ceil_div
 
-# What calibration would find as the largest input of each GEMM.
-_INPUT_AMAX = {"gate_up": 6.0, "down": 80.0}
+# What calibration would find as the largest input of each GEMM. Round numbers would put many bf16 inputs exactly
+# halfway between two quantized values, where dividing by a scale and multiplying by its inverse disagree.
+_INPUT_AMAX = {"gate_up": 5.9371, "down": 79.313}
 
 
 def synthetic_weights(problem: Problem, device: torch.device | str = "cpu", seed: int = 0) -> ExpertWeights:

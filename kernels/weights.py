@@ -98,7 +98,7 @@ def check_weights(problem: Problem, weights: ExpertWeights) -> None:
         for name, (shape, dtype) in layout.items():
             tensor, wanted = given.get(name), f"{dtype} {list(shape)}"
             if not isinstance(tensor, torch.Tensor):
-                raise InputError(f"{gemm} needs a {name}, a {wanted} tensor. Pass Projection(weight, {name}=...).")
+                raise InputError(f"{gemm} needs a {wanted} tensor as its {name}. Pass Projection(weight, {name}=...).")
             if (tuple(tensor.shape), tensor.dtype) != (shape, dtype):
                 raise InputError(
                     f"{gemm}'s {name} is {tensor.dtype} {list(tensor.shape)}, but must be {wanted} for {problem}."

@@ -15,6 +15,7 @@ from moe_autotune.engines.flashinfer_keys import BACKEND, Key, engine_refusal, f
 from moe_autotune.engines.vllm_plugin import CACHE_VARIABLE, EXPORT_SUBFOLDER
 from moe_autotune.environment import installed_versions
 from moe_autotune.errors import InputError
+from moe_autotune.problem import Precision
 
 FILE_NAME = "flashinfer_autotune.json"
 STORE_NAME = "flashinfer_store"
@@ -45,7 +46,7 @@ def export_flashinfer(
     # The same entries for every rank, since vLLM discards files that differ in size.
     merged = _entries(caches, engine, [key for target in targets for key in target.stored_keys()])
     for target in targets:
-        target.write(merged)
+        target.merge(merged)
 
     notes = [f"Merged {len(merged)} entries into {target.path}, keeping its others." for target in targets]
     if targets:
@@ -151,7 +152,7 @@ def _own_store(folder: Path, cache: TacticCache) -> ManagedStore | None:
     if release(version) < _STORE_FROM or installed_versions().get("flashinfer") != version:
         return None
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(record=True):  # its other kernels warn of deprecations, whatever the filters
             from flashinfer.autotuner.autotuner import _collect_metadata
     except Exception:  # a broken installation can raise anything, and the single file needs none
         return None
@@ -176,7 +177,10 @@ def _activation(
                 environment["VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"] = str(folder / STORE_NAME)
                 advice.append("On one GPU the store alone delivers the tactics, though not the smaller workspace.")
             advice.append(f"Never put {FILE_NAME} in place of vLLM's own file: it would then tune no other operator.")
-        return environment, ("--moe-backend", BACKEND), advice
+        # Left alone, vLLM gives gpt-oss the kernel for bf16 input, which Blackwell does not have.
+        has_mxfp4 = any(cache.problem.precision is Precision.MXFP4 for cache in caches)
+        mxfp8_input = ("--quantization-config.moe.activation", "mxfp8") if has_mxfp4 else ()
+        return environment, ("--moe-backend", BACKEND, *mxfp8_input), advice
     if engine == "sglang":
         environment["SGLANG_FLASHINFER_MOE_FUSED_FINALIZE"] = "0" if deterministic else "1"
         if not deterministic:

@@ -10,6 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from moe_autotune.cache.folder import locked
 from moe_autotune.engines.flashinfer_keys import RUNNER, Dtype, Key
 from moe_autotune.errors import InputError
 from moe_autotune.files import read_text, write_atomically
@@ -67,6 +68,11 @@ class SingleFile:
         write_atomically(self.path, json.dumps({**self.content, **added}, indent=2) + "\n")
         return [self.path]
 
+    def merge(self, entries: Mapping[Key, int]) -> None:
+        """Add these entries to whatever the file holds by now, since another export may have been first."""
+        with locked(path := self.path.resolve()):
+            SingleFile.load(path).write(entries)
+
 
 @dataclass(frozen=True)
 class ManagedStore:
@@ -99,6 +105,10 @@ class ManagedStore:
         for key, tactic_id in entries.items():
             write_atomically(self._entry_path(key), json.dumps(_entry(key, tactic_id), sort_keys=True))
         return [manifest, *map(self._entry_path, entries)]
+
+    def merge(self, entries: Mapping[Key, int]) -> None:
+        """As `write`: with a file for each entry, writers cannot lose each other's."""
+        self.write(entries)
 
     def _entry_path(self, key: Key) -> Path:
         return self.path / "entries" / f"{_sha256(str(key))[:24]}.json"

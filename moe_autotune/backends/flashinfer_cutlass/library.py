@@ -27,7 +27,8 @@ class CutlassLibrary:
         self._dtypes = {"x_dtype": getattr(torch, operands.input_dtype)}
         self._dtypes["weight_dtype"] = getattr(torch, operands.weight_dtype)
         try:
-            from flashinfer.fused_moe import core
+            with warnings.catch_warnings(record=True):  # its other kernels warn of deprecations, whatever the filters
+                from flashinfer.fused_moe import core
 
             self._core = core
             self.options: dict[str, Any] = {

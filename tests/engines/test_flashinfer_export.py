@@ -1,0 +1,290 @@
+"""The FlashInfer export, loaded by FlashInfer's `AutoTuner` under its own, vLLM's and SGLang's calls."""
+
+import dataclasses
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from moe_autotune import Activation, InputError, Tactic
+from moe_autotune.backends import make_runner
+from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary
+from moe_autotune.buckets import bucket_ladder
+from moe_autotune.engines import flashinfer_files
+from moe_autotune.engines.flashinfer_export import (
+    FILE_NAME,
+    STORE_NAME,
+    check_flashinfer,
+    export_flashinfer,
+    flashinfer_collisions,
+)
+from moe_autotune.engines.flashinfer_keys import tuner_entries
+from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
+from tests.engines.cutlass_call_sites import in_engine, serve_with_sglang, serve_with_vllm
+from tests.flashinfer_stand_in import PRECISIONS, AutoTuner, core, gpu_for, standing_in
+from tests.flashinfer_stand_in.layers import BACKEND, GPT_OSS, cache_for, ids_for, problem_of
+from tests.support import H100, made_up_cache
+
+OTHER_OPERATOR = {"('fp4_gemm', 'CutlassFp4GemmRunner', ((1, 64),), ())": ["CutlassFp4GemmRunner", 7]}
+
+
+def export(cache, engine, folder, **options):
+    with standing_in(cache.environment.device):
+        return export_flashinfer([cache], engine, folder, **options)
+
+
+def call_untuned(cache, sizes, monkeypatch):
+    """Our runner's calls, less `profile_ids`, so that FlashInfer's tuner chooses."""
+    monkeypatch.setattr(CutlassLibrary, "fused_moe", lambda _, profile_ids, **rest: core.cutlass_fused_moe(**rest))
+    problem, runner = cache.problem, make_runner(cache.space(BACKEND), torch.device("cpu"))
+    packed = runner.pack(synthetic_weights(problem))
+    for tokens in sizes:
+        batch, workspace = (
+            synthetic_batch(problem, tokens),
+            torch.empty(runner.workspace_bytes(tokens), dtype=torch.uint8),
+        )
+        runner.run(cache.lookup(1), packed, batch, torch.empty_like(batch.hidden), workspace, problem.num_local_experts)
+
+
+def in_version(cache, version):
+    environment = dataclasses.replace(cache.environment, versions={"flashinfer": version})
+    return dataclasses.replace(cache, environment=environment)
+
+
+@pytest.mark.parametrize("form", ["file", "store"])
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [
+        *((precision, {}) for precision in PRECISIONS),
+        ("mxfp4", {**GPT_OSS, "hidden_size": 96}),
+        ("bf16", {"activation": Activation("geglu_tanh"), "tp_size": 4, "deterministic": True}),
+    ],
+)
+def test_the_autotuner_gives_our_ids_and_profiles_nothing(precision, options, form, tmp_path, monkeypatch):
+    from flashinfer import autotune, autotune_v2
+
+    problem, sizes = problem_of(precision, ep_size=2, **options), (1, 3, 48, 49, 300, 9000)
+    cache = cache_for(problem, cap=48)
+    exported = export(cache, "flashinfer", tmp_path)
+    monkeypatch.setenv(*next(iter(exported.environment.items())))
+    with standing_in(gpu_for(precision), computes=False) as module:
+        with autotune(True, cache=str(tmp_path / FILE_NAME)) if form == "file" else autotune_v2(mode="tune"):
+            call_untuned(cache, [8], monkeypatch)
+        call_untuned(cache, sizes, monkeypatch)
+        assert form == "file" or len(AutoTuner.get()._active_managed_store.preload()[0]) == len(exported.files) - 2
+    assert module.profiled == []
+    assert [call.profile_ids for call in module.calls[1:]] == [ids_for(problem, min(tokens, 48)) for tokens in sizes]
+    assert check_flashinfer([cache], "flashinfer", tmp_path) == []
+
+
+def test_our_ladder_is_flashinfers():
+    for cap in (1, 48, 3000, 8192, 40_000):
+        assert bucket_ladder(cap) == core.get_hybrid_num_tokens_buckets(cap)
+
+
+def test_another_gpu_refuses_the_file(tmp_path):
+    export(cache_for(problem_of("bf16")), "flashinfer", tmp_path)
+    with standing_in(dataclasses.replace(H100, name="NVIDIA H200")):
+        assert not AutoTuner.get().load_configs(tmp_path / FILE_NAME)
+
+
+@pytest.mark.parametrize(
+    ("version", "options"),
+    [
+        ("0.6.17", ["()"]),
+        (
+            "0.7.1",
+            [
+                f"2, 1, 0, 2, {rank}, 1, 0, False, False, False, False, False, False, True, 3, False, True)"
+                for rank in (0, 1)
+            ],
+        ),
+        ("0.7.2", ["2, 1, 2, 1, False, False, False, False, False, False, True, 3, False, True)"]),
+    ],
+)
+def test_keys_follow_the_version_that_was_tuned(version, options):
+    entries = tuner_entries(in_version(cache_for(problem_of("bf16", ep_size=2)), version), "vllm")
+    start = "('trtllm::fused_moe::gemm2', 'MoERunner', ((8, 256), (2, 256, 256), (0,), (2, 256, 128), (0,)), "
+    dtypes = "" if version == "0.6.17" else "(torch.bfloat16, torch.bfloat16, torch.bfloat16, "
+    assert [key for key in map(str, entries) if key.startswith(start)] == [
+        f"{start}{dtypes}{each})" for each in options
+    ]
+
+
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [
+        *((precision, {}) for precision in PRECISIONS),
+        ("mxfp4", GPT_OSS),
+        ("bf16", {"activation": Activation("geglu_tanh")}),
+    ],
+)
+def test_stock_vllm_on_one_gpu_takes_the_store(precision, options, tmp_path):
+    problem = problem_of(precision, **options)
+    exported = export(cache_for(problem), "vllm", tmp_path)
+    assert exported.flags[:2] == ("--moe-backend", BACKEND)
+    stock = {**exported.environment, "VLLM_PLUGINS": ""}
+    served = in_engine(serve_with_vllm, problem, (3, 200), stock, "store")
+    assert served.calls == [(3, ids_for(problem, 3)), (200, ids_for(problem, 64))]
+    assert served.profiled == served.mismatches == []
+    assert served.workspaces == {None}
+
+
+def test_the_printed_variables_turn_on_the_plugin(tmp_path):
+    problem = problem_of("nvfp4", ep_size=2, deterministic=True)
+    exported = export(cache_for(problem), "vllm", tmp_path)
+    assert exported.environment == {"MOE_AUTOTUNE_CACHE": str(tmp_path)}
+    assert in_engine(serve_with_vllm, problem, [3], exported.environment).calls == [(3, ids_for(problem, 3))]
+
+
+def test_merging_into_vllms_files_keeps_their_entries_on_every_rank(tmp_path):
+    problem, ranks = problem_of("nvfp4", ep_size=2), [tmp_path / f"autotune_configs_dp0_rank{n}.json" for n in (0, 1)]
+    assert in_engine(serve_with_vllm, problem, [], {}, ranks[0]).profiled
+    written = {**json.loads(ranks[0].read_text()), **OTHER_OPERATOR}
+    for path in ranks:
+        path.write_text(json.dumps(written))
+
+    assert export(cache_for(problem), "vllm", tmp_path / "out", merge_into=ranks[0]).environment == {}
+    first, second = (json.loads(path.read_text()) for path in ranks)
+    assert first == second
+    assert first.keys() == written.keys()  # ours are exactly the keys that vLLM had tuned
+    assert all(first[key] == written[key] for key in ("_metadata", *OTHER_OPERATOR))
+    served = in_engine(serve_with_vllm, problem, (3, 200), {}, ranks[1])
+    assert served.calls == [(3, ids_for(problem, 3)), (200, ids_for(problem, 64))]
+
+
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [
+        ("nvfp4", {"deterministic": True}),
+        ("fp8", {"activation": Activation("relu2", gated=False)}),
+        ("bf16", {"deterministic": True, "tp_size": 2, "activation": Activation("geglu_tanh")}),
+    ],
+)
+def test_merging_into_sglangs_stores_covers_its_own_cap(precision, options, tmp_path):
+    problem, store = problem_of(precision, ep_size=2, **options), tmp_path / "sglang/managed/1f2e/rank_tp1_pp0_dp0"
+    cache = cache_for(problem, cap=8)
+    first = export(cache, "sglang", tmp_path / "out")
+    assert any("Not in effect yet" in note for note in first.notes)
+    # A deterministic cache must match SGLang's default, with nothing set.
+    environment = {} if problem.deterministic else first.environment
+    assert in_engine(serve_with_sglang, problem, [], environment, store, 24).profiled
+
+    export(cache, "sglang", tmp_path / "out", merge_into=tmp_path / "sglang")
+    served = in_engine(serve_with_sglang, problem, (3, 100), environment, store, 24)
+    assert served.calls == [(3, ids_for(problem, 3)), (100, ids_for(problem, 8))]
+    assert served.profiled == served.mismatches == []
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (None, "Cannot read"),
+        ('{"_metadata": {"gpu": ', "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        ("[]", "not a FlashInfer autotune file"),
+        ('{"hidden_size": 7168}', "not a FlashInfer autotune file"),
+        ('{"_metadata": 3}', "not a FlashInfer autotune file"),
+        ('{"_metadata": {"gpu": "NVIDIA B200"}}', "is for gpu NVIDIA B200"),
+        ('{"_metadata": {"flashinfer_version": "0.6.17"}}', "is for flashinfer_version 0.6.17"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_merge_target_is_refused_and_nothing_is_written(content, complaint, tmp_path):
+    target = tmp_path / "theirs.json"
+    if content:
+        target.write_text(content)
+    with pytest.raises(InputError, match=complaint):
+        export(cache_for(problem_of("bf16")), "vllm", tmp_path / "out", merge_into=target)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ([content] if content else [])
+
+
+def test_an_empty_or_endless_folder_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "a/b/c").mkdir(parents=True)
+    for most, complaint in ((4, "Start the engine once"), (3, "more than 3 folders")):
+        monkeypatch.setattr(flashinfer_files, "MAX_FOLDERS", most)
+        with pytest.raises(InputError, match=complaint):
+            export(cache_for(problem_of("bf16")), "sglang", tmp_path / "out", merge_into=tmp_path)
+
+
+def test_eight_merges_at_once_lose_nothing(tmp_path):
+    target = tmp_path / "theirs.json"
+    target.write_text(json.dumps(OTHER_OPERATOR))
+    caches = [in_version(cache_for(problem_of("bf16", hidden_size=8 * size)), "0.6.18") for size in range(1, 9)]
+
+    def merge(index):
+        export_flashinfer([caches[index]], "vllm", tmp_path / str(index), merge_into=target)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(merge, range(8)))
+    assert len(json.loads(target.read_text())) == 1 + 8 * 2 * 21
+
+
+def test_a_file_saved_on_windows_is_merged_and_then_loads(tmp_path):
+    target = tmp_path / "theirs.json"
+    target.write_text(json.dumps(OTHER_OPERATOR, indent=1), encoding="utf-16", newline="\r\n")
+    export(cache_for(problem_of("bf16")), "flashinfer", tmp_path / "out", merge_into=target)
+    with standing_in(H100):
+        assert AutoTuner.get().load_configs(target)
+        assert len(AutoTuner.get()._file_configs) == 1 + 2 * 21
+
+
+@pytest.mark.parametrize(
+    ("engine", "problems", "complaint"),
+    [
+        ("vllm", [problem_of("bf16", has_bias=True)], "biases only with mxfp4"),
+        ("vllm", [problem_of("bf16", num_experts=5, ep_size=2)], "do not split evenly"),
+        ("sglang", [problem_of("fp8_block")], "SGLang's FlashInfer CUTLASS runner takes"),
+        ("sglang", [problem_of("bf16"), problem_of("fp8", deterministic=True)], "in all layers or in none"),
+        ("flashinfer", [problem_of("bf16"), problem_of("nvfp4")], "cannot serve NVIDIA B200 .* and NVIDIA H100"),
+        ("flashinfer", [], "no flashinfer_cutlass results"),
+    ],
+)
+def test_what_could_not_take_effect_is_refused(engine, problems, complaint, tmp_path):
+    with pytest.raises(InputError, match=complaint):
+        export_flashinfer([cache_for(problem) for problem in problems], engine, tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_problems_collide_only_where_one_key_needs_two_ids(tmp_path):
+    plain, clamped = cache_for(problem_of("bf16")), problem_of("bf16", activation=Activation(limit=10))
+    other_ids = made_up_cache(clamped, H100, BACKEND, choose=lambda *_: Tactic(BACKEND, {"gemm1": 9, "gemm2": 99}))
+    assert flashinfer_collisions([plain, cache_for(clamped), cache_for(problem_of("bf16", top_k=1), cap=2)]) == []
+    with pytest.raises(InputError, match="cannot tell"):
+        export_flashinfer([plain, other_ids], "vllm", tmp_path)
+
+
+def test_for_another_version_only_the_single_file_is_written(tmp_path):
+    exported = export(in_version(cache_for(problem_of("bf16")), "0.7.1"), "flashinfer", tmp_path)
+    assert exported.files == (tmp_path / FILE_NAME,)
+    assert any("needs FlashInfer 0.7.1 installed" in note for note in exported.notes)
+
+
+def test_exporting_again_gives_the_same_bytes_and_keeps_other_operators(tmp_path):
+    cache, path = cache_for(problem_of("nvfp4", ep_size=4)), tmp_path / FILE_NAME
+    before = {each: each.read_bytes() for each in export(cache, "vllm", tmp_path).files}
+    assert {each: each.read_bytes() for each in export(cache, "vllm", tmp_path).files} == before
+    path.write_text(json.dumps({**json.loads(path.read_text()), **OTHER_OPERATOR}))
+    assert check_flashinfer([cache], "vllm", tmp_path) == []
+    export(cache, "vllm", tmp_path)
+    assert OTHER_OPERATOR.items() <= json.loads(path.read_text()).items()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "old", "new", "reason"),
+    [
+        (FILE_NAME, "(8192, ", "(8191, ", "lost or changed 2 of the 42"),
+        (FILE_NAME, "H100", "H800", "is for gpu"),
+        (FILE_NAME, "{", "", "not valid JSON"),
+        (f"{STORE_NAME}/v2/*/entries/*", "hot", "cold", "lost or changed 1 of the 42"),
+        ("vllm_plugin/*", '"gemm1": 1,', '"gemm1": 9,', "no longer has the exported tactics"),
+        ("vllm_plugin/*", "{", "", "is damaged"),
+    ],
+)
+def test_the_check_finds_each_damaged_part(pattern, old, new, reason, tmp_path):
+    cache = cache_for(problem_of("bf16"))
+    export(cache, "vllm", tmp_path)
+    path = next(tmp_path.glob(pattern))
+    path.write_text(path.read_text().replace(old, new))
+    assert [reason in each for each in check_flashinfer([cache], "vllm", tmp_path)] == [True]
