@@ -83,7 +83,7 @@ def kernel_weights(module: Any, interleaved: bool) -> ExpertWeights:
     """The module's own memory as our kernels take it, after rearranging its parameters where they need it."""
     up_name, down_name, *bias_names = parameter_names(module)
     up, down = getattr(module, up_name), getattr(module, down_name)
-    biases = [getattr(module, name).detach() for name in bias_names] or [None, None]
+    biases = [getattr(module, name).detach().to(down.dtype) for name in bias_names] or [None, None]
     if interleaved and not _gate_comes_first(module):
         up.data = _as_stored(module, _gate_first(_as_rows(module, up), 1))
         setattr(module, _INTERLEAVED, up.stride())

@@ -136,7 +136,8 @@ def test_tactics_lists_vllms_parameter_names_with_the_leading_tiles_first():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_tactics_compiles_the_engines_kernel_without_a_gpu(backend):
+def test_tactics_compiles_the_engines_kernel_without_a_gpu(tmp_path, monkeypatch, backend):
+    monkeypatch.setenv("SGLANG_CACHE_DIR", str(tmp_path))
     options = ("--gpu", "H100", "--backend", backend, "--tune-max-num-tokens", 1, "--limit", 1)
     result = run_cli("tactics", "qwen3-30b-a3b-fp8", *options, "--compile", "--json")
     ((tactic,),) = (bucket["tactics"] for bucket in json.loads(result.stdout)["buckets"])

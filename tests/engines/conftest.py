@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -7,5 +8,7 @@ import pytest
 @pytest.fixture(scope="session")
 def engine_process():
     """Calls a function in a process of its own, since importing an engine changes torch and the environment."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs Triton's interpreter; with a GPU, test_engines_on_gpu.py runs the engines themselves")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         yield lambda function, *args: pool.submit(function, *args).result()

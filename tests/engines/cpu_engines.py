@@ -64,7 +64,7 @@ def signature(launch):
 
 def install(backend, device):
     """Make that backend's engine run on CPU tensors, as if on `device`."""
-    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # SGLang compiles some activations
     repair_interpreter()
     _Gpu.device = device
     for cached in _install_vllm() if backend == "vllm_triton" else _install_sglang():
