@@ -121,7 +121,7 @@ def _identity(cache: TacticCache) -> dict[str, str]:
 def _mismatch(file: TunerFile, cache: TacticCache) -> str | None:
     for name, tuned in _identity(cache).items():
         if (stored := file.metadata.get(name, ANY_VALUE)) not in (tuned, ANY_VALUE):
-            return f"{file.path} is for {name} {stored!s:.60}, but the tactics are for {tuned}"
+            return f"{file.path} is for {name} {stored!r:.60}, but the tactics are for {tuned!r}"
     return None
 
 

@@ -186,8 +186,8 @@ def test_merging_into_sglangs_stores_covers_its_own_cap(precision, options, tmp_
         ("[]", "not a FlashInfer autotune file"),
         ('{"hidden_size": 7168}', "not a FlashInfer autotune file"),
         ('{"_metadata": 3}', "not a FlashInfer autotune file"),
-        ('{"_metadata": {"gpu": "NVIDIA B200"}}', "is for gpu NVIDIA B200"),
-        ('{"_metadata": {"flashinfer_version": "0.6.17"}}', "is for flashinfer_version 0.6.17"),
+        ('{"_metadata": {"gpu": "NVIDIA B200"}}', "is for gpu 'NVIDIA B200'"),
+        ('{"_metadata": {"flashinfer_version": "0.6.17"}}', "is for flashinfer_version '0.6.17'"),
     ],
     ids=range(8),
 )
