@@ -1,7 +1,11 @@
 """What tests in several folders need."""
 
 import functools
+import time
+from html.parser import HTMLParser
 
+import psutil
+import pytest
 from click.testing import CliRunner
 
 from moe_autotune.backends import make_space
@@ -11,6 +15,7 @@ from moe_autotune.cli.main import cli
 from moe_autotune.device import Device
 from moe_autotune.environment import Environment, installed_versions
 from moe_autotune.planning.buckets import plan_buckets
+from moe_autotune.problem import Problem
 from moe_autotune.tuning.cluster import Cluster, Slot
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task
@@ -18,6 +23,11 @@ from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.tuning.worker import ProcessWorker
 from moe_autotune.units import GIB
 
+TINY = Problem(num_experts=16, top_k=4, hidden_size=64, intermediate_size=32)
+TINY_FLAGS = ("--num-experts", "16", "--top-k", "4", "--hidden-size", "64", "--intermediate-size", "32")
+DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
+
+CPU = Device(name="a processor", has_bf16_arithmetic=True)
 H100 = Device(name="NVIDIA H100 80GB HBM3", arch=90, sm_count=132, memory_bytes=int(79.18 * GIB))
 B200 = Device(name="NVIDIA B200", arch=100, sm_count=148, memory_bytes=int(178.35 * GIB))
 
@@ -25,6 +35,28 @@ B200 = Device(name="NVIDIA B200", arch=100, sm_count=148, memory_bytes=int(178.3
 def run_cli(*args):
     """Run a command in this process. An exception that would print a traceback fails the test."""
     return CliRunner().invoke(cli, [str(arg) for arg in args], catch_exceptions=False)
+
+
+def parse_page(path):
+    """The tags of an HTML file, and its text."""
+    parser, tags, text = HTMLParser(), set(), []
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), text.append
+    parser.feed(path.read_text(encoding="utf-8"))
+    return tags, "".join(text)
+
+
+def wait_until(condition, limit_s=120):
+    deadline_s = time.monotonic() + limit_s
+    while not (met := condition()) and time.monotonic() < deadline_s:
+        time.sleep(0.01)
+    return met
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def made_up_cache(problem, device, backend, cap=64, piece_tokens=None, choose=None):

@@ -112,7 +112,10 @@ def _csv_rows(text: str) -> list[dict[str, Any]]:
     delimiter = max(",;\t", key=text.partition("\n")[0].count)  # spreadsheets save with any of these
     header, *lines = (line for line in csv.reader(io.StringIO(text), delimiter=delimiter) if any(map(str.strip, line)))
     names = [key_name(name) for name in header]
-    return [dict(zip(names, (cell.strip().removeprefix("'") for cell in line), strict=False)) for line in lines]
+    rows = [dict(zip(names, (cell.strip().removeprefix("'") for cell in line), strict=False)) for line in lines]
+    if delimiter == ";":  # which spreadsheets use where the decimal mark is a comma
+        return [row | {name: row[name].replace(",", ".") for name in ("latency_us", "spread_us")} for row in rows]
+    return rows
 
 
 def _timed_row(record: dict[str, Any]) -> Row:

@@ -57,8 +57,11 @@ def plan_stages(environment: Environment, device: str, folder: Path) -> list[Sta
         step for name in (own, "vllm_triton", "sglang_triton") for step in _memory_steps(name, environment, device)
     ]
     timed = [step for case in cases for step in _tuning_steps(case, own, environment, device, folder)]
-    peers = [_peer_step(name, case, device) for name in PEERS if name != _CUTLASS for case in cases]
-    cutlass = [*_memory_steps(_CUTLASS, environment, device), *(_peer_step(_CUTLASS, case, device) for case in cases)]
+    peers = [_peer_step(name, case, environment, device) for name in PEERS if name != _CUTLASS for case in cases]
+    cutlass = [
+        *_memory_steps(_CUTLASS, environment, device),
+        *(_peer_step(_CUTLASS, case, environment, device) for case in cases),
+    ]
     building = [dataclasses.replace(step, limit_s=float("inf"), builds_library=True) for step in cutlass]
     return [Stage(kernels + memory, parallel=True), Stage(timed + peers + building, parallel=False)]
 
@@ -96,6 +99,7 @@ def _tuning_steps(case: _Case, backend: str, environment: Environment, device: s
     yield Step(f"latency: {backend}, {case.name}", timing, skipped)
 
 
-def _peer_step(name: str, case: _Case, device: str) -> Step:
+def _peer_step(name: str, case: _Case, environment: Environment, device: str) -> Step:
     timing = partial(checks.latency, name, case.problem, case.sizes, None, device)
-    return Step(f"latency: {name}, {case.name}", timing, peer_unavailable(name, case.problem, torch.device(device)))
+    skipped = peer_unavailable(name, case.problem, torch.device(device), environment)
+    return Step(f"latency: {name}, {case.name}", timing, skipped)

@@ -101,14 +101,14 @@ def _deploy(
 ) -> Deployed:
     model_name, model_settings = _named(model, "model")
     layout_name, layout_settings = _named(layout or {}, "server_args")
-    if "model" not in model_settings:
-        model_settings = {"model": model_settings}
     chosen = {**model_settings, **({"precision": precision} if precision else {})}
     undivided = read_job(chosen, base_dir)  # a fault here is the file's, whatever the layout
     try:
         job: Job | str = read_job({**common, **chosen, **layout_settings}, base_dir)
     except LayoutError as error:
         job = str(error)
+    if isinstance(job, Job) and (unread := [name for name in job.ignored if key_name(name) in layout_settings]):
+        raise InputError(f"a layout sets {unread[0]}, which changes nothing here. Correct it or remove it.")
     served = job if isinstance(job, Job) else undivided
     return Deployed(
         model_name or served.model.name, layout_name or _label(layout_settings), served.model.precision, job

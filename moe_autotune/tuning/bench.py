@@ -119,11 +119,12 @@ class Bench:
         if tokens > self._workload.max_tokens:
             raise MoeAutotuneError(f"{tokens} tokens do not fit an arena made for {self._workload.max_tokens}")
         slices = even_pieces(tokens, self._workload.piece_tokens or tokens)
-        pieces = [(self._batch.rows(rows), self._out[rows]) for rows in slices]
+        run, rest = self._runner.run, (self._workspace, self._first_expert)
+        pieces = [(tactic, self._packed, self._batch.rows(rows), self._out[rows], *rest) for rows in slices]
 
         def call() -> None:
-            for batch, out in pieces:
-                self._runner.run(tactic, self._packed, batch, out, self._workspace, self._first_expert)
+            for arguments in pieces:
+                run(*arguments)
 
         return call
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile  # torch.profiler would take seconds to import the compiler
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
@@ -33,8 +33,8 @@ def _cpu_peak_bytes(call: Callable[[], object]) -> int:
 
 def _memory_events(call: Callable[[], object]) -> list[int]:
     """Each allocation and, negative, each release, in order."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=False) as recording:
+    with profile(profile_memory=True, use_kineto=True) as recording:
         call()
-    assert recording.profiler is not None
-    events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
+    assert recording.kineto_results is not None
+    events = [event for event in recording.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

@@ -103,7 +103,7 @@ def _connect(address: str) -> None:
         raise InputError("--ray-address needs Ray, here and on each node: pip install ray") from None
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError, ValueError) as error:
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"Cannot join Ray at {address}: {' '.join(str(error).split())[:300]}") from None
 
 

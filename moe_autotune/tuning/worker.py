@@ -111,13 +111,14 @@ class _Child:
 
     def exchange(self, message: object, limit_s: float | None) -> Any:
         self.calls, self.busy = self.calls + 1, True
+        log_start = os.fstat(self._log.fileno()).st_size
         try:
             self._connection.send(message)
             if not self._connection.poll(limit_s):
                 raise WorkerError(Failure.HANG, f"no answer in {limit_s:g} s")
             failure, answer = self._connection.recv()
         except (EOFError, OSError):
-            raise self._death() from None
+            raise self._death(log_start) from None
         finally:
             self.busy = False
         if failure:
@@ -135,7 +136,7 @@ class _Child:
         self._connection.close()
         self._log.close()
 
-    def _death(self) -> WorkerError:
+    def _death(self, log_start: int) -> WorkerError:
         try:
             status = self._process.wait(timeout=30)
         except subprocess.TimeoutExpired:
@@ -144,7 +145,7 @@ class _Child:
             return WorkerError(
                 Failure.OUT_OF_MEMORY, "the worker was killed, which the system does when memory is short"
             )
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 300, 0))
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 300, log_start))
         last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         return WorkerError(Failure.CRASH, f"{cause}" + (f" (last output: {last_line})" if last_line else ""))

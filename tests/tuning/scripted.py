@@ -1,0 +1,85 @@
+"""A bench that follows a script, in this process, so that the tuner's decisions can be tested exactly."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+from moe_autotune.backends import make_space
+from moe_autotune.environment import Environment, installed_versions
+from moe_autotune.planning.buckets import plan_buckets
+from moe_autotune.problem import Problem
+from moe_autotune.tuning.cluster import Cluster, Slot
+from moe_autotune.tuning.progress import Progress
+from moe_autotune.tuning.roofline import Roofline
+from moe_autotune.tuning.settings import Settings
+from moe_autotune.tuning.tasks import Task
+from moe_autotune.tuning.trial import WorkerError
+from moe_autotune.tuning.tuner import Tuner
+from moe_autotune.units import GIB
+from tests.support import CPU
+
+PROBLEM = Problem(num_experts=8, top_k=2, hidden_size=64, intermediate_size=32)
+SPEEDS_US = {"loop": 100.0, "native": 50.0, "grouped_mm": 70.0, "upcast": 200.0}
+
+
+@dataclass
+class Script:
+    """`fault(step, tactic, tokens)` gives a failure or None; the step "start" has the arena's size for its tokens."""
+
+    latency_us: object = lambda tactic, tokens: SPEEDS_US[tactic.params["gemm"]]
+    fault: object = lambda step, tactic, tokens: None
+    compiled: object = None
+    noise: float = 0.0
+    calls: list = field(default_factory=list)  # of (slot, step, tactic, tokens)
+    notes: list = field(default_factory=list)
+
+    def count(self, step):
+        return Counter((tactic, tokens) for _, done, tactic, tokens in self.calls if done == step)
+
+    def tune(self, folder, cap=8, slots=1, spaces=None, fresh=False, device=CPU, **settings):
+        def slot(index):
+            return Slot("cpu", lambda build, **_: _Worker(self, index, build.args[0]), 2 if self.compiled else 0)
+
+        cluster = Cluster(environment=Environment(device, installed_versions()), slots=tuple(map(slot, range(slots))))
+        self.progress = Progress()
+        self.progress.note = self.notes.append
+        spaces = spaces or [make_space("cpu", PROBLEM, CPU)]
+        tasks = [Task(space, plan_buckets(space, cap, 2**20, 64 * GIB)) for space in spaces]
+        self.outcome = Tuner(cluster, folder, self.progress, fresh=fresh).run(tasks, Settings(**settings))
+        return next(iter(self.outcome.caches.values()), None)
+
+
+class _Worker:
+    def __init__(self, script, slot, workload):
+        self.script, self.slot, self.workload, self.alive = script, slot, workload, False
+        self.random = random.Random(0)
+
+    def start(self):
+        if not self.alive:
+            self._step("start", self.workload.space.name, self.workload.max_tokens)
+            self.alive = True
+
+    def close(self):
+        self.alive = False
+
+    def call(self, method, *args, limit_s=None):
+        if method in ("notes", "roofline"):
+            return [] if method == "notes" else Roofline(1e12, 1e14)
+        if method == "candidates":
+            return self.workload.space.candidates(*args)
+        tactic, tokens = args[:2]
+        self._step(method, tactic, tokens)
+        if method == "compile":
+            return self.script.compiled(tactic)
+        if method == "verify":
+            return 1000
+        samples = (
+            self.script.latency_us(tactic, tokens) * self.random.lognormvariate(0, self.script.noise) for _ in "1234"
+        )
+        return tuple(samples) if method == "screen" else next(samples)
+
+    def _step(self, step, tactic, tokens):
+        self.script.calls.append((self.slot, step, tactic, tokens))
+        if failure := self.script.fault(step, tactic, tokens):
+            self.alive = False
+            raise WorkerError(failure, f"scripted in {step}")
