@@ -3,16 +3,21 @@
 NumPy has neither type, so the interpreter holds their bits in integers and computes on those.
 """
 
+import dataclasses
 import functools
 from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import triton.language as tl
+from triton import knobs
 from triton.language.extra import cuda
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+interpreted = pytest.mark.skipif(not knobs.runtime.interpret, reason="with a GPU, the tests marked gpu take over")
 
 _NARROW = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
 
@@ -71,6 +76,8 @@ def repair_interpreter():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6 with NumPy 2.4
 
     _patch_once_per_launch()
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # computed, but never reported
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
     InterpreterBuilder.binary_op, InterpreterBuilder.unary_op = binary, unary
     InterpreterBuilder.create_dot, InterpreterBuilder.create_fma = dot, fma

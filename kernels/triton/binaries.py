@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from moe_autotune.errors import UnavailableError
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
-
-from moe_autotune.errors import UnavailableError
 
 Binary = Any  # Triton's CompiledKernel
 
@@ -52,7 +51,7 @@ def compiling_for(arch: int) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=256)
 def resources(binary: Binary) -> Resources:
-    """These kernels call no function and index no local array, so whatever is on the stack was spilled."""
+    """Whatever is on the stack counts as spilled."""
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", dump(binary, knobs.nvidia.cuobjdump.path, "-res-usage")))
     return Resources(binary.metadata.shared, int(usage["STACK"]), int(usage["REG"]))
 

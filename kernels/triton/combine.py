@@ -2,7 +2,6 @@
 
 import triton
 import triton.language as tl
-
 from moe_autotune.kernels.triton.overlap import await_earlier_kernels
 from moe_autotune.kernels.triton.routing import is_local
 

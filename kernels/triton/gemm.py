@@ -10,7 +10,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-
 from moe_autotune.kernels.triton.activation import activate
 from moe_autotune.kernels.triton.matmul import mask_below, multiply_tile
 from moe_autotune.kernels.triton.overlap import await_earlier_kernels

@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+import triton
 from moe_autotune.kernels.triton.activation import ActivationSpec
 from moe_autotune.kernels.triton.combine import COMBINE_COLUMNS, combine_routes
 from moe_autotune.kernels.triton.gemm import expert_gemm
 from moe_autotune.kernels.triton.matmul import Operands
-from moe_autotune.kernels.triton.quantize import Rows, quantize_rows
+from moe_autotune.kernels.triton.quantize import TILE_BLOCKS, Rows, quantize_rows
 from moe_autotune.kernels.triton.routing import SORT_WARPS, Routing, sort_routes
 from moe_autotune.kernels.triton.schedule import Schedule, Tiling, up_quantizes
 from moe_autotune.kernels.triton.scratch import Scratch, scratch_bytes
 from moe_autotune.kernels.weights import Batch, hidden_dtype
-from moe_autotune.problem import Precision, Problem
+from moe_autotune.problem import FP8_BLOCK, Precision, Problem
 from moe_autotune.units import ceil_div
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 _QUANTIZE_PROGRAMS_PER_SM = 16
 
@@ -136,11 +136,13 @@ class Sequencer:
 
     def _rows(self, depth: int, routes_per_row: int) -> Rows:
         slots = triton.next_power_of_2(max(routes_per_row, 1))
-        return Rows(depth, self._scaling, routes_per_row, slots, self._problem.num_local_experts)
+        blocks = min(triton.next_power_of_2(ceil_div(depth, FP8_BLOCK)), TILE_BLOCKS)
+        experts = self._problem.num_local_experts
+        return Rows(depth, self._scaling, routes_per_row, slots, experts, TILE_BLOCKS // blocks, blocks)
 
     def _quantize(self, call: _Call, source: Scaled, fp8: torch.Tensor, count: int, rows: Rows) -> Launch:
         args = (source[0], fp8, source[1], call.ids, call.scratch.row_ends, count, call.first_expert, rows)
-        programs = min(count, _QUANTIZE_PROGRAMS_PER_SM * self._sm_count)
+        programs = min(ceil_div(count, rows.tile_rows), _QUANTIZE_PROGRAMS_PER_SM * self._sm_count)
         return Launch(quantize_rows, (programs, 1, 1), (*args, self._schedule.pdl))
 
     def _multiply(self, call: _Call, gemm: _Gemm, inputs: Scaled, outputs: Scaled) -> Launch:

@@ -3,7 +3,6 @@
 import functools
 
 import torch
-from triton import knobs
 
 from moe_autotune.kernels.triton.binaries import Binary, resources
 from moe_autotune.kernels.triton.launches import Launch, Sequencer, Weights
@@ -11,6 +10,7 @@ from moe_autotune.kernels.triton.schedule import Schedule
 from moe_autotune.kernels.triton.scratch import scratch_bytes
 from moe_autotune.kernels.weights import Batch, hidden_dtype
 from moe_autotune.problem import Problem
+from triton import knobs
 
 POINTER_ALIGNMENT_BYTES = 16  # what Triton assumes of a pointer that it has seen aligned
 _MAX_REGISTERS = 255

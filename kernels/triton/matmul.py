@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-
 from moe_autotune.kernels.triton.quantize import scale_of, to_fp8
 from moe_autotune.problem import FP8_BLOCK
 

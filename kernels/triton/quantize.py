@@ -4,16 +4,15 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-
 from moe_autotune.kernels import quantization
 from moe_autotune.kernels.triton.overlap import await_earlier_kernels
 from moe_autotune.kernels.triton.routing import is_local
 from moe_autotune.problem import FP8_BLOCK
 
+TILE_BLOCKS = 32  # of 128 values, from as many rows as that takes
 _E4M3_MAX = tl.constexpr(quantization.E4M3_MAX)
 _SMALLEST_AMAX = tl.constexpr(quantization.SMALLEST_AMAX)
 _BLOCK = tl.constexpr(FP8_BLOCK)
-_BLOCKS_AT_ONCE = tl.constexpr(32)
 
 
 class Rows(NamedTuple):
@@ -24,18 +23,20 @@ class Rows(NamedTuple):
     routes_per_row: int  # 0 for sorted rows, which are all local
     route_slots: int  # the next power of two
     experts: int
+    tile_rows: int
+    tile_blocks: int
 
 
 @triton.jit
 def scale_of(magnitudes):
-    """One scale for each row of a float32 tile of magnitudes."""
-    return tl.maximum(tl.max(magnitudes, axis=1), _SMALLEST_AMAX) / _E4M3_MAX
+    """One scale for each run along the last axis of a float32 tile of magnitudes."""
+    return tl.maximum(tl.max(magnitudes, axis=-1), _SMALLEST_AMAX) / _E4M3_MAX
 
 
 @triton.jit
 def to_fp8(values, scales):
-    """A float32 tile over one scale per row. The conversion rounds to nearest and saturates."""
-    return (values * (1 / scales)[:, None]).to(tl.float8e4nv)
+    """A float32 tile over scales as `scale_of` shapes them. The conversion rounds to nearest and saturates."""
+    return (values * tl.expand_dims(1 / scales, -1)).to(tl.float8e4nv)
 
 
 @triton.jit(do_not_specialize=["num_rows", "first_expert"], do_not_specialize_on_alignment=["ids", "scales"])
@@ -47,44 +48,46 @@ def quantize_rows(values, fp8, scales, ids, row_ends, num_rows, first_expert, RO
     await_earlier_kernels(PDL)
     if ROWS.routes_per_row == 0:
         num_rows = tl.load(row_ends + ROWS.experts - 1)
-    for row in range(tl.program_id(0), num_rows, tl.num_programs(0)):
-        if ROWS.routes_per_row == 0 or _has_local_route(ids, row, first_expert, ROWS):
-            _quantize_row(values, fp8, scales, tl.cast(row, tl.int64), ROWS)
+    for first_row in range(tl.program_id(0) * ROWS.tile_rows, num_rows, tl.num_programs(0) * ROWS.tile_rows):
+        rows = (tl.arange(0, ROWS.tile_rows) + first_row).to(tl.int64)[:, None]
+        live = rows < num_rows
+        if ROWS.routes_per_row == 0:
+            _quantize_tile(values, fp8, scales, rows, live, ROWS)
+        else:
+            slots = tl.arange(0, ROWS.route_slots)[None, :]
+            experts = tl.load(
+                ids + rows * ROWS.routes_per_row + slots, mask=live & (slots < ROWS.routes_per_row), other=-1
+            )
+            local_routes = tl.sum(is_local(experts - first_expert, ROWS.experts).to(tl.int32), axis=1)
+            if tl.sum(local_routes) > 0:
+                _quantize_tile(values, fp8, scales, rows, local_routes[:, None] > 0, ROWS)
 
 
 @triton.jit
-def _has_local_route(ids, row, first_expert, ROWS: tl.constexpr):
-    slots = tl.arange(0, ROWS.route_slots)
-    experts = tl.load(ids + row * ROWS.routes_per_row + slots, mask=slots < ROWS.routes_per_row, other=-1)
-    return tl.sum(is_local(experts - first_expert, ROWS.experts).to(tl.int32)) > 0
-
-
-@triton.jit
-def _quantize_row(values, fp8, scales, row, ROWS: tl.constexpr):
+def _quantize_tile(values, fp8, scales, rows, live, ROWS: tl.constexpr):
     BLOCKS: tl.constexpr = (ROWS.depth + _BLOCK - 1) // _BLOCK
-    values += row * ROWS.depth
-    fp8 += row * ROWS.depth
     if ROWS.scaling == "tensor":
-        scale = tl.load(scales)
+        row_scales = tl.full((ROWS.tile_rows, 1), tl.load(scales), tl.float32)
     elif ROWS.scaling == "channel":
-        largest = tl.zeros((_BLOCKS_AT_ONCE, _BLOCK), tl.float32)
-        for start in range(0, BLOCKS, _BLOCKS_AT_ONCE):
-            tile = _load_blocks(values, start, ROWS.depth)[2]
-            largest = tl.maximum(largest, tl.abs(tile))
-        scale = tl.max(scale_of(largest))
-        tl.store(scales + row, scale)
-    for start in range(0, BLOCKS, _BLOCKS_AT_ONCE):
-        blocks, columns, tile = _load_blocks(values, start, ROWS.depth)
+        largest = tl.full((ROWS.tile_rows, ROWS.tile_blocks), 0.0, tl.float32)
+        for start in range(0, BLOCKS, ROWS.tile_blocks):
+            largest = tl.maximum(largest, tl.max(tl.abs(_load_blocks(values, rows, live, start, ROWS)[0]), axis=2))
+        row_scales = scale_of(largest)[:, None]
+        tl.store(scales + rows, row_scales, mask=live)
+    for start in range(0, BLOCKS, ROWS.tile_blocks):
+        tile, blocks, offsets, inside = _load_blocks(values, rows, live, start, ROWS)
         if ROWS.scaling == "block":
             block_scales = scale_of(tl.abs(tile))
-            tl.store(scales + row * BLOCKS + blocks, block_scales, mask=blocks < BLOCKS)
+            tl.store(scales + rows * BLOCKS + blocks, block_scales, mask=live & (blocks < BLOCKS))
         else:
-            block_scales = tl.full((_BLOCKS_AT_ONCE,), scale, tl.float32)
-        tl.store(fp8 + columns, to_fp8(tile, block_scales), mask=columns < ROWS.depth)
+            block_scales = row_scales
+        tl.store(fp8 + offsets, to_fp8(tile, block_scales), mask=inside)
 
 
 @triton.jit
-def _load_blocks(values, start, DEPTH: tl.constexpr):
-    blocks = tl.arange(0, _BLOCKS_AT_ONCE) + start
-    columns = blocks[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    return blocks, columns, tl.load(values + columns, mask=columns < DEPTH, other=0.0).to(tl.float32)
+def _load_blocks(values, rows, live, start, ROWS: tl.constexpr):
+    """Float32 [tile_rows, tile_blocks, 128], with the blocks' numbers, the values' offsets and their mask."""
+    blocks = tl.arange(0, ROWS.tile_blocks)[None, :] + start
+    columns = blocks[:, :, None] * _BLOCK + tl.arange(0, _BLOCK)[None, None, :]
+    offsets, inside = rows[:, :, None] * ROWS.depth + columns, live[:, :, None] & (columns < ROWS.depth)
+    return tl.load(values + offsets, mask=inside, other=0.0).to(tl.float32), blocks, offsets, inside

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-
 from moe_autotune.kernels.triton.overlap import await_earlier_kernels
 from moe_autotune.kernels.triton.schedule import MAX_UNSORTED_ROUTES
 

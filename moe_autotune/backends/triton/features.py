@@ -14,10 +14,11 @@ from moe_autotune.kernels.weights import Batch
 from moe_autotune.problem import Activation, Problem
 from moe_autotune.tactic import Tactic, Value
 
-_PROBLEM = Problem(num_experts=6, top_k=2, hidden_size=256, intermediate_size=256, ep_size=2)
+_PROBLEM = Problem(num_experts=6, top_k=3, hidden_size=256, intermediate_size=256, ep_size=2)
 _TILING = {"block_m": 64, "block_n": 128, "warps": 8, "stages": 2, "group_m": 1}
-_UNSORTED_TOKENS = 19
-_SORTED_TOKENS = 75
+# With every route on one expert, these fill two row tiles and start a third; or fill one and start a second.
+_UNSORTED_TOKENS = 11
+_SORTED_TOKENS = 23
 
 _PRECISIONS: dict[str, dict[str, Any]] = {
     "bf16": {},

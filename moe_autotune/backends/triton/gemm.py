@@ -98,13 +98,20 @@ class Gemm:
 
     def suits_registers(self, tiling: Tiling) -> bool:
         """Whether each thread has enough work, and is likely to hold it without spilling."""
-        registers = self.accumulator_registers(tiling)
-        if tiling.warps == 8 and registers < 32:
+        registers, threads = self.accumulator_registers(tiling), 32 * tiling.warps
+        if not (32 if tiling.warps == 8 else 0) <= registers <= (128 if self.uses_wide_mma(tiling) else 64):
             return False
-        loaded = (tiling.block_m + self.weight_rows(tiling)) * tiling.block_k // (32 * tiling.warps)
-        if not self.aligned and loaded > 48:
-            return False
-        return registers <= (128 if self.uses_wide_mma(tiling) else 64)
+        if not self.aligned:
+            loaded = (tiling.block_m + self.weight_rows(tiling)) * tiling.block_k // threads
+            return loaded <= 48 and tiling.block_m <= 64 and not tiling.persistent and registers <= 64
+        if not (tiling.persistent or tiling.strided):
+            return True
+        # A loop over tiles keeps its addresses in registers throughout, which leaves the epilogue few.
+        results = tiling.block_m * self.weight_rows(tiling) // threads
+        if self.problem.has_bias or self.problem.per_channel or tiling.swap_ab:
+            return results <= (64 if self.device.arch < 100 else 32)
+        lean = tiling.tma and tiling.warps == 8 and (tiling.persistent or self.device.arch < 100)
+        return results <= (128 if lean else 64)
 
     def rejects(self, tiling: Tiling, raw_inputs: bool = False) -> str | None:
         """Why the tiling cannot run here."""

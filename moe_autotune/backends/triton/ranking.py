@@ -100,6 +100,7 @@ def _feature_factor(gemm: Gemm, load: Load, tiling: Tiling) -> float:
     saves_a_launch = gemm.name == "up" and up_quantizes(gemm.problem, tiling)
     factors = (
         (tiling.tma, 0.92 if busy else 1.01),
+        (tiling.tma and gemm.device.arch >= 120, 1.3),  # Triton 3.6 makes each copy a function call there
         # Overlapping the epilogue with the next tile's loads matters where the main loop is short.
         (tiling.persistent, 0.97 if busy and gemm.depth <= 16 * tiling.block_k else 1.01),
         (tiling.strided, 0.99),

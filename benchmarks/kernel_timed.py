@@ -1,0 +1,120 @@
+"""Times our Triton kernels beside vLLM's, FlashInfer, `grouped_mm` and the measured roofline, each where installed.
+
+    python benchmarks/kernel_timed.py [--models qwen3-30b-a3b] [--tokens 1 4096]
+
+Every backend is first tuned at these sizes, with equal effort and routing; the same command resumes. The goal on an
+H100 is 1.15x tuned vLLM as a geometric mean, no case slower, and every case within 1.25x of the roofline.
+With `--device cpu`, the CPU backend takes the place of ours.
+"""
+
+import argparse
+import dataclasses
+import json
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from kernel_cases import MODELS, add_case_options
+
+from moe_autotune import TacticCache
+from moe_autotune.backends import BACKENDS, make_space
+from moe_autotune.cli.progress import shown_progress
+from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.files import write_atomically
+from moe_autotune.planning.buckets import plan_buckets
+from moe_autotune.problem import Problem
+from moe_autotune.records import to_record
+from moe_autotune.tuning.cluster import Cluster, local_cluster
+from moe_autotune.tuning.peers import OURS, PEERS, peer_unavailable, time_peer
+from moe_autotune.tuning.roofline import layer_work, measure_roofline
+from moe_autotune.tuning.routing import Routing
+from moe_autotune.tuning.settings import EFFORTS, Settings
+from moe_autotune.tuning.tasks import Task
+from moe_autotune.tuning.tuner import Tuner
+
+Latencies = dict[str, dict[int, float]]  # in microseconds, by contender and then by tokens
+
+
+def tuned(
+    name: str, problem: Problem, sizes: Sequence[int], cluster: Cluster, folder: Path, settings: Settings
+) -> TacticCache:
+    space = make_space(name, problem, cluster.environment.device)
+    plan = dataclasses.replace(plan_buckets(space, sizes[-1], sizes[-1], budget_bytes=2**62), buckets=tuple(sizes))
+    with shown_progress() as progress:
+        outcome = Tuner(cluster, folder, progress).run([Task(space, plan)], settings)
+    for reason in outcome.dropped.values():
+        raise MoeAutotuneError(reason)
+    return next(iter(outcome.caches.values()))
+
+
+def measure(
+    problem: Problem, names: Sequence[str], sizes: Sequence[int], cluster: Cluster, folder: Path, settings: Settings
+) -> tuple[Latencies, dict[str, str]]:
+    """The latencies, and why each missing contender has none."""
+    device, routing = torch.device(cluster.environment.device.kind), settings.routing
+    latencies: Latencies = {}
+    skipped = {}
+    for name in names:
+        try:
+            if reason := peer_unavailable(name, problem, device, cluster.environment):
+                raise MoeAutotuneError(reason)
+            cache = tuned(name, problem, sizes, cluster, folder, settings) if name in BACKENDS else None
+            latencies[name] = dict(time_peer(name, problem, sizes, device, cache, routing))
+        except (MoeAutotuneError, RuntimeError) as error:  # one peer's fault should not lose the others' figures
+            skipped[name] = str(error).partition("\n")[0]
+        torch.cuda.empty_cache()  # for the tuner's worker
+    roofline = measure_roofline(problem, device)
+    latencies["roofline"] = {n: roofline.latency_us(layer_work(problem, routing, n, seed=0)) for n in sizes}
+    return latencies, skipped
+
+
+def summary(results: Sequence[Latencies], ours: str) -> list[str]:
+    """Each other contender's time over ours, and ours over the roofline, in the cases that both ran."""
+    lines = []
+    for name in (*PEERS, "roofline"):
+        shared = [each for each in results if name in each and ours in each]
+        if ratios := [each[name][tokens] / us for each in shared for tokens, us in each[ours].items()]:
+            mean, worst = statistics.geometric_mean(ratios), min(ratios)
+            if name == "roofline":
+                lines.append(f"Time over the roofline: geometric mean {1 / mean:.2f}x, worst {1 / worst:.2f}x")
+            else:
+                lines.append(f"Speed over {name}: geometric mean {mean:.2f}x, worst {worst:.2f}x, {len(ratios)} cases")
+    return lines
+
+
+def run(options: argparse.Namespace) -> bool:
+    cluster, sizes = local_cluster(options.device), sorted(set(options.tokens))
+    settings = Settings(effort=options.effort, routing=Routing(options.power_law))
+    ours, results = OURS if options.device == "cuda" else "cpu", {}
+    print(f"{cluster.environment.device.name}, {settings.routing} routing, median microseconds")
+    for model in options.models:
+        latencies, skipped = measure(MODELS[model], (ours, *PEERS), sizes, cluster, options.output / "caches", settings)
+        print(f"\n{model}: {MODELS[model]}\n\n| Tokens |", " | ".join(latencies), "|")
+        print("|---" * (len(latencies) + 1) + "|")
+        for tokens in sizes:
+            print(f"| {tokens} |", " | ".join(f"{each[tokens]:,.1f}" for each in latencies.values()), "|")
+        print(*(f"\n{name} is left out: {reason}" for name, reason in skipped.items()), sep="")
+        results[model] = latencies
+        record = {"environment": to_record(cluster.environment), **settings.described(), "latency_us": results}
+        write_atomically(options.output / "latencies.json", json.dumps(record, indent=2))
+    print("", *summary(list(results.values()), ours), sep="\n")
+    return all(ours in latencies for latencies in results.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_case_options(parser, tokens=[1, 16, 256, 4096, 16384])
+    parser.add_argument("-o", "--output", type=Path, default=Path("tuned/kernel_timed"), help="for caches and results")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--effort", choices=EFFORTS, default="standard")
+    parser.add_argument("--power-law", type=float, metavar="EXPONENT", help="skew the routing, which is else balanced")
+    try:
+        sys.exit(0 if run(parser.parse_args()) else 1)
+    except MoeAutotuneError as error:
+        parser.exit(2, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""The kernels, compiled for real architectures without a GPU."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+from moe_autotune.backends.triton.features import feature_cases
+from moe_autotune.backends.triton.runner import TritonRunner
+from moe_autotune.backends.triton.space import TritonSpace
+from moe_autotune.errors import UnavailableError
+from moe_autotune.kernels.triton.binaries import resources
+from moe_autotune.problem import Problem
+from tests.interpreter import interpreted
+from tests.kernels.triton.fresh_process import compiler_process
+from tests.support import H100
+
+QWEN = Problem(num_experts=128, top_k=8, hidden_size=2048, intermediate_size=768)
+DEEPSEEK = Problem(num_experts=256, top_k=8, hidden_size=7168, intermediate_size=2048, precision="fp8_block", ep_size=8)
+META = torch.device("meta")
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with compiler_process() as call:
+        yield call
+
+
+def build(space, tactic):
+    """The tactic's worst figures, and the resources and PTX of its two GEMMs."""
+    runner = TritonRunner(space, META)
+    gemms = [binary for binary in runner.binaries(tactic) if binary.name.endswith("_gemm")]
+    return runner.compile(tactic, 1), [(resources(binary), binary.asm["ptx"]) for binary in gemms]
+
+
+def assert_built_as_estimated(space, tactic, gemms):
+    schedule = space.schedule(tactic)
+    for gemm, tiling, (used, ptx) in zip(space.gemms, (schedule.up, schedule.down), gemms, strict=True):
+        assert 0 < used.shared_bytes <= gemm.shared_bytes(tiling, schedule.inline_quantize) <= space.device.shared_bytes
+        assert ("wgmma.mma_async" if space.device.arch == 90 else "tcgen05.mma") in ptx or not gemm.uses_wide_mma(
+            tiling
+        )
+        assert ("cp.async.bulk.tensor" in ptx) == tiling.tma
+        assert ("griddepcontrol.wait" in ptx) == schedule.pdl
+
+
+@pytest.mark.parametrize(
+    ("arch", "problem"),
+    [(80, QWEN), (89, DEEPSEEK), (90, QWEN), (90, DEEPSEEK), (100, QWEN), (100, DEEPSEEK), (120, QWEN)],
+    ids=lambda value: getattr(value, "precision", value),
+)
+def test_the_leading_tactics_fit_and_do_not_spill(compiler, arch, problem):
+    space = TritonSpace(problem, dataclasses.replace(H100, arch=arch))
+    has_wide_mma = arch in (90, 100)
+    for tactic in [space.default(1), *itertools.islice(space.listing(8192), 2 if has_wide_mma else 1)]:
+        worst, gemms = compiler(build, space, tactic)
+        assert worst.spill_bytes == 0
+        assert worst.registers >= max(used.registers for used, _ in gemms) > 0
+        assert_built_as_estimated(space, tactic, gemms)
+    assert all(("mma.sync" in ptx) != has_wide_mma for _, ptx in gemms)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fp8, exact sums",
+        "fp8 per channel, no sort",
+        "fp8 per channel, ragged, bias",
+        "geglu",
+        "relu2",
+        "swap-AB",
+        "PDL",
+    ],
+)
+def test_features_that_no_leading_tactic_has_compile(compiler, name):
+    case = next(case for case in feature_cases(H100) if case.name == name)
+    assert_built_as_estimated(case.space, case.tactic, compiler(build, case.space, case.tactic)[1])
+
+
+def test_spills_are_reported(compiler):
+    space = TritonSpace(DEEPSEEK, H100)
+    too_large = space.default(8192).changed({"down_block_m": 128, "down_warps": 4})
+    assert compiler(build, space, too_large)[0].spill_bytes > 0
+
+
+@interpreted
+def test_compiling_under_the_interpreter_says_what_to_unset():
+    space = TritonSpace(QWEN, H100)
+    with pytest.raises(UnavailableError, match="TRITON_INTERPRET"):
+        TritonRunner(space, META).compile(space.default(1), 1)

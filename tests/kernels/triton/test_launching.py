@@ -1,0 +1,121 @@
+"""The path that a GPU takes, through Triton's real launcher and down to a stand-in for the CUDA driver."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from triton import knobs
+from triton.backends.nvidia.driver import CudaDriver
+from triton.runtime import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moe_autotune.backends.triton.features import feature_cases
+from moe_autotune.backends.triton.runner import TritonRunner
+from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
+from moe_autotune.kernels.triton.launches import Sequencer
+from tests.interpreter import interpreted
+from tests.kernels.triton.fresh_process import compiler_process
+from tests.support import H100
+
+pytestmark = [interpreted, pytest.mark.skipif(not shutil.which("gcc"), reason="Triton's launcher needs gcc")]
+
+_STREAM = 77
+_PDL_ATTRIBUTE = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_ATTRIBUTE_BYTES = 72
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("num_attributes", ctypes.c_uint),
+    )
+
+
+@pytest.fixture(scope="module")
+def serving_process(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    source, library = Path(__file__).with_name("libcuda.c"), folder / "libcuda.so.1"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source], check=True)
+    with compiler_process(TRITON_LIBCUDA_PATH=str(folder), TRITON_CACHE_DIR=str(folder / "cache")) as call:
+        yield call
+
+
+def _install_driver():
+    library = ctypes.CDLL(str(Path(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1")), ctypes.RTLD_GLOBAL)
+    cuda = CudaDriver()
+    cuda.get_current_device, cuda.get_current_stream = lambda: 0, lambda device: _STREAM
+    cuda.get_device_capability = lambda device: (9, 0)
+    driver.set_active(cuda)
+    return ctypes.c_void_p.in_dll(library, "on_launch")
+
+
+def _expected_params(launch):
+    """The C type and value of each parameter that the kernel must be given."""
+    for param, arg in zip(launch.kernel.params, launch.args, strict=True):
+        if isinstance(arg, TensorDescriptor):
+            yield ctypes.c_uint64, arg.base.data_ptr()
+            yield from ((ctypes.c_int32, size) for size in arg.shape)
+            yield from ((ctypes.c_int64, stride) for stride in arg.strides)
+        elif isinstance(arg, torch.Tensor):
+            yield ctypes.c_uint64, arg.data_ptr()
+        elif arg is not None and not param.is_constexpr:
+            yield ctypes.c_int32, arg
+
+
+def serve(case, sizes):
+    """Compile as if with no GPU, then run pieces of a batch as two ranks. Returns whether each build was a hit."""
+    space, problem, schedule = case.space, case.space.problem, case.space.schedule(case.tactic)
+    TritonRunner(space, torch.device("meta")).compile(case.tactic, 1)
+    hits, pending, seen, wanted = [], [], [], []
+    knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_LaunchConfig), ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
+    def on_launch(config, name, params):
+        launch, config = pending.pop(0), config.contents
+        expected = list(_expected_params(launch))
+        values = [kind.from_address(params[index]).value for index, (kind, _) in enumerate(expected)]
+        places = (config.attributes + index * _ATTRIBUTE_BYTES for index in range(config.num_attributes))
+        pdl = any(ctypes.c_int.from_address(place).value == _PDL_ATTRIBUTE for place in places)
+        seen.append((tuple(config.grid), config.block[0], config.stream, pdl, values))
+        wanted.append((launch.grid, 32 * launch.warps, _STREAM, schedule.pdl, [value for _, value in expected]))
+        return 0
+
+    _install_driver().value = ctypes.cast(on_launch, ctypes.c_void_p).value
+    runner = TritonRunner(space, torch.device("cpu"))
+    packed, whole = runner.pack(synthetic_weights(problem)), synthetic_batch(problem, 2 * max(sizes))
+    workspace, out = torch.empty(runner.workspace_bytes(max(sizes)), dtype=torch.uint8), torch.empty_like(whole.hidden)
+    for start, tokens in enumerate(sizes):
+        rows = slice(start, start + tokens)
+        call = whole.rows(rows), out[rows], workspace, problem.first_expert(start % 2)
+        pending += Sequencer(problem, schedule, packed, H100.sm_count).launches(packed, *call)
+        runner.run(case.tactic, packed, *call)
+    assert not pending
+    assert seen == wanted
+    binaries = runner.layer(case.tactic, packed).binaries
+    assumes_alignment = bool(binaries[-1].src.attrs.get((binaries[-1].src.fn.arg_names.index("out"),)))
+    return hits, len(seen) // len(sizes), assumes_alignment
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "launches"),
+    [
+        ("fp8_block, TMA, persistent", (16, 1, 17, 513), 5),
+        ("fp8_block, no sort, swap-AB, TMA, PDL, separate quantization", (16, 1, 17), 5),
+        ("fp16, odd sizes", (16, 1, 17, 512), 4),
+    ],
+)
+def test_serving_finds_every_binary_built_and_passes_the_right_arguments(serving_process, name, sizes, launches):
+    case = next(case for case in feature_cases(H100) if case.name == name)
+    hits, launches_per_call, assumes_alignment = serving_process(serve, case, sizes)
+    assert launches_per_call == launches
+    assert all(hits)
+    assert 2 <= len(hits) <= launches  # from the disk once, whatever the size, rank and offset
+    assert assumes_alignment == (case.space.problem.hidden_size % 8 == 0)

@@ -1,0 +1,188 @@
+"""The kernels' results and memory accesses, in Triton's interpreter."""
+
+import dataclasses
+import mmap
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from triton.runtime.interpreter import InterpreterBuilder
+
+from moe_autotune.backends.triton.features import awkward_batches, check_case, feature_cases
+from moe_autotune.backends.triton.runner import TritonRunner
+from moe_autotune.backends.triton.space import TritonSpace
+from moe_autotune.kernels.reference import mismatch, reference_moe
+from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
+from moe_autotune.kernels.triton.launches import Sequencer
+from moe_autotune.kernels.weights import Batch, ExpertWeights
+from moe_autotune.problem import Activation, Problem
+from tests.interpreter import interpreted, repair_interpreter
+from tests.kernels.triton.guard import run_guarded
+from tests.support import H100
+
+pytestmark = interpreted
+
+CPU = torch.device("cpu")
+TWO_SMS = dataclasses.replace(H100, sm_count=2)  # so that persistent programs take several tiles each
+SMALL = Problem(num_experts=3, top_k=2, hidden_size=64, intermediate_size=32)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _repaired():
+    repair_interpreter()
+
+
+def assert_matches(problem, out, weights, batch, first_expert=0):
+    expected = reference_moe(problem, weights, batch, first_expert)
+    assert mismatch(problem, out, expected) is None
+    # The interpreter rounds as the reference does, so FP8 must come far closer than a GPU has to.
+    assert (out - expected).norm() <= 1.2e-2 * expected.norm()
+
+
+def run(problem, weights, batch, **changes):
+    runner = TritonRunner(TritonSpace(problem, TWO_SMS), CPU)
+    out = torch.full(batch.hidden.shape, torch.nan, dtype=batch.hidden.dtype)
+    workspace = torch.empty(runner.workspace_bytes(len(out)), dtype=torch.uint8)
+    runner.run(runner.space.default(len(out)).changed(changes), runner.pack(weights), batch, out, workspace, 0)
+    return out
+
+
+@pytest.mark.parametrize("case", feature_cases(TWO_SMS), ids=lambda case: case.name)
+def test_each_feature_matches_the_reference_on_awkward_routings(case):
+    assert case.skipped is None
+    problem = case.space.problem
+    weights, first_expert = synthetic_weights(problem), problem.first_expert(1)
+    for batch in awkward_batches(problem, case.tokens, CPU).values():
+        out = run_guarded(case.space, case.tactic, weights, batch, first_expert)
+        assert_matches(problem, out, weights, batch, first_expert)
+
+
+@st.composite
+def _problems(draw):
+    experts, precision = draw(st.integers(1, 5)), draw(st.sampled_from(["fp8_block", "fp8", "bf16", "fp16"]))
+    return Problem(
+        num_experts=experts,
+        top_k=draw(st.integers(1, min(experts, 3))),
+        hidden_size=draw(st.sampled_from([136, 33, 128])),
+        intermediate_size=draw(st.sampled_from([200, 17, 96, 128])),
+        precision=precision,
+        per_channel=precision == "fp8" and draw(st.booleans()),
+        activation=draw(st.sampled_from([Activation(), Activation("relu2", gated=False)])),
+        has_bias=draw(st.booleans()),
+        ep_size=draw(st.integers(1, min(experts, 2))),
+    )
+
+
+@settings(max_examples=20)
+@given(_problems(), st.sampled_from([3, 1, 20]), st.randoms(use_true_random=False))
+def test_any_offered_tactic_matches_the_reference(problem, tokens, random):
+    space = TritonSpace(problem, TWO_SMS)
+    tactic = space.default(bucket := tokens * random.choice([1, 64]))
+    for stage in space.candidates(bucket).stages:
+        tactic = tactic.changed(random.choice(stage))
+    assume(not space.rejects(tactic, tokens))
+    weights, batch = synthetic_weights(problem), synthetic_batch(problem, tokens)
+    assert_matches(problem, run_guarded(space, tactic, weights, batch, 0), weights, batch)
+
+
+def test_check_case_reports_a_wrong_result():
+    case = next(case for case in feature_cases(TWO_SMS) if case.name == "bf16, no sort")
+    assert check_case(case, CPU) is None
+    with mock.patch.object(InterpreterBuilder, "create_exp", InterpreterBuilder.create_fabs):
+        assert "relative error" in check_case(case, CPU)
+
+
+def test_rows_wider_than_one_tile_of_the_quantizer_and_the_combine():
+    problem = Problem(num_experts=1, top_k=1, hidden_size=4200, intermediate_size=16, precision="fp8", per_channel=True)
+    weights, batch = synthetic_weights(problem), synthetic_batch(problem, 2)
+    batch.hidden[0, -1] = 50
+    out = run(problem, weights, batch, inline_quantize=False, up_block_k=256, down_block_n=256)
+    assert_matches(problem, out, weights, batch)
+
+
+def test_more_routes_than_the_sort_reads_at_once():
+    problem = Problem(num_experts=64, top_k=64, hidden_size=16, intermediate_size=16, ep_size=32)
+    weights, batch = synthetic_weights(problem), synthetic_batch(problem, 65)
+    with mock.patch.object(Sequencer, "launches", _combining_only([0, 64])):
+        out = run(problem, weights, batch)
+    assert_matches(problem, out[[0, 64]], weights, batch.rows([0, 64]))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8_block"])
+def test_transposed_weights_and_unaligned_hidden_states(precision):
+    problem = dataclasses.replace(SMALL, precision=precision)
+    weights, batch = synthetic_weights(problem), synthetic_batch(problem, 3)
+    views = ExpertWeights(*(dataclasses.replace(part, weight=part.weight.mT.contiguous().mT) for part in weights))
+    shifted = torch.cat([batch.hidden.new_zeros(1), batch.hidden.flatten()])[1:].view_as(batch.hidden)
+    out = run(problem, views, batch._replace(hidden=shifted), up_tma=precision == "bf16")
+    assert torch.equal(out, run(problem, weights, batch))
+    assert torch.equal(shifted, batch.hidden)
+
+
+def test_an_all_zero_row_quantizes_to_zero():
+    problem = dataclasses.replace(SMALL, precision="fp8_block")
+    batch = synthetic_batch(problem, 2)
+    batch.hidden[0] = 0
+    out = run(problem, synthetic_weights(problem), batch)
+    assert not out[0].any()
+    assert out[1].any()
+
+
+def test_offsets_past_2_to_the_31():
+    """Only the last token is local, so only its pages of the 4 GiB buffers come to exist."""
+    problem = Problem(num_experts=1, top_k=1, hidden_size=2**14, intermediate_size=16)
+    tokens, space = 2**17 + 1, TritonSpace(problem, TWO_SMS)
+    weights, last = synthetic_weights(problem), synthetic_batch(problem, 1)
+    hidden, out = (_untouched(2 * tokens * 2**14).view(torch.bfloat16).view(tokens, -1) for _ in range(2))
+    batch = Batch(hidden, torch.full((tokens, 1), -1, dtype=torch.int32), torch.ones(tokens, 1))
+    hidden[-1], batch.topk_ids[-1] = last.hidden[0], 0
+    assert hidden[-1].storage_offset() >= 2**31
+    tiles = {"up_block_m": 16, "up_block_n": 16, "up_block_k": 256, "down_block_m": 16, "down_block_n": 256}
+    tactic = space.default(tokens).changed({**tiles, "up_persistent": 1, "down_persistent": 1})
+    with mock.patch.object(Sequencer, "launches", _combining_only([tokens - 1])):
+        TritonRunner(space, CPU).run(
+            tactic, weights.tensors(), batch, out, _untouched(space.workspace_bytes(tokens)), 0
+        )
+    assert_matches(problem, out[-1:], weights, last)
+
+
+def test_a_short_workspace_is_refused():
+    runner, batch = TritonRunner(TritonSpace(SMALL, TWO_SMS), CPU), synthetic_batch(SMALL, 4)
+    workspace = torch.empty(runner.workspace_bytes(4) - 1, dtype=torch.uint8)
+    packed = runner.pack(synthetic_weights(SMALL))
+    with pytest.raises(ValueError, match="4 tokens need a workspace of"):
+        runner.run(runner.space.default(4), packed, batch, torch.empty_like(batch.hidden), workspace, 0)
+
+
+def _untouched(size_bytes):
+    try:
+        memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
+    except OSError:
+        pytest.skip("the system does not overcommit memory")
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _combining_only(tokens, launches=Sequencer.launches):
+    """`Sequencer.launches`, with the combine cut down to the programs of those tokens."""
+
+    class Combine:
+        def __init__(self, kernel):
+            self._kernel = kernel
+
+        def __getitem__(self, grid):
+            return lambda *args: self._run((len(tokens), *grid[1:]), args)
+
+        def _run(self, grid, args):
+            def place(builder, x, y, z):
+                builder.grid_idx = tokens[x], y, z
+
+            with mock.patch.object(InterpreterBuilder, "set_grid_idx", place):
+                self._kernel[grid](*args)
+
+    def cut(*args):
+        *earlier, combine = launches(*args)
+        return [*earlier, combine._replace(kernel=Combine(combine.kernel))]
+
+    return cut
