@@ -26,3 +26,7 @@ def format_duration(duration_s: float) -> str:
     minutes, seconds = divmod(round(duration_s), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def format_tokens(tokens: int) -> str:
+    return "1 token" if tokens == 1 else f"{tokens:,} tokens"

@@ -17,6 +17,7 @@ from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.gpus import find_live_gpu
 from moe_autotune.readers.values import parse_count
 from moe_autotune.tactic import Tactic
+from moe_autotune.units import format_tokens
 
 Listing = dict[int, list[Tactic]]
 Builds = dict[tuple[Tactic, int], Compiled | str]
@@ -74,7 +75,7 @@ def _compile(space: Space, listing: Listing) -> Builds:
             progress.expect(len(offered))
             pool.request(offered, tokens)
         for tokens, offered in listing.items():
-            progress.status(f"compiling for {tokens:,} tokens")
+            progress.status(f"compiling for {format_tokens(tokens)}")
             for tactic in offered:
                 try:
                     builds[tactic, tokens] = pool.result(tactic, tokens)

@@ -15,7 +15,7 @@ def fetch_configs(hub_id: str, revision: str | None) -> tuple[Path, Path | None,
     except ImportError:
         raise InputError(
             f"{hub_id} is not a file or a preset. To read it from the hub, run "
-            f"`pip install 'moe-autotune[hub]'`. {instead}"
+            f"`pip install huggingface_hub`. {instead}"
         ) from None
 
     config = None

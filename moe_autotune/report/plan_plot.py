@@ -36,7 +36,7 @@ def draw_plan(plan: Plan) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise InputError("Plots need matplotlib: pip install 'moe-autotune[plot]'.") from None
+        raise InputError("Plots need matplotlib: pip install matplotlib.") from None
 
     backends = {name: backend for name, backend in plan.relevant.items() if not backend.unsupported}
     if (chosen := plan.job.deployment.backend) in backends:

@@ -8,7 +8,7 @@ from moe_autotune.backends.space import Compiled, Space
 from moe_autotune.readers.values import printable
 from moe_autotune.report.phrases import params_text
 from moe_autotune.tactic import Tactic
-from moe_autotune.units import format_bytes
+from moe_autotune.units import format_bytes, format_tokens
 
 
 def print_tactics(
@@ -21,7 +21,7 @@ def print_tactics(
     screen.print(f"{space.name} on {space.device.name}: {space.problem}", style="bold", soft_wrap=True)
     screen.print("Each bucket starts with its default; the other lines give what differs from it.")
     for tokens, tactics in listing.items():
-        screen.print(f"\n{tokens:,} token{'s' * (tokens != 1)}", style="bold")
+        screen.print(f"\n{format_tokens(tokens)}", style="bold")
         lines = [
             f"{place:5}  {_build_text(builds.get((tactic, tokens)))}"
             + params_text(tactic.params, tactics[0].params if place > 1 else None)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,7 +42,7 @@ class _Caller:
         return check()
 
 
-def run_steps(steps: Iterable[Step], deadline_s: float, processes: int = 1) -> Iterator[StepResult]:
+def run_steps(steps: Iterable[Step], deadline_s: float, processes: int = 1) -> Generator[StepResult, None, None]:
     """Each step's result, as it comes. The deadline is on the monotonic clock."""
     with ThreadPoolExecutor(processes) as threads, contextlib.ExitStack() as closing:
         results = []

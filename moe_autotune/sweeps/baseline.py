@@ -23,7 +23,8 @@ def compare(rows: Iterable[Row], baseline: Iterable[Row]) -> Comparison:
     """A case regresses if it is slower beyond the noise of both runs, or no longer runs."""
     before = {row.case: row for row in baseline if row.latency_us}
     pairs = [(before[row.case], row) for row in rows if row.case in before]
-    regressions, improvements = [], []
+    regressions: list[str] = []
+    improvements: list[str] = []
     for old, new in pairs:
         if not (old.latency_us and new.latency_us):
             regressions.append(f"{new.case}: no longer runs ({new.reason})")

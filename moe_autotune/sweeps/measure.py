@@ -21,6 +21,7 @@ from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.station import BenchError, Station
 from moe_autotune.tuning.trial import Failure
 from moe_autotune.tuning.tuner import Tuner
+from moe_autotune.units import format_tokens
 
 _TIMING_WORK = 0.5  # beside one unit of progress for tuning
 
@@ -64,7 +65,7 @@ def _time_rows(
         with contextlib.closing(station):
             try:
                 for row in waiting:
-                    tuner.progress.status(f"{space.name}: timing {row.tokens:,} tokens")
+                    tuner.progress.status(f"{space.name}: timing {format_tokens(row.tokens)}")
                     done[row.tokens] = _time_row(row, workload, result, station)
             except BenchError as error:
                 # Without its largest size, the arena may fit.

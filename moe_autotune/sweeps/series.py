@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from moe_autotune.device import Device
 from moe_autotune.environment import Environment, installed_versions
@@ -37,7 +38,7 @@ def plan_sweep(sweep: Sweep, cluster: Cluster) -> list[Series]:
 
 def _plan_deployed(sweep: Sweep, deployed: Deployed, cluster: Cluster) -> Iterator[Series]:
     def blank(backend: str, routing: Routing) -> Row:
-        labels = {"model": deployed.model, "layout": deployed.layout, "precision": deployed.precision}
+        labels: dict[str, Any] = {"model": deployed.model, "layout": deployed.layout, "precision": deployed.precision}
         return Row(**labels, backend=backend, routing=str(routing), tokens=0, status="planned")
 
     def skipped(backend: str, routing: Routing, reason: str) -> Series:

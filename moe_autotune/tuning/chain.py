@@ -20,6 +20,7 @@ from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.station import BenchError, Station
 from moe_autotune.tuning.trial import Failure
 from moe_autotune.tuning.worker import WorkerClosedError
+from moe_autotune.units import format_tokens
 
 _SEARCH_SHARE = 0.8  # of a bucket's time; the rest is for the finals
 
@@ -151,7 +152,7 @@ class Chain:
     @contextlib.contextmanager
     def _step(self, doing: str, tokens: int, share: float) -> Iterator[None]:
         job = self._assignment
-        job.progress.status(f"{job.space.name}: {doing} {tokens:,} token{'s' * (tokens != 1)}")
+        job.progress.status(f"{job.space.name}: {doing} {format_tokens(tokens)}")
         trials_before = job.journal.trials_run
         yield
         job.share.finish_step(

@@ -3,13 +3,15 @@
 import threading
 import time
 
+_LEAST_PACED = 0.03  # of the work, before the time left is estimated
+
 
 class Progress:
     """Work is in any unit, so long as `expect` and `advance` agree. Subclasses show it; this one is silent."""
 
     def __init__(self) -> None:
-        self._total = self._done = self._reused = 0.0
-        self._start_s = time.monotonic()
+        self._total = self._done = self._unpaced = 0.0
+        self._start_s: float | None = None
         self._lock = threading.Lock()
         self.deadline_s: float | None = None  # on the monotonic clock
         self.subject = ""  # what the statuses are about, where a run has several models
@@ -21,7 +23,10 @@ class Progress:
         """Work that was not `measured` came from the journal or was dropped, and says nothing of the pace."""
         with self._lock:
             self._done += work
-            self._reused += 0 if measured else work
+            if self._start_s is None or not measured:
+                self._unpaced += work
+            if self._start_s is None and measured:  # the first step includes start-up, which may be a long build
+                self._start_s = time.monotonic()
 
     @property
     def fraction(self) -> float:
@@ -30,8 +35,8 @@ class Progress:
     @property
     def left_s(self) -> float | None:
         """None until there is a pace to go by."""
-        now_s, measured = time.monotonic(), self._done - self._reused
-        if measured <= 1e-3 * self._total:
+        now_s, measured = time.monotonic(), self._done - self._unpaced
+        if self._start_s is None or measured <= _LEAST_PACED * self._total:
             return None
         left_s = (now_s - self._start_s) * max(self._total - self._done, 0) / measured
         return left_s if self.deadline_s is None else min(left_s, max(self.deadline_s - now_s, 0))

@@ -30,7 +30,7 @@ class Roofline:
     flops_per_s: float
 
     def latency_us(self, work: Work) -> float:
-        return 1e6 * max(work.moved_bytes / self.bytes_per_s, work.flops / self.flops_per_s)
+        return round(1e6 * max(work.moved_bytes / self.bytes_per_s, work.flops / self.flops_per_s), 4)
 
 
 def layer_work(problem: Problem, routing: Routing, tokens: int, seed: int) -> Work:

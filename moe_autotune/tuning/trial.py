@@ -42,11 +42,11 @@ class Trial:
 
     @property
     def latency_us(self) -> float:
-        return statistics.median(self.samples_us)
+        return round(statistics.median(self.samples_us), 4)
 
     @property
     def spread_us(self) -> float:
-        return spread(self.samples_us)
+        return round(spread(self.samples_us), 4)
 
 
 def spread(values: Sequence[float]) -> float:

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import TINY_FLAGS, run_cli, wait_until
+from tests.support import TINY_FLAGS, is_running, run_cli, wait_until
 
 pytest.importorskip("ray")
 
@@ -72,6 +72,10 @@ def run_with_ray():
             try:
                 wait_until(lambda: head.poll() is not None or "Ray runtime started" in log.read_text())
                 assert head.poll() is None, log.read_text()
+                family = [psutil.Process(head.pid), *psutil.Process(head.pid).children(recursive=True)]
+                sockets = [each for process in family if is_running(process.pid) for each in process.net_connections()]
+                listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+                assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
                 yield run
             finally:
                 for process in [*psutil.Process(head.pid).children(recursive=True), head]:

@@ -42,14 +42,16 @@ def test_settings_read_as_people_type_them():
     assert (settings.max_trials, settings.time_budget_s, settings.seed, len(settings.deny)) == (16, 90, 7, 1)
 
 
-def test_the_estimate_of_time_left_ignores_work_from_the_journal(monkeypatch):
+def test_the_estimate_of_time_left_ignores_start_up_and_work_from_the_journal(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 0.0)
     progress = Progress()
     progress.expect(10)
-    progress.advance(6, measured=False)
+    progress.advance(5, measured=False)
+    monkeypatch.setattr(time, "monotonic", lambda: 900.0)
+    progress.advance(1, measured=True)
     assert progress.left_s is None
-    monkeypatch.setattr(time, "monotonic", lambda: 20.0)
+    monkeypatch.setattr(time, "monotonic", lambda: 920.0)
     progress.advance(1, measured=True)
     assert (progress.fraction, progress.left_s) == (0.7, 60)
-    progress.deadline_s = 50
+    progress.deadline_s = 950
     assert progress.left_s == 30
