@@ -11,7 +11,13 @@ from moe_autotune.backends.flashinfer_cutlass.call import (
     OPERANDS,
     precision_flags,
 )
-from moe_autotune.backends.flashinfer_cutlass.padding import padded, vllm_refusal
+from moe_autotune.backends.flashinfer_cutlass.padding import (
+    least_padded,
+    padded,
+    sglang_refusal,
+    tactics_carry_over,
+    vllm_refusal,
+)
 from moe_autotune.backends.flashinfer_cutlass.space import STAGES, CutlassSpace, release
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_index, bucket_ladder
 from moe_autotune.cache import TacticCache
@@ -24,7 +30,6 @@ Key = tuple[object, ...]  # FlashInfer stores its `str`
 _OPTIONS_IN_KEYS_FROM = (0, 6, 18)
 _RANKS_IN_KEYS_BEFORE = (0, 7, 2)
 _KEY_TOKENS = re.compile(r"\('trtllm::fused_moe::gemm[12]', 'MoERunner', \(\((\d{1,9}), ")
-_SGLANG_PRECISIONS = (Precision.BF16, Precision.FP16, Precision.FP8, Precision.NVFP4)
 
 
 class Dtype(str):
@@ -55,7 +60,14 @@ class CallForm(NamedTuple):
 
 def call_forms(problem: Problem, engine: str) -> list[CallForm]:
     """The forms that the engine's call may take."""
-    kernel, operands = padded(problem), OPERANDS[problem.precision]
+    kernels = [] if engine == "sglang" else [padded(problem)]
+    if engine != "vllm" and tactics_carry_over(problem) and least_padded(problem) not in kernels:
+        kernels.append(least_padded(problem))
+    return [form for kernel in kernels for form in _padded_call_forms(kernel, engine)]
+
+
+def _padded_call_forms(kernel: Problem, engine: str) -> list[CallForm]:
+    operands = OPERANDS[kernel.precision]
     experts, hidden, per_item = kernel.num_local_experts, kernel.hidden_size, operands.weights_per_item
     activation_types = ACTIVATION_TYPES if engine == "flashinfer" else ENGINE_ACTIVATION_TYPES
     form = CallForm(
@@ -65,14 +77,14 @@ def call_forms(problem: Problem, engine: str) -> list[CallForm]:
         output_dtype=operands.output_dtype,
         fc1_shape=(experts, kernel.up_size, hidden // per_item),
         fc2_shape=(experts, hidden, kernel.intermediate_size // per_item),
-        has_bias=problem.has_bias,
-        top_k=problem.top_k,
-        tp_size=problem.tp_size,
-        ep_size=problem.ep_size,
-        activation_type=activation_types[problem.activation.name],
-        **precision_flags(problem.precision),
+        has_bias=kernel.has_bias,
+        top_k=kernel.top_k,
+        tp_size=kernel.tp_size,
+        ep_size=kernel.ep_size,
+        activation_type=activation_types[kernel.activation.name],
+        **precision_flags(kernel.precision),
     )
-    if problem.precision is not Precision.NVFP4:
+    if kernel.precision is not Precision.NVFP4:
         return [form]
     # The GEMMs, and so the ids, are the same whoever quantizes the input. vLLM always does; SGLang may.
     quantized = form._replace(input_dtype="uint8", input_width=hidden // 2)
@@ -81,11 +93,10 @@ def call_forms(problem: Problem, engine: str) -> list[CallForm]:
 
 def engine_refusal(problem: Problem, engine: str) -> str | None:
     """Why that engine never makes this problem's call, or None."""
-    if engine == "vllm":
-        reason = vllm_refusal(problem)
-        return reason and f"vLLM cannot run {problem} with FlashInfer CUTLASS: {reason}"
-    if engine == "sglang" and (problem.precision not in _SGLANG_PRECISIONS or problem.has_bias):
-        return f"SGLang's FlashInfer CUTLASS runner takes {', '.join(_SGLANG_PRECISIONS)} without biases, not {problem}"
+    if engine == "vllm" and (reason := vllm_refusal(problem)):
+        return f"vLLM cannot run {problem} with FlashInfer CUTLASS: {reason}"
+    if engine == "sglang" and (reason := sglang_refusal(problem)):
+        return f"SGLang's FlashInfer CUTLASS runner cannot take results for {problem}: {reason}"
     return None
 
 

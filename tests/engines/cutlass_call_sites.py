@@ -1,5 +1,6 @@
 """vLLM's and SGLang's own calls to `cutlass_fused_moe`, on the stand-in."""
 
+import ast
 import functools
 import importlib
 import logging
@@ -7,6 +8,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,6 +18,7 @@ from moe_autotune.backends.flashinfer_cutlass.packing import QUANT_SCALES, pack_
 from moe_autotune.kernels.quantization import to_e4m3
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
+from moe_autotune.units import round_up
 from tests.flashinfer_stand_in import AutoTuner, gpu_for, numerics, standing_in
 
 VLLM_SEAM = "vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe"
@@ -204,8 +207,22 @@ def _vllm_input(problem, packed, hidden):
     return hidden, None
 
 
+def _padded_as_sglang_does(site, problem, packed):
+    """Our FP8 matrices, cut back to the checkpoint's size and padded by SGLang's own function."""
+    source = Path(site.__file__).parents[2] / "quantization/modelopt_quant.py"  # importing it needs torchvision
+    name, scope = "_pad_modelopt_fp8_moe_weights", {"torch": torch, "round_up": round_up}
+    function = next(node for node in ast.parse(source.read_text()).body if getattr(node, "name", None) == name)
+    exec(ast.unparse(function), scope)
+    size, w13, w2 = problem.intermediate_size, packed["fc1_expert_weights"], packed["fc2_expert_weights"]
+    w13 = w13.unflatten(1, (-1, w2.shape[2]))[:, :, :size].flatten(1, 2)
+    w13, w2 = scope[name](w13.contiguous(), w2[..., :size].contiguous(), problem.gated)
+    return {**packed, "fc1_expert_weights": w13, "fc2_expert_weights": w2}
+
+
 def _sglang_layer(site, problem):
     packed = pack_weights(problem, synthetic_weights(problem))
+    if problem.precision == "fp8":
+        packed = _padded_as_sglang_does(site, problem, packed)
     info = site.FlashInferCutlassMoeQuantInfo(
         quant_type={"fp8": "fp8", "nvfp4": "fp4"}.get(problem.precision, "bf16"),
         w13_weight=packed["fc1_expert_weights"],

@@ -26,6 +26,7 @@ from tests.flashinfer_stand_in import PRECISIONS, AutoTuner, core, gpu_for, stan
 from tests.flashinfer_stand_in.layers import BACKEND, GPT_OSS, cache_for, ids_for, problem_of
 from tests.support import H100, made_up_cache
 
+RELU2 = Activation("relu2", gated=False)
 OTHER_OPERATOR = {"('fp4_gemm', 'CutlassFp4GemmRunner', ((1, 64),), ())": ["CutlassFp4GemmRunner", 7]}
 
 
@@ -76,6 +77,12 @@ def test_the_autotuner_gives_our_ids_and_profiles_nothing(precision, options, fo
     assert module.profiled == []
     assert [call.profile_ids for call in module.calls[1:]] == [ids_for(problem, min(tokens, 48)) for tokens in sizes]
     assert check_flashinfer([cache], "flashinfer", tmp_path) == []
+
+
+@pytest.mark.parametrize(("size", "covered"), [(1856, {1856, 1920}), (464, {512}), (128, {128})])
+def test_a_direct_caller_need_not_pad_where_the_tactics_allow(size, covered):
+    entries = tuner_entries(cache_for(problem_of("fp8", activation=RELU2, intermediate_size=size)), "flashinfer")
+    assert {shapes[1][1] for _, _, shapes, _ in entries} == covered
 
 
 def test_our_ladder_is_flashinfers():
@@ -158,7 +165,8 @@ def test_merging_into_vllms_files_keeps_their_entries_on_every_rank(tmp_path):
     ("precision", "options"),
     [
         ("nvfp4", {"deterministic": True}),
-        ("fp8", {"activation": Activation("relu2", gated=False)}),
+        ("fp8", {"activation": RELU2, "intermediate_size": 84}),  # 96 there, and 128 in vLLM
+        ("fp8", {"intermediate_size": 72}),
         ("bf16", {"deterministic": True, "tp_size": 2, "activation": Activation("geglu_tanh")}),
     ],
 )
@@ -235,7 +243,9 @@ def test_a_file_saved_on_windows_is_merged_and_then_loads(tmp_path):
     [
         ("vllm", [problem_of("bf16", has_bias=True)], "biases only with mxfp4"),
         ("vllm", [problem_of("bf16", num_experts=5, ep_size=2)], "do not split evenly"),
-        ("sglang", [problem_of("fp8_block")], "SGLang's FlashInfer CUTLASS runner takes"),
+        ("sglang", [problem_of("fp8_block")], "it takes bf16, fp16, fp8, nvfp4"),
+        ("sglang", [problem_of("nvfp4", intermediate_size=96)], "does not pad an intermediate size of 96"),
+        ("sglang", [problem_of("fp8", activation=RELU2, intermediate_size=464)], "not every tactic tuned at 512"),
         ("sglang", [problem_of("bf16"), problem_of("fp8", deterministic=True)], "in all layers or in none"),
         ("flashinfer", [problem_of("bf16"), problem_of("nvfp4")], "cannot serve NVIDIA B200 .* and NVIDIA H100"),
         ("flashinfer", [], "no flashinfer_cutlass results"),

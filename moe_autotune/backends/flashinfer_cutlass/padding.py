@@ -1,4 +1,4 @@
-"""The sizes that reach the kernel."""
+"""The sizes that reach the kernel, and the problems that an engine cannot bring to it."""
 
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ _MULTIPLES = {
     Precision.NVFP4: (32, 64, 128),
     Precision.MXFP4: (128, 128, 128),
 }
+_SGLANG_PRECISIONS = (Precision.BF16, Precision.FP16, Precision.FP8, Precision.NVFP4)
 
 
 def padded(problem: Problem) -> Problem:
@@ -27,8 +28,38 @@ def padded(problem: Problem) -> Problem:
     )
 
 
+def least_padded(problem: Problem) -> Problem:
+    """As SGLang pads. It differs from `padded` only in an ungated FP8 layer, where 16 is enough for the kernel."""
+    if problem.precision is not Precision.FP8:
+        return padded(problem)
+    return replace(padded(problem), intermediate_size=round_up(problem.intermediate_size, 16))
+
+
+def tactics_carry_over(problem: Problem) -> bool:
+    """Whether every tactic that runs at `padded` sizes also runs at `least_padded` ones."""
+    # Blackwell's tactics without a TMA epilogue raise unless an ungated GEMM1 writes rows of whole 256 bits.
+    return problem.precision is not Precision.FP8 or problem.gated or least_padded(problem).up_size % 32 == 0
+
+
 def vllm_refusal(problem: Problem) -> str | None:
     """Why vLLM 0.35 would not run this problem through the kernel, though `TunedMoE` does."""
+    if problem.has_bias and problem.precision is not Precision.MXFP4:
+        return "it passes biases only with mxfp4 weights"
+    return _shape_refusal(problem)
+
+
+def sglang_refusal(problem: Problem) -> str | None:
+    """Why SGLang 1.0.1 could not run this problem through the kernel with our tactics."""
+    if problem.precision not in _SGLANG_PRECISIONS or problem.has_bias:
+        return f"it takes {', '.join(_SGLANG_PRECISIONS)} without biases"
+    if not tactics_carry_over(problem):
+        theirs, ours = least_padded(problem).intermediate_size, padded(problem).intermediate_size
+        return f"it passes an intermediate size of {theirs}, which not every tactic tuned at {ours} takes"
+    return _shape_refusal(problem)
+
+
+def _shape_refusal(problem: Problem) -> str | None:
+    """The shapes that neither engine brings into a form that the kernel takes."""
     kernel, precision = padded(problem), problem.precision
     pads_intermediate = precision is Precision.FP8 or (precision is Precision.NVFP4 and not problem.gated)
     if precision is not Precision.MXFP4:
@@ -36,8 +67,6 @@ def vllm_refusal(problem: Problem) -> str | None:
             return f"it does not pad a hidden size of {problem.hidden_size}"
         if kernel.intermediate_size != problem.intermediate_size and not pads_intermediate:
             return f"it does not pad an intermediate size of {problem.intermediate_size}"
-        if problem.has_bias:
-            return "it passes biases only with mxfp4 weights"
     if problem.num_experts % problem.ep_size:
         return f"the kernel takes every rank to hold as many experts, and {problem.num_experts} do not split evenly"
     return None
