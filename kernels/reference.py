@@ -1,6 +1,8 @@
 """The MoE layer in plain float32 PyTorch, sharing no code with any kernel, and how close a kernel must come."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +27,18 @@ TOLERANCES = {
 _ROW_ALLOWANCE = 3
 
 
+@contextlib.contextmanager
+def _full_float32() -> Iterator[None]:
+    """NVIDIA's PyTorch images turn TF32 on, and a reference with 10 bits of mantissa would fail correct kernels."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@_full_float32()
 def reference_moe(problem: Problem, weights: ExpertWeights, batch: Batch, first_expert: int = 0) -> torch.Tensor:
     """This rank's partial sum, float32 [T, H]. It dequantizes one expert's matrix at a time."""
     out = torch.zeros_like(batch.hidden, dtype=torch.float32)

@@ -7,6 +7,7 @@ import torch
 
 from moe_autotune import Activation, Problem
 from moe_autotune.kernels import reference
+from moe_autotune.kernels.quantization import to_e4m3
 from moe_autotune.kernels.reference import activate, mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import ExpertWeights, Projection
@@ -71,6 +72,41 @@ def test_ep_ranks_sum_to_the_whole_layer():
     ]
     torch.testing.assert_close(sum(parts), reference_moe(whole, weights, batch))
     assert not sum(parts)[0].any()
+
+
+def test_it_multiplies_in_full_float32_whatever_the_process_has_set(monkeypatch):
+    problem, seen = problem_of(), set()
+    weights, batch = synthetic_weights(problem), synthetic_batch(problem, 3)
+    monkeypatch.setattr(
+        reference, "round_input", lambda *given: seen.add(torch.get_float32_matmul_precision()) or given[2]
+    )
+    torch.set_float32_matmul_precision("high")
+    try:
+        reference_moe(problem, weights, batch)
+        assert (seen, torch.get_float32_matmul_precision()) == ({"highest"}, "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def hopper_gemm(values, projection):
+    """FP8 fast accumulation: 32 products at a time are cut off 13 bits below the largest term, and so is the sum."""
+    left, right = to_e4m3(values / projection.input_scale).float(), projection.weight[0].float()
+    total = torch.zeros(len(left), len(right), 1)
+    for rows, columns in zip(left.split(32, 1), right.split(32, 1), strict=True):
+        terms = torch.cat([total, rows[:, None] * columns], 2)
+        unit = (terms.abs().amax(2, keepdim=True).frexp().exponent - 14.0).exp2()
+        total = (terms / unit).trunc().sum(2, keepdim=True) * unit
+        total = (total.view(torch.int32) & ~1023).view(torch.float32)
+    return (total[..., 0] * projection.scale * projection.input_scale).bfloat16().float()
+
+
+def test_the_fp8_limit_admits_hoppers_short_accumulator_at_deepseeks_width():
+    problem = problem_of("fp8", num_experts=1, top_k=1, hidden_size=7168)
+    weights, batch = synthetic_weights(problem), synthetic_batch(problem, 48)
+    activated = activate(problem.activation, hopper_gemm(batch.hidden.float(), weights.gate_up))
+    out = torch.cat([hopper_gemm(rows, weights.down) for rows in activated.split(4)])
+    expected = reference_moe(problem, weights, batch)
+    assert 0.01 < (out - expected).norm() / expected.norm() < 0.75 * reference.TOLERANCES["fp8"]
 
 
 @pytest.mark.parametrize("precision", ["fp8", "fp8_block", "nvfp4", "mxfp4"])
