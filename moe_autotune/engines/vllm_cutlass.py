@@ -95,7 +95,14 @@ class TunedCall:
             for cache in self._caches
             if form in call_forms(cache.problem, "vllm") and cache.problem.deterministic >= deterministic
         ]
-        matches.sort(key=lambda cache: (len(cache.environment_differences(here, BACKEND)), cache.environment != here))
+        # Of the valid ones, prefer one that may fuse finalize, as vLLM's own call does.
+        matches.sort(
+            key=lambda cache: (
+                len(cache.environment_differences(here, BACKEND)),
+                cache.problem.deterministic,
+                cache.environment != here,
+            )
+        )
         try:
             if not matches:
                 raise CacheError(f"{CACHE_VARIABLE} has no {BACKEND} results for {_describe(form, deterministic)}")

@@ -138,9 +138,10 @@ def test_an_empty_batch_launches_nothing(tmp_path):
     assert module.calls == []
 
 
-def test_torchs_deterministic_mode_takes_only_a_deterministic_cache(tmp_path, monkeypatch):
+@pytest.mark.parametrize("order", [(False, True), (True, False)])
+def test_torchs_deterministic_mode_chooses_between_caches(order, tmp_path, monkeypatch):
     problem = problem_of("bf16")
-    source = saved(tmp_path, cache_for(problem), cache_for(dataclasses.replace(problem, deterministic=True)))
+    source = saved(tmp_path, *(cache_for(dataclasses.replace(problem, deterministic=each)) for each in order))
     with standing_in(H100) as module:
         for deterministic in (False, True):
             monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda on=deterministic: on)
@@ -225,7 +226,7 @@ def tune_as_rank(rank, rendezvous, source, results):
     call, arguments = TunedCall(core.cutlass_fused_moe, source), arguments_for(problem_of("bf16", ep_size=2), 2)
     with standing_in(H100, unlaunchable_ids=(*range(3, 45), *range(49, 126))) as module:
         call(**arguments, ep_rank=rank)  # the profile run
-        with autotune(True, tuning_buckets=(2,)):
+        with torch.inference_mode(), autotune(True, tuning_buckets=(2,)):
             call(**arguments, ep_rank=rank)
     results.put((module.calls[-1].profile_ids, bool(module.profiled)))
 
