@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import sys
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -41,6 +43,7 @@ def standing_in(device, **options):
     }
     with (
         mock.patch.multiple(core, **replacements),
+        mock.patch.dict(os.environ, TRTLLM_DG_NVCC_COMPILER=sys.executable),  # only looked for, never run
         mock.patch.object(AutoTuner, "_instance", None),
         mock.patch.object(AutoTuner, "_profile_single_kernel", _profile),
         mock.patch.multiple(

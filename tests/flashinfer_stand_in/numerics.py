@@ -76,8 +76,9 @@ def _quantized(call, gemm, expert, values):
         return _scaled(stored.float(), exponents, 32)
     if call.precision == "fp8_block":
         groups = values.unflatten(1, (-1, 128))
-        scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-10) / 448
-        return (_e4m3(groups / scales).float() * scales).flatten(1)
+        amax = groups.abs().amax(2, keepdim=True).clamp(min=1e-10)
+        factors = torch.full_like(amax, 448) / amax  # the reference divides instead, which breaks ties otherwise
+        return (_e4m3(groups * factors).float() / factors).flatten(1)
     return values
 
 

@@ -1,8 +1,11 @@
 """The installed FlashInfer, asked about one problem."""
 
 import inspect
+import os
+import shutil
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +25,8 @@ class CutlassLibrary:
         if reason := space.unavailable(installed_versions()):
             raise UnavailableError(reason)
         problem = self._problem = space.kernel_problem
+        if problem.precision is Precision.FP8_BLOCK:
+            _require_block_compiler()
         self._device = device
         operands = OPERANDS[problem.precision]
         self._dtypes = {"x_dtype": getattr(torch, operands.input_dtype)}
@@ -103,6 +108,22 @@ def call_with_workspace(fused_moe: Callable[..., Any], arguments: dict[str, Any]
         stacklevel=1,
     )
     return fused_moe(**{**arguments, "workspace_buffer": None})
+
+
+def _require_block_compiler() -> None:
+    """Block FP8 compiles a kernel for each shape as it runs. Without nvcc, each launch would fail obscurely.
+
+    The paths are those of FlashInfer's deep_gemm/compiler.cuh, which unlike its build ignores /usr/local/cuda.
+    """
+    home = os.environ.get("CUDA_HOME")
+    nvcc = os.environ.get("TRTLLM_DG_NVCC_COMPILER", f"{home}/bin/nvcc" if home else "nvcc")
+    folder = os.environ.get("TRTLLM_DG_CACHE_DIR", f"{os.environ.get('HOME')}/.tensorrt_llm")
+    if shutil.which(nvcc) or os.environ.get("TRTLLM_DG_ENABLED") == "0":
+        return
+    if not any(Path(folder).glob("cache/*/*.cubin")):  # a serving image may have been given them ready-made
+        raise UnavailableError(
+            f"needs {nvcc} for fp8_block, even with flashinfer-jit-cache: install the CUDA toolkit and set CUDA_HOME"
+        )
 
 
 def _one_line(error: Exception) -> str:

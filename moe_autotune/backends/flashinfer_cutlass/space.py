@@ -39,7 +39,7 @@ class CutlassSpace(Space):
     engines = ("vllm", "sglang")
     first_use_note = (
         "FlashInfer compiles its CUTLASS kernels on first use, which can take many minutes. "
-        "That happens once per version, and not at all with flashinfer-jit-cache installed."
+        "That happens once per version, and flashinfer-jit-cache spares most of it."
     )
 
     @cached_property
@@ -68,7 +68,7 @@ class CutlassSpace(Space):
 
     def unavailable(self, versions: Mapping[str, str]) -> str | None:
         if (version := versions.get("flashinfer")) is None:
-            return "needs FlashInfer: pip install 'moe-autotune[flashinfer]'"
+            return "needs FlashInfer: pip install flashinfer-python"
         if release(version) < release(OLDEST_VERSION):
             return f"needs flashinfer-python {OLDEST_VERSION} or later, not {version}"
         return None

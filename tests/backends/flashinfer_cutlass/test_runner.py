@@ -1,6 +1,7 @@
 """`TunedMoE` and the runner, through FlashInfer's real wrapper."""
 
 import dataclasses
+import os
 import sys
 
 import pytest
@@ -217,6 +218,19 @@ def test_a_failed_build_gives_one_line(error, line):
     with standing_in(H100, build_error=error), pytest.raises(UnavailableError, match=line) as raised:
         runner_for(problem_of("bf16"), H100)
     assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("remedy", ["bin/nvcc", "cache/gemm_256_128/nvcc_kernel.cubin"])
+def test_block_fp8_needs_nvcc_even_when_the_module_loads(remedy, tmp_path):
+    (tmp_path / remedy).parent.mkdir(parents=True)  # a failed compilation leaves its folder
+    with standing_in(H100):  # which restores the variables
+        del os.environ["TRTLLM_DG_NVCC_COMPILER"]
+        os.environ.update(CUDA_HOME=str(tmp_path), TRTLLM_DG_CACHE_DIR=str(tmp_path), TRTLLM_DG_ENABLED="1")
+        runner_for(problem_of("fp8"), H100)
+        with pytest.raises(UnavailableError, match="bin/nvcc for fp8_block"):
+            runner_for(problem_of("fp8_block"), H100)
+        (tmp_path / remedy).touch(mode=0o755)
+        assert layer_error(problem_of("fp8_block")) is None
 
 
 def test_a_broken_installation_gives_one_line(monkeypatch):
