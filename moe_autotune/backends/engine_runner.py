@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from abc import abstractmethod
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from moe_autotune.backends.engine_space import Config, EngineTritonSpace, down_c
 from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Candidates, Compiled
 from moe_autotune.errors import UnavailableError
-from moe_autotune.kernels.triton.binaries import compiling_for, resources
+from moe_autotune.kernels.triton.binaries import Resources, compiling_for, resources
 from moe_autotune.kernels.weights import ExpertWeights, gemm_sizes, hidden_dtype, projection_layout
 from moe_autotune.problem import FP8_BLOCK, Precision
 from moe_autotune.tactic import Tactic
@@ -83,8 +84,9 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
 
     def compile(self, tactic: Tactic, tokens: int) -> Compiled:
         launches = self.launches(tactic, tokens)  # first, because importing SGLang moves Triton's cache
-        with compiling_for(self.space.device.arch):
-            used = [resources(kernel.warmup(*args, grid=(1,), **options)) for kernel, args, options in launches]
+        # Both at once, since search waits for them and Triton's compiler runs outside the GIL.
+        with compiling_for(self.space.device.arch), ThreadPoolExecutor(len(launches)) as threads:
+            used = list(threads.map(_build, launches))
         return Compiled(*map(max, zip(*used, strict=True)))
 
     def _stock_tactic(self, tokens: int) -> Tactic:
@@ -139,6 +141,10 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
                 out=meta_tensor(tokens, problem.top_k, columns, dtype=hidden_dtype(problem)),
                 topk_weights=meta_tensor(tokens, problem.top_k, dtype=torch.float32),
             )
+
+
+def _build(launch: Launch) -> Resources:
+    return resources(launch.kernel.warmup(*launch.args, grid=(1,), **launch.options))
 
 
 def meta_tensor(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:

@@ -24,6 +24,7 @@ _LIMITS: dict[str, tuple[object, ...]] = {
 _TRITON_DEFAULTS = {"num_warps": 4, "num_stages": 3}
 _LEADING_TILES = 8
 _MOST_PADDING = 1.25
+_WARP_THREADS, _MAX_REGISTERS = 32, 255
 LARGEST_BLOCK_M = max(CHOICES["BLOCK_SIZE_M"])
 
 Config = Mapping[str, Any]  # one row of an engine's table
@@ -118,7 +119,17 @@ class EngineTritonSpace(Space):
         )
 
     def _fits(self, values: tuple[int, ...], tiles: set[tuple[int, ...]]) -> bool:
-        return values[:TILE_PARAMETERS] in tiles and self.shared_bytes(config_of(*values)) <= self.device.shared_bytes
+        if values[:TILE_PARAMETERS] not in tiles:
+            return False
+        config = config_of(*values)
+        return self.shared_bytes(config) <= self.device.shared_bytes and self._sums_fit_registers(config)
+
+    def _sums_fit_registers(self, config: Config) -> bool:
+        """Otherwise the main loop spills, and such kernels are also the slowest to compile."""
+        sums = config["BLOCK_SIZE_M"] * config["BLOCK_SIZE_N"] // (_WARP_THREADS * config["num_warps"])
+        in_tensor_memory = 100 <= self.device.arch < 120
+        # Block scales need the product of one K tile beside the running sum.
+        return sums * (self._block_scales + (not in_tensor_memory)) <= _MAX_REGISTERS
 
     def shared_bytes(self, config: Config) -> int:
         """The shared memory that holds the main loop's operands: a lower bound on what the kernel uses."""

@@ -50,6 +50,15 @@ def test_every_problem_has_a_valid_default_and_distinct_candidates_that_fit(spac
         assert space.rejects(candidates.default.changed(change), tokens) is None
 
 
+@pytest.mark.parametrize(
+    ("device", "precision", "most_sums"), [(H100, "bf16", 128), (H100, "fp8_block", 64), (B200, "bf16", 512)]
+)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_tiles_whose_sums_cannot_stay_in_registers_are_left_out(backend, device, precision, most_sums):
+    configs = make_space(backend, Problem(**QWEN3, precision=precision), device).candidates(8192).stages[0]
+    assert max(c["BLOCK_SIZE_M"] * c["BLOCK_SIZE_N"] // (32 * c["num_warps"]) for c in configs) == most_sums
+
+
 @given(spaces, token_counts, token_counts)
 def test_the_workspace_never_falls_as_tokens_grow(space, tokens, more):
     assert space.workspace_bytes(tokens) <= space.workspace_bytes(tokens + more)
