@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 from moe_autotune.errors import InputError
 
 T = TypeVar("T")
+_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,20})(\.[0-9]+)?(e[+-]?[0-9]{1,2})?")
 _type_hints = functools.cache(typing.get_type_hints)
 
 
@@ -38,8 +40,17 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(to_record(values), sort_keys=True).encode()).hexdigest()[:12]
 
 
+def plain_number(value: Any) -> Any:
+    """Undoes what editors and other tools do to JSON: `"32"` and `32.0` become 32, and `"true"` becomes True."""
+    if isinstance(value, str) and _SCALAR.fullmatch(text := value.strip().lower()):
+        value = json.loads(text)
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 def _convert(kind: Any, value: Any, where: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if {int, float, bool} & {kind, *arguments}:
+        value = plain_number(value)
     if origin in (types.UnionType, typing.Union):
         if type(value) in arguments and type(value) is not float:
             return value

@@ -18,7 +18,7 @@ import sys, torch, moe_autotune
 from moe_autotune.runtime import TunedMoE
 layer = TunedMoE(moe_autotune.TacticCache.load(sys.argv[1]), *(torch.ones(32, 1024, k).bfloat16() for k in (1024, 512)))
 print(*layer(torch.ones(3, 1024).bfloat16(), torch.arange(8).expand(3, 8), torch.ones(3, 8)).unique().tolist())
-print(*(module.__file__ for name, module in sys.modules.items() if name.startswith("moe_autotune.") and module.__file__))
+print(*(each.__file__ for name, each in sys.modules.items() if name.startswith("moe_autotune.") and each.__file__))
 """
 
 

@@ -15,7 +15,7 @@ from moe_autotune.environment import Environment
 from moe_autotune.errors import CacheError, InputError
 from moe_autotune.files import read_text, write_atomically
 from moe_autotune.problem import Problem
-from moe_autotune.records import from_record, to_record
+from moe_autotune.records import from_record, plain_number, to_record
 from moe_autotune.tactic import Params, Tactic
 from moe_autotune.units import MIB
 
@@ -127,7 +127,7 @@ class TacticCache:
             record = json.loads(text)
             if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
                 raise CacheError(f"{path} is not a moe-autotune cache. Give a file that `moe-autotune tune` wrote.")
-            if (version := record.pop("version", None)) != FORMAT_VERSION:
+            if (version := plain_number(record.pop("version", None))) != FORMAT_VERSION:
                 raise CacheError(
                     f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}. "
                     "Upgrade moe-autotune, or tune again."

@@ -32,6 +32,8 @@ def cluster_options(command: Command) -> Command:
 @contextlib.contextmanager
 def open_cluster(device: str | None, ray_address: str | None) -> Iterator["Cluster"]:
     """Imports torch. While it is open, a scheduler's SIGTERM stops the run as Ctrl-C does."""
+    import torch
+
     from moe_autotune.tuning.cluster import local_cluster
     from moe_autotune.tuning.ray_cluster import ray_cluster
 
@@ -41,6 +43,8 @@ def open_cluster(device: str | None, ray_address: str | None) -> Iterator["Clust
         )
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        if cluster.environment.device.kind == "cuda":
+            torch.set_num_threads(1)  # search's small sums; the cores are for the compilers
         for message in cluster.notes:
             note(message)
         yield cluster

@@ -1,6 +1,9 @@
 """The `moe-autotune` command."""
 
 import importlib
+import io
+import sys
+import warnings
 
 import click
 
@@ -40,4 +43,8 @@ def cli() -> None:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's; nothing here needs NumPy
+    for stream in (sys.stdout, sys.stderr):  # a name that the terminal cannot show must not end a run
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     cli(prog_name="moe-autotune")

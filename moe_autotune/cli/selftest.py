@@ -42,7 +42,7 @@ def selftest(path: Path, only: tuple[str, ...], time_limit: str, device: str | N
         note(f"Self-test on {cluster.environment.device.name}; results go to {path} as they come.")
         for stage in stages:
             processes = min(compiling_slot().compile_workers, 8) if stage.parallel else 1
-            with contextlib.closing(run_steps(stage.steps, deadline_s, processes)) as results:
+            with contextlib.closing(run_steps(stage.steps, deadline_s, processes, cluster.slots[0].device)) as results:
                 for result in results:
                     report.steps.append(result)
                     report.save(path)

@@ -12,8 +12,8 @@ from moe_autotune.cache import Rejection
 from moe_autotune.environment import Environment
 from moe_autotune.errors import InputError
 from moe_autotune.files import read_text, write_atomically
-from moe_autotune.readers.values import key_name, parse_count, parse_number
-from moe_autotune.records import to_record
+from moe_autotune.readers.values import key_name, parse_count, parse_number, printable
+from moe_autotune.records import plain_number, to_record
 from moe_autotune.units import MIB
 
 FORMAT = "moe-autotune sweep"
@@ -103,12 +103,13 @@ def read_latencies(source: Path) -> list[Row]:
 
 def _json_rows(text: str) -> list[dict[str, Any]]:
     record = json.loads(text)
-    if record["format"] == FORMAT and record["version"] != FORMAT_VERSION:
+    if record["format"] == FORMAT and plain_number(record["version"]) != FORMAT_VERSION:
         raise InputError(f"this release reads version {FORMAT_VERSION} of the results only. Upgrade moe-autotune.")
     return record["rows"]
 
 
 def _csv_rows(text: str) -> list[dict[str, Any]]:
+    text = text[text.rfind("\n", 0, text.lower().index("latency_us")) + 1 :]  # from the header on
     delimiter = max(",;\t", key=text.partition("\n")[0].count)  # spreadsheets save with any of these
     header, *lines = (line for line in csv.reader(io.StringIO(text), delimiter=delimiter) if any(map(str.strip, line)))
     names = [key_name(name) for name in header]
@@ -119,7 +120,7 @@ def _csv_rows(text: str) -> list[dict[str, Any]]:
 
 
 def _timed_row(record: dict[str, Any]) -> Row:
-    labels: dict[str, Any] = {name: str(record[name]) for name in _LABELS}
+    labels: dict[str, Any] = {name: printable(str(record[name]).replace("\xa0", " ")) for name in _LABELS}
     return Row(
         **labels,
         tokens=parse_count(record["tokens"], "tokens"),

@@ -83,7 +83,8 @@ class TunedMoE(nn.Module):
     def forward(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """[T, H] from hidden [T, H], global expert ids [T, k] and their weights [T, k].
 
-        Ids of other ranks' experts, and -1, add nothing: under EP or TP the result is this rank's partial sum.
+        A token's experts must differ. Other ranks' ids, and -1, add nothing: under EP or TP the result is this
+        rank's partial sum.
         """
         self._check_batch(hidden, topk_ids, topk_weights)
         batch = hidden, topk_ids, topk_weights
@@ -97,9 +98,8 @@ class TunedMoE(nn.Module):
     def warm_up(self) -> None:
         """Compile and load every tactic now. Call it once per model, before serving or capturing CUDA graphs."""
         schedule = executor_for(self._schedule, self._device).schedule
-        smallest_batches = (1, *(tokens + 1 for tokens in schedule.buckets[:-1]))
-        for tactic in dict.fromkeys(schedule.tactics):
-            tokens = smallest_batches[schedule.tactics.index(tactic)]
+        # Every bucket and not only every tactic, because FlashInfer's block FP8 compiles for the size.
+        for tokens in schedule.buckets if schedule.device.kind == "cuda" else (1,):
             hidden = torch.zeros(tokens, self.problem.hidden_size, dtype=self._dtype, device=self._device)
             ids = torch.arange(self.problem.top_k, device=self._device).expand(tokens, -1)
             self(hidden, ids, torch.zeros(ids.shape, device=self._device))

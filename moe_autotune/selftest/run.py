@@ -36,30 +36,36 @@ class Report:
 
 
 class _Caller:
-    """Lives in the worker. The check arrives with the call, so that its imports count against the limit too."""
+    """Lives in the worker."""
 
-    def call(self, check: Callable[[], Finding]) -> Finding:
+    def call(self, check: Callable[[], Finding], device: str) -> Finding:
+        if device != "cpu":
+            import torch
+
+            torch.cuda.set_device(device)  # kernels, graphs and events go to the current device
         return check()
 
 
-def run_steps(steps: Iterable[Step], deadline_s: float, processes: int = 1) -> Generator[StepResult, None, None]:
+def run_steps(
+    steps: Iterable[Step], deadline_s: float, processes: int = 1, device: str = "cpu"
+) -> Generator[StepResult, None, None]:
     """Each step's result, as it comes. The deadline is on the monotonic clock."""
     with ThreadPoolExecutor(processes) as threads, contextlib.ExitStack() as closing:
         results = []
         for step in steps:
             worker = closing.enter_context(contextlib.closing(ProcessWorker(_Caller, unset=("TRITON_INTERPRET",))))
-            results.append(threads.submit(_run_step, step, worker, deadline_s))
+            results.append(threads.submit(_run_step, step, worker, deadline_s, device))
         yield from (result.result() for result in (as_completed(results) if processes > 1 else results))
 
 
-def _run_step(step: Step, worker: ProcessWorker, deadline_s: float) -> StepResult:
+def _run_step(step: Step, worker: ProcessWorker, deadline_s: float, device: str) -> StepResult:
     start_s = time.monotonic()
     left_s = deadline_s - start_s
     if step.skipped or left_s < _LEAST_USEFUL_S:
         return StepResult(step.name, "skipped", step.skipped or "the time limit was reached before it")
     try:
         with contextlib.closing(worker):
-            finding = worker.call("call", step.check, limit_s=min(step.limit_s, left_s))
+            finding = worker.call("call", step.check, device, limit_s=min(step.limit_s, left_s))
         result = StepResult(step.name, "passed", finding.detail, figures=finding.figures)
     except WorkerError as error:
         result = StepResult(step.name, "skipped" if error.failure is Failure.UNAVAILABLE else "failed", str(error))

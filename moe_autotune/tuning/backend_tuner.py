@@ -13,6 +13,7 @@ from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.bucket_tuner import Fault
 from moe_autotune.tuning.chain import Assignment, Chain
 from moe_autotune.tuning.cluster import Slot
+from moe_autotune.tuning.station import BenchError
 from moe_autotune.tuning.trial import Failure
 from moe_autotune.units import ceil_div
 
@@ -25,6 +26,11 @@ def tune_backend(assignment: Assignment, plan: BucketPlan, slots: Sequence[Slot]
     name, known = assignment.space.name, list[Fault]()
     while True:
         chains = _run_chains(assignment, slots, known)
+        if broken := _broken(chains):
+            assignment.progress.note(f"{name}: going on without {broken.slot.device}, after {broken.stop}")
+            slots = [slot for slot in slots if slot is not broken.slot]
+            continue
+        chains = chains[: next((index + 1 for index, chain in enumerate(chains) if chain.stop), len(chains))]
         winners = [winner for chain in chains for winner in chain.winners]
         if not winners:
             raise UnavailableError(str(chains[0].stop))
@@ -38,7 +44,6 @@ def tune_backend(assignment: Assignment, plan: BucketPlan, slots: Sequence[Slot]
 
 
 def _run_chains(assignment: Assignment, slots: Sequence[Slot], faults: list[Fault]) -> list[Chain]:
-    """The chains up to the first that stopped short."""
     buckets = assignment.buckets
     parts = even_pieces(len(buckets), ceil_div(len(buckets), len(slots)))
     chains = [Chain(assignment, slot, buckets[part], faults) for slot, part in zip(slots, parts, strict=False)]
@@ -47,7 +52,18 @@ def _run_chains(assignment: Assignment, slots: Sequence[Slot], faults: list[Faul
             closing.callback(chain.close)  # on Ctrl-C, this ends the calls that the threads are waiting in
         for finished in as_completed([threads.submit(chain.run) for chain in chains]):
             finished.result()
-    return chains[: next((index + 1 for index, chain in enumerate(chains) if chain.stop), len(chains))]
+    return chains
+
+
+def _broken(chains: list[Chain]) -> Chain | None:
+    """A chain whose bench failed where another's worked, which points to its device."""
+    for index, chain in enumerate(chains):
+        if isinstance(chain.stop, BenchError):
+            # Running out of memory is only suspicious if larger buckets found room.
+            others = chains[index + 1 :] if chain.stop.failure is Failure.OUT_OF_MEMORY else chains
+            if any(other.winners for other in others if other is not chain):
+                return chain
+    return None
 
 
 def _result(

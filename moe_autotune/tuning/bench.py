@@ -97,7 +97,9 @@ class Bench:
         if (tactic, tokens) not in self._replays:
             call = self._call(tactic, tokens)
             if self._device.type == "cuda" and (tactic, tokens) not in self._warm:
+                self._replays.clear()  # their memory may be what this call needs
                 call()  # nothing can compile during a capture
+                self._warm.add((tactic, tokens))
             self._replays[tactic, tokens] = self._stopwatch.capture(call)
         return self._stopwatch.time_us(self._replays[tactic, tokens])
 

@@ -1,8 +1,10 @@
 """Tunes neighbouring buckets on one station: find a working default, search, hold the finals, verify."""
 
+import functools
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +20,7 @@ from moe_autotune.tuning.station import Station
 from moe_autotune.tuning.trial import Failure, Trial
 
 _MOST_DEFAULTS_TRIED = 6
+_MOST_FORESEEN = 8
 # A tactic that is this slow, and this far behind, would spend seconds on losing each larger bucket too.
 _HOPELESS_US, _HOPELESS_RATIO = 250_000, 2.0
 
@@ -105,12 +108,12 @@ class BucketTuner:
 
     def _search(self, bucket: Bucket, deadline_s: float) -> dict[Tactic, float]:
         tokens, default = bucket.winner.tokens, bucket.candidates.default
-        best_us = bucket.winner.latency_us
+        best_us, upcoming = bucket.winner.latency_us, deque[Tactic](maxlen=_MOST_FORESEEN)
 
         def measure(tactics: Sequence[Tactic]) -> Iterator[float | None]:
             nonlocal best_us
             new = [tactic for tactic in tactics if not self._station.has_screened(tactic, tokens)]
-            self._pruner.prepare(new, tokens)
+            self._pruner.prepare(new, tokens, then=upcoming)
             for tactic in tactics:
                 if tactic in new and time.monotonic() >= deadline_s:
                     self.cut_short.append(tokens)
@@ -126,9 +129,8 @@ class BucketTuner:
                 yield latency_us
 
         max_trials = self._settings.max_trials
-        latencies_us = search(
-            bucket.candidates, measure, max_trials, lambda t: self._allows(t, tokens), self._experience
-        )
+        allows = functools.partial(self._allows, tokens=tokens)
+        latencies_us = search(bucket.candidates, measure, max_trials, allows, self._experience, upcoming.extend)
         hopeless_us = max(_HOPELESS_US, _HOPELESS_RATIO * best_us) if max_trials else math.inf
         self._excluded.update(tactic for tactic, latency_us in latencies_us.items() if latency_us > hopeless_us)
         return {tactic: latency_us for tactic, latency_us in latencies_us.items() if latency_us <= hopeless_us}

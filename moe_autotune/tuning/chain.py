@@ -4,11 +4,12 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from moe_autotune.backends.space import Space
 from moe_autotune.cache import Winner
+from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.bench import Workload
 from moe_autotune.tuning.bucket_tuner import Bucket, BucketError, BucketTuner, Fault
 from moe_autotune.tuning.cluster import Slot
@@ -58,7 +59,7 @@ class Chain:
     """After `run`, `winners` covers the first of its buckets, and `stop` says why, if that is not all of them."""
 
     def __init__(self, assignment: Assignment, slot: Slot, buckets: tuple[int, ...], faults: list[Fault]) -> None:
-        self._assignment, self._slot, self._buckets = assignment, slot, buckets
+        self._assignment, self.slot, self._buckets = assignment, slot, buckets
         self._lock, self._closed = threading.Lock(), False
         self._workers = contextlib.ExitStack()
         self._known_faults = faults
@@ -77,6 +78,9 @@ class Chain:
                     self.winners = self._tune(buckets, station, pruner)
                 return
             except (BucketError, BenchError) as error:
+                # The machine may have been repaired since those failures were journaled.
+                if isinstance(error, BucketError) and station.forget_failures(error.tokens):
+                    continue
                 self.stop = error
                 most_tokens = error.tokens - 1 if isinstance(error, BucketError) else 0
                 if error.failure is Failure.OUT_OF_MEMORY:  # the arena may be what crowds out a small bucket
@@ -96,9 +100,9 @@ class Chain:
         with self._lock:
             if self._closed:
                 raise WorkerClosedError
-            station = Station(self._slot, workload, job.journal, settings.trial_limit_s, job.cpu_threads)
+            station = Station(self.slot, workload, job.journal, settings.trial_limit_s, job.cpu_threads)
             self._workers.callback(station.close)
-            pruner = self._workers.enter_context(contextlib.closing(Pruner(job.space, self._slot, settings)))
+            pruner = self._workers.enter_context(contextlib.closing(Pruner(job.space, self.slot, settings)))
         try:
             yield station, pruner
         finally:
@@ -131,12 +135,18 @@ class Chain:
         self, sizes: tuple[int, ...], station: Station, pruner: Pruner, tuner: BucketTuner
     ) -> list[Bucket]:
         job = self._assignment
-        job.progress.status(f"{job.space.name}: starting on {self._slot.device}")
+        job.progress.status(f"{job.space.name}: starting on {self.slot.device}")
+
+        def compile_ahead(defaults: Iterable[Tactic]) -> None:
+            for tokens, default in zip(sizes, defaults, strict=True):
+                for size in () if station.has_screened(default, tokens) else job.ends(tokens):
+                    pruner.prepare([default], size)
+
+        if not job.space.engines:  # while the bench is being built; an engine's default is known only after that
+            compile_ahead(map(job.space.default, sizes))
         self.notes = station.ask("notes")
         offered = {tokens: station.ask("candidates", tokens) for tokens in sizes}
-        for tokens, candidates in offered.items():
-            if not station.has_screened(candidates.default, tokens):
-                pruner.prepare([candidates.default], tokens)
+        compile_ahead(candidates.default for candidates in offered.values())
         buckets = []
         for tokens, candidates in offered.items():
             with self._step("checking the default at", tokens, job.opening_share):

@@ -2,22 +2,20 @@
 
 import contextlib
 import functools
-import os
-import re
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
 from moe_autotune.environment import Environment, current_environment
 from moe_autotune.errors import InputError, MoeAutotuneError
+from moe_autotune.tuning.host import free_host_bytes, usable_cores
 from moe_autotune.tuning.trial import WorkerError
 from moe_autotune.tuning.worker import ProcessWorker, Worker
-from moe_autotune.units import KIB, format_bytes
+from moe_autotune.units import format_bytes
 
 _MOST_COMPILE_WORKERS = 12  # per device
 _IDLE_SHARE = 0.8  # a device with less than this share of the freest one's memory is taken to be in use
@@ -60,9 +58,9 @@ class Probe:
         on_cpu = self._device == "cpu"
         return Reading(
             environment=current_environment(self._device),
-            free_bytes=_free_host_bytes() if on_cpu else torch.cuda.mem_get_info(self._device)[0],
+            free_bytes=free_host_bytes() if on_cpu else torch.cuda.mem_get_info(self._device)[0],
             host=socket.gethostname(),
-            cores=_cores(),
+            cores=usable_cores(),
             cpu_threads=torch.get_num_threads() if on_cpu else 0,
         )
 
@@ -82,7 +80,7 @@ def local_cluster(device_kind: str | None) -> Cluster:
 
 def compiling_slot() -> Slot:
     """This machine, when it only compiles."""
-    return Slot("cpu", compile_workers=min(_cores(), _MOST_COMPILE_WORKERS))
+    return Slot("cpu", compile_workers=min(usable_cores(), _MOST_COMPILE_WORKERS))
 
 
 def probe_cluster(slots: Sequence[Slot]) -> Cluster:
@@ -131,19 +129,3 @@ def _probe(slot: Slot) -> Reading | WorkerError:
             return worker.call("read", limit_s=300)
         except WorkerError as error:
             return error
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _free_host_bytes() -> int | None:
-    """What Linux can give without swapping, within a container's limit."""
-    sizes = []
-    for path, pattern, unit in (
-        ("/proc/meminfo", r"MemAvailable: *(\d+)", KIB),
-        ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
-    ):
-        with contextlib.suppress(OSError):
-            sizes += [int(number) * unit for number in re.findall(pattern, Path(path).read_text())]
-    return min(sizes, default=None)

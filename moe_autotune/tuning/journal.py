@@ -50,6 +50,11 @@ class Journal:
         except (KeyError, InputError):
             return None
 
+    def forget(self, key: dict[str, Any]) -> bool:
+        """Have a trial measured again, and say so, unless it was measured since the journal was opened."""
+        name = _canonical(to_record(key))
+        return name not in self._run and self._results.pop(name, None) is not None
+
     def count_reuse(self, key: dict[str, Any]) -> None:
         self._reused.add(_canonical(to_record(key)))
 

@@ -1,15 +1,17 @@
 """Drops the candidates whose compiled kernels cannot win, before any is timed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from moe_autotune.backends.space import Candidates, Space
 from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.cluster import Slot
 from moe_autotune.tuning.compile_pool import CompilePool
 from moe_autotune.tuning.settings import Settings
-from moe_autotune.tuning.trial import WorkerError
+from moe_autotune.tuning.trial import Failure, WorkerError
 
 _HARMLESS_SPILL_BYTES = 32  # a few values, which a compiler keeps outside the main loop
+_HARMLESS_BLACKWELL_SPILL_BYTES = 256  # a tenth of the FP8 winners that vLLM publishes for B200 spill about 150
 _LEADERS_PER_STAGE = 8
 
 
@@ -18,13 +20,14 @@ class Pruner:
 
     def __init__(self, space: Space, slot: Slot, settings: Settings) -> None:
         self._space, self._keeps_spills = space, settings.max_trials is None
+        self._workers = slot.compile_workers
         wanted = space.compiles and slot.compile_workers
         self._pool = CompilePool(space, slot, settings.trial_limit_s) if wanted else None
 
-    def prepare(self, tactics: Sequence[Tactic], tokens: int) -> None:
-        """Start compiling tactics that are about to be timed."""
-        if self._pool:
-            self._pool.request(tactics, tokens)
+    def prepare(self, tactics: Sequence[Tactic], tokens: int, then: Iterable[Tactic] = ()) -> None:
+        """Start compiling tactics that are about to be timed, and on any workers left over, the likely next ones."""
+        if self._pool and tactics:
+            self._pool.request([*tactics, *islice(then, max(self._workers - len(tactics), 0))], tokens)
 
     def anticipate(self, candidates: Candidates, tokens: int) -> None:
         """Let idle workers compile what a later search is likely to begin with."""
@@ -36,8 +39,11 @@ class Pruner:
         """Why the tactic is not worth a trial. Waits for its compilation."""
         if not (pool := self._pool):
             return None
+        harmless_bytes = (
+            _HARMLESS_BLACKWELL_SPILL_BYTES if 100 <= self._space.device.arch < 120 else _HARMLESS_SPILL_BYTES
+        )
         try:
-            allowed_spill_bytes = max(pool.result(default, tokens).spill_bytes, _HARMLESS_SPILL_BYTES)
+            allowed_spill_bytes = max(pool.result(default, tokens).spill_bytes, harmless_bytes)
         except WorkerError:  # the default is known to run, so the fault is the pool's: trials compile for themselves
             self._pool = None
             pool.close()
@@ -45,7 +51,7 @@ class Pruner:
         try:
             compiled = pool.result(tactic, tokens)
         except WorkerError as error:
-            return f"did not compile ({error})"
+            return None if error.failure is Failure.UNAVAILABLE else f"did not compile ({error})"
         if compiled.shared_bytes > (limit := self._space.device.shared_bytes):
             return f"needs {compiled.shared_bytes:,} bytes of shared memory, and the device has {limit:,}"
         if compiled.spill_bytes > allowed_spill_bytes and not self._keeps_spills:

@@ -42,7 +42,7 @@ def _read_trace(path: Path) -> tuple[tuple[int, ...], ...]:
             raise InputError(f"{path} is not valid JSON. It must be a list with each token's expert ids.") from None
     tokens: list[tuple[int, ...]] = []
     for number, line in enumerate(text.split("\n"), 1):
-        words = re.findall(r"""[^\s,;\[\]"']+""", line.partition("#")[0])
+        words = re.findall(r"""[^\s,;\[\]"']+""", line.partition("# ")[0])
         is_header = not tokens and all(word[0].isalpha() for word in words)
         if words and not is_header:
             tokens.append(tuple(_expert_id(word, path, number) for word in words))

@@ -36,9 +36,13 @@ def search(
     max_trials: int | None,
     allows: Callable[[Tactic], bool] = lambda tactic: True,
     experience: Experience | None = None,
+    foresee: Callable[[Sequence[Tactic]], object] = lambda tactics: None,
 ) -> dict[Tactic, float]:
-    """The latency of each tactic that ran, in at most `max_trials` timings; None tries every stage whole."""
-    return _Search(candidates, measure, max_trials or math.inf, allows, experience or Experience()).run()
+    """The latency of each tactic that ran, in at most `max_trials` timings; None tries every stage whole.
+
+    Before each batch, `foresee` hears which tactics are likely to follow it.
+    """
+    return _Search(candidates, measure, max_trials or math.inf, allows, experience or Experience(), foresee).run()
 
 
 @dataclass
@@ -48,6 +52,7 @@ class _Search:
     max_trials: float
     allows: Callable[[Tactic], bool]
     experience: Experience
+    foresee: Callable[[Sequence[Tactic]], object]
     latencies_us: dict[Tactic, float] = field(default_factory=dict)  # infinite for failed and dropped tactics
     failed: set[Tactic] = field(default_factory=set)
     trials: int = 0
@@ -74,7 +79,7 @@ class _Search:
             changes = self._by_experience(changes, room)
         tactics = [base.changed(change) for change in changes]
         modelled = not self.candidates.opaque and len(tactics) > room
-        surrogate = Surrogate(changes) if modelled else None
+        surrogate = Surrogate(changes, [_key(c) in self.experience.timed for c in changes]) if modelled else None
         positions = {tactic: index for index, tactic in enumerate(tactics)}
         prior_until = self.trials + min(room / 2, _MOST_FROM_PRIOR)
         most_proposals = len(self.latencies_us) + _PROPOSALS_PER_TRIAL * room
@@ -85,6 +90,7 @@ class _Search:
             untried = (index for index in order if tactics[index] not in self.latencies_us)
             if not (batch := list(islice(untried, _BATCH if modelled else _WHOLE_STAGE_BATCH))):
                 break
+            self.foresee([tactics[index] for index in islice(untried, 2 * _BATCH)])
             self._time([tactics[index] for index in batch], until_trials)
         self.experience.timed.update(_key(c) for c, t in zip(changes, tactics, strict=True) if t in self.latencies_us)
         if base not in self.failed:

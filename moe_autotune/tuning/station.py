@@ -26,6 +26,7 @@ class Station:
     def __init__(self, slot: Slot, workload: Workload, journal: Journal, limit_s: float, cpu_threads: int) -> None:
         self._worker = slot.make_worker(functools.partial(Bench, workload, slot.device))
         self._workload, self._journal, self._limit_s = workload, journal, limit_s
+        self._recalled_failures: list[dict[str, Any]] = []
         self._conditions = {
             "backend": workload.space.name,
             "routing": str(workload.routing),
@@ -53,6 +54,11 @@ class Station:
         key = {**self._key("roofline", self._workload.max_tokens, []), "params": [{"bytes": 10**9}, {"flops": 10**12}]}
         read, multiply = self._journaled(key, run)
         return Roofline(bytes_per_s=1e15 / read.latency_us, flops_per_s=1e18 / multiply.latency_us)
+
+    def forget_failures(self, tokens: int) -> bool:
+        """Have the failures that earlier runs met in a bucket tried again. False if there were none."""
+        forgotten = [self._journal.forget(key) for key in self._recalled_failures if key["tokens"][-1] == tokens]
+        return any(forgotten)
 
     def has_screened(self, tactic: Tactic, tokens: int) -> bool:
         return self._recall(self._key("screen", tokens, [tactic]), count=False) is not None
@@ -105,6 +111,7 @@ class Station:
             if trials and _complete(key, trials) and all(t.failure is not Failure.OUT_OF_MEMORY for t in trials):
                 if count:
                     self._journal.count_reuse(each)
+                    self._recalled_failures += [each] if trials[0].failure else []
                 return trials
         return None
 
@@ -122,7 +129,12 @@ class Station:
             self._worker.start()
         except WorkerError as error:
             raise BenchError(error) from None
-        return self._worker.call(method, *args, limit_s=self._limit_s)
+        try:
+            return self._worker.call(method, *args, limit_s=self._limit_s)
+        except WorkerError as error:
+            if error.failure is Failure.UNAVAILABLE:
+                raise BenchError(error) from None
+            raise
 
 
 def _complete(key: dict[str, Any], trials: tuple[Trial, ...]) -> bool:

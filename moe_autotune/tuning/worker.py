@@ -15,7 +15,7 @@ from typing import IO, Any, Protocol
 from moe_autotune.tuning.trial import Failure, WorkerError
 
 # Compiled kernels are never unloaded, so a long search would otherwise fill the device.
-_CALLS_PER_PROCESS = 4000
+_CALLS_PER_PROCESS = 10_000
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
@@ -122,7 +122,8 @@ class _Child:
         finally:
             self.busy = False
         if failure:
-            raise WorkerError(failure, answer)
+            # A compiler prints its complaint, and the exception holds only its exit status.
+            raise WorkerError(failure, answer + (self._last_output(log_start) if failure is Failure.ERROR else ""))
         return answer
 
     def kill(self) -> None:
@@ -145,7 +146,10 @@ class _Child:
             return WorkerError(
                 Failure.OUT_OF_MEMORY, "the worker was killed, which the system does when memory is short"
             )
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 300, log_start))
-        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return WorkerError(Failure.CRASH, f"{cause}" + (f" (last output: {last_line})" if last_line else ""))
+        return WorkerError(Failure.CRASH, f"{cause}{self._last_output(log_start)}")
+
+    def _last_output(self, log_start: int) -> str:
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 300, log_start))
+        text = " ".join(self._log.read().decode(errors="replace").split())
+        return f" (last output: {text})" if text else ""

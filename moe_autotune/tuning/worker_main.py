@@ -21,6 +21,8 @@ def classify(error: BaseException) -> tuple[Failure, str]:
         return Failure.UNAVAILABLE, text
     if isinstance(error, MemoryError) or any(phrase in text.lower() for phrase in _OUT_OF_MEMORY_PHRASES):
         return Failure.OUT_OF_MEMORY, text or type(error).__name__
+    if isinstance(error, OSError | ImportError):  # a full disk or a missing library is no tactic's fault
+        return Failure.UNAVAILABLE, f"{type(error).__name__}: {text}"
     return Failure.ERROR, text if isinstance(error, MoeAutotuneError) else f"{type(error).__name__}: {text}"
 
 

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -10,7 +11,7 @@ from moe_autotune import Activation, CacheError, Tactic, TacticCache
 from moe_autotune.buckets import bucket_index
 from moe_autotune.cache.tactic_cache import MAX_CACHE_BYTES
 from moe_autotune.environment import Environment
-from tests.support import CPU, TINY, made_up_cache
+from tests.support import CPU, H100, TINY, made_up_cache
 
 GEMMS = ("loop", "native", "upcast")
 CACHE = made_up_cache(TINY, CPU, "cpu", cap=100, choose=lambda _, n: Tactic("cpu", {"gemm": GEMMS[n.bit_length() % 3]}))
@@ -33,6 +34,14 @@ def test_a_cache_survives_saving_and_an_editor(path, encoding):
     assert path.stat().st_mode & 0o044 == 0o044, "servers often run as another user"
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
     assert TacticCache.load(str(path)) == CACHE
+
+
+@pytest.mark.parametrize("respell", [r'"\1"', r"\1.0"])
+def test_numbers_that_another_tool_respelt_read_the_same(path, respell):
+    cache = made_up_cache(TINY, H100, "triton")
+    cache.save(path)
+    path.write_text(re.sub(r"(?<=: )(\d+)(?=,?\n)", respell, path.read_text()))
+    assert TacticCache.load(path) == cache
 
 
 @pytest.mark.parametrize(

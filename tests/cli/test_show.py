@@ -1,5 +1,8 @@
 import dataclasses
 import json
+import os
+import subprocess
+import sys
 
 from moe_autotune.cache import Rejection
 from tests.support import CPU, TINY, made_up_cache, parse_page, run_cli
@@ -35,6 +38,13 @@ def test_the_page_is_self_contained_and_keeps_names_as_text(tmp_path):
     assert "svg" in tags and not tags & {"script", "link", "img"}
     assert text.count("<script>alert(1)</script>") == 2
     assert all(label in text for label in ("cpu, tuned", "cpu, default", "roofline", "gemm=upcast"))
+
+
+def test_a_terminal_without_unicode_still_gets_the_table(tmp_path):
+    made_up_cache(TINY, dataclasses.replace(CPU, name="Zoë"), "cpu").save(path := tmp_path / "c.json")
+    environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    screen = subprocess.check_output([sys.executable, "-m", "moe_autotune", "show", path], env=environment)
+    assert rb"Zo\xeb" in screen and b"gemm=loop" in screen
 
 
 def test_a_missing_or_cut_file_is_named(tmp_path):

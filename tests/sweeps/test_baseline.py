@@ -30,6 +30,6 @@ def test_only_a_change_beyond_the_noise_counts(change, regressions, improvements
 def test_a_baseline_is_a_folder_or_either_file_even_after_a_spreadsheet(tmp_path):
     SweepResults("s", Environment(CPU, {}), (OLD, Row(**LABELS, tokens=9, status="skipped"))).save(tmp_path)
     table = (tmp_path / "results.csv").read_text().replace(",", ";").replace("a; ", "a, ").replace(".0", ",0")
-    (tmp_path / "excel.csv").write_bytes(table.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "excel.csv").write_bytes(f"sep=;\n{table}".replace("\n", "\r\n").encode("utf-8-sig"))
     for name in ("", "results.json", "results.csv", "excel.csv"):
         assert read_latencies(tmp_path / name) == [OLD]

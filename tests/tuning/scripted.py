@@ -30,6 +30,7 @@ class Script:
     fault: object = lambda step, tactic, tokens: None
     compiled: object = None
     noise: float = 0.0
+    broken_slots: dict = field(default_factory=dict)  # and how each fails
     calls: list = field(default_factory=list)  # of (slot, step, tactic, tokens)
     notes: list = field(default_factory=list)
 
@@ -80,6 +81,6 @@ class _Worker:
 
     def _step(self, step, tactic, tokens):
         self.script.calls.append((self.slot, step, tactic, tokens))
-        if failure := self.script.fault(step, tactic, tokens):
+        if failure := self.script.broken_slots.get(self.slot) or self.script.fault(step, tactic, tokens):
             self.alive = False
             raise WorkerError(failure, f"scripted in {step}")

@@ -1,10 +1,12 @@
 import dataclasses
+import os
 
 import pytest
 
 from moe_autotune import MoeAutotuneError
 from moe_autotune.environment import Environment
 from moe_autotune.tuning.cluster import Reading, Slot, gather, probe_cluster
+from moe_autotune.tuning.host import free_host_bytes, usable_cores
 from moe_autotune.tuning.trial import Failure, WorkerError
 from moe_autotune.units import GIB
 from tests.support import B200, H100
@@ -36,3 +38,12 @@ def test_a_device_is_probed_from_a_worker():
     cluster = probe_cluster([Slot("cpu")])
     assert cluster.environment.device.kind == "cpu"
     assert cluster.cpu_threads >= 1
+
+
+def test_a_containers_limits_count(tmp_path):
+    (tmp_path / "cpu.max").write_text("max 100000")
+    (tmp_path / "memory.max").write_text("max")
+    assert usable_cores(tmp_path) == len(os.sched_getaffinity(0))
+    (tmp_path / "cpu.max").write_text("50000 100000")
+    (tmp_path / "memory.max").write_text("4096")
+    assert (usable_cores(tmp_path), free_host_bytes(tmp_path)) == (1, 4096)

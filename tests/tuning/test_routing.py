@@ -61,7 +61,7 @@ def test_traces_read_however_they_were_saved(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [("", "no expert ids"), ("1,2\n3,x", "Row 2"), ("1,-2", "Row 1"), ("1,nan", "Row 1"), ("[[1,", "not valid JSON")],
+    [("", "no expert ids"), ("1,2\n3,x", "Row 2"), ("1,-2", "Row 1"), ("#REF!,1", "Row 1"), ("[[1,", "not valid JSON")],
 )
 def test_bad_traces_are_refused(tmp_path, content, words):
     (tmp_path / "trace").write_text(content)

@@ -68,6 +68,16 @@ def test_the_neighbours_winner_comes_next_after_the_default_and_what_failed_ther
     assert {tactic.params["a"] for tactic in timed} == {0, 1, 3, 4, 5}
 
 
+def test_later_buckets_favour_what_is_compiled_and_foresee_what_comes_next():
+    stage = tuple(dict(zip("abcd", values, strict=True)) for values in itertools.product(range(6), repeat=4))
+    candidates, experience, foreseen = Candidates(Tactic("x", stage[0]), (stage,)), Experience(), set()
+    measure, timed = recording(bowl)
+    for _ in range(4):
+        search(candidates, measure, 64, experience=experience, foresee=foreseen.update)
+    assert len(set(timed)) < len(timed) / 2
+    assert len(foreseen & set(timed)) > len(set(timed)) / 3
+
+
 def test_pruned_candidates_cost_no_trial():
     measure, timed = recording(lambda a, b: None if a % 2 else 1)
     assert len(search(two_stages(40, 0), measure, 10)) == 10

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import time
+import zlib
 
 import pytest
 
@@ -156,6 +157,26 @@ def test_trials_from_other_conditions_are_not_reused(tmp_path, change):
     assert script.outcome.trials_reused == 0
 
 
+def test_after_a_broken_machine_is_repaired_the_same_command_works(tmp_path):
+    assert failing(Failure.ERROR).tune(tmp_path) is None
+    assert failing(Failure.ERROR).tune(tmp_path) is None
+    cache = Script().tune(tmp_path)
+    assert winners(cache) == ["native"] * 4
+    assert not cache.backends["cpu"].rejections
+
+
+def test_a_full_compiler_disk_is_blamed_on_no_tactic(tmp_path):
+    assert failing(Failure.UNAVAILABLE, tactic=NATIVE).tune(tmp_path) is None
+    assert winners(Script().tune(tmp_path)) == ["native"] * 4
+
+
+@pytest.mark.parametrize("failure", [Failure.ERROR, OOM])
+def test_the_other_devices_take_over_from_one_that_cannot_start(tmp_path, failure):
+    script = Script(broken_slots={0: failure})
+    assert winners(script.tune(tmp_path, cap=32, slots=3)) == ["native"] * 6
+    assert len(script.notes) == 1 and "going on without" in script.notes[0]
+
+
 def test_a_hang_is_tried_again_only_with_another_limit(tmp_path):
     failing(Failure.HANG, tactic=NATIVE).tune(tmp_path, trial_limit_s=1)
     assert winners(Script().tune(tmp_path, trial_limit_s=1))[0] == "grouped_mm"
@@ -217,14 +238,17 @@ def test_a_tactic_that_is_slow_and_far_behind_is_not_tried_on_larger_buckets(tmp
 
 @pytest.mark.parametrize(("effort", "most"), [("quick", 16), ("standard", 64)])
 def test_effort_bounds_the_trials_and_unfit_kernels_are_never_timed(tmp_path, effort, most):
+    space, fit = make_space("triton", QWEN, H100), Compiled(1024, 0, 128)
+
     def compiled(tactic):
-        return Compiled(300_000 * (tactic.params["up_stages"] == 3), 512 * tactic.params["down_tma"], 128)
+        builds = [fit, fit, fit, Compiled(300_000, 0, 128), Compiled(1024, 512, 255)]
+        return fit if tactic in map(space.default, (1, 2)) else builds[zlib.crc32(str(tactic).encode()) % 5]
 
     script = Script(lambda tactic, n: 100 + tactic.params["up_block_n"], compiled=compiled)
-    cache = script.tune(tmp_path, cap=2, spaces=[make_space("triton", QWEN, H100)], device=H100, effort=effort)
+    cache = script.tune(tmp_path, cap=2, spaces=[space], device=H100, effort=effort)
     timed = [tactic for tactic, tokens in script.count("screen") if tokens == 2]
     assert most / 2 < len(timed) <= most
-    assert not any(tactic.params["up_stages"] == 3 or tactic.params["down_tma"] for tactic in timed)
+    assert set(map(compiled, timed)) == {fit}
     assert max(script.count("compile").values()) == 1
     reasons = {rejection.reason[:14] for rejection in cache.backends["triton"].rejections}
     assert reasons and reasons <= {"pruned: spills", "pruned: needs "}

@@ -33,6 +33,8 @@ def worker():
         (["throw", MemoryError()], Failure.OUT_OF_MEMORY, "MemoryError"),
         (["throw", RuntimeError("CUDA error: an illegal memory access")], Failure.ERROR, "illegal memory access"),
         (["throw", WrongResultError("NaN")], Failure.WRONG_RESULT, "NaN"),
+        (["throw", OSError(28, "No space left on device")], Failure.UNAVAILABLE, "No space left"),
+        (["compile_badly"], Failure.ERROR, "Python.h: No such file"),
         (["throw", UnavailableError("no nvcc")], Failure.UNAVAILABLE, "no nvcc"),
     ],
 )

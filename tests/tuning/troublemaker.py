@@ -37,5 +37,9 @@ class Troublemaker:
     def throw(self, error):
         raise error
 
+    def compile_badly(self):
+        print("fatal error: Python.h: No such file", flush=True)
+        raise subprocess.CalledProcessError(1, "gcc")
+
     def start_compiler(self):
         return subprocess.Popen(["sleep", "3600"]).pid
