@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from moe_autotune.kernels.triton.activation import activate
-from moe_autotune.kernels.triton.matmul import mask_below, multiply_tile
+from moe_autotune.kernels.triton.matmul import mask_below, multiply_tile, split_gated
 from moe_autotune.kernels.triton.overlap import await_earlier_kernels
 from moe_autotune.kernels.triton.quantize import scale_of, to_fp8
 from moe_autotune.kernels.triton.routing import find_sorted_tile, find_unsorted_tile, first_routes, sorted_tiles
@@ -98,7 +98,7 @@ def _run_tile(tensors, tile, ROUTING: tl.constexpr, GEMM: tl.constexpr, TILING: 
     source_tile = expert, first_column, first_row, sources.to(tl.int64), live
     values = multiply_tile(inputs, weights, source_tile, GEMM, TILING)
     if GEMM.parts == 2:
-        gate, up = values.reshape(TILING.block_m, TILING.block_n, 2).split()
+        gate, up = split_gated(values, GEMM, TILING)
         values = activate(gate, up, ACTIVATION)
     elif ACTIVATION is not None:
         values = activate(values, None, ACTIVATION)

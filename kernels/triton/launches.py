@@ -114,10 +114,12 @@ class Sequencer:
         tiling = tiling._replace(tma=tiling.tma and weight.is_contiguous())  # TMA cannot read every view
         parts = 2 if is_up and problem.gated else 1
         operands = Operands(
-            weight.shape[1] // parts,
-            weight.shape[2],
-            parts,
-            *weight.stride(),
+            columns=weight.shape[1] // parts,
+            depth=weight.shape[2],
+            parts=parts,
+            expert_stride=weight.stride(0),
+            row_stride=weight.stride(1),
+            depth_stride=weight.stride(2),
             scaling=self._scaling,
             raw_inputs=raw_inputs,
             tma_inputs=tiling.tma and sort and not is_up,  # only sorted rows lie next to each other

@@ -115,8 +115,21 @@ def _row_scales(values, scales, rows, live, GEMM: tl.constexpr, HEIGHT: tl.const
 def _weight_rows(first_column, GEMM: tl.constexpr, TILING: tl.constexpr):
     """For each of a tile's weight rows: how far it lies past row `first_column`, and whether it exists."""
     places = tl.arange(0, TILING.block_n * GEMM.parts)
-    columns = places // GEMM.parts
-    return columns + places % GEMM.parts * GEMM.columns, first_column + columns < GEMM.columns
+    if GEMM.depth_stride == 1:
+        columns, parts = places // GEMM.parts, places % GEMM.parts
+    else:  # alternating would break up the runs of a transposed matrix, which only 16-bit weights can be
+        columns, parts = places % TILING.block_n, places // TILING.block_n
+    return columns + parts * GEMM.columns, first_column + columns < GEMM.columns
+
+
+@triton.jit
+def split_gated(values, GEMM: tl.constexpr, TILING: tl.constexpr):
+    """The gate and up values of a gated GEMM's tile."""
+    if GEMM.depth_stride == 1:
+        pairs = values.reshape(TILING.block_m, TILING.block_n, 2)
+    else:
+        pairs = values.reshape(TILING.block_m, 2, TILING.block_n).permute(0, 2, 1)
+    return pairs.split()
 
 
 @triton.jit

@@ -57,7 +57,7 @@ class Gemm:
     @cached_property
     def choices(self) -> dict[str, tuple[int, ...]]:
         """The values of each field of `Tiling` that is a choice here. The others keep their defaults."""
-        choices = {
+        choices: dict[str, tuple[int, ...]] = {
             "block_m": (16, 32, 64, 128),
             "block_n": (16, 32, 64, 128) if self.block_scaled else (16, 32, 64, 128, 256),
             "block_k": (FP8_BLOCK,) if self.block_scaled else (32, 64, 128, 256),
@@ -104,14 +104,20 @@ class Gemm:
         if not self.aligned:
             loaded = (tiling.block_m + self.weight_rows(tiling)) * tiling.block_k // threads
             return loaded <= 48 and tiling.block_m <= 64 and not tiling.persistent and registers <= 64
+        return tiling.block_m * self.weight_rows(tiling) // threads <= self._most_results(tiling)
+
+    def _most_results(self, tiling: Tiling) -> int:
+        """How many products a thread can hold in the epilogue, as found by compiling with Triton 3.6 and 3.9."""
+        by_column, blackwell = self.problem.has_bias or self.problem.per_channel, self.device.arch >= 100
+        if tiling.swap_ab and not tiling.fast_accumulate:
+            return 32
         if not (tiling.persistent or tiling.strided):
-            return True
-        # A loop over tiles keeps its addresses in registers throughout, which leaves the epilogue few.
-        results = tiling.block_m * self.weight_rows(tiling) // threads
-        if self.problem.has_bias or self.problem.per_channel or tiling.swap_ab:
-            return results <= (64 if self.device.arch < 100 else 32)
-        lean = tiling.tma and tiling.warps == 8 and (tiling.persistent or self.device.arch < 100)
-        return results <= (128 if lean else 64)
+            return 64 if by_column and blackwell and tiling.warps == 4 else 128
+        # A loop over tiles keeps its addresses in registers throughout.
+        if by_column or tiling.swap_ab:
+            return 32 if blackwell else 64
+        lean = tiling.tma and tiling.warps == 8 and self.item_bytes == 2 and (tiling.persistent or not blackwell)
+        return 128 if lean else 64
 
     def rejects(self, tiling: Tiling, raw_inputs: bool = False) -> str | None:
         """Why the tiling cannot run here."""

@@ -6,7 +6,7 @@ The costs here only order trials. They are never shown, and no winner is chosen 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from moe_autotune.backends.tile_prior import tile_scores
 from moe_autotune.backends.triton.default import Load, default_tiling, expected_load, likely_group_m
@@ -60,7 +60,7 @@ def _plausible(gemm: Gemm, load: Load) -> Iterator[Tiling]:
 
 def _variants(gemm: Gemm, load: Load, block_m: int, block_n: int, block_k: int, warps: int) -> Iterator[Tiling]:
     choices, tall = gemm.choices, block_m >= 64
-    fields = {
+    fields: dict[str, Sequence[int]] = {
         "stages": [stages for stages in choices["stages"] if stages <= max(ceil_div(gemm.depth, block_k), 2) + 1],
         "group_m": [likely_group_m(gemm, load, block_m)],
         "swap_ab": [False, True] if gemm.has_wide_mma and block_m < 64 <= block_n * gemm.rows_per_column else [False],

@@ -55,7 +55,7 @@ class TritonSpace(Space):
         whole = dict.fromkeys([leaders[0], *map(leaders[0].changed, paths), *leaders[1:]])
         busy = expected_load(self.gemms[0], tokens).rows > MAX_UNSORTED_BLOCK_M
         overlap = "pdl" in self._switches and tokens <= _MAX_PDL_TOKENS
-        stages = [
+        stages: list[list[Params]] = [
             [tactic.params for tactic in whole if tactic != default and not self.rejects(tactic, tokens)],
             [_tiling_params(self.gemms[0], tiling) for tiling in ups],
             [_tiling_params(self.gemms[1], tiling) for tiling in downs],

@@ -10,7 +10,7 @@ from moe_autotune.backends.triton.features import feature_cases
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.errors import UnavailableError
-from moe_autotune.kernels.triton.binaries import resources
+from moe_autotune.kernels.triton.binaries import compiling_for, resources
 from moe_autotune.problem import Problem
 from tests.interpreter import interpreted
 from tests.kernels.triton.fresh_process import compiler_process
@@ -76,6 +76,22 @@ def test_the_leading_tactics_fit_and_do_not_spill(compiler, arch, problem):
 def test_features_that_no_leading_tactic_has_compile(compiler, name):
     case = next(case for case in feature_cases(H100) if case.name == name)
     assert_built_as_estimated(case.space, case.tactic, compiler(build, case.space, case.tactic)[1])
+
+
+def copies_to_shared_memory(space, transposed):
+    shapes = {"gate_up_weight": (128, 1536, 2048), "down_weight": (128, 2048, 768)}
+    weights = {name: torch.empty(shape, dtype=torch.bfloat16, device=META) for name, shape in shapes.items()}
+    if transposed:
+        weights = {name: weight.mT.contiguous().mT for name, weight in weights.items()}
+    with compiling_for(space.device.arch):
+        binaries = TritonRunner(space, META).layer(space.default(8192), weights).binaries
+    return [binary.asm["ptx"].count("cp.async.cg") for binary in binaries]
+
+
+def test_transposed_weights_are_pipelined_like_contiguous_ones(compiler):
+    transposed, contiguous = (compiler(copies_to_shared_memory, TritonSpace(QWEN, H100), on) for on in (True, False))
+    assert transposed == contiguous
+    assert sum(transposed) > 0
 
 
 def test_spills_are_reported(compiler):
