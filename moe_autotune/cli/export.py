@@ -8,6 +8,7 @@ import click
 from moe_autotune.cli.output import json_option, print_json
 from moe_autotune.engines.export import Exported, export_caches
 from moe_autotune.engines.export_types import ENGINES, Export
+from moe_autotune.readers.values import key_name
 from moe_autotune.records import to_record
 
 _MOST_FILES_LISTED = 8
@@ -39,6 +40,7 @@ def export(
     CACHE is a cache, or a folder that `tune` wrote. Results for other problems that DIR already holds are kept.
     """
     merge_into = merge_into and merge_into.expanduser()
+    backend = backend and key_name(backend)
     exported = export_caches(caches, engine, output, backend=backend, merge_into=merge_into, overwrite=overwrite)
     if as_json:
         exports = [{**to_record(each), "files": list(map(str, each.files))} for each in exported.exports]

@@ -43,7 +43,7 @@ class JobCommand(click.Command):
             return super().parse_args(ctx, own)
         settings, loose = read_words(others)
         for name in settings:
-            if not table.find_setting(name):
+            if not (table.find_setting(name) or table.find_negated_switch(name)):
                 table.refuse_typo(name, others=[option for option in options if option.startswith("--")])
         # The command's own arguments come first. If they are any number, only --model can name a model.
         counts = [param.nargs for param in self.params if isinstance(param, click.Argument)]

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import click
 
-from moe_autotune.backends import BACKENDS
 from moe_autotune.cli.job_options import optional_job_options
 from moe_autotune.cli.output import json_option, print_json
 from moe_autotune.device import Device
@@ -13,6 +12,7 @@ from moe_autotune.engines.verification import Results, Verifier
 from moe_autotune.environment import describe_device, installed_versions
 from moe_autotune.planning.job import Job
 from moe_autotune.readers.gpus import read_gpu
+from moe_autotune.readers.settings import parse_backends
 
 _LABEL_WIDTH = 11
 
@@ -25,7 +25,6 @@ _LABEL_WIDTH = 11
     "--backend",
     "backends",
     multiple=True,
-    type=click.Choice(BACKENDS, case_sensitive=False),
     metavar="NAME",
     help="Repeatable. By default the one that --moe-backend names, or else all that were tuned.",
 )
@@ -47,6 +46,7 @@ def verify(
     results = Results.load(path)
     job = job_for("sglang" if results.engine == "sglang" else "vllm") if job_for else None
     device = read_gpu(gpu, Path()) if gpu else (job and job.gpu) or _visible_gpu(results)
+    backends = parse_backends(backends, "--backend") or (job.backends if job else ())
     verifier = Verifier(results=results, versions=installed_versions(), job=job, gpu=device, backends=backends)
     found = verifier.failures()
     failures = [failure for failure in found if not (allow_untuned_sizes and failure.kind == "size")]

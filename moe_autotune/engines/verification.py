@@ -196,6 +196,6 @@ def _export_damage(provenance: Provenance, folder: Path) -> Iterator[str]:
             if content_digest(folder / name) != digest:
                 yield f"{folder / name} has changed since it was exported. Export again, with --overwrite."
         except InputError as error:
-            yield str(error)
+            yield str(error).replace("Check the path.", "Export again.")
     if cutlass := [cache for cache in provenance.caches if cache.recommended == CUTLASS]:
         yield from (f"{reason}. Export again." for reason in check_flashinfer(cutlass, provenance.engine, folder))

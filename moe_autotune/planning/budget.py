@@ -22,6 +22,7 @@ class Budget:
     weight_bytes: int = 0  # what was subtracted for weights
     shortfall_bytes: int = 0  # by how much the weights alone do not fit
     optimistic: bool = False  # only the routed experts' weights are known exactly
+    margin_bytes: int | None = None  # what the utilisation leaves outside vLLM's share; None where it is unknown
 
 
 def tuning_budget(job: Job, free_bytes: int | None) -> Budget:
@@ -46,16 +47,17 @@ def serving_budget(job: Job, device: Device, free_bytes: int | None = None) -> B
     source = "gpu_memory" if free_bytes is None else "live_device"
     usable = int(total * (fraction or DEFAULT_UTILIZATION))
     text = f"{format_bytes(total)} x {fraction or DEFAULT_UTILIZATION:g} utilisation"
-    if free_bytes is not None and free_bytes < usable:
-        usable, text = free_bytes, f"{format_bytes(free_bytes)} free now"
+    start = total if free_bytes is None else free_bytes
+    margin_bytes = None if start < usable or deployment.fills_memory_first else start - usable
+    if start < usable:
+        usable, text = start, f"{format_bytes(start)} free now"
     elif deployment.fills_memory_first and fraction and weight_bytes <= usable:
-        start = total if free_bytes is None else free_bytes
         text = f"{format_bytes(start)} - {format_bytes(usable)} ({fraction:g}) for weights and KV cache"
         return Budget(bytes=start - usable, source=source, explanation=text)
     text += f" - {format_bytes(expert_bytes)} of expert weights"
     if other_bytes:
         text += f" - {format_bytes(other_bytes)}{'' if is_exact else ' or more'} of other weights"
-    return replace(_remainder(usable, weight_bytes, source, text), optimistic=not is_exact)
+    return replace(_remainder(usable, weight_bytes, source, text), optimistic=not is_exact, margin_bytes=margin_bytes)
 
 
 def _given(size_bytes: int) -> Budget:

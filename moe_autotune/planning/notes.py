@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.planning.plan import Plan
+from moe_autotune.problem import FP8_BLOCK, Precision
 from moe_autotune.units import format_bytes
 
 
@@ -11,7 +12,7 @@ def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
     """Sentences, the gravest first. `versions` are the installed libraries'."""
     job = plan.job
     notes = [*_overflow(plan), *job.model.notes, *job.deployment.notes(job.model), *_backend_choice(plan)]
-    notes += [*_changed_cap(plan), *_static_share(plan)]
+    notes += [*_split_blocks(plan), *_changed_cap(plan), *_static_share(plan), *_unread_memory(plan)]
     for name, backend in plan.relevant.items():
         if not backend.unsupported:
             notes += [f"{name}: {caveat}" for caveat in backend.space.caveats(versions)]
@@ -32,17 +33,30 @@ def _overflow(plan: Plan) -> Iterator[str]:
 
 def _backend_choice(plan: Plan) -> Iterator[str]:
     deployment = plan.job.deployment
+    for name, backend in plan.relevant.items() if deployment.engine == "sglang" else ():  # vLLM's is a caveat
+        if backend.engine and (reason := plan.engine_refusal(name)):
+            yield f"{name}: {deployment.title} cannot run this shard with our tactics: {reason}."
     if not plan.deciding or not plan.tunable or deployment.backend in plan.deciding:
         return
     if deployment.moe_backend == "auto":
-        yield (
-            f"{deployment.title} picks its own kernels, perhaps none of these. "
-            f"{deployment.backend_flag} flashinfer_cutlass or triton settles it."
-        )
+        choices = " or ".join(plan.choices.values())
+        advice = f" {deployment.backend_flag} {choices} settles it." if choices else ""
+        yield f"{deployment.title} picks its own kernels, perhaps none of these.{advice}"
     else:
         yield (
             f"{deployment.backend_flag} {deployment.moe_backend[:60]} is not planned here, "
             f"so the verdict is for {' and '.join(plan.deciding)} instead."
+        )
+
+
+def _split_blocks(plan: Plan) -> Iterator[str]:
+    problem, deployment = plan.problems[0], plan.job.deployment
+    is_split = problem.intermediate_size % FP8_BLOCK and not plan.job.model.intermediate_size % FP8_BLOCK
+    if problem.precision is Precision.FP8_BLOCK and is_split:
+        flag = "--enable-expert-parallel" if deployment.engine == "vllm" else "A larger --ep-size"
+        yield (
+            f"TP{problem.tp_size} cuts the experts' FP8 blocks of {FP8_BLOCK}, so {deployment.title} may refuse to "
+            f"start, and its kernels cannot be tuned. {flag} keeps the blocks whole."
         )
 
 
@@ -55,10 +69,16 @@ def _static_share(plan: Plan) -> Iterator[str]:
         )
 
 
+def _unread_memory(plan: Plan) -> Iterator[str]:
+    for name in plan.job.ignored if plan.budget.source != "memory_budget" else ():
+        if name.lstrip("-").replace("_", "-").startswith(("cpu-offload-gb", "kv-cache-memory")):
+            yield f"The budget leaves out {name}, which changes what is free. Give --memory-budget."
+
+
 def _changed_cap(plan: Plan) -> Iterator[str]:
     stock_cap = min(DEFAULT_TUNE_MAX_NUM_TOKENS, plan.tokens.profile_run)
     for engine in plan.deciding.values():
-        if engine.tuner_bytes and engine.tuner_cap > stock_cap and plan.budget.source != "memory_budget":
+        if engine.has_raised_cap and plan.budget.source != "memory_budget":
             yield (
                 f"The engine tunes after its KV cache has taken most of this budget, and at this cap its tuner keeps "
                 f"{format_bytes(engine.tuner_bytes)}. Give what is free by then as --memory-budget."

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from moe_autotune.backends import BACKENDS, make_space
+from moe_autotune.backends.flashinfer_cutlass.padding import sglang_refusal, vllm_refusal
 from moe_autotune.backends.space import Space
 from moe_autotune.device import Device
 from moe_autotune.planning.buckets import BucketPlan, plan_buckets
 from moe_autotune.planning.budget import Budget, serving_budget, tuning_budget
-from moe_autotune.planning.deployment import Tokens
+from moe_autotune.planning.deployment import PLUGIN_BACKEND, Tokens
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.verdict import EnginePlan, Verdict
 from moe_autotune.problem import Problem
@@ -64,12 +65,29 @@ class Plan:
             )
         }
 
+    def engine_refusal(self, backend: str) -> str | None:
+        """Why the engine would not run this shard with a backend that could."""
+        refusal = vllm_refusal if self.job.deployment.engine == "vllm" else sglang_refusal
+        return refusal(self.problems[0]) if backend == PLUGIN_BACKEND else None
+
+    @property
+    def choices(self) -> dict[str, str]:
+        """The planned backends that the engine can be told to run, each with the value that its flag takes."""
+        prefix = f"{self.job.deployment.engine}_"
+        return {
+            name: name.removeprefix(prefix)
+            for name, backend in self.relevant.items()
+            if self.job.deployment.engine in backend.space.engines and backend.engine and not self.engine_refusal(name)
+        }
+
     @property
     def deciding(self) -> dict[str, EnginePlan]:
         """The backends behind the verdict: the one that the engine is told to run, or else each that it might."""
         engines = {name: backend.engine for name, backend in self.relevant.items() if backend.engine}
         chosen = self.job.deployment.backend
-        return {chosen: engines[chosen]} if chosen in engines else engines
+        if chosen in engines:
+            return {chosen: engines[chosen]}
+        return {name: engines[name] for name in self.choices} or engines
 
     @property
     def tunable(self) -> bool:
@@ -104,7 +122,7 @@ def make_plan(job: Job, device: Device, free_bytes: int | None = None, *, servin
     else:
         budget = serving_budget(job, device, free_bytes)
     backends = {
-        name: _plan_backend(job, [make_space(name, problem, device) for problem in problems], tokens, budget.bytes)
+        name: _plan_backend(job, [make_space(name, problem, device) for problem in problems], tokens, budget)
         for name in job.backends or BACKENDS
     }
     return Plan(
@@ -119,12 +137,12 @@ def make_plan(job: Job, device: Device, free_bytes: int | None = None, *, servin
     )
 
 
-def _plan_backend(job: Job, spaces: list[Space], tokens: Tokens, budget_bytes: int) -> BackendPlan:
+def _plan_backend(job: Job, spaces: list[Space], tokens: Tokens, budget: Budget) -> BackendPlan:
     largest = spaces[0]
     if reason := next(filter(None, (space.unsupported() for space in spaces)), None):
         return BackendPlan(space=largest, unsupported=reason)
     bucket_plans = {
-        space.problem: plan_buckets(space, job.tune_max_num_tokens, tokens.serving, budget_bytes) for space in spaces
+        space.problem: plan_buckets(space, job.tune_max_num_tokens, tokens.serving, budget.bytes) for space in spaces
     }
-    engine = EnginePlan(job, largest, budget_bytes) if largest.engines else None
+    engine = EnginePlan(job, largest, budget.bytes, budget.margin_bytes) if largest.engines else None
     return BackendPlan(space=largest, bucket_plans=bucket_plans, engine=engine)

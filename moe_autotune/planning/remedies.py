@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from moe_autotune.backends.flashinfer_cutlass.padding import vllm_refusal
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.errors import LayoutError
 from moe_autotune.planning.deployment import PLUGIN_BACKEND
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan
-from moe_autotune.planning.verdict import Verdict
+from moe_autotune.planning.verdict import EXPANDABLE_SLACK_BYTES, Verdict
 from moe_autotune.units import format_bytes
 
 _EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
@@ -42,42 +41,36 @@ def _fits(plan: Plan, job: Job) -> bool:
     return plan.replanned(job).verdict is Verdict.FITS
 
 
-def _can_choose(plan: Plan, name: str) -> bool:
-    """Whether the engine would start if told to run that backend."""
-    if name not in plan.backends or plan.backends[name].unsupported:
-        return False
-    return not (plan.job.deployment.engine == "vllm" and name == PLUGIN_BACKEND and vllm_refusal(plan.problems[0]))
-
-
 def _same_batches(plan: Plan) -> Iterator[Remedy]:
     """Expandable segments, a smaller tuner buffer, or both."""
     expandable = plan.replanned(_deployed(plan.job, expandable_segments=True))
     effect = "the allocator needs room for one workspace, not two"
     if expandable.verdict is Verdict.FITS:
         yield Remedy(_EXPANDABLE, effect)
+    both = f", and the allocator needs room for one workspace and {format_bytes(EXPANDABLE_SLACK_BYTES)}, not for two"
     for start, variable in ((plan, ""), (expandable, f"{_EXPANDABLE} ")):
         for job, flag, tuner_effect in _smaller_tuners(start):
             if _fits(plan, job):
-                yield Remedy(variable + flag, tuner_effect + (f", and {effect}" if variable else ""))
+                yield Remedy(variable + flag, tuner_effect + (both if variable else ""))
 
 
 def _smaller_tuners(plan: Plan) -> Iterator[tuple[Job, str, str]]:
     job = plan.job
     # Stock engines have no flag for the cap. Whoever raised it can lower it; others can only turn the tuner off.
     for engine in plan.deciding.values():
-        if engine.tuner_bytes and engine.tuner_cap > DEFAULT_TUNE_MAX_NUM_TOKENS:
+        if engine.has_raised_cap:
             for cap in filter(None, (engine.safe_tune_max_num_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)):
-                effect = f"the engine's tuner keeps {format_bytes(engine.space.engine_tuner_bytes(cap))}"
+                kept = format_bytes(engine.space.engine_tuner_bytes(cap))
+                effect = f"lower the engine's cap where it was raised; its tuner then keeps {kept}"
                 yield replace(job, tune_max_num_tokens=cap), f"--tune-max-num-tokens {cap}", effect
     effect = "the engine keeps no tuner buffer, at the price of untuned FlashInfer kernels"
     yield _deployed(job, enable_flashinfer_autotune=False), job.deployment.no_autotune_flag, effect
 
 
 def _other_backend(plan: Plan) -> Iterator[Remedy]:
-    for name, backend in plan.relevant.items():
-        choice = name.removeprefix(f"{plan.job.deployment.engine}_")
-        if backend.engine and _can_choose(plan, name) and _fits(plan, _deployed(plan.job, moe_backend=choice)):
-            effect = f"its workspace is {format_bytes(backend.engine.profile_run_workspace_bytes)}"
+    for name, choice in plan.choices.items():
+        if (engine := plan.backends[name].engine) and _fits(plan, _deployed(plan.job, moe_backend=choice)):
+            effect = f"its workspace is {format_bytes(engine.profile_run_workspace_bytes)}"
             yield Remedy(f"{plan.job.deployment.backend_flag} {choice}", effect)
 
 
@@ -92,7 +85,7 @@ def _smaller_batches(plan: Plan) -> Iterator[Remedy]:
 
 
 def _plugin(plan: Plan) -> Iterator[Remedy]:
-    if plan.job.deployment.engine != "vllm" or not _can_choose(plan, PLUGIN_BACKEND) or plan.tokens.per_expert:
+    if plan.job.deployment.engine != "vllm" or PLUGIN_BACKEND not in plan.choices or plan.tokens.per_expert:
         return
     if _fits(plan, _deployed(plan.job, uses_plugin=True, moe_backend=PLUGIN_BACKEND)):
         flag = "" if plan.job.deployment.backend == PLUGIN_BACKEND else f" --moe-backend {PLUGIN_BACKEND}"

@@ -15,7 +15,7 @@ from moe_autotune.units import MIB, ceil_div, round_up
 
 # PyTorch's allocator rounds a large segment up to 2 MiB. An expandable one may waste a 20 MiB page at each end.
 _SEGMENT_BYTES = 2 * MIB
-_EXPANDABLE_SLACK_BYTES = 40 * MIB
+EXPANDABLE_SLACK_BYTES = 40 * MIB
 _ADVICE_STEP_TOKENS = 256
 
 
@@ -34,6 +34,7 @@ class EnginePlan:
     job: Job
     space: Space
     budget_bytes: int
+    margin_bytes: int | None = None  # as in `Budget`
 
     @cached_property
     def tokens(self) -> Tokens:
@@ -79,9 +80,26 @@ class EnginePlan:
         return self.space.engine_tuner_peak_bytes(self.tuner_cap) if self.tuner_cap else 0
 
     @property
+    def has_raised_cap(self) -> bool:
+        """Whether the engine's tuner keeps a larger buffer than a stock engine's does."""
+        return bool(self.tuner_bytes) and self.tuner_cap > DEFAULT_TUNE_MAX_NUM_TOKENS
+
+    @property
+    def late_bytes(self) -> int | None:
+        """Under a raised cap, what the KV cache leaves: vLLM sizes it by the profile run, and only then tunes."""
+        if self.margin_bytes is None or not self.has_raised_cap:
+            return None
+        return self.margin_bytes + self.profile_run_workspace_bytes
+
+    @property
+    def free_bytes(self) -> int:
+        """What the workspace and the tuner share."""
+        return min(self.budget_bytes, self.late_bytes or self.budget_bytes)
+
+    @property
     def room_bytes(self) -> int:
         """What the tuner's buffer leaves for the workspace."""
-        return max(self.budget_bytes - self.tuner_bytes, 0)
+        return max(self.free_bytes - self.tuner_bytes, 0)
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -92,10 +110,10 @@ class EnginePlan:
         if self.in_pieces:
             least = enough = workspace
         elif self.job.deployment.expandable_segments:
-            least = enough = min(workspace + _EXPANDABLE_SLACK_BYTES, 2 * segment)
+            least = enough = min(workspace + EXPANDABLE_SLACK_BYTES, 2 * segment)
         else:  # a small tensor carved from the freed workspace pins its segment, so the next call needs a second
             least, enough = segment, 2 * segment
-        if room < least or self.tuner_peak_bytes > self.budget_bytes:
+        if room < least or self.tuner_peak_bytes > self.free_bytes:
             return Verdict.DOES_NOT_FIT
         return Verdict.FITS if room >= enough else Verdict.AT_RISK
 
@@ -116,12 +134,18 @@ class EnginePlan:
 
     @cached_property
     def safe_tune_max_num_tokens(self) -> int:
-        """The largest round cap at which the engine's tuner leaves room for one workspace."""
+        """The largest round cap at which the engine's tuner leaves room for one workspace.
+
+        A cap that is raised on a derived budget must also give `fits` in what the KV cache leaves.
+        """
         deployment = replace(self.job.deployment, enable_flashinfer_autotune=True)
 
         def leaves_room(cap: int) -> bool:
             job = replace(self.job, deployment=deployment, tune_max_num_tokens=cap)
-            return replace(self, job=job).verdict is not Verdict.DOES_NOT_FIT
+            capped = replace(self, job=job)
+            if capped.late_bytes and replace(capped, budget_bytes=capped.late_bytes).verdict is not Verdict.FITS:
+                return False
+            return capped.verdict is not Verdict.DOES_NOT_FIT
 
         return _largest(leaves_room, self.tokens.profile_run)
 

@@ -146,11 +146,18 @@ class VllmDeployment(Deployment):
                 yield replace(wider, enable_expert_parallel=True), f"{flags} --enable-expert-parallel"
 
     def notes(self, model: Model) -> list[str]:
+        notes = []
+        if limit := self.max_num_batched_tokens:
+            refuses = f"vLLM refuses to start with --max-num-batched-tokens {limit}"
+            if limit < (self.max_num_seqs or 0):
+                notes.append(f"{refuses}, which is below --max-num-seqs. Lower that too.")
+            if not self.enable_chunked_prefill and limit < (self.max_model_len or model.max_model_len or 0):
+                notes.append(f"{refuses}, which is below the context length. Add --enable-chunked-prefill.")
         if self._batched:
-            return [
+            notes.append(
                 f"With {self.all2all_backend}, vLLM runs batched kernels, which are not planned. "
                 "Its figures are an estimate: as many padded rows through the ordinary kernels."
-            ]
+            )
         if self.enable_expert_parallel and self._ranks == 1:
-            return ["vLLM ignores expert parallelism on one GPU."]
-        return []
+            notes.append("vLLM ignores expert parallelism on one GPU.")
+        return notes

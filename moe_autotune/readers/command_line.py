@@ -14,7 +14,7 @@ from moe_autotune.readers.values import SWITCH_WORDS, key_name, printable, shown
 MAX_LINE_CHARACTERS = 2**16
 
 _LAUNCHERS = {
-    "vllm": re.compile(r"vllm\.entrypoints\.[\w.]+|(\S*/)?vllm/vllm-openai\S*"),
+    "vllm": re.compile(r"vllm\.entrypoints\.[\w.]+|(\S*/)?vllm/vllm-openai\S*|\S*vllm-openai[:@]\S+"),
     "sglang": re.compile(r"sglang(_router)?\.launch_server"),
 }
 _PROGRAM = re.compile(r"(\S*/)?(vllm|sglang|python[\d.]*|uv|docker|podman|sudo|env|nohup)")
@@ -37,8 +37,10 @@ def split_line(line: object, name: str) -> list[str]:
             f"{name} must be a line of flags, or a list of them, of up to {MAX_LINE_CHARACTERS:,} characters."
         )
     text = re.sub(r"(?m)(^|[^\S\n])#\s.*$|^#.*$", "", line.translate(_TYPOGRAPHY).replace("\xa0", " "))
+    lexer = shlex.shlex(re.sub(r"\\(\s|$)", " ", text), posix=True, punctuation_chars=";&|")
+    lexer.whitespace_split, lexer.commenters = True, ""
     try:
-        return shlex.split(re.sub(r"\\(\s|$)", " ", text))
+        return list(lexer)
     except ValueError:
         raise InputError(f"{name} has a quote that is never closed. Close it.") from None
 
@@ -73,20 +75,22 @@ def read_words(words: Sequence[str], *, is_pasted: bool = False) -> tuple[dict[s
 
 def _is_line(word: str) -> bool:
     """Whether the word is several, in quotes."""
-    words = word.split()
+    words = re.sub(r"[;&|]", " ", word).split()
     return len(words) > 1 and ((is_flag(word) and "=" not in words[0]) or _find_launcher(words) is not None)
 
 
 def _find_launcher(words: Sequence[str]) -> tuple[str, int] | None:
     """The engine that the words start, and where its own arguments begin."""
-    found = None
+    found = []  # an image's name may come before the command that it runs
     for index, word in enumerate(words):
         for engine, pattern in _LAUNCHERS.items():
             if pattern.fullmatch(word):
-                found = engine, index + 1
+                found.append((engine, index + 1))
             elif word.rpartition("/")[2] == engine and list(words[index + 1 : index + 2]) == ["serve"]:
-                found = engine, index + 2
-    return found
+                found.append((engine, index + 2))
+    if len(found) > 1 and any(word.startswith("--") for word in words[found[-2][1] : found[-1][1]]):
+        raise InputError("The line starts more than one server. Give one at a time.")
+    return found[-1] if found else None
 
 
 def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbreviates: bool) -> None:
@@ -124,7 +128,10 @@ def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str |
     if setting.metavar in ("", "[N]") if setting else key_name(flag).startswith(_SWITCH_PREFIXES):
         return pending.pop() if pending and (pending[-1].lower() in SWITCH_WORDS or pending[-1].isdigit()) else True
     if setting is None:
-        while has_next():  # some take several values
+        if has_next():
+            pending.pop()
+        # Some take several values, but a later $VARIABLE may as well hold more flags.
+        while has_next() and not pending[-1].startswith("$"):
             pending.pop()
         return True
     if not (has_next() or (pending and setting.key == "server_args")):

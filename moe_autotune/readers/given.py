@@ -119,6 +119,8 @@ def _parse(settings: Mapping[str, Any], origin: Origin) -> Given:
         elif value is not None:
             parsed = setting.parse(value, name) if find_setting(key) else not parse_switch(value, name)
             given.add(setting.key, Value(parsed, name, key, origin.base_dir))
+        elif origin.where:
+            given.ignored.append(f"{key} (empty)")
     return given
 
 
@@ -142,6 +144,8 @@ def _job_file(name: str, base_dir: Path) -> Path | None:
 def _from_line(line: Value, origin: Origin) -> Given:
     name = "The server's line" + origin.where
     settings, loose = read_words(split_line(line.value, name), is_pasted=True)
+    if variable := next((word for word in loose if word.startswith("$")), None):
+        raise InputError(f"{name} has {shown(variable)}, and no variable is expanded. Write out its value.")
     if len(loose) > 1:
         raise InputError(f"{name} has {shown(loose[1])} after its model, with no flag before it. Remove or quote it.")
     return gather({"model": loose[0], **settings} if loose else settings, origin.inner())

@@ -14,8 +14,7 @@ def fetch_configs(hub_id: str, revision: str | None) -> tuple[Path, Path | None,
         from huggingface_hub import errors, hf_hub_download
     except ImportError:
         raise InputError(
-            f"{hub_id} is not a file or a preset. To read it from the hub, run "
-            f"`pip install huggingface_hub`. {instead}"
+            f"{hub_id} is not a file or a preset. To read it from the hub, run `pip install huggingface_hub`. {instead}"
         ) from None
 
     config = None

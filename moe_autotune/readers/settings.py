@@ -75,7 +75,8 @@ def _precision(value: object, name: str) -> Precision:
     return DTYPES.get(parse_word(value, name)) or Precision(parse_choice(value, name, Precision))
 
 
-def _backends(value: object, name: str) -> tuple[str, ...]:
+def parse_backends(value: object, name: str) -> tuple[str, ...]:
+    """Backends' names in any spelling, from a list or with commas between them."""
     items = value if isinstance(value, list | tuple) else [value]
     words = [word for item in items for word in parse_text(item, name).split(",")]
     return tuple(dict.fromkeys(parse_choice(word, name, BACKENDS) for word in words))
@@ -103,7 +104,7 @@ OURS = (
     Setting("tune_max_num_tokens", _count_or({"auto": None}), "N|auto", "The bucket cap. Default: 8192."),
     Setting("memory_budget", parse_bytes, "SIZE", "Memory per GPU that is free for MoE scratch, such as 14GiB."),
     Setting("expandable_segments", parse_switch, "", "The server's allocator has expandable_segments:True."),
-    Setting("backend", _backends, "NAME", f"Repeatable: {', '.join(BACKENDS)}. Default: all.", ("backends",)),
+    Setting("backend", parse_backends, "NAME", f"Repeatable: {', '.join(BACKENDS)}. Default: all.", ("backends",)),
     Setting("deterministic", parse_switch, "", "Use only tactics whose output is the same on every run."),
     Setting("server_args", _as_given, "LINE"),
     Setting("env", _as_given, "NAME=VALUE"),

@@ -89,6 +89,9 @@ class _Panel:
         label = f"{deployment.title}'s workspace: {format_bytes(engine.profile_run_workspace_bytes)}"
         label += f", plus {format_bytes(kept)} for its tuner" if kept else ""
         self._curve(lambda tokens: kept + engine.workspace_bytes(tokens), self.reach, _ENGINE, label)
+        if engine.free_bytes < engine.budget_bytes:
+            label = f"Left by the KV cache: {format_bytes(engine.free_bytes)}"
+            self.axes.axhline(engine.free_bytes / self.unit, color=_INK, linestyle="-.", label=label)
         if not (deployment.expandable_segments or engine.in_pieces):
             label = "The same if a cached segment is pinned"
             self._curve(lambda tokens: kept + 2 * engine.workspace_bytes(tokens), self.reach, _ENGINE, label, "--")

@@ -10,7 +10,7 @@ from moe_autotune.buckets import MAX_TOKENS
 from moe_autotune.planning.buckets import LIMITS
 from moe_autotune.planning.plan import BackendPlan, Plan
 from moe_autotune.planning.remedies import Remedy
-from moe_autotune.planning.verdict import EnginePlan, Verdict
+from moe_autotune.planning.verdict import EXPANDABLE_SLACK_BYTES, EnginePlan, Verdict
 from moe_autotune.units import format_bytes
 
 VERDICT_WORDS = {
@@ -83,8 +83,10 @@ def _shard(plan: Plan) -> str:
     sizes = [f"{name}{size}" for name, size in (("EP", largest.ep_size), ("TP", largest.tp_size)) if size > 1]
     text = f"{plan.job.deployment.title} on {plan.device.name}, {' x '.join(sizes) or 'unsplit'}: "
     text += f"{largest.num_local_experts} experts of intermediate size {largest.intermediate_size} per GPU"
-    if largest.num_experts != plan.job.model.num_experts:
-        text += f", of {largest.num_experts} with redundant and fused shared ones"
+    layout = plan.job.deployment.layout(plan.job.model)
+    extras = {"redundant": layout.redundant_experts, "fused shared": layout.fused_shared_experts}
+    if added := " and ".join(f"{count} {kind}" for kind, count in extras.items() if count):
+        text += f" ({largest.num_experts} in all, with {added})"
     for smaller in plan.problems[1:]:
         text += f"; {smaller.num_local_experts} from rank {smaller.ep_ranks[0]} on, which is a second problem to tune"
     return text
@@ -167,19 +169,34 @@ def _buckets(plan: Plan) -> Iterator[str]:
         text = f"{len(buckets)}, from 1 to {buckets[-1]:,} tokens" if buckets else "none"
         yield f"{' and '.join(names)}: " * (len(ends) > 1) + f"{text}, ended by {LIMITS[limited_by]}."
     if any(limited_by != "reachable_tokens" for _, limited_by in ends):
-        text = f"Larger batches, up to {plan.tokens.serving:,} tokens, stay untuned and take the top bucket's tactic."
-        piece = max((one.largest.piece_tokens for one in backends.values() if one.space.serves), default=0)
-        yield text + f" Our layer runs them in pieces of at most {piece:,}." * (0 < piece < plan.tokens.serving)
+        yield _untuned(plan)
+
+
+def _untuned(plan: Plan) -> str:
+    """How batches above the top bucket are served. An exported table gives them the engine's own rows."""
+    backends, serving = _supported(plan), plan.tokens.serving
+    tables = [name for name, one in backends.items() if not one.space.serves]
+    tactic = "the top bucket's tactic" + f" (in {' and '.join(tables)}, the engine's default)" * bool(tables)
+    if len(tables) == len(backends):
+        tactic = "the engine's default tactic"
+    piece = max((one.largest.piece_tokens for one in backends.values() if one.space.serves), default=0)
+    pieces = f" Our layer runs them in pieces of at most {piece:,}." * (0 < piece < serving)
+    return f"Larger batches, up to {serving:,} tokens, stay untuned and take {tactic}.{pieces}"
 
 
 def _reason(plan: Plan) -> str:
     if plan.budget.shortfall_bytes:
         return f"Not even one token fits: the weights alone are {format_bytes(plan.budget.shortfall_bytes)} too large."
     if plan.verdict is None:
-        return "None of the backends can run these experts on this GPU. Each says why below."
+        return (
+            "None of the backends planned here runs these experts on this GPU; each says why below. "
+            f"{plan.job.deployment.title} may still serve them with other kernels, whose workspace is not known."
+        )
     if not plan.tunable:
         least = min(backend.largest.tuning_bytes for backend in _supported(plan).values())
         return f"Not even one token fits: tuning it takes a budget of {format_bytes(least)}."
+    if not plan.deciding and plan.job.backends:
+        return "That is for tuning and for our layer only. Leave out --backend to check the engine's own kernels."
     if not plan.deciding:
         return f"That is for tuning and for our layer. None of {plan.job.deployment.title}'s own kernels is planned."
     worst = [engine for engine in plan.deciding.values() if engine.verdict is plan.verdict]
@@ -191,18 +208,26 @@ def _engine_reason(engine: EnginePlan) -> str:
     room = format_bytes(engine.room_bytes)
     if engine.in_pieces:
         return f"Our plugin runs {name} in pieces, in one workspace of {workspace}, and {room} is free."
-    if engine.profile_run_workspace_bytes <= engine.room_bytes and engine.tuner_peak_bytes > engine.budget_bytes:
+    if engine.profile_run_workspace_bytes <= engine.room_bytes and engine.tuner_peak_bytes > engine.free_bytes:
         peak = format_bytes(engine.tuner_peak_bytes)
         return f"The engine's own tuner holds {peak} at once for {name}, at a cap of {engine.tuner_cap:,}."
     need = f"{name} needs {workspace} for {engine.tokens.profile_run:,} tokens"
-    if engine.verdict is Verdict.AT_RISK:
-        return f"{need}. The {room} free holds that once, but a cached segment can make the allocator need it twice."
-    if engine.verdict is Verdict.DOES_NOT_FIT and engine.tuner_bytes:
-        return (
+    twice = "once, but a cached segment can make the allocator need it twice"
+    if engine.has_raised_cap or (engine.tuner_bytes and engine.verdict is Verdict.DOES_NOT_FIT):
+        text = (
             f"{need}, whatever the cap. The engine's tuner keeps {format_bytes(engine.tuner_bytes)} more at a cap of "
-            f"{engine.tuner_cap:,}, a buffer that grows with the cap, and that leaves {room}."
+            f"{engine.tuner_cap:,}, a buffer that grows with the cap, and that leaves {room}"
         )
-    return f"{need}, and {room} is free."
+        if engine.free_bytes < engine.budget_bytes:
+            text += f" of the {format_bytes(engine.free_bytes)} that the KV cache has not taken by then"
+        text += f". The workspace fits {twice}." if engine.verdict is Verdict.AT_RISK else "."
+    elif engine.verdict is Verdict.AT_RISK:
+        text = f"{need}. The {room} free holds that {twice}."
+    else:
+        text = f"{need}, and {room} is free."
+    if engine.verdict is Verdict.DOES_NOT_FIT and engine.profile_run_workspace_bytes <= engine.room_bytes:
+        text += f" The allocator's rounding takes up to {format_bytes(EXPANDABLE_SLACK_BYTES)} more."
+    return text
 
 
 def _remedies(remedies: Sequence[Remedy], width: int) -> list[str]:

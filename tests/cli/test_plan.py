@@ -45,6 +45,61 @@ def test_the_cap_moves_the_tuners_buffer_but_not_the_workspace():
     assert status == 1 and "12.22 GiB for 65,536 tokens, whatever the cap" in text and "leaves 9.68 GiB" in text
 
 
+def test_a_raised_cap_is_at_risk_from_its_flags_alone():
+    line = "glm-5.2-nvfp4 --gpu B200 -tp 2 -pcp 2 -ep --max-num-batched-tokens 32768 --tune-max-num-tokens"
+    raised, text = ask(f"{line} 32768"), screen(f"{line} 32768")[1]
+    assert (ask(f"{line} 8192")["verdict"], raised["verdict"]) == ("fits", "at_risk")
+    # 8% of 178.35 GiB, and the profile run's 12.22 GiB.
+    assert "12.22 GiB for 65,536 tokens, whatever the cap" in text and "of the 26.48 GiB that the KV cache" in text
+    cap = raised["backends"][CUTLASS]["engine"]["safe_tune_max_num_tokens"]
+    assert [ask(f"{line} {n}")["verdict"] for n in (cap, cap + 256)] == ["fits", "at_risk"]
+
+
+@pytest.mark.parametrize(
+    "flag", ["--no-enable-flashinfer-autotune", "--no-enable-chunked-prefill", "--no_enable_expert_parallel"]
+)
+def test_a_negated_switch_reads_the_same_typed_as_pasted(flag):
+    line = f"vllm serve qwen3-30b-a3b -tp 2 --enable-expert-parallel {flag}"
+    assert ask(f"--gpu H100 {line}") == ask(f"--gpu H100 '{line}'") != ask("--gpu H100 qwen3-30b-a3b -tp 2 -ep")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "vllm serve mixtral-8x7b -tp 2;",
+        "cd /srv&&vllm serve mixtral-8x7b --port $PORT -tp 2&",
+        "vllm serve mixtral-8x7b --api-key 'a;b&c#d' -tp 2|tee log",
+        "docker run --gpus all registry.example/vllm-openai:v1 --model mixtral-8x7b -tp 2",
+        "docker run --rm vllm/vllm-openai python3 -m vllm.entrypoints.openai.api_server --model mixtral-8x7b -tp 2",
+    ],
+)
+def test_the_shells_own_words_change_nothing(line):
+    assert ask(f"--gpu H100 {shlex.quote(line)}")["shard"]["tp_size"] == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("vllm serve mixtral-8x7b --port 1 $EXTRA", "'$EXTRA', and no variable is expanded"),
+        ("vllm serve mixtral-8x7b --port 1 & vllm serve mixtral-8x7b -tp 2", "more than one server"),
+    ],
+)
+def test_a_line_that_cannot_be_read_whole_is_refused(line, words):
+    result = run_cli("plan", "--gpu", "H100", line)
+    assert (result.exit_code, words in result.stderr) == (2, True)
+
+
+def test_an_empty_setting_is_listed(tmp_path):
+    (tmp_path / "job.yaml").write_text("model: mixtral-8x7b\ngpu: B200\nmemory_budget:\n")
+    assert ask(str(tmp_path / "job.yaml"))["ignored"] == ["memory_budget (empty)"]
+
+
+def test_a_backend_that_sglang_refuses_decides_nothing():
+    text = screen("deepseek-v3 --gpu H200 --engine sglang --tp 8 --memory-budget 2GiB")[1]
+    assert "AT RISK. sglang_triton needs" in text and "--moe-runner-backend triton settles it" in text
+    assert "SGLang cannot run this shard" in text and f"--moe-runner-backend {CUTLASS}" not in text
+
+
 def test_a_million_tokens_end_at_the_budget_or_the_cap():
     plan = ask("deepseek-v3-128k")
     assert plan["tokens"]["serving"] == 2**20
@@ -94,6 +149,18 @@ def test_padded_rows_of_low_latency_kernels_are_counted():
         ("qwen3-30b-a3b --gpu B200 --moe-backend deep_gemm", 0, "deep_gemm is not planned here"),
         ("qwen3-30b-a3b --gpu B200 --tune-max-num-tokens 64", 0, "Unpatched, it goes to 8,192"),
         ("glm-5.2-nvfp4 --gpu B200 -tp 2 -pcp 2 -ep --tune-max-num-tokens 32K", 0, "tunes after its KV cache"),
+        ("glm-5.2-tp2-pcp2 --tune-max-num-tokens 8192 --expandable-segments", 1, "rounding takes up to 40.0 MiB more"),
+        ("glm-5.2-nvfp4 --gpu B200 -tp 4", 0, "--moe-backend flashinfer_cutlass settles it"),
+        ("qwen3-30b-a3b --gpu A100", 0, "--moe-backend triton settles it"),
+        ("qwen3-235b-a22b-fp8 --gpu H100 -tp 8", 0, "--enable-expert-parallel keeps the blocks whole"),
+        ("deepseek-v3-128k --backend triton", 0, "Leave out --backend"),
+        ("deepseek-v3-128k --backend vllm_triton", 1, "stay untuned and take the engine's default tactic."),
+        ("deepseek-v3-128k", 1, "the top bucket's tactic (in vllm_triton, the engine's default)"),
+        ("mixtral-8x7b --gpu H100 --cpu-offload-gb 60", 1, "The budget leaves out --cpu-offload-gb"),
+        ("mixtral-8x7b --gpu B200 --max-num-batched-tokens 9 --max-num-seqs 10", 0, "below --max-num-seqs"),
+        ("mixtral-8x7b --gpu B200 --max-num-batched-tokens 9 --no-enable-chunked-prefill", 0, "below the context"),
+        ("gpt-oss-120b --gpu H100", 1, "vLLM may still serve them with other kernels"),
+        ("deepseek-v3 --gpu H200 --engine sglang --tp 8", 0, "(257 in all, with 1 fused shared)"),
         ("qwen3-30b-a3b --gpu B200 --engine sglang", 0, "With --mem-fraction-static"),
         ("qwen3-30b-a3b --gpu B200 --kv-cache-dtype fp8 --port 1", 0, "Ignored --kv-cache-dtype, --port"),
     ],

@@ -45,6 +45,14 @@ def test_results_pass_for_the_deployment_that_they_were_tuned_for(tmp_path, resu
     assert verify(results(), *DEPLOYMENT) == verify(results()) == {}
 
 
+def test_backends_are_named_as_for_tune(tmp_path):
+    cache, job = store(tmp_path), tmp_path / "job.yaml"
+    assert verify(cache, *DEPLOYMENT, "--backend", "vLLM-triton") == {}
+    assert run_cli("export", cache, "--engine=vllm", "--backend=vLLM-triton", "-o", tmp_path / "out").exit_code == 0
+    job.write_text("backends: [vllm_triton, flashinfer_cutlass]")
+    assert "no flashinfer_cutlass results" in verify(cache, *DEPLOYMENT, "--config", job)["backend"]
+
+
 def test_what_was_not_checked_is_said(tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     text = run_cli("verify", store(tmp_path)).stdout

@@ -87,7 +87,7 @@ def test_failures_name_the_cause_and_the_way_round(hub, hub_id, variables, cause
     assert cause in done.stderr and "path of its config.json" in done.stderr
 
 
-def test_without_the_client_the_extra_is_named(monkeypatch):
+def test_without_the_client_its_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(InputError, match=r"moe-autotune\[hub\]"):
+    with pytest.raises(InputError, match="pip install huggingface_hub"):
         fetch_configs("org/tiny", None)

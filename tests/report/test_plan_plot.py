@@ -47,6 +47,11 @@ def test_refusals_write_nothing(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="nothing to plot"):
         write_plan_plot(planned("glm-5.2-pcp4 --precision int4"), tmp_path / "plan.png")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(InputError, match=r"moe-autotune\[plot\]"):
+    with pytest.raises(InputError, match="pip install matplotlib"):
         write_plan_plot(planned("glm-5.2-pcp4"), tmp_path / "plan.png")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_raised_cap_is_drawn_against_what_the_kv_cache_leaves():
+    (axes,) = draw_plan(planned("glm-5.2-pcp4 -tp 2 -pcp 2 --tune-max-num-tokens 32K")).axes
+    assert "Left by the KV cache: 26.48 GiB" in [line.get_label() for line in axes.lines]
