@@ -53,4 +53,6 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def write_error(path: Path, error: OSError) -> InputError:
+    if isinstance(error, FileExistsError | NotADirectoryError):
+        return InputError(f"Cannot write {path}: a file stands where its folder should be, so choose another folder.")
     return InputError(f"Cannot write {path}: {error.strerror or error}. Free some space or choose another folder.")

@@ -110,6 +110,12 @@ class Problem:
         except ValueError:
             word = str(self.precision)
             raise InputError(f"Unknown precision {word!r}. {suggestion(word, Precision)}") from None
+        if isinstance(name := self.activation, str):
+            object.__setattr__(self, "activation", Activation(name, gated=name != "relu2"))
+        if not isinstance(self.activation, Activation):
+            raise InputError(f"activation is {self.activation!r:.60}; it must be an Activation, or its name.")
+        for switch in ("has_bias", "per_channel", "deterministic"):  # 1 and True must give one cache key
+            object.__setattr__(self, switch, bool(getattr(self, switch)))
         self._require("num_experts", MAX_EXPERTS)
         self._require("top_k", self.num_experts)
         self._require("hidden_size", MAX_WIDTH)

@@ -19,6 +19,7 @@ SHAPE = {"num_experts": 16, "top_k": 4, "hidden_size": 64, "intermediate_size": 
         ({"intermediate_size": 1.5}, "intermediate_size"),
         ({"ep_size": 3, "num_local_experts": 4}, "no rank holds that many"),
         ({"precision": "bf61"}, "Did you mean bf16"),
+        ({"activation": None}, "must be an Activation"),
         ({"per_channel": True}, "need precision fp8"),
     ],
 )
@@ -39,4 +40,7 @@ def test_ranks_hold_every_expert_once(experts, ep_size):
 def test_equal_problems_share_a_key_and_survive_json():
     first, second = (Problem(**SHAPE, activation=Activation(limit=limit)) for limit in (7, 7.0))
     assert digest(first) == digest(second) != digest(Problem(**SHAPE))
+    assert digest(Problem(**SHAPE, activation="relu2", has_bias=1)) == digest(
+        Problem(**SHAPE, activation=Activation("relu2", gated=False), has_bias=True)
+    )
     assert from_record(Problem, json.loads(json.dumps(to_record(first)))) == first

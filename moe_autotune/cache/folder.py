@@ -35,7 +35,10 @@ def cache_paths(source: str | os.PathLike[str]) -> list[Path]:
         raise CacheError(f"{path} does not exist. Give a cache, or the folder that `moe-autotune tune -o` wrote.")
     paths = sorted(path.glob(f"*{CACHE_SUFFIX}")) if path.is_dir() else [path]
     if not paths:
-        raise CacheError(f"{path} holds no *{CACHE_SUFFIX} file. Run `moe-autotune tune MODEL -o {path}` first.")
+        raise CacheError(
+            f"{path} holds no *{CACHE_SUFFIX} file. Give the folder that `moe-autotune tune -o` wrote, "
+            "which is not the one that `export` wrote."
+        )
     return paths
 
 

@@ -97,6 +97,9 @@ class TacticCache:
         return self.backends[self.recommended].buckets
 
     def tactics(self, backend: str) -> tuple[Tactic, ...]:
+        """A backend's winners, in bucket order."""
+        if backend not in self.backends:
+            raise CacheError(f"The cache has no {backend} results, only {', '.join(self.backends)}. Tune that backend.")
         return tuple(Tactic(backend, winner.params) for winner in self.backends[backend].winners)
 
     def space(self, backend: str) -> Space:
@@ -119,6 +122,8 @@ class TacticCache:
     def load(cls, path: str | os.PathLike[str]) -> "TacticCache":
         """Read a cache file. Raises `CacheError`, naming the file, if it is missing or damaged."""
         path = Path(path)
+        if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
+            raise CacheError(f"{path} is a folder. Give a *.cache.json file in it, or use TunedMoE.from_folder.")
         try:
             text = read_text(path, MAX_CACHE_BYTES)
         except InputError as error:

@@ -7,7 +7,8 @@ import warnings
 
 import click
 
-from moe_autotune.errors import InputError, MoeAutotuneError
+from moe_autotune.cli.output import print_json
+from moe_autotune.errors import InputError, MoeAutotuneError, suggestion
 
 # Each is a module here with a command of the same name, imported on demand so that `plan` starts quickly.
 _COMMANDS = ("plan", "tactics", "tune", "show", "verify", "export", "sweep", "selftest")
@@ -19,14 +20,19 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
-            return None
+            if ctx.resilient_parsing or cmd_name.startswith("-"):
+                return None
+            ctx.fail(f"No such command {cmd_name!r:.60}. {suggestion(cmd_name, _COMMANDS)}")
         return getattr(importlib.import_module(f"moe_autotune.cli.{cmd_name}"), cmd_name)
 
     def invoke(self, ctx: click.Context) -> object:
+        as_json = "--json" in ctx.args
         try:
             return super().invoke(ctx)
         except MoeAutotuneError as error:
             click.echo(f"Error: {error}", err=True)
+            if as_json:
+                print_json({"error": str(error)})
             ctx.exit(2 if isinstance(error, InputError) else 1)
         except KeyboardInterrupt:
             click.echo("\nInterrupted. Finished trials are in the journal: the same command resumes.", err=True)
@@ -38,7 +44,8 @@ class _Commands(click.Group):
 def cli() -> None:
     """Plan, tune and serve Mixture-of-Experts layers within a memory budget.
 
-    Exit status: 0 done, 1 a negative answer (does not fit, verification failed), 2 bad input.
+    Exit status: 0 done, 1 a negative answer (does not fit, verification failed), 2 bad input. With --json, an
+    error is printed as {"error": ...} too.
     """
 
 

@@ -10,11 +10,17 @@ from moe_autotune.records import to_record
 if TYPE_CHECKING:
     from rich.console import Console
 
+_PRINTED = f"{__name__}.printed"
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(to_record(value), indent=1, allow_nan=False))
+    """Only a command's first call prints, so that standard output is one object even if an error follows."""
+    meta = click.get_current_context().meta
+    if not meta.get(_PRINTED):
+        click.echo(json.dumps(to_record(value), indent=1, allow_nan=False))
+    meta[_PRINTED] = True
 
 
 def console(*, stderr: bool = False) -> "Console":

@@ -33,7 +33,7 @@ def _overflow(plan: Plan) -> Iterator[str]:
 
 def _backend_choice(plan: Plan) -> Iterator[str]:
     deployment = plan.job.deployment
-    for name, backend in plan.relevant.items() if deployment.engine == "sglang" else ():  # vLLM's is a caveat
+    for name, backend in plan.relevant.items():
         if backend.engine and (reason := plan.engine_refusal(name)):
             yield f"{name}: {deployment.title} cannot run this shard with our tactics: {reason}."
     if not plan.deciding or not plan.tunable or deployment.backend in plan.deciding:

@@ -46,7 +46,9 @@ def screen_table(rows: Sequence[Mapping[str, str]]) -> Table:
 
 
 def _rejection_lines(rejections: Sequence[Rejection], in_full: bool) -> list[str]:
-    if in_full or not rejections:
+    if not rejections:
+        return ["No tactic was rejected."] if in_full else []
+    if in_full:
         return [f"Rejected at {r.tokens:,}: {params_text(r.params)}: {printable(r.reason)}" for r in rejections]
     kinds = Counter(printable(rejection.reason.partition(":")[0]) for rejection in rejections)
     counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())

@@ -19,6 +19,7 @@ from moe_autotune.tuning.bench import Workload
 from moe_autotune.tuning.roofline import layer_work
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.station import BenchError, Station
+from moe_autotune.tuning.tasks import check_deny_rules
 from moe_autotune.tuning.trial import Failure
 from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.units import format_tokens
@@ -28,6 +29,8 @@ _TIMING_WORK = 0.5  # beside one unit of progress for tuning
 
 def run_series(series: Sequence[Series], settings: Settings, tuner: Tuner) -> Iterator[tuple[Row, ...]]:
     """Each series' rows, as it finishes."""
+    for message in check_deny_rules(settings, [each.task for each in series if each.task]):
+        tuner.progress.note(message)
     left = sum(each.task is not None for each in series)
     tuner.progress.expect(left * (1 + _TIMING_WORK))
     end_s = time.monotonic() + (settings.time_budget_s or math.inf)

@@ -30,10 +30,7 @@ def preset_cluster(gpu: Device) -> Cluster:
 
 def plan_sweep(sweep: Sweep, cluster: Cluster) -> list[Series]:
     """Nothing is allocated."""
-    series = [each for deployed in sweep.deployed for each in _plan_deployed(sweep, deployed, cluster)]
-    for rule in sweep.settings.deny:
-        rule.check(each.task.space for each in series if each.task)
-    return series
+    return [each for deployed in sweep.deployed for each in _plan_deployed(sweep, deployed, cluster)]
 
 
 def _plan_deployed(sweep: Sweep, deployed: Deployed, cluster: Cluster) -> Iterator[Series]:

@@ -1,7 +1,7 @@
 """How to tune: effort, time, routing, and tactics to leave out."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from moe_autotune.backends import BACKENDS
@@ -44,6 +44,10 @@ class DenyRule:
         for name, _ in self.values:
             if known and name not in known:
                 raise InputError(f"The deny rule {self} names no parameter {name}. {suggestion(name, sorted(known))}")
+
+    def can_match(self, tactics: Sequence[Tactic]) -> bool:
+        """Whether each of its values is in some tactic. Search combines stages, so none need have them all."""
+        return all(any(map(DenyRule(self.backend, (pair,)).matches, tactics)) for pair in self.values)
 
     def __str__(self) -> str:
         return (f"{self.backend}:" if self.backend else "") + ",".join(map("=".join, self.values))

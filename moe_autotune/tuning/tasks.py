@@ -1,6 +1,6 @@
 """What a job asks of a cluster: a task for each problem and backend, or the reason that there is none."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from moe_autotune.backends.space import Space
@@ -9,6 +9,7 @@ from moe_autotune.planning.buckets import LIMITS, BucketPlan
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan, make_plan
 from moe_autotune.tuning.cluster import Cluster
+from moe_autotune.tuning.settings import Settings
 from moe_autotune.units import format_bytes
 
 
@@ -44,11 +45,25 @@ class Tasks:
             yield f"Skipping {name}: {reason}"
         for task in self.tasks:
             plan, experts = task.plan, task.space.problem.num_local_experts
-            ranks = f" on ranks with {experts} experts" if len(self.plan.problems) > 1 else ""
+            ranks = f" where the local expert count is {experts}" if len(self.plan.problems) > 1 else ""
             yield (
                 f"{task.space.name}{ranks}: {len(plan.buckets)} buckets up to {plan.buckets[-1]:,} tokens "
                 f"({LIMITS[plan.limited_by]}), in {format_bytes(plan.tuning_bytes)} beside one layer's weights"
             )
+
+
+def check_deny_rules(settings: Settings, tasks: Sequence[Task]) -> list[str]:
+    """Refuses an unknown parameter. An unknown value only gets a warning, as a library may list more than we do."""
+    if not settings.deny:
+        return []
+    for rule in settings.deny:
+        rule.check(task.space for task in tasks)
+    offered = [t for task in dict.fromkeys(tasks) for tokens in task.plan.buckets for t in task.space.listing(tokens)]
+    return [
+        f"Warning: the deny rule {rule} matches no listed candidate. `moe-autotune tactics` shows their values."
+        for rule in settings.deny
+        if not rule.can_match(offered)
+    ]
 
 
 def plan_tasks(job: Job, cluster: Cluster) -> Tasks:

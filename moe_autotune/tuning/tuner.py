@@ -17,7 +17,7 @@ from moe_autotune.tuning.cluster import Cluster
 from moe_autotune.tuning.journal import Journal
 from moe_autotune.tuning.progress import Progress, Share
 from moe_autotune.tuning.settings import Settings
-from moe_autotune.tuning.tasks import Task
+from moe_autotune.tuning.tasks import Task, check_deny_rules
 
 
 @dataclass
@@ -61,8 +61,8 @@ class Tuner:
         """Tune each task and store its results. One that cannot run is reported, and the others go on."""
         for task in tasks:
             settings.routing.check(task.space.problem)
-        for rule in settings.deny:
-            rule.check(task.space for task in tasks)
+        for message in check_deny_rules(settings, tasks):
+            self.progress.note(message)
         end_s = time.monotonic() + (settings.time_budget_s or math.inf)
         self.progress.expect(len(tasks))
         self.progress.deadline_s = end_s if settings.time_budget_s else None

@@ -22,6 +22,13 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("cache") / "mine.cache.json"
 
 
+def test_a_folder_and_an_untuned_backend_are_cache_errors(tmp_path):
+    with pytest.raises(CacheError, match="from_folder"):
+        TacticCache.load(tmp_path)
+    with pytest.raises(CacheError, match="no triton results, only cpu"):
+        CACHE.tactics("triton")
+
+
 def test_lookup_agrees_with_the_tuners_mapping_at_every_size():
     tactics = CACHE.tactics("cpu")
     assert [CACHE.lookup(n) for n in range(300)] == [tactics[bucket_index(CACHE.buckets, n)] for n in range(300)]

@@ -217,6 +217,12 @@ def test_a_denied_default_never_runs_and_a_misspelt_rule_is_refused(tmp_path):
         script.tune(tmp_path, deny=(DenyRule.parse("gem=loop"),))
 
 
+def test_a_deny_rule_that_matches_nothing_gets_a_warning(tmp_path):
+    script = Script()
+    script.tune(tmp_path, deny=(DenyRule.parse("gemm=lop"), DenyRule.parse("gemm=upcast")))
+    assert [note.partition(" matches")[0] for note in script.notes] == ["Warning: the deny rule gemm=lop"]
+
+
 def test_devices_share_the_buckets_and_each_bucket_stays_on_one(tmp_path):
     script = Script()
     cache = script.tune(tmp_path, cap=16, slots=3)

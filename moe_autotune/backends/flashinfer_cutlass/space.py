@@ -8,7 +8,7 @@ from typing import Literal
 
 from moe_autotune.backends.flashinfer_cutlass.call import OPERANDS, SCALE_GROUPS
 from moe_autotune.backends.flashinfer_cutlass.catalogue import promising_order, stage_kernels
-from moe_autotune.backends.flashinfer_cutlass.padding import padded, vllm_refusal
+from moe_autotune.backends.flashinfer_cutlass.padding import padded
 from moe_autotune.backends.flashinfer_cutlass.workspace import (
     ALIGNMENT,
     EXACT_ARCHS,
@@ -158,8 +158,6 @@ class CutlassSpace(Space):
             )
             if before != after
         ]
-        if reason := vllm_refusal(problem):
-            caveats.append(f"vLLM 0.35 cannot run this shard with FlashInfer CUTLASS: {reason}.")
         if arch not in EXACT_ARCHS:
             caveats.append(f"Workspace sizes are estimates on sm{arch}: the formula is exact for sm90 and sm100.")
         if (version := versions.get("flashinfer", EXACT_VERSION)) != EXACT_VERSION:
