@@ -29,7 +29,7 @@ def test_our_block_fp8_kernels_need_less_than_vllms_at_the_same_tile():
 
 
 def test_the_timed_benchmark_tunes_times_and_names_what_it_left_out(tmp_path):
-    options = "--device cpu --models toy --tokens 4 --effort quick -o".split()
+    options = ["--device", "cpu", "--models", "toy", "--tokens", "4", "--effort", "quick", "-o"]
     screen = run("kernel_timed.py", *options, tmp_path)
     latencies = json.loads((tmp_path / "latencies.json").read_text())["latency_us"]["toy"]
     assert list(latencies) == ["cpu", "grouped_mm", "roofline"]

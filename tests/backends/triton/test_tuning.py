@@ -1,5 +1,6 @@
 """The real tuner over the real kernels. The interpreter's times only choose a winner here, and go no further."""
 
+from dataclasses import replace
 from unittest import mock
 
 from moe_autotune import TacticCache
@@ -17,6 +18,7 @@ def test_a_tuned_cache_serves_a_larger_batch_in_pieces(tmp_path):
     path = tune_on_cpu(problem, H100, "triton", tmp_path, cap=1, setup=repair_interpreter, effort="quick")
     cache = TacticCache.load(path)
     assert not cache.backends["triton"].rejections
+    cache = replace(cache, backends={"triton": replace(cache.backends["triton"], piece_tokens=2)})
     repair_interpreter()
     weights, batch = synthetic_weights(problem), synthetic_batch(problem, 5)
     with mock.patch("moe_autotune.runtime.layer.current_environment", return_value=cache.environment):
