@@ -21,6 +21,7 @@ def test_a_tuned_cache_serves_a_larger_batch_in_pieces(tmp_path):
     cache = replace(cache, backends={"triton": replace(cache.backends["triton"], piece_tokens=2)})
     repair_interpreter()
     weights, batch = synthetic_weights(problem), synthetic_batch(problem, 5)
+    batch.topk_ids[1:] = 1
     with mock.patch("moe_autotune.runtime.layer.current_environment", return_value=cache.environment):
         layer = TunedMoE(cache, *weights, ep_rank=1)
     layer.warm_up()
