@@ -1,0 +1,57 @@
+"""Files that earlier releases wrote must open whole. Never edit them; a new version gets a new folder."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from moe_autotune import TacticCache
+from moe_autotune.records import to_record
+from moe_autotune.report.sweep_results import read_latencies
+from moe_autotune.tuning.bench import Workload
+from moe_autotune.tuning.cluster import Slot
+from moe_autotune.tuning.journal import Journal
+from moe_autotune.tuning.routing import Routing
+from moe_autotune.tuning.station import Station
+from tests.support import run_cli
+
+VERSION_1 = Path(__file__).parent / "version_1"
+
+
+def holds(loaded, stored):
+    """Whether everything that was stored is there. Later releases may add fields."""
+    if isinstance(stored, dict):
+        return all(key in loaded and holds(loaded[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(loaded) == len(stored) and all(map(holds, loaded, stored))
+    return loaded == stored
+
+
+@pytest.mark.parametrize("path", sorted(VERSION_1.glob("*.cache.json")), ids=lambda path: path.name)
+def test_a_cache_opens_whole(path):
+    stored, cache = json.loads(path.read_text()), TacticCache.load(path)
+    assert holds({"format": "moe-autotune cache", "version": 1, **to_record(cache)}, stored)
+    assert cache.lookup(2).params == stored["backends"][stored["recommended"]]["winners"][1]["params"]
+    assert run_cli("show", path).exit_code == 0
+
+
+def test_a_journal_is_found_by_its_name_and_answers_the_tuner(tmp_path):
+    (path,) = VERSION_1.glob("*.jsonl")
+    cache = TacticCache.load(path.with_suffix(".cache.json"))
+    (tmp_path / path.name).write_bytes(path.read_bytes())
+    journal = Journal(tmp_path, cache.problem, cache.environment)
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    assert {line["key"]["step"] for line in lines} == {"screen", "compare", "verify", "roofline"}
+    assert all(holds(to_record(journal.find(line["key"])), line["trials"]) for line in lines)
+
+    no_worker = Slot("cpu", lambda build: None)
+    station = Station(no_worker, Workload(cache.space("cpu"), 2, Routing(), seed=0), journal, 120, cpu_threads=1)
+    assert station.verify(cache.lookup(2), (2,)).peak_bytes == cache.backends["cpu"].winners[1].peak_bytes
+
+
+@pytest.mark.parametrize("name", ["results.json", "results.csv"])
+def test_sweep_results_serve_as_a_baseline(name):
+    stored = [row for row in json.loads((VERSION_1 / "results.json").read_text())["rows"] if row["status"] == "ok"]
+    rows = read_latencies(VERSION_1 / name)
+    assert [row.tokens for row in rows] == [row["tokens"] for row in stored] != []
+    assert [row.latency_us for row in rows] == pytest.approx([row["latency_us"] for row in stored], rel=1e-3)
