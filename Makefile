@@ -1,17 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# One thread each, because the test processes already fill the cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not gpu"
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-oldest-triton test-gpu lint
 
 # The time budget only matters on a slow processor.
 demo: .venv/core-installed
 	$(BIN)/moe-autotune tune granite-3.0-1b-a400m --time-budget 90s -o tuned/
 	$(BIN)/python benchmarks/serve_from_cache.py tuned/
 
-# One thread each, because the test processes already fill the cores.
 test: .venv/tests-installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not gpu" $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# Triton's compiler and launcher change with each release, so our kernels are also tested on the oldest supported.
+test-oldest-triton: .venv/tests-installed .venv/oldest-triton
+	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(PYTEST) tests/kernels/triton tests/backends/triton
 
 test-gpu: .venv/tests-installed
 	$(BIN)/python -m pytest -q -m gpu $(ARGS)
@@ -33,3 +38,6 @@ lint: .venv/tests-installed
 	$(PIP) --editable '.[flashinfer,plot,hub,ray]' --requirement tests/requirements.txt
 	$(PIP) --no-deps --requirement tests/requirements-engines.txt
 	touch $@
+
+.venv/oldest-triton: | .venv/core-installed
+	$(PIP) --no-deps --target $@ triton==3.6.0

@@ -53,10 +53,9 @@ def describe_device(device: "torch.device | str") -> Device:
     if torch.device(device).type == "cpu":
         model = _cpu_info("model name") or platform.processor() or platform.machine()
         features = _cpu_info("flags", "Features").split()
-        return Device(
-            name=f"{model} ({torch.backends.cpu.get_cpu_capability()})",
-            has_bf16_arithmetic=any(feature in features for feature in ("avx512_bf16", "amx_bf16", "bf16")),
-        )
+        capability = torch.backends.cpu.get_cpu_capability()  # which ATEN_CPU_CAPABILITY can lower
+        has_bf16 = capability != "AVX2" and any(name in features for name in ("avx512_bf16", "amx_bf16", "bf16"))
+        return Device(name=f"{model} ({capability})", has_bf16_arithmetic=has_bf16)
     gpu = torch.cuda.get_device_properties(device)
     return Device(
         name=gpu.name,
