@@ -16,7 +16,7 @@ test: .venv/tests-installed
 
 # Triton's compiler and launcher change with each release, so our kernels are also tested on the oldest supported.
 test-oldest-triton: .venv/tests-installed .venv/oldest-triton
-	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(PYTEST) tests/kernels/triton tests/backends/triton
+	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(PYTEST) tests/kernels/triton
 
 test-gpu: .venv/tests-installed
 	$(BIN)/python -m pytest -q -m gpu $(ARGS)

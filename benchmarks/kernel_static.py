@@ -49,7 +49,7 @@ class Traffic(NamedTuple):
 
 
 def traffic(problem: Problem, tokens: int) -> Traffic:
-    ids = route(problem, Routing(), tokens, seed=0)
+    ids = route(problem, Routing(exponent=None), tokens, seed=0)
     local, hidden, width = ids < problem.num_local_experts, problem.hidden_size, problem.intermediate_size
     routes, weight_bytes = int(local.sum()), len(ids[local].unique()) * problem.expert_bytes
     local_hidden = int(local.any(1).sum()) * hidden

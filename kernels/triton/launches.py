@@ -1,5 +1,6 @@
 """The layer as a list of launches: sort, up GEMM, down GEMM and combine, with quantization between as needed."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from moe_autotune.units import ceil_div
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 _QUANTIZE_PROGRAMS_PER_SM = 16
+_REMEMBERED_SIZES = 512  # decode sizes recur, and only there does Python's time matter
 
 Weights = Mapping[str, torch.Tensor]  # as `ExpertWeights.tensors` names them
 Scaled = tuple[torch.Tensor, torch.Tensor | None]  # values and their scales
@@ -53,6 +55,7 @@ class Sequencer:
 
     def __init__(self, problem: Problem, schedule: Schedule, weights: Weights, sm_count: int) -> None:
         self._problem, self._schedule, self._sm_count = problem, schedule, max(sm_count, 1)
+        self._scratch_bytes = functools.lru_cache(_REMEMBERED_SIZES)(functools.partial(scratch_bytes, problem))
         self._fp8 = problem.precision.quantized
         self._scaling = {
             Precision.FP8: "channel" if problem.per_channel else "tensor",
@@ -100,7 +103,7 @@ class Sequencer:
 
     def carve(self, workspace: torch.Tensor, tokens: int) -> Scratch[Any]:
         """Flat views of the workspace, and None for the buffers that the precision never uses."""
-        sizes = scratch_bytes(self._problem, tokens)
+        sizes = self._scratch_bytes(tokens)
         used = [size for size in sizes if size]
         if (spare := workspace.shape[0] - sum(used)) < 0:
             raise ValueError(f"{tokens:,} tokens need a workspace of {sum(used):,} bytes, not {len(workspace):,}.")

@@ -63,7 +63,7 @@ def multiply_tile(inputs, weights, tile, GEMM: tl.constexpr, TILING: tl.constexp
             # The two scales meet first: a few multiplications per thread, then one fused multiply-add per value.
             factors *= _block_scales(weight_scales, expert, first_column, step, GEMM, TILING)
         matrix = _load_weights(weight, expert, first_column, start, GEMM, TILING)
-        left, right = (matrix, tl.trans(block)) if TILING.swap_ab else (block, tl.trans(matrix))
+        left, right = (matrix, tl.trans(block)) if TILING.swap_ab else (block, matrix)
         if GEMM.scaling == "block" or not TILING.fast_accumulate:
             total += tl.dot(left, right) * factors
         else:
@@ -134,23 +134,25 @@ def split_gated(values, GEMM: tl.constexpr, TILING: tl.constexpr):
 
 @triton.jit
 def _load_weights(weight, expert, first_column, start, GEMM: tl.constexpr, TILING: tl.constexpr):
-    """[block_n x parts, block_k], with zeros outside the matrix."""
+    """[block_k, block_n x parts], or with swap-AB its transpose. It has zeros outside the matrix."""
+    # Triton pipelines the loads of a transposed matrix only if the tile is loaded the way that it lies.
+    DEPTH_FIRST: tl.constexpr = GEMM.depth_stride != 1 and not TILING.swap_ab
     if not TILING.tma:
         rows, real = _weight_rows(first_column, GEMM, TILING)
-        depths = tl.arange(0, TILING.block_k)[None, :]
+        depths = _spread(tl.arange(0, TILING.block_k), not DEPTH_FIRST)
         weight += _offset(expert, GEMM.expert_stride) + _offset(first_column, GEMM.row_stride)
-        pointers = weight + (_offset(rows[:, None], GEMM.row_stride) + _offset(depths, GEMM.depth_stride))
+        pointers = weight + (_offset(_spread(rows, DEPTH_FIRST), GEMM.row_stride) + _offset(depths, GEMM.depth_stride))
         pointers += _offset(start, GEMM.depth_stride)
         if GEMM.columns % TILING.block_n == 0 and GEMM.depth % TILING.block_k == 0:
             matrix = tl.load(pointers)
         else:
-            mask = mask_below(real[:, None], depths + start, GEMM.depth, TILING.block_k)
+            mask = mask_below(_spread(real, DEPTH_FIRST), depths + start, GEMM.depth, TILING.block_k)
             matrix = tl.load(pointers, mask=mask, other=0.0)
     elif GEMM.parts == 2:
         matrix = weight.load([expert, first_column, 0, start]).reshape(2 * TILING.block_n, TILING.block_k)
     else:
         matrix = weight.load([expert, first_column, start]).reshape(TILING.block_n, TILING.block_k)
-    return matrix
+    return matrix if TILING.swap_ab or DEPTH_FIRST else tl.trans(matrix)
 
 
 @triton.jit

@@ -55,7 +55,10 @@ def routing_turns(problem: Problem, routing: Routing, tokens: int, seed: int) ->
 
 
 def _balanced(problem: Problem, tokens: int, generator: torch.Generator) -> Tensor:
-    experts = torch.randperm(problem.num_experts, generator=generator)
+    # Dealt to the ranks in turn, so that a batch too small to reach every expert still loads them evenly.
+    ranks = torch.arange(problem.num_experts).tensor_split(problem.ep_size)
+    shuffled = [own[torch.randperm(len(own), generator=generator)] for own in ranks]
+    experts = torch.cat(shuffled)[torch.cat([torch.arange(len(own)) for own in ranks]).argsort(stable=True)]
     ids = experts[torch.arange(tokens * problem.top_k) % problem.num_experts].view(tokens, -1)
     return ids[torch.randperm(tokens, generator=generator)]
 

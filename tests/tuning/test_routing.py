@@ -36,6 +36,12 @@ def test_balanced_is_even_and_the_default_power_law_is_skewed():
     assert 4 < loads(WIDE, Routing(), 4096).max() / 256 < 6
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 16, 100])
+def test_balanced_loads_the_ranks_evenly_at_any_size(tokens):
+    problem = dataclasses.replace(WIDE, ep_size=8, num_local_experts=0)
+    assert loads(problem, Routing(exponent=None), tokens).view(8, -1).sum(1).tolist() == [tokens] * 8
+
+
 def test_a_trace_is_replayed_and_must_fit_the_model():
     problem = dataclasses.replace(TINY, num_experts=8, top_k=2, num_local_experts=0)
     assert loads(problem, Routing(trace=TRACE), 6).tolist() == [2, 2, 2, 4, 0, 0, 0, 2]

@@ -60,4 +60,7 @@ def _readable(name: str, tensor: torch.Tensor) -> bool:
         return tensor.is_contiguous()
     # Tensor cores take a transposed matrix only in 16 bits.
     dense = tensor.stride(2) == 1 or (tensor.stride(1) == 1 and tensor.element_size() == 2)
-    return dense and tensor.data_ptr() % POINTER_ALIGNMENT_BYTES == 0
+    multiple = POINTER_ALIGNMENT_BYTES // tensor.element_size()
+    # Unaligned rows load a value at a time. A copy mends that, unless it is their own length that is unaligned.
+    ragged = any(stride % multiple for stride in tensor.stride() if stride != 1) and tensor.shape[2] % multiple == 0
+    return dense and not ragged and tensor.data_ptr() % POINTER_ALIGNMENT_BYTES == 0

@@ -40,7 +40,8 @@ class TritonSpace(Space):
 
     def default(self, tokens: int) -> Tactic:
         up, down = (default_tiling(gemm, tokens) for gemm in self.gemms)
-        tiny = tokens * self.problem.top_k <= _DEFAULT_UNSORTED_ROUTES and up.block_m <= MAX_UNSORTED_BLOCK_M
+        short = max(up.block_m, down.block_m) <= MAX_UNSORTED_BLOCK_M
+        tiny = short and tokens * self.problem.top_k <= _DEFAULT_UNSORTED_ROUTES
         return self.tactic(Schedule(up, down, sort=not tiny, inline_quantize=tiny))
 
     def candidates(self, tokens: int) -> Candidates:

@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from moe_autotune.backends.triton.runner import TritonRunner
@@ -48,6 +48,7 @@ def launches(space, tactic, tokens):
 
 
 @given(spaces())
+@example(TritonSpace(Problem(num_experts=1, top_k=1, hidden_size=100, intermediate_size=768), H100))
 def test_every_bucket_has_a_plain_default_that_it_admits(space):
     for tokens in bucket_ladder(2**17):
         default = space.default(tokens)
@@ -157,3 +158,12 @@ def test_packing_copies_nothing(precision, transposed):
         weights = ExpertWeights(*(dataclasses.replace(part, weight=part.weight.mT.contiguous().mT) for part in weights))
     packed = TritonRunner(TritonSpace(problem, H100), torch.device("cpu")).pack(weights)
     assert all(packed[name] is tensor for name, tensor in weights.tensors().items())
+
+
+def test_a_view_with_unaligned_rows_is_copied():
+    problem = Problem(num_experts=2, top_k=1, hidden_size=64, intermediate_size=32)
+    weights = synthetic_weights(problem)
+    view = torch.nn.functional.pad(weights.down.weight, (0, 1))[..., :32]
+    weights = weights._replace(down=dataclasses.replace(weights.down, weight=view))
+    packed = TritonRunner(TritonSpace(problem, H100), torch.device("cpu")).pack(weights)["down_weight"]
+    assert packed.is_contiguous() and torch.equal(packed, view)

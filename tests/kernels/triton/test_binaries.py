@@ -78,18 +78,21 @@ def test_features_that_no_leading_tactic_has_compile(compiler, name):
     assert_built_as_estimated(case.space, case.tactic, compiler(build, case.space, case.tactic)[1])
 
 
-def copies_to_shared_memory(space, transposed):
+def copies_to_shared_memory(space, tokens, transposed):
     shapes = {"gate_up_weight": (128, 1536, 2048), "down_weight": (128, 2048, 768)}
     weights = {name: torch.empty(shape, dtype=torch.bfloat16, device=META) for name, shape in shapes.items()}
     if transposed:
         weights = {name: weight.mT.contiguous().mT for name, weight in weights.items()}
     with compiling_for(space.device.arch):
-        binaries = TritonRunner(space, META).layer(space.default(8192), weights).binaries
+        binaries = TritonRunner(space, META).layer(space.default(tokens), weights).binaries
     return [binary.asm["ptx"].count("cp.async.cg") for binary in binaries]
 
 
-def test_transposed_weights_are_pipelined_like_contiguous_ones(compiler):
-    transposed, contiguous = (compiler(copies_to_shared_memory, TritonSpace(QWEN, H100), on) for on in (True, False))
+@pytest.mark.parametrize("tokens", [1, 8192])
+def test_transposed_weights_are_pipelined_like_contiguous_ones(compiler, tokens):
+    transposed, contiguous = (
+        compiler(copies_to_shared_memory, TritonSpace(QWEN, H100), tokens, on) for on in (True, False)
+    )
     assert transposed == contiguous
     assert sum(transposed) > 0
 

@@ -110,13 +110,15 @@ def test_more_routes_than_the_sort_reads_at_once():
     assert_matches(problem, out[[0, 64]], weights, batch.rows([0, 64]))
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp8_block"])
-def test_transposed_weights_and_unaligned_hidden_states(precision):
-    problem = dataclasses.replace(SMALL, precision=precision)
+@pytest.mark.parametrize(
+    ("precision", "sizes"), [("bf16", {}), ("bf16", {"hidden_size": 200, "intermediate_size": 72}), ("fp8_block", {})]
+)
+def test_transposed_weights_and_unaligned_hidden_states(precision, sizes):
+    problem = dataclasses.replace(SMALL, precision=precision, **sizes)
     weights, batch = synthetic_weights(problem), synthetic_batch(problem, 3)
     views = ExpertWeights(*(dataclasses.replace(part, weight=part.weight.mT.contiguous().mT) for part in weights))
     shifted = torch.cat([batch.hidden.new_zeros(1), batch.hidden.flatten()])[1:].view_as(batch.hidden)
-    out = run(problem, views, batch._replace(hidden=shifted), up_tma=precision == "bf16")
+    out = run(problem, views, batch._replace(hidden=shifted), up_tma=precision == "bf16" and not sizes)
     assert torch.equal(out, run(problem, weights, batch))
     assert torch.equal(shifted, batch.hidden)
 
