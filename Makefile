@@ -6,10 +6,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 
 
 .PHONY: demo test test-oldest-triton test-gpu lint
 
-# The time budget only matters on a slow processor.
+# The cap and the time budget keep it under two minutes on two slow cores.
 demo: .venv/core-installed
-	$(BIN)/moe-autotune tune granite-3.0-1b-a400m --time-budget 90s -o tuned/
-	$(BIN)/python benchmarks/serve_from_cache.py tuned/
+	$(BIN)/moe-autotune tune granite-3.0-1b-a400m --tune-max-num-tokens 2048 --time-budget 90s -o tuned/
+	$(BIN)/python -W 'ignore:Failed to initialize NumPy' benchmarks/serve_from_cache.py tuned/
 
 test: .venv/tests-installed
 	$(PYTEST) $(ARGS)

@@ -14,7 +14,7 @@ from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.tuning.timing import sample_us
-from moe_autotune.units import format_bytes, format_latency
+from moe_autotune.units import format_bytes, format_latency, format_tokens
 
 
 def serve(cache: TacticCache, sizes: list[int]) -> None:
@@ -29,7 +29,9 @@ def serve(cache: TacticCache, sizes: list[int]) -> None:
         ):
             raise SystemExit(f"Wrong result at {tokens} tokens: {reason}")
         latency_us = statistics.median(sample_us(lambda batch=batch: layer(*batch), device, 5))
-        print(f"{tokens:6,} tokens {format_latency(latency_us):>10}  matches the reference  {cache.lookup(tokens)}")
+        print(
+            f"{format_tokens(tokens):>13} {format_latency(latency_us):>10}  matches the reference  {cache.lookup(tokens)}"
+        )
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from moe_autotune.tuning.trial import Failure, Trial
 _MOST_DEFAULTS_TRIED = 6
 _MOST_FORESEEN = 8
 # A tactic that is this slow, and this far behind, would spend seconds on losing each larger bucket too.
-_HOPELESS_US, _HOPELESS_RATIO = 250_000, 2.0
+_HOPELESS_US, _HOPELESS_RATIO = 250_000, 1.5
 
 
 class BucketError(MoeAutotuneError):

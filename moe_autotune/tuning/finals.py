@@ -12,7 +12,7 @@ LEAST_GAIN = 1.01  # closer than this is a tie
 _MOST_FINALISTS = 4
 _WITHIN_REACH = 1.1  # of the best screened latency
 _MOST_ROUNDS = 8 * ROUTING_SAMPLES
-_ENOUGH_US, _MOST_US = 400_000, 3_000_000  # of timing in one bucket
+_ENOUGH_US, _MOST_US = 400_000, 2_000_000  # of timing in one bucket
 
 
 def finalists(latencies_us: Mapping[Tactic, float], default: Tactic) -> list[Tactic]:
@@ -64,7 +64,7 @@ def _settled(samples_us: list[list[float]]) -> bool:
     default_us, *challengers_us = samples_us
     if (spent_us := sum(map(sum, samples_us))) < _ENOUGH_US:
         return False
-    if spent_us > _MOST_US and len(default_us) > ROUTING_SAMPLES:
+    if spent_us > _MOST_US:
         return True
     # In a few rounds one stall can hide a real gain, so a likely winner gets more.
     likely = [each for each in challengers_us if statistics.median(each) * LEAST_GAIN < statistics.median(default_us)]
