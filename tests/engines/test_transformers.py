@@ -6,9 +6,6 @@ import weakref
 
 import pytest
 import torch
-import transformers
-from transformers.integrations import finegrained_fp8
-from transformers.integrations.moe import use_experts_implementation
 
 from moe_autotune.backends.cpu.runner import CpuRunner
 from moe_autotune.cache.folder import store_results
@@ -22,6 +19,10 @@ from moe_autotune.problem import Activation, Problem
 from moe_autotune.tactic import Tactic
 from tests.interpreter import repair_interpreter
 from tests.support import H100, made_up_cache, run_cli
+
+transformers = pytest.importorskip("transformers", exc_type=ModuleNotFoundError)  # `-m gpu` must collect without it
+from transformers.integrations import finegrained_fp8  # noqa: E402
+from transformers.integrations.moe import use_experts_implementation  # noqa: E402
 
 GPT_OSS = {"activation": Activation(alpha=1.702, beta=1, limit=7), "has_bias": True}
 # Large weights, so that the experts decide the logits and gpt-oss's clamp is reached.
