@@ -29,9 +29,8 @@ def serve(cache: TacticCache, sizes: list[int]) -> None:
         ):
             raise SystemExit(f"Wrong result at {tokens} tokens: {reason}")
         latency_us = statistics.median(sample_us(lambda batch=batch: layer(*batch), device, 5))
-        print(
-            f"{format_tokens(tokens):>13} {format_latency(latency_us):>10}  matches the reference  {cache.lookup(tokens)}"
-        )
+        timing = f"{format_tokens(tokens):>13} {format_latency(latency_us):>10}"
+        print(f"{timing}  matches the reference  {cache.lookup(tokens)}")
 
 
 def main() -> None:
