@@ -80,6 +80,10 @@ class Space(ABC):
     def workspace_bytes(self, tokens: int) -> int:
         """The most scratch memory that any tactic needs for up to `tokens`. Never falls as `tokens` grows."""
 
+    def build_allowance_s(self) -> float:
+        """Time added to each trial's limit, for a library that goes on compiling after `Runner.prepare`."""
+        return 0.0
+
     def packing_bytes(self) -> int:
         """The memory that `Runner.pack(weights, consume=True)` needs beyond the weights themselves."""
         return 0

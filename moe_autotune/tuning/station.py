@@ -25,7 +25,8 @@ class BenchError(MoeAutotuneError):
 class Station:
     def __init__(self, slot: Slot, workload: Workload, journal: Journal, limit_s: float, cpu_threads: int) -> None:
         self._worker = slot.make_worker(functools.partial(Bench, workload, slot.device))
-        self._workload, self._journal, self._limit_s = workload, journal, limit_s
+        self._workload, self._journal = workload, journal
+        self._limit_s = limit_s + workload.space.build_allowance_s()
         self._recalled_failures: list[dict[str, Any]] = []
         self._conditions = {
             "backend": workload.space.name,

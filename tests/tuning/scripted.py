@@ -32,6 +32,7 @@ class Script:
     noise: float = 0.0
     broken_slots: dict = field(default_factory=dict)  # and how each fails
     calls: list = field(default_factory=list)  # of (slot, step, tactic, tokens)
+    limits_s: set = field(default_factory=set)
     notes: list = field(default_factory=list)
 
     def count(self, step):
@@ -64,6 +65,7 @@ class _Worker:
         self.alive = False
 
     def call(self, method, *args, limit_s=None):
+        self.script.limits_s.add(limit_s)
         if method in ("notes", "roofline"):
             return [] if method == "notes" else Roofline(1e12, 1e14)
         if method == "candidates":

@@ -177,6 +177,16 @@ def test_the_other_devices_take_over_from_one_that_cannot_start(tmp_path, failur
     assert len(script.notes) == 1 and "going on without" in script.notes[0]
 
 
+@pytest.mark.parametrize(("precision", "limit_s"), [("bf16", 5), ("fp8_block", 605)])
+def test_a_library_that_compiles_for_each_size_gets_time_for_that(tmp_path, precision, limit_s):
+    script, space = (
+        Script(lambda *_: 10),
+        make_space("flashinfer_cutlass", dataclasses.replace(QWEN, precision=precision), H100),
+    )
+    script.tune(tmp_path, cap=1, spaces=[space], device=H100, effort="quick", trial_limit_s=5)
+    assert script.limits_s == {limit_s}
+
+
 def test_a_hang_is_tried_again_only_with_another_limit(tmp_path):
     failing(Failure.HANG, tactic=NATIVE).tune(tmp_path, trial_limit_s=1)
     assert winners(Script().tune(tmp_path, trial_limit_s=1))[0] == "grouped_mm"

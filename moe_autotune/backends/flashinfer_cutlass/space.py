@@ -73,6 +73,9 @@ class CutlassSpace(Space):
             return f"needs flashinfer-python {OLDEST_VERSION} or later, not {version}"
         return None
 
+    def build_allowance_s(self) -> float:
+        return 600.0 if self.problem.precision is Precision.FP8_BLOCK else 0.0  # it runs nvcc for new batch sizes
+
     def default(self, tokens: int) -> Tactic:
         return Tactic(self.name, dict.fromkeys(STAGES, FALLBACK_ID))
 
