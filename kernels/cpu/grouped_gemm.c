@@ -12,7 +12,7 @@ enum { LANES = 8, TILE_ROWS = 2, TILE_COLUMNS = 4 };
 #else
 enum { LANES = 4, TILE_ROWS = 2, TILE_COLUMNS = 4 };
 #endif
-enum { STEP = 2 * LANES, TASK_COLUMNS = 64, L2_ROWS = 192 };
+enum { STEP = 2 * LANES, TASK_COLUMNS = 256, L2_ROWS = 192 };
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -67,8 +67,8 @@ INLINE void tile(const int count, const bf16 *rows, int64_t row_stride, const bf
         pairs columns[TILE_COLUMNS];
         UNROLL for (int column = 0; column < TILE_COLUMNS; column++) {
             columns[column] = load(weight + column * depth + k);
-            // The next tile's weights, in address order. A prefetch past the end cannot fault.
-            __builtin_prefetch(weight + TILE_COLUMNS * (depth + k) + column * STEP, 0, 2);
+            // The next tile's weights, in address order and into L1. A prefetch past the end cannot fault.
+            __builtin_prefetch(weight + TILE_COLUMNS * (depth + k) + column * STEP, 0, 3);
         }
         UNROLL for (int row = 0; row < count; row++) {
             pairs values = load(rows + row * row_stride + k);

@@ -20,13 +20,15 @@ def sorted_moe(
     buffers: tuple[Tensor, Tensor, Tensor],
 ) -> Tensor:
     """This rank's partial sum [T, H]. With R = T * k, the buffers are [R + 1, H], [R, N] and float32 scratch."""
-    experts = problem.num_local_experts
-    ids = batch.topk_ids.flatten().long() - first_expert
-    ids = torch.where(ids < 0, experts, ids).clamp_(max=experts)  # other ranks' rows sort last
-    sorted_ids, order = ids.sort(stable=True)
-    starts = torch.searchsorted(sorted_ids, torch.arange(experts + 1))
-    if not (count := int(starts[-1])):
+    # With cold caches each torch call costs about 1% of a decode step, so there are as few as possible.
+    sorted_ids, order = batch.topk_ids.flatten().sort(stable=True)
+    edges = torch.arange(first_expert, first_expert + problem.num_local_experts + 1, dtype=sorted_ids.dtype)
+    starts = torch.searchsorted(sorted_ids, edges)
+    low, *_, high = starts.tolist()  # other ranks' rows, and ids of -1, lie on either side
+    if not (count := high - low):
         return torch.zeros_like(batch.hidden)
+    if low:
+        starts -= low
     rows, up, scratch = buffers[0][:count], buffers[1][:count], buffers[2]
 
     def project(name: str, values: Tensor, out: Tensor) -> None:
@@ -34,15 +36,17 @@ def sorted_moe(
         for expert, own in expert_slices(starts) if problem.has_bias else ():
             out[own] += weights[f"{name}_bias"][expert]
 
-    torch.index_select(batch.hidden, 0, order[:count] // problem.top_k, out=rows)
+    torch.index_select(batch.hidden, 0, order[low:high] // problem.top_k, out=rows)
     project("gate_up", rows, up)
     project("down", _activate_in_place(problem.activation, up), rows)
 
-    buffers[0][count].zero_()  # what other ranks' slots read
-    positions = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)).clamp_(max=count))
-    shares = batch.topk_weights.flatten().masked_fill(ids == experts, 0).to(rows.dtype)
-    bags = torch.arange(0, len(order), problem.top_k)
-    return F.embedding_bag(positions, buffers[0], bags, mode="sum", per_sample_weights=shares)
+    positions = torch.empty_like(order).scatter_(0, order, torch.arange(-low, len(order) - low))
+    positions, shares = positions.view(-1, problem.top_k), batch.topk_weights.to(rows.dtype)
+    if count < len(order):
+        foreign = (positions < 0) | (positions >= count)
+        buffers[0][count].zero_()  # what those slots read
+        positions, shares = positions.masked_fill_(foreign, count), shares.masked_fill(foreign, 0)
+    return F.embedding_bag(positions, buffers[0], mode="sum", per_sample_weights=shares)
 
 
 def _activate_in_place(activation: Activation, values: Tensor) -> Tensor:
