@@ -13,6 +13,7 @@ from moe_autotune.device import Device
 if TYPE_CHECKING:
     import torch
 
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _DISTRIBUTIONS = {
     "torch": ("torch",),
     "triton": ("triton", "pytorch-triton"),

@@ -18,6 +18,11 @@ _MARKS = (
 )
 
 
+def exists(path: Path) -> bool:
+    """As `Path.exists`, which raises on a name that is too long or a folder that is closed to us."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
 def read_text(path: Path, max_bytes: int) -> str:
     """A text file however it was saved (UTF-8, -16 or -32, with a BOM or CRLF), refused beyond `max_bytes`."""
     try:

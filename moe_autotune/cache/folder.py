@@ -11,7 +11,7 @@ from moe_autotune.buckets import bucket_index
 from moe_autotune.cache.tactic_cache import BackendResult, TacticCache
 from moe_autotune.environment import Environment
 from moe_autotune.errors import CacheError, StaleCacheError
-from moe_autotune.files import write_error
+from moe_autotune.files import exists, write_error
 from moe_autotune.problem import Problem
 from moe_autotune.records import digest
 
@@ -31,7 +31,7 @@ def file_stem(problem: Problem, environment: Environment) -> str:
 def cache_paths(source: str | os.PathLike[str]) -> list[Path]:
     """The file itself, or the caches in a folder. Raises `CacheError` if there are none."""
     path = Path(source)
-    if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
+    if not exists(path):
         raise CacheError(f"{path} does not exist. Give a cache, or the folder that `moe-autotune tune -o` wrote.")
     paths = sorted(path.glob(f"*{CACHE_SUFFIX}")) if path.is_dir() else [path]
     if not paths:

@@ -17,7 +17,7 @@ from moe_autotune.readers import settings as table
 from moe_autotune.readers.command_line import is_flag, read_words
 from moe_autotune.readers.job import read_job
 from moe_autotune.readers.presets import list_presets
-from moe_autotune.readers.values import shown
+from moe_autotune.readers.values import flag_name, shown
 
 _SECTIONS = {
     "Job": table.OURS,
@@ -123,7 +123,7 @@ def _separate(args: list[str], options: dict[str, click.Option]) -> tuple[list[s
 
 def _help_row(setting: table.Setting) -> tuple[str, str]:
     short = [f"-{alias}" for alias in setting.aliases if len(alias) <= 3]
-    long = [table.flag_name(alias) for alias in setting.aliases if len(alias) > 3][:1]
+    long = [flag_name(alias) for alias in setting.aliases if len(alias) > 3][:1]
     also = f" Also {long[0]}." if long and setting in table.BOTH_ENGINES else ""
     return f"{', '.join([*short, setting.flag])} {setting.metavar}".strip(), setting.help + also
 

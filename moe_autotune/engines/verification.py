@@ -1,7 +1,5 @@
 """Whether caches, or an export of them, will serve a deployment in this installation."""
 
-import dataclasses
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +17,8 @@ from moe_autotune.engines.flashinfer_keys import engine_refusal
 from moe_autotune.engines.triton_tables import table_collisions
 from moe_autotune.environment import Environment, describe_device
 from moe_autotune.errors import CacheError, InputError
-from moe_autotune.planning.job import Job
+from moe_autotune.files import exists
+from moe_autotune.planning.job import Job, all_shares
 from moe_autotune.problem import Problem
 
 
@@ -41,7 +40,7 @@ class Results:
     def load(cls, path: Path) -> "Results":
         """Raises `CacheError` if nothing can be read. Damage beside something readable is a failure instead."""
         folder = path.parent if path.name == PROVENANCE_NAME else path
-        if os.path.exists(folder / PROVENANCE_NAME):  # noqa: PTH110 - unlike Path.exists, it never raises
+        if exists(folder / PROVENANCE_NAME):
             provenance = Provenance.load(folder)
             damage = [Failure("damaged", reason) for reason in _export_damage(provenance, folder)]
             return cls(provenance.caches, provenance.engine, tuple(damage))
@@ -108,7 +107,7 @@ class Verifier:
                 (backend, problem)
                 for cache in caches
                 for backend in self.backends or [cache.recommended]
-                for problem in _all_shares(cache.problem)
+                for problem in all_shares(cache.problem)
             ]
         else:
             problems, named = self.job.problems(), self.job.deployment.backend
@@ -137,7 +136,7 @@ class Verifier:
             yield Failure("backend", f"There are no {backend} results. Tune with --backend {backend}.")
         elif stale := [self._staleness(cache) for cache in caches if cache.problem == problem]:
             yield _mismatch("stale", f"The {backend} results for {problem} are stale", min(stale, key=len))
-        elif any(problem in _all_shares(cache.problem) for cache in caches):
+        elif any(problem in all_shares(cache.problem) for cache in caches):
             ranks = f"{problem.ep_ranks[0]} to {problem.ep_ranks[-1]}"
             yield Failure("rank", f"EP ranks {ranks} have no {backend} results: {problem}. Tune again, to the end.")
         else:
@@ -181,13 +180,6 @@ class Verifier:
 
 def _mismatch(kind: str, what: str, differences: list[str]) -> Failure:
     return Failure(kind, "\n  ".join([f"{what}:", *differences]) + "\nTune this deployment in the serving image.")
-
-
-def _all_shares(problem: Problem) -> list[Problem]:
-    """The problems of all EP ranks: two where the experts do not divide evenly."""
-    share, leftover = divmod(problem.num_experts, problem.ep_size)
-    counts = (share + 1, share) if leftover else (share,)
-    return [dataclasses.replace(problem, num_local_experts=count) for count in counts]
 
 
 def _export_damage(provenance: Provenance, folder: Path) -> Iterator[str]:

@@ -48,9 +48,7 @@ class Job:
             tp_size=layout.tp_size,
             deterministic=self.deterministic,
         )
-        if num_experts % layout.ep_size:
-            return largest, replace(largest, num_local_experts=largest.num_local_experts - 1)
-        return (largest,)
+        return all_shares(largest)
 
     def tokens(self, device: Device | None = None) -> Tokens:
         """The tokens that reach the kernel. The engine's defaults follow the job's GPU, or else `device`."""
@@ -61,3 +59,10 @@ class Job:
                 f"planned is {MAX_TOKENS:,}. Lower the batch limit."
             )
         return tokens
+
+
+def all_shares(problem: Problem) -> tuple[Problem, ...]:
+    """The problems of all EP ranks: two where the experts do not divide evenly, the larger first."""
+    share, leftover = divmod(problem.num_experts, problem.ep_size)
+    counts = (share + 1, share) if leftover else (share,)
+    return tuple(replace(problem, num_local_experts=count) for count in counts)

@@ -13,16 +13,15 @@ def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
     job = plan.job
     notes = [*_overflow(plan), *job.model.notes, *job.deployment.notes(job.model), *_backend_choice(plan)]
     notes += [*_split_blocks(plan), *_changed_cap(plan), *_static_share(plan), *_unread_memory(plan)]
-    for name, backend in plan.relevant.items():
-        if not backend.unsupported:
-            notes += [f"{name}: {caveat}" for caveat in backend.space.caveats(versions)]
+    for name, backend in plan.supported.items():
+        notes += [f"{name}: {caveat}" for caveat in backend.space.caveats(versions)]
     return notes
 
 
 def _overflow(plan: Plan) -> Iterator[str]:
     if plan.tokens.profile_run < plan.overflow_tokens:
         return
-    tops = [top for one in plan.relevant.values() if not one.unsupported for top in one.largest.buckets[-1:]]
+    tops = [top for one in plan.supported.values() for top in one.largest.buckets[-1:]]
     reached = "in serving" if plan.tokens.serving >= plan.overflow_tokens else "in the profile run only"
     buckets = " and in the top buckets" if max(tops, default=0) >= plan.overflow_tokens else ""
     yield (

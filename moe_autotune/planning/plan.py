@@ -65,6 +65,11 @@ class Plan:
             )
         }
 
+    @property
+    def supported(self) -> dict[str, BackendPlan]:
+        """The relevant backends that run the problem."""
+        return {name: backend for name, backend in self.relevant.items() if not backend.unsupported}
+
     def engine_refusal(self, backend: str) -> str | None:
         """Why the engine would not run this shard with a backend that could."""
         refusal = vllm_refusal if self.job.deployment.engine == "vllm" else sglang_refusal
@@ -92,12 +97,12 @@ class Plan:
     @property
     def tunable(self) -> bool:
         """Whether some backend has room for at least one token."""
-        return any(not backend.unsupported and backend.largest.buckets for backend in self.relevant.values())
+        return any(backend.largest.buckets for backend in self.supported.values())
 
     @property
     def verdict(self) -> Verdict | None:
         """The worst verdict of the deciding backends. None if the weights fit but no backend runs the problem."""
-        if not self.budget.shortfall_bytes and all(backend.unsupported for backend in self.relevant.values()):
+        if not self.budget.shortfall_bytes and not self.supported:
             return None
         if not self.tunable:
             return Verdict.DOES_NOT_FIT

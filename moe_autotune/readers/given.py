@@ -7,17 +7,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from moe_autotune.environment import ALLOCATOR_VARIABLES
 from moe_autotune.errors import InputError, suggestion
+from moe_autotune.files import exists
 from moe_autotune.readers.command_line import read_words, split_line
 from moe_autotune.readers.documents import load_yaml
-from moe_autotune.readers.presets import exists, find_preset, local_path
+from moe_autotune.readers.presets import find_preset, local_path
 from moe_autotune.readers.settings import find_negated_switch, find_setting, refuse_typo
 from moe_autotune.readers.values import key_name, parse_mapping, parse_switch, parse_text, printable, shown
 
 MAX_NESTING = 6  # files and lines that name one another
 MAX_KEYS = 1000
 
-_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # vLLM's flags that hold several settings, and those of them that we read.
 _GROUPS = {
     "eplb_config": ("num_redundant_experts",),
@@ -157,7 +158,7 @@ def _from_variables(variables: Value) -> Given:
         content = dict(parse_text(item, variables.name).partition("=")[::2] for item in content)
     given = Given()
     for name, value in parse_mapping(content, variables.name).items():
-        if name.strip().upper() in _ALLOCATOR_VARIABLES:
+        if name.strip().upper() in ALLOCATOR_VARIABLES:
             # Unquoted in YAML, `expandable_segments: True` may have become a mapping.
             is_on = bool(re.search(r"expandable_segments'?\s*:\s*true", str(value), re.IGNORECASE))
             given.values["expandable_segments"] = Value(is_on, name, name, variables.base_dir)

@@ -8,6 +8,7 @@ from typing import Any
 
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.errors import InputError
+from moe_autotune.files import exists
 from moe_autotune.planning.deployment import Deployment
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.model import Model
@@ -16,7 +17,7 @@ from moe_autotune.readers.given import Given, Origin, Value, gather
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.model import ModelChanges, read_model
 from moe_autotune.readers.model_config import SHAPE_FIELDS, resolve_model
-from moe_autotune.readers.presets import exists, local_path
+from moe_autotune.readers.presets import local_path
 from moe_autotune.readers.quantization import DTYPES, online_quantization
 from moe_autotune.readers.settings import ENGINES, MODEL, SGLANG, VLLM
 from moe_autotune.readers.values import parse_text

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.errors import InputError, suggestion
-from moe_autotune.files import read_text
+from moe_autotune.files import exists, read_text
 from moe_autotune.planning.model import Model
 from moe_autotune.readers.documents import load_json, load_yaml
 from moe_autotune.readers.hub import CONFIG_FILE, QUANTIZATION_FILE, fetch_configs
 from moe_autotune.readers.model_config import resolve_model
-from moe_autotune.readers.presets import exists, find_preset, list_presets, local_path
+from moe_autotune.readers.presets import find_preset, list_presets, local_path
 from moe_autotune.readers.values import shown
 
 _CONFIG_FILES = (CONFIG_FILE, "params.json")  # the second is Mistral's own format

@@ -13,7 +13,7 @@ from moe_autotune.readers.activations import find_activation, has_expert_biases
 from moe_autotune.readers.moe_layers import find_moe_layers
 from moe_autotune.readers.other_weights import least_other_bytes
 from moe_autotune.readers.quantization import find_quantization, is_left_wide
-from moe_autotune.readers.values import count_or_none, key_name, parse_count, parse_number, printable
+from moe_autotune.readers.values import count_or_none, flag_name, key_name, parse_count, parse_number, printable
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def resolve_model(
 ) -> Model:
     """The model in a config, beside its `hf_quant_config.json`. `given` holds `Model` fields that overrule both."""
     config = _language_model(document)
-    fields, sources, notes = dict(given), {field: _flag(field) for field in given}, list[str]()
+    fields, sources, notes = dict(given), {field: flag_name(field) for field in given}, list[str]()
     for field, (value, key) in _shape(config, given).items():
         fields[field], sources[field] = value, key
     layers, sources["num_moe_layers"] = _layers(config, given)
@@ -116,7 +116,7 @@ def _shape(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, tup
     if _EXPERTS.field not in given:
         _require_experts(config)
     shape = {
-        one.field: (given[one.field], _flag(one.field)) if one.field in given else _read(one, config)
+        one.field: (given[one.field], flag_name(one.field)) if one.field in given else _read(one, config)
         for one in _DIMENSIONS
     }
     (top_k, top_k_source), (num_experts, experts_source) = shape["top_k"], shape["num_experts"]
@@ -130,7 +130,7 @@ def _shape(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, tup
 
 def _layers(config: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[list[int], str]:
     if "num_moe_layers" in given:
-        return list(range(given["num_moe_layers"])), _flag("num_moe_layers")
+        return list(range(given["num_moe_layers"])), flag_name("num_moe_layers")
     layers, source = find_moe_layers(config) or ([0], "assumed")
     if not layers:
         raise InputError(f"No layer has experts, by {source}. If some do, give --num-moe-layers.")
@@ -170,7 +170,7 @@ def _require_experts(config: Mapping[str, Any]) -> None:
 
 def _read(dimension: _Dimension, config: Mapping[str, Any]) -> tuple[int, str]:
     """A dimension's value and its key. Anything in doubt is refused, with the flag that settles it."""
-    fix = f"Give {_flag(dimension.field)}."
+    fix = f"Give {flag_name(dimension.field)}."
     keys = [key for key in dimension.keys if key in config]
     if not keys and (doubtful := _lookalikes(dimension, config)):
         raise InputError(f"No known key gives {dimension.meaning}, though {' or '.join(doubtful)} might. {fix}")
@@ -224,7 +224,3 @@ def _context_length(config: Mapping[str, Any]) -> int | None:
         return max(length, int(unscaled * parse_number(rope["factor"], "factor")))
     except InputError:
         return None  # it only ever tightens a bound, so a placeholder such as 1e30 is no reason to stop
-
-
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")

@@ -18,11 +18,6 @@ def find_preset(kind: str, name: str) -> Path | None:
     return next((path for stem, path in list_presets(kind).items() if key_name(stem) == key_name(name)), None)
 
 
-def exists(path: Path) -> bool:
-    """As `Path.exists`, which raises on a name that is too long or a folder that is closed to us."""
-    return os.path.exists(path)  # noqa: PTH110
-
-
 def local_path(name: str, base_dir: Path) -> Path:
     """Where a name leads if it is a path and not a preset."""
     return base_dir / os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises on an unknown user)

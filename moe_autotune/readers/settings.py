@@ -16,6 +16,7 @@ from moe_autotune.readers.activations import ACTIVATIONS, parse_activation
 from moe_autotune.readers.moe_layers import MAX_LAYERS
 from moe_autotune.readers.quantization import DTYPES
 from moe_autotune.readers.values import (
+    flag_name,
     key_name,
     parse_bytes,
     parse_choice,
@@ -46,10 +47,6 @@ class Setting:
     @property
     def flag(self) -> str:
         return flag_name(self.key)
-
-
-def flag_name(key: str) -> str:
-    return "--" + key.replace("_", "-")
 
 
 def _as_given(value: object, name: str) -> object:

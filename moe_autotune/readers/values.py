@@ -143,6 +143,10 @@ def key_name(key: object) -> str:
     return re.sub(r"[-\s]+", "_", printable(_plain(str(key)[:400])).lstrip("-").lower())
 
 
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
 def _text(value: object) -> str:
     """A short scalar as text; anything else gives ""."""
     if isinstance(value, bool) or not isinstance(value, int | float | str):

@@ -38,7 +38,7 @@ def draw_plan(plan: Plan) -> Any:
     except ImportError:
         raise InputError("Plots need matplotlib: pip install matplotlib.") from None
 
-    backends = {name: backend for name, backend in plan.relevant.items() if not backend.unsupported}
+    backends = plan.supported
     if (chosen := plan.job.deployment.backend) in backends:
         backends = {chosen: backends[chosen]}
     if not backends:

@@ -8,7 +8,7 @@ import click
 
 from moe_autotune.buckets import MAX_TOKENS
 from moe_autotune.planning.buckets import LIMITS
-from moe_autotune.planning.plan import BackendPlan, Plan
+from moe_autotune.planning.plan import Plan
 from moe_autotune.planning.remedies import Remedy
 from moe_autotune.planning.verdict import EXPANDABLE_SLACK_BYTES, EnginePlan, Verdict
 from moe_autotune.units import format_bytes
@@ -114,12 +114,8 @@ def _budget(plan: Plan) -> Iterator[str]:
         yield "Other activations and the KV cache must fit in this too."
 
 
-def _supported(plan: Plan) -> dict[str, BackendPlan]:
-    return {name: backend for name, backend in plan.relevant.items() if not backend.unsupported}
-
-
 def _table(plan: Plan) -> list[str]:
-    backends, title = _supported(plan), plan.job.deployment.title
+    backends, title = plan.supported, plan.job.deployment.title
 
     def engines(cell: Callable[[EnginePlan], str]) -> list[str]:
         return [cell(backend.engine) if backend.engine else "" for backend in backends.values()]
@@ -161,7 +157,7 @@ def _aligned(rows: dict[str, list[str]]) -> list[str]:
 
 def _buckets(plan: Plan) -> Iterator[str]:
     """One sentence for all the backends whose buckets end alike."""
-    backends = _supported(plan) if plan.tunable else {}
+    backends = plan.supported if plan.tunable else {}
     ends: dict[tuple[tuple[int, ...], str], list[str]] = {}
     for name, backend in backends.items():
         ends.setdefault((backend.largest.buckets, backend.largest.limited_by), []).append(name)
@@ -174,7 +170,7 @@ def _buckets(plan: Plan) -> Iterator[str]:
 
 def _untuned(plan: Plan) -> str:
     """How batches above the top bucket are served. An exported table gives them the engine's own rows."""
-    backends, serving = _supported(plan), plan.tokens.serving
+    backends, serving = plan.supported, plan.tokens.serving
     tables = [name for name, one in backends.items() if not one.space.serves]
     tactic = "the top bucket's tactic" + f" (in {' and '.join(tables)}, the engine's default)" * bool(tables)
     if len(tables) == len(backends):
@@ -193,7 +189,7 @@ def _reason(plan: Plan) -> str:
             f"{plan.job.deployment.title} may still serve them with other kernels, whose workspace is not known."
         )
     if not plan.tunable:
-        least = min(backend.largest.tuning_bytes for backend in _supported(plan).values())
+        least = min(backend.largest.tuning_bytes for backend in plan.supported.values())
         return f"Not even one token fits: tuning it takes a budget of {format_bytes(least)}."
     if not plan.deciding and plan.job.backends:
         return "That is for tuning and for our layer only. Leave out --backend to check the engine's own kernels."

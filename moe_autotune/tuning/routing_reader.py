@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from moe_autotune.errors import InputError
-from moe_autotune.files import read_text
+from moe_autotune.files import exists, read_text
 from moe_autotune.problem import MAX_EXPERTS
-from moe_autotune.readers.presets import exists, local_path
+from moe_autotune.readers.presets import local_path
 from moe_autotune.readers.values import key_name, parse_number, parse_text, shown
 from moe_autotune.tuning.routing import DEFAULT_EXPONENT, Routing
 from moe_autotune.units import MIB

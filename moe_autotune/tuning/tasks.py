@@ -31,8 +31,7 @@ class Tasks:
     def require_some(self) -> None:
         if not self.tasks:
             reasons = "".join(f"\n  {name}: {reason}" for name, reason in self.skipped.items())
-            unsupported = all(backend.unsupported for backend in self.plan.relevant.values())
-            error = InputError if unsupported else MoeAutotuneError
+            error = MoeAutotuneError if self.plan.supported else InputError
             raise error(f"No backend can tune {self.plan.problems[0]} on {self.plan.device.name}:{reasons}")
 
     def described(self) -> Iterator[str]:

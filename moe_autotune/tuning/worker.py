@@ -12,11 +12,11 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import IO, Any, Protocol
 
+from moe_autotune.environment import ALLOCATOR_VARIABLES
 from moe_autotune.tuning.trial import Failure, WorkerError
 
 # Compiled kernels are never unloaded, so a long search would otherwise fill the device.
 _CALLS_PER_PROCESS = 10_000
-_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 class Worker(Protocol):
@@ -36,8 +36,8 @@ class WorkerClosedError(BaseException):
 
 def worker_environment(parent: Mapping[str, str]) -> dict[str, str]:
     environment = {**parent, "PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)}
-    if not any(name in parent for name in _ALLOCATOR_VARIABLES):
-        environment[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
+    if not any(name in parent for name in ALLOCATOR_VARIABLES):
+        environment[ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
     return environment
 
 
