@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+QUIETLY := --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install $(QUIETLY)
 # One thread each, because the test processes already fill the cores. With no GPU visible, Triton interprets.
-PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not gpu"
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not gpu and not rehearsal"
 
-.PHONY: demo test test-oldest-triton test-gpu lint
+.PHONY: demo test test-oldest-triton test-gpu rehearse lint
 
 # The cap and the time budget keep it under two minutes on two slow cores.
 demo: .venv/core-installed
@@ -20,6 +21,10 @@ test-oldest-triton: .venv/tests-installed .venv/oldest-triton
 
 test-gpu: .venv/tests-installed
 	$(BIN)/python -m pytest -q -m gpu $(ARGS)
+
+# The GPU path on two stand-in GPUs, on which no kernel runs. See docs/rehearsal.md.
+rehearse: .venv-rehearsal/installed
+	REHEARSE_GPUS=2 OMP_NUM_THREADS=1 tests/rehearsal/rehearse python -m pytest -q -n 2 -m "gpu or rehearsal" $(ARGS)
 
 lint: .venv/tests-installed
 	$(BIN)/ruff check .
@@ -41,3 +46,8 @@ lint: .venv/tests-installed
 
 .venv/oldest-triton: | .venv/core-installed
 	$(PIP) --no-deps --target $@ triton==3.6.0
+
+.venv-rehearsal/installed: pyproject.toml tests/rehearsal/requirements.txt tests/requirements-engines.txt
+	test -x .venv-rehearsal/bin/python || $(PYTHON) -m venv .venv-rehearsal
+	.venv-rehearsal/bin/python -m pip install $(QUIETLY) --no-deps --editable . --requirement tests/rehearsal/requirements.txt
+	touch $@

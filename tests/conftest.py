@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,6 +7,12 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+REHEARSING = "REHEARSE_LEDGER" in os.environ
+if REHEARSING and "PYTEST_XDIST_WORKER" in os.environ:
+    # Each test process gets GPUs of its own, or a tuner would leave out one whose memory another test holds.
+    os.environ["REHEARSE_LEDGER"] += os.environ["PYTEST_XDIST_WORKER"]
+    Path(os.environ["REHEARSE_LEDGER"]).touch()
 
 if not torch.cuda.is_available():
     # Triton takes its mode at import. Tests that compile do so in a process of their own.
@@ -17,3 +24,7 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("rehearsal") and not REHEARSING:
+        pytest.skip("needs the stand-in GPUs of `make rehearse`")
+    if REHEARSING and (marker := item.get_closest_marker("real_gpu")):
+        pytest.skip(f"needs a real GPU: {marker.kwargs['reason']}")

@@ -87,6 +87,7 @@ def test_the_memory_check_fails_on_an_estimate_that_is_too_low(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu(reason="a real model's shapes are too slow to compute on the host")
 def test_the_self_test_passes_on_this_gpu(tmp_path):
     result = run_cli("selftest", "--only", "memory: triton", "--only", "Qwen3", "--time-limit", "4m", "-o", tmp_path)
     assert result.exit_code == 0, result.stdout

@@ -107,6 +107,7 @@ def test_the_estimate_equals_flashinfers_figure(precision):
     assert [runner.notes(tokens) for tokens in (1, 333, 131_072)] == [[]] * 3
 
 
+@pytest.mark.real_gpu(reason="FlashInfer would have to compile and run its own kernel")
 def test_the_swizzle_equals_flashinfers():
     from flashinfer import block_scale_interleave
 
@@ -115,6 +116,7 @@ def test_the_swizzle_equals_flashinfers():
     assert torch.equal(swizzle_scales(scales).flatten(), block_scale_interleave(scales).flatten())
 
 
+@pytest.mark.real_gpu(reason="its tensors are too large to compute on the host")
 def test_the_glm_batch_needs_3_1_gib():
     problem = Problem(num_experts=256, top_k=8, hidden_size=6144, intermediate_size=2048, precision="nvfp4", ep_size=4)
     cache = made_up_cache(problem, runner_for(problem).space.device, BACKEND, cap=8192, piece_tokens=16_384)
@@ -129,6 +131,7 @@ def test_the_glm_batch_needs_3_1_gib():
     assert mismatch(problem, out[sample], expected) is None
 
 
+@pytest.mark.real_gpu(reason="FlashInfer would have to compile and run its quantizer")
 def test_the_plugins_pieces_equal_the_whole_with_swizzled_input_scales(tmp_path):
     from flashinfer import fp4_quantize
     from flashinfer.fused_moe import core

@@ -64,6 +64,7 @@ def test_a_graph_replays_new_routings_and_repeats_bit_for_bit(precision, tokens)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8_block"])
+@pytest.mark.real_gpu(reason="its tensors are too large to compute on the host")
 def test_offsets_past_2_to_the_31(precision):
     if torch.cuda.mem_get_info()[0] < 20 * GIB:
         pytest.skip("needs 20 GiB")
