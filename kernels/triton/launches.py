@@ -126,6 +126,8 @@ class Sequencer:
             scaling=self._scaling,
             raw_inputs=raw_inputs,
             tma_inputs=tiling.tma and sort and not is_up,  # only sorted rows lie next to each other
+            # Alternating would break up the runs of a transposed matrix, and give TMA strides that do not rise.
+            alternating=weight.stride(2) == 1 and not tiling.tma,
         )
         persistent = sort and tiling.persistent > 0
         experts, act = problem.num_local_experts, problem.activation
@@ -179,12 +181,12 @@ class Sequencer:
 def _weight_descriptor(weight: torch.Tensor, operands: Operands, tiling: Tiling) -> Any:
     """Descriptors are encoded on the host and passed by value: they need no allocator, and a CUDA graph keeps them."""
     columns, depth, parts = operands[:3]
-    # Each axis has a size, a stride and a tile's extent. An inner axis for the part interleaves gate and up rows.
+    # Each axis has a size, a stride and a tile's extent. The driver documents only strides that rise outwards.
     part_axis = [(parts, columns * depth, parts)] if parts > 1 else []
     axes = [
         (weight.shape[0], parts * columns * depth, 1),
-        (columns, depth, tiling.block_n),
         *part_axis,
+        (columns, depth, tiling.block_n),
         (depth, 1, tiling.block_k),
     ]
     return TensorDescriptor(weight, *map(list, zip(*axes, strict=True)))

@@ -1,7 +1,7 @@
 """The main loop: one tile of inputs times one expert's weights, with scales and bias.
 
-A gated GEMM loads gate and up rows in alternation, though they are stored apart. One wide multiplication then serves
-both, and leaves each gate value in the same thread as its up value.
+A gated GEMM's tile holds gate and up rows, so that one wide multiplication serves both. Where it can, it loads them in
+alternation, which leaves each gate value in the same thread as its up value.
 """
 
 from typing import NamedTuple
@@ -27,6 +27,7 @@ class Operands(NamedTuple):
     scaling: str  # none, tensor, channel or block
     raw_inputs: bool  # the weights are FP8, but the inputs are not yet
     tma_inputs: bool
+    alternating: bool  # a tile's gate and up rows take turns; otherwise its gate rows come first
 
 
 @triton.jit
@@ -112,20 +113,27 @@ def _row_scales(values, scales, rows, live, GEMM: tl.constexpr, HEIGHT: tl.const
 
 
 @triton.jit
+def _columns_and_parts(GEMM: tl.constexpr, TILING: tl.constexpr):
+    """For each of a tile's weight rows: which of the tile's columns it makes, and 0 for a gate row or 1 for up."""
+    places = tl.arange(0, TILING.block_n * GEMM.parts)
+    if GEMM.alternating:
+        columns, parts = places // GEMM.parts, places % GEMM.parts
+    else:
+        columns, parts = places % TILING.block_n, places // TILING.block_n
+    return columns, parts
+
+
+@triton.jit
 def _weight_rows(first_column, GEMM: tl.constexpr, TILING: tl.constexpr):
     """For each of a tile's weight rows: how far it lies past row `first_column`, and whether it exists."""
-    places = tl.arange(0, TILING.block_n * GEMM.parts)
-    if GEMM.depth_stride == 1:
-        columns, parts = places // GEMM.parts, places % GEMM.parts
-    else:  # alternating would break up the runs of a transposed matrix, which only 16-bit weights can be
-        columns, parts = places % TILING.block_n, places // TILING.block_n
+    columns, parts = _columns_and_parts(GEMM, TILING)
     return columns + parts * GEMM.columns, first_column + columns < GEMM.columns
 
 
 @triton.jit
 def split_gated(values, GEMM: tl.constexpr, TILING: tl.constexpr):
     """The gate and up values of a gated GEMM's tile."""
-    if GEMM.depth_stride == 1:
+    if GEMM.alternating:
         pairs = values.reshape(TILING.block_m, TILING.block_n, 2)
     else:
         pairs = values.reshape(TILING.block_m, 2, TILING.block_n).permute(0, 2, 1)
@@ -149,7 +157,7 @@ def _load_weights(weight, expert, first_column, start, GEMM: tl.constexpr, TILIN
             mask = mask_below(_spread(real, DEPTH_FIRST), depths + start, GEMM.depth, TILING.block_k)
             matrix = tl.load(pointers, mask=mask, other=0.0)
     elif GEMM.parts == 2:
-        matrix = weight.load([expert, first_column, 0, start]).reshape(2 * TILING.block_n, TILING.block_k)
+        matrix = weight.load([expert, 0, first_column, start]).reshape(2 * TILING.block_n, TILING.block_k)
     else:
         matrix = weight.load([expert, first_column, start]).reshape(TILING.block_n, TILING.block_k)
     return matrix if TILING.swap_ab or DEPTH_FIRST else tl.trans(matrix)
@@ -167,14 +175,14 @@ def _block_scales(scales, expert, first_column, step, GEMM: tl.constexpr, TILING
     scales += _offset(expert, (GEMM.parts * GEMM.columns + _BLOCK - 1) // _BLOCK * STEPS) + step
     result = tl.load(scales + first_column // _BLOCK * STEPS)  # block_n divides a block, so one scale serves
     if GEMM.parts == 2:
-        places = _spread(tl.arange(0, 2 * TILING.block_n), not TILING.swap_ab)
+        columns, parts = _columns_and_parts(GEMM, TILING)
         first_up_row = first_column + GEMM.columns
         up = tl.load(scales + first_up_row // _BLOCK * STEPS)
         if GEMM.columns % TILING.block_n != 0:  # the tile's up rows may run on into the next block
             last_up_row = tl.minimum(first_up_row + TILING.block_n, 2 * GEMM.columns) - 1
             later = tl.load(scales + last_up_row // _BLOCK * STEPS)
-            up = tl.where(first_up_row % _BLOCK + places // 2 < _BLOCK, up, later)
-        result = tl.where(places % 2 == 0, result, up)
+            up = tl.where(first_up_row % _BLOCK + _spread(columns, not TILING.swap_ab) < _BLOCK, up, later)
+        result = tl.where(_spread(parts, not TILING.swap_ab) == 0, result, up)
     return result
 
 

@@ -28,6 +28,8 @@ int cuTensorMapEncodeTiled(uint64_t *map, int type, uint32_t rank, uint64_t addr
   if (rank > 5 || address % 16 || row_bytes % 16 || (swizzle && row_bytes > 16u << swizzle)) return 1;
   for (uint32_t axis = 0; axis < rank; axis++)
     if (!sizes[axis] || !box[axis] || box[axis] > 256 || (axis && strides[axis - 1] % 16)) return 1;
+  for (uint32_t axis = 1; axis + 1 < rank; axis++)
+    if (strides[axis] < strides[axis - 1] * sizes[axis]) return 1;  // each axis must span the one inside it
   map[0] = address;
   return 0;
 }
