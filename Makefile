@@ -24,7 +24,8 @@ test-gpu: .venv/tests-installed
 
 # The GPU path on two stand-in GPUs, on which no kernel runs. See docs/rehearsal.md.
 rehearse: .venv-rehearsal/installed
-	REHEARSE_GPUS=2 OMP_NUM_THREADS=1 tests/rehearsal/rehearse python -m pytest -q -n 2 -m "gpu or rehearsal" $(ARGS)
+	REHEARSE_GPUS=2 OMP_NUM_THREADS=1 tests/rehearsal/rehearse python -m pytest -q -n 2 --dist loadfile \
+		-m "gpu or rehearsal" $(ARGS)
 
 lint: .venv/tests-installed
 	$(BIN)/ruff check .

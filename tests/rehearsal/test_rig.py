@@ -1,30 +1,44 @@
-"""That the stand-in is as strict as docs/rehearsal.md says."""
+"""That torch and Triton meet the refusals that docs/rehearsal.md lists."""
 
-import ctypes
-import subprocess
 import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tests.rehearsal.log import clean_log, recorded_log
+from tests.rehearsal.scenario import run
 
 pytestmark = pytest.mark.rehearsal
 
+RELEASE = "del x; torch.cuda.empty_cache(); graph.replay()"
+
 
 @triton.jit
-def square(pointer, SIZE: tl.constexpr):
-    pointers = pointer + tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
-    tl.store(pointers, tl.dot(tl.load(pointers), tl.load(pointers)).to(tl.float16))
+def fill(pointer, value, SIZE: tl.constexpr):
+    tl.store(pointer + tl.arange(0, SIZE), value)
 
 
-def matrix(device="cuda"):
-    return torch.ones(64, 64, dtype=torch.float16, device=device)
+@triton.jit
+def clear_tile(descriptor):
+    descriptor.store([0, 0, 0], tl.zeros((2, 2, 64), tl.float16))
 
 
-def errors_of(code):
-    """In a process of its own, since these errors outlast the call."""
-    return subprocess.run([sys.executable, __file__, code], capture_output=True, text=True).stderr
+def vector(size=64, device="cuda"):
+    return torch.ones(size, dtype=torch.float16, device=device)
+
+
+def fill_binary():
+    """Compiled for an aligned fp16 pointer, a 32-bit value and a size of 64."""
+    return fill[1,](vector(), 3, 64)[1, 1, 1]
+
+
+def errors_of(code, **variables):
+    return run(sys.executable, "-m", __name__, code, **variables).stderr
 
 
 def test_a_graph_runs_at_replay_and_not_at_capture():
@@ -36,47 +50,93 @@ def test_a_graph_runs_at_replay_and_not_at_capture():
     assert count.tolist() == [1, 1]
 
 
+def test_a_new_thread_computes_values_too():
+    sums = []
+    thread = threading.Thread(target=lambda: sums.append(vector().sum().item()))
+    thread.start()
+    thread.join()
+    assert sums == [64]
+
+
 @pytest.mark.parametrize("call", ["x.sum().item()", "x.nonzero()", "torch.cuda.synchronize()", "x @ x"])
 def test_waiting_or_starting_cublas_breaks_a_capture(call):
-    assert "during capture" in errors_of(f"x = matrix()\nwith torch.cuda.graph(torch.cuda.CUDAGraph()): {call}")
+    code = f"x = vector().view(8, 8)\nwith torch.cuda.graph(torch.cuda.CUDAGraph()): {call}"
+    assert "during capture" in errors_of(code)
 
 
-def test_a_replay_on_released_memory_faults():
-    capture = "x = torch.ones(1 << 23, device='cuda')\nwith torch.cuda.graph(g := torch.cuda.CUDAGraph()): x += 1\n"
-    assert "illegal memory" in errors_of(
-        capture + "del x; torch.cuda.empty_cache(); g.replay(); torch.cuda.synchronize()"
-    )
+@pytest.mark.parametrize("call", ["x += 1", "launch(x.data_ptr(), 3, 64)"])
+def test_a_replay_on_released_memory_faults(call):
+    capture = f"with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): {call}"
+    replay = "graph.replay(); torch.cuda.synchronize(); print('replayed', file=sys.stderr)"
+    errors = errors_of(f"launch = fill_binary(); x = vector(1 << 24)\n{capture}\n{replay}\n{RELEASE}")
+    assert "replayed" in errors and "illegal memory" in errors
 
 
-def test_a_launch_that_breaks_its_binarys_alignment_faults():
-    launch = "x = matrix(); square[1,](x, 64)[1, 1, 1](x.flatten()[1:], 64); torch.cuda.synchronize()"
-    assert "illegal memory" in errors_of(launch)
+@pytest.mark.parametrize(
+    ("arguments", "fault"),
+    [
+        (lambda x: (x, 3, 64), None),
+        (lambda x: (x.data_ptr(), 3, 64), None),
+        (lambda x: (x[1:], 3, 64), "its pointer"),
+        (lambda x: (x.data_ptr() + 2, 3, 64), "its pointer"),
+        (lambda x: (x.view(torch.bfloat16), 3, 64), "its pointer"),
+        (lambda x: (x, 2**31, 64), "its value"),
+        (lambda x: (x, 3, 32), "its SIZE"),
+        (lambda x: (vector(device="cpu").data_ptr(), 3, 64), "not its device's"),
+        (lambda x: (vector(device="cuda:1").data_ptr(), 3, 64), "not its device's"),
+    ],
+)
+def test_a_launch_is_held_to_its_binary_and_its_device(monkeypatch, arguments, fault):
+    faults = []
+    monkeypatch.setattr("stand_in.driver.fault", faults.append)  # a real one would outlast the test
+    try:
+        fill_binary()(*arguments(vector()))
+    except OverflowError:  # some releases of Triton's launcher notice that themselves
+        faults.append("its value")
+    assert [fault in each for each in faults] == ([True] if fault else [])
+
+
+def test_a_kernel_stays_on_its_device():
+    launch = fill_binary()
+    with pytest.raises(ValueError, match="cannot be accessed"):
+        launch(vector(device="cuda:1"), 3, 64)
+    with torch.cuda.device(1), pytest.raises(RuntimeError, match="invalid resource handle"):
+        launch(vector(), 3, 64)
+
+
+def test_a_descriptor_needs_rising_strides_but_no_tensor():
+    held = vector(4 * 16 * 64)
+    base = SimpleNamespace(data_ptr=held.data_ptr, dtype=held.dtype)
+    launch = clear_tile[1,](TensorDescriptor(held, [4, 16, 64], [1024, 64, 1], [2, 2, 64]))[1, 1, 1]
+    launch(TensorDescriptor(base, [4, 16, 64], [1024, 64, 1], [2, 2, 64]))
+    with pytest.raises(RuntimeError, match="invalid argument"):
+        launch(TensorDescriptor(base, [16, 4, 64], [64, 1024, 1], [2, 2, 64]))
+    torch.cuda.synchronize()  # the refusal does not stick
 
 
 def test_processes_share_the_memory():
     held = torch.empty(torch.cuda.mem_get_info()[0] - (1 << 30), dtype=torch.uint8, device="cuda")
-    assert "out of memory" in errors_of("torch.empty(1 << 30, dtype=torch.uint8, device='cuda')")
+    errors = errors_of("vector(1 << 29)")
     del held
     torch.cuda.empty_cache()
+    assert "out of memory" in errors
 
 
-def test_a_kernel_stays_on_its_device():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs REHEARSE_GPUS=2")
-    binary = square[1,](matrix(), 64)
-    with pytest.raises(ValueError, match="cannot be accessed"):
-        binary[1, 1, 1](matrix("cuda:1"), 64)
-    assert "invalid resource handle" in errors_of(
-        "binary = square[1,](matrix(), 64); torch.cuda.set_device(1); binary[1, 1, 1](matrix(), 64)"
-    )
+def test_a_graph_that_lacks_work_or_loads_a_kernel_is_logged(tmp_path):
+    x, other_stream = vector(), torch.cuda.Stream()
+    with recorded_log(tmp_path) as log, torch.cuda.graph(torch.cuda.CUDAGraph()):
+        fill[1,](x, 3, 2)
+        with torch.cuda.stream(other_stream):
+            x += 1
+    assert [complaint.partition(":")[0] for complaint in log.complaints()] == ["late load", "uncaptured work"]
 
 
-def test_shared_memory_has_a_limit():
-    function = ctypes.c_void_p(square[1,](matrix(), 64).function)
-    cuda = ctypes.CDLL("libcuda.so.1")
-    assert cuda.cuLaunchKernel(function, 1, 1, 1, 128, 1, 1, 1 << 20, None, None, None)
-    cuda.cudaGetLastError()
+def test_a_refusal_that_was_caught_still_fails_a_scenario(tmp_path):
+    complaint = pytest.raises(AssertionError, match="cudaMalloc: out of memory")
+    with complaint, clean_log(tmp_path), pytest.raises(torch.OutOfMemoryError):
+        vector(1 << 40)
 
 
 if __name__ == "__main__":
     exec(sys.argv[1])
+    torch.cuda.synchronize()

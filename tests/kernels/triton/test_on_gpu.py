@@ -39,7 +39,9 @@ def test_each_feature_matches_the_reference(name):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8_block"])
-@pytest.mark.parametrize("tokens", [2, 3000])
+@pytest.mark.parametrize(
+    "tokens", [2, pytest.param(3000, marks=pytest.mark.real_gpu(reason="too slow to compute on the host"))]
+)
 def test_a_graph_replays_new_routings_and_repeats_bit_for_bit(precision, tokens):
     problem = dataclasses.replace(PROBLEM, precision=precision)
     runner, weights, batch, out, workspace = prepared(problem, tokens)

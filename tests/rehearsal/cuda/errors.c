@@ -1,0 +1,70 @@
+// Error codes, and the log.
+#include "stand_in.h"
+
+#include <unistd.h>
+
+int sticky_error;  // after a fault, CUDA fails every later call of the process
+static __thread int last_error;
+
+void stand_in_log(const char *kind, const char *detail) {
+  const char *path = getenv("REHEARSE_LOG");
+  FILE *log = path ? fopen(path, "ae") : NULL;
+  if (log) {
+    fprintf(log, "%d %s: %s\n", getpid(), kind, detail);
+    fclose(log);
+  }
+}
+
+int refuse(int code, const char *call, const char *why) {
+  char detail[512];
+  snprintf(detail, sizeof detail, "%s: %s", call, why);
+  stand_in_log("refusal", detail);
+  // The driver's calls only return their error. The runtime's also keep it for cudaGetLastError.
+  if (strncmp(call, "cuda", 4) == 0) {
+    last_error = code;
+  }
+  return code;
+}
+
+void stand_in_fault(const char *why) {
+  stand_in_log("illegal address", why);
+  sticky_error = ILLEGAL_ADDRESS;
+}
+
+int stand_in_missing(const char *call) {
+  fprintf(stderr, "rehearse: the stand-in has no %s\n", call);
+  return refuse(UNSUPPORTED, call, "not in the stand-in");
+}
+
+int cudaPeekAtLastError(void) { return sticky_error ? sticky_error : last_error; }
+
+int cudaGetLastError(void) {
+  int code = cudaPeekAtLastError();
+  last_error = OK;
+  return code;
+}
+
+// In CUDA's own words, because callers tell errors apart by them.
+const char *cudaGetErrorString(int code) {
+  switch (code) {
+    case OK: return "no error";
+    case INVALID_VALUE: return "invalid argument";
+    case NO_MEMORY: return "out of memory";
+    case NO_DEVICE: return "no CUDA-capable device is detected";
+    case INVALID_DEVICE: return "invalid device ordinal";
+    case NO_CONTEXT: return "invalid device context";
+    case NO_BINARY: return "no kernel image is available for execution on the device";
+    case INVALID_HANDLE: return "invalid resource handle";
+    case ILLEGAL_ADDRESS: return "an illegal memory access was encountered";
+    case IN_CAPTURE: return "operation not permitted when stream is capturing";
+    case CAPTURE_INVALIDATED: return "operation failed due to a previous error during capture";
+    default: return "an error of the stand-in: see REHEARSE_LOG";
+  }
+}
+
+const char *cudaGetErrorName(int code) { return cudaGetErrorString(code); }
+
+CUresult cuGetErrorString(CUresult code, const char **text) {
+  *text = cudaGetErrorString(code);
+  return OK;
+}

@@ -1,0 +1,51 @@
+"""FlashInfer's Python runs as it is, over the tests' stand-in for its compiled CUTLASS module."""
+
+import functools
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+from torch.utils._pytree import tree_leaves, tree_map
+
+from stand_in import driver
+from stand_in.work import alias, enqueue, is_large, luck, on_gpu
+
+_REPOSITORY = Path(__file__).resolve().parents[4]
+_LEAST_US = 20
+_US_PER_TOKEN = 0.125
+
+
+def attach(core):
+    def describe_build(*_):
+        return SimpleNamespace(build_and_load=_load)
+
+    core.gen_cutlass_fused_moe_sm90_module = describe_build
+    core.gen_cutlass_fused_moe_sm100_module = describe_build
+
+
+@functools.cache
+def _load():
+    sys.path.append(str(_REPOSITORY))
+    from moe_autotune.environment import describe_device
+    from tests.flashinfer_stand_in import binding
+
+    check = binding._Runner.run_moe
+
+    def check_and_compute(runner, *arguments):
+        check(runner, *arguments)
+        _enqueue_call(runner.module.calls.pop(), binding.run_layer)
+
+    binding._Runner.run_moe = check_and_compute
+    return binding.Module(describe_device("cuda"), computes=False)
+
+
+def _enqueue_call(given, run_layer):
+    call = SimpleNamespace(**tree_map(alias, vars(given)))
+
+    def compute():
+        if not driver.is_timing():  # nobody reads the result of a timed replay, and it is slow
+            call.output.copy_(run_layer(call))
+
+    tensors = list(filter(on_gpu, tree_leaves(vars(given))))
+    duration_us = (_LEAST_US + call.tokens * _US_PER_TOKEN) * (1 + luck(call.profile_ids))
+    enqueue(None if is_large(call.output) else compute, tensors, duration_us)

@@ -1,0 +1,47 @@
+"""After a runner's real launches, which compute nothing, the reference writes its output."""
+
+import functools
+
+from moe_autotune.backends.runner import Runner
+from moe_autotune.kernels.reference import reference_moe
+from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection
+from stand_in import driver
+from stand_in.torch_operators import without_values
+from stand_in.work import alias, enqueue, is_large
+
+
+def attach(module):
+    for value in vars(module).values():
+        if isinstance(value, type) and issubclass(value, Runner) and value.__module__ == module.__name__:
+            value.run = _with_result(value.run)
+
+
+def _with_result(run):
+    @functools.wraps(run)
+    def run_with_result(runner, tactic, packed, batch, out, workspace, first_expert):
+        with without_values():  # its operators would read what the kernels before them never wrote
+            run(runner, tactic, packed, batch, out, workspace, first_expert)
+        if out.is_cuda and not is_large(out):
+            compute = _reference(runner.problem, packed, batch, out, first_expert)
+            enqueue(compute, [out, workspace, *batch, *packed.values()], duration_us=0)
+
+    return run_with_result
+
+
+def _reference(problem, packed, batch, out, first_expert):
+    """A function that writes the output. It keeps no device tensor alive."""
+    weights = ExpertWeights(_projection(problem, packed, "gate_up_"), _projection(problem, packed, "down_"))
+    inputs, target = Batch(*map(alias, batch)), alias(out)
+
+    def compute():
+        if not driver.is_timing():  # nobody reads the result of a timed replay, and it is slow
+            target.copy_(reference_moe(problem, weights, inputs, first_expert))
+
+    return compute
+
+
+def _projection(problem, packed, prefix):
+    parts = {name.removeprefix(prefix): alias(tensor) for name, tensor in packed.items() if name.startswith(prefix)}
+    if problem.per_channel:  # the engines add an axis
+        parts["scale"] = parts["scale"].flatten(1)
+    return Projection(**parts)

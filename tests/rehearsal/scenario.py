@@ -1,0 +1,51 @@
+"""What the rehearsal's scenarios share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from moe_autotune import Problem
+
+REHEARSE = Path(__file__).parent / "rehearse"
+NAME = "Stand-in H100 with made-up timings"
+# The smallest sizes that block FP8 takes. Scenarios that use the same ones share their Triton builds.
+SIZES = {"num_experts": 8, "top_k": 2, "hidden_size": 256, "intermediate_size": 128}
+ONE_GPU = {"CUDA_VISIBLE_DEVICES": "0"}
+
+
+def small_problem(precision="bf16"):
+    return Problem(**SIZES, precision=precision)
+
+
+def job_flags(precision="bf16"):
+    sizes = [f"--{name.replace('_', '-')}={size}" for name, size in SIZES.items()]
+    return [*sizes, f"--precision={precision}"]
+
+
+def tune_arguments(backend, precision, cap, folder):
+    search = [f"--backend={backend}", f"--tune-max-num-tokens={cap}", "--effort=quick"]
+    return ["tune", *job_flags(precision), *search, f"--output={folder}"]
+
+
+def run(*command, **variables):
+    """In a process of its own, since CUDA reads its variables once and some of its errors outlast the call."""
+    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=900)
+
+
+def output_of(*command, **variables):
+    done = run(*command, **variables)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def command_record(*arguments, **variables):
+    """What a command of ours prints with --json."""
+    return json.loads(output_of(sys.executable, "-m", "moe_autotune", *arguments, "--json", **variables))
+
+
+def failed_trials(result):
+    """Pruning is the search's own choice. Any other rejection means that a tactic could not run, or was wrong."""
+    return [rejection for rejection in result.rejections if not rejection.reason.startswith("pruned")]
