@@ -30,12 +30,16 @@ _ROW_ALLOWANCE = 3
 @contextlib.contextmanager
 def _full_float32() -> Iterator[None]:
     """NVIDIA's PyTorch images turn TF32 on, and a reference with 10 bits of mantissa would fail correct kernels."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
+    # By backend: `get_float32_matmul_precision` raises in a process that has used these newer switches.
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
     try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
 
 
 @_full_float32()

@@ -74,16 +74,27 @@ def test_ep_ranks_sum_to_the_whole_layer():
     assert not sum(parts)[0].any()
 
 
-def test_it_multiplies_in_full_float32_whatever_the_process_has_set(monkeypatch):
+@pytest.mark.parametrize(
+    "turn_on_tf32",
+    [
+        lambda: torch.set_float32_matmul_precision("high"),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    ],
+    ids=["the old way", "the new way"],
+)
+def test_it_multiplies_in_full_float32_whatever_the_process_has_set(monkeypatch, turn_on_tf32):
+    def precisions():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+
     problem, seen = problem_of(), set()
     weights, batch = synthetic_weights(problem), synthetic_batch(problem, 3)
-    monkeypatch.setattr(
-        reference, "round_input", lambda *given: seen.add(torch.get_float32_matmul_precision()) or given[2]
-    )
-    torch.set_float32_matmul_precision("high")
+    monkeypatch.setattr(reference, "round_input", lambda *given: seen.add(precisions()) or given[2])
+    turn_on_tf32()
     try:
+        before = precisions()
         reference_moe(problem, weights, batch)
-        assert (seen, torch.get_float32_matmul_precision()) == ({"highest"}, "high")
+        assert seen == {("ieee", "ieee")}
+        assert precisions() == before and before[0] == "tf32"
     finally:
         torch.set_float32_matmul_precision("highest")
 
