@@ -16,7 +16,7 @@ Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 class Batch(NamedTuple):
-    """Contiguous inputs for T tokens."""
+    """Contiguous inputs for T tokens. Some kernels also take other types of ids and weights."""
 
     hidden: torch.Tensor  # [T, H]
     topk_ids: torch.Tensor  # [T, k] int32, global expert ids

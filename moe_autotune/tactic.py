@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 Value = bool | int | str
 Params = Mapping[str, Value]
@@ -18,7 +19,12 @@ class Tactic:
         object.__setattr__(self, "params", dict(self.params))
 
     def __hash__(self) -> int:
-        return hash((self.backend, frozenset(self.params.items())))
+        return hash(self._items)
+
+    @cached_property
+    def _items(self) -> frozenset[object]:
+        """A set remembers its hash, which serving asks for in every call, and works it out anew in another process."""
+        return frozenset((self.backend, *self.params.items()))
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self.params.items())

@@ -23,7 +23,7 @@ def _name_in_profiles(specialization: Any) -> str:
 
 @triton.jit(
     repr=_name_in_profiles,
-    do_not_specialize=["num_routes", "first_expert", "group_m"],
+    do_not_specialize=["id_words", "num_routes", "first_expert", "group_m"],
     do_not_specialize_on_alignment=["input_scales", "weight_scales", "bias", "output_scales", "ids"],
 )
 def expert_gemm(
@@ -35,6 +35,7 @@ def expert_gemm(
     outputs,  # [rows or routes, columns]
     output_scales,  # only with FP8 outputs
     ids,
+    id_words,
     row_ends,
     row_routes,
     num_routes,
@@ -67,7 +68,9 @@ def expert_gemm(
     else:
         # One program for each route and column tile; those whose route leads no tile end here.
         route = program // COLUMN_TILES
-        expert, leads, chosen = find_unsorted_tile(ids, num_routes, first_expert, route, ROUTING, TILING.block_m)
+        expert, leads, chosen = find_unsorted_tile(
+            ids, id_words, num_routes, first_expert, route, ROUTING, TILING.block_m
+        )
         if leads:
             routes = first_routes(chosen, TILING.block_m)
             tile = expert, program % COLUMN_TILES * TILING.block_n, route, routes, routes, routes >= 0

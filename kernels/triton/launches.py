@@ -1,6 +1,5 @@
 """The layer as a list of launches: sort, up GEMM, down GEMM and combine, with quantization between as needed."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,15 +12,15 @@ from moe_autotune.kernels.triton.gemm import expert_gemm
 from moe_autotune.kernels.triton.matmul import Operands
 from moe_autotune.kernels.triton.quantize import TILE_BLOCKS, Rows, quantize_rows
 from moe_autotune.kernels.triton.routing import SORT_WARPS, Routing, sort_routes
-from moe_autotune.kernels.triton.schedule import Schedule, Tiling, up_quantizes
+from moe_autotune.kernels.triton.schedule import Schedule, Step, Tiling, steps, up_quantizes
 from moe_autotune.kernels.triton.scratch import Scratch, scratch_bytes
 from moe_autotune.kernels.weights import Batch, hidden_dtype
 from moe_autotune.problem import FP8_BLOCK, Precision, Problem
 from moe_autotune.units import ceil_div
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+KERNELS = (sort_routes, quantize_rows, expert_gemm, combine_routes)
 _QUANTIZE_PROGRAMS_PER_SM = 16
-_REMEMBERED_SIZES = 512  # decode sizes recur, and only there does Python's time matter
 
 Weights = Mapping[str, torch.Tensor]  # as `ExpertWeights.tensors` names them
 Scaled = tuple[torch.Tensor, torch.Tensor | None]  # values and their scales
@@ -37,7 +36,7 @@ class Launch(NamedTuple):
 
 class _Call(NamedTuple):
     weights: Weights
-    ids: torch.Tensor
+    ids: tuple[torch.Tensor, int]  # and the 32-bit words in each
     scratch: Scratch[Any]
     num_routes: int
     first_expert: int
@@ -55,16 +54,14 @@ class Sequencer:
 
     def __init__(self, problem: Problem, schedule: Schedule, weights: Weights, sm_count: int) -> None:
         self._problem, self._schedule, self._sm_count = problem, schedule, max(sm_count, 1)
-        self._scratch_bytes = functools.lru_cache(_REMEMBERED_SIZES)(functools.partial(scratch_bytes, problem))
-        self._fp8 = problem.precision.quantized
+        self._steps = {step.name: step for step in steps(problem, schedule)}
         self._scaling = {
             Precision.FP8: "channel" if problem.per_channel else "tensor",
             Precision.FP8_BLOCK: "block",
         }.get(problem.precision, "none")
         self._up_quantizes = up_quantizes(problem, schedule.up)
-        inline = self._fp8 and schedule.inline_quantize
-        self._up = self._settle("gate_up", schedule.up, weights, inline)
-        self._down = self._settle("down", schedule.down, weights, inline and not self._up_quantizes)
+        self._up = self._settle(self._steps["gate_up"], schedule.up, weights)
+        self._down = self._settle(self._steps["down"], schedule.down, weights)
         self._hidden_rows = self._rows(problem.hidden_size, problem.top_k)
         self._activation_rows = self._rows(problem.intermediate_size, 0 if schedule.sort else 1)
         fp8, real, item = torch.float8_e4m3fn, torch.float32, hidden_dtype(problem)
@@ -73,47 +70,48 @@ class Sequencer:
     def launches(
         self, weights: Weights, batch: Batch, out: torch.Tensor, workspace: torch.Tensor, first_expert: int
     ) -> list[Launch]:
-        """In stream order. Which kernels they are never depends on the number of tokens or on the rank."""
+        """One for each of the schedule's `steps`."""
         problem, pdl, tokens = self._problem, self._schedule.pdl, batch.hidden.shape[0]
-        scratch, ids, routes = self.carve(workspace, tokens), batch.topk_ids, tokens * problem.top_k
+        scratch, routes = self.carve(workspace, tokens), tokens * problem.top_k
+        ids = (batch.topk_ids, batch.topk_ids.element_size() // 4)
         call = _Call(weights, ids, scratch, routes, first_expert)
         launches = []
-        if self._schedule.sort:
-            sorting = (ids, scratch.row_ends, scratch.row_routes, routes, first_expert, pdl)
+        if "sort" in self._steps:
+            sorting = (*ids, scratch.row_ends, scratch.row_routes, routes, first_expert, pdl)
             launches.append(Launch(sort_routes, (problem.num_local_experts, 1, 1), sorting, SORT_WARPS))
 
         hidden: Scaled = (batch.hidden, weights.get("gate_up_input_scale", scratch.hidden_scales))
-        if self._fp8 and not self._up.operands.raw_inputs:
+        if "quantize_hidden" in self._steps:
             launches.append(self._quantize(call, hidden, scratch.hidden_fp8, tokens, self._hidden_rows))
             hidden = (scratch.hidden_fp8, hidden[1])
 
         scales = weights.get("down_input_scale", scratch.activation_scales)
         activations: Scaled = (scratch.activations_fp8, scales) if self._up_quantizes else (scratch.activations, None)
         launches.append(self._multiply(call, self._up, hidden, activations))
-        if self._fp8 and not self._up_quantizes and not self._down.operands.raw_inputs:
+        if "quantize_activations" in self._steps:
             source = (scratch.activations, scales)
             launches.append(self._quantize(call, source, scratch.activations_fp8, routes, self._activation_rows))
             activations = (scratch.activations_fp8, scales)
         launches.append(self._multiply(call, self._down, activations, (scratch.results, None)))
 
         sizes = (problem.hidden_size, problem.top_k, problem.num_local_experts)
-        combining = (scratch.results, ids, batch.topk_weights, out, first_expert, *sizes, pdl)
+        route_weights = (batch.topk_weights, batch.topk_weights.element_size())
+        combining = (scratch.results, *ids, *route_weights, out, first_expert, *sizes, pdl)
         launches.append(Launch(combine_routes, (tokens, ceil_div(problem.hidden_size, COMBINE_COLUMNS), 1), combining))
         return launches
 
     def carve(self, workspace: torch.Tensor, tokens: int) -> Scratch[Any]:
         """Flat views of the workspace, and None for the buffers that the precision never uses."""
-        sizes = self._scratch_bytes(tokens)
+        sizes = scratch_bytes(self._problem, tokens)
         used = [size for size in sizes if size]
-        if (spare := workspace.shape[0] - sum(used)) < 0:
-            raise ValueError(f"{tokens:,} tokens need a workspace of {sum(used):,} bytes, not {len(workspace):,}.")
-        parts = iter(workspace.split_with_sizes([*used, spare]))
+        parts = iter(workspace[: sum(used)].split_with_sizes(used))
         pairs = zip(sizes, self._dtypes, strict=True)
         return Scratch._make([next(parts).view(dtype) if size else None for size, dtype in pairs])
 
-    def _settle(self, prefix: str, tiling: Tiling, weights: Weights, raw_inputs: bool) -> _Gemm:
-        problem, sort, is_up = self._problem, self._schedule.sort, prefix == "gate_up"
-        weight = weights[f"{prefix}_weight"]
+    def _settle(self, step: Step, tiling: Tiling, weights: Weights) -> _Gemm:
+        assert step.tiling is not None
+        problem, sort, is_up = self._problem, step.sorted_rows, step.name == "gate_up"
+        weight = weights[f"{step.name}_weight"]
         tiling = tiling._replace(tma=tiling.tma and weight.is_contiguous())  # TMA cannot read every view
         parts = 2 if is_up and problem.gated else 1
         operands = Operands(
@@ -124,22 +122,20 @@ class Sequencer:
             row_stride=weight.stride(1),
             depth_stride=weight.stride(2),
             scaling=self._scaling,
-            raw_inputs=raw_inputs,
+            raw_inputs=step.raw_inputs,
             tma_inputs=tiling.tma and sort and not is_up,  # only sorted rows lie next to each other
             # Alternating would break up the runs of a transposed matrix, and give TMA strides that do not rise.
             alternating=weight.stride(2) == 1 and not tiling.tma,
         )
-        persistent = sort and tiling.persistent > 0
         experts, act = problem.num_local_experts, problem.activation
         constants = (
             Routing(problem.top_k, experts, triton.next_power_of_2(experts), sort),
             operands,
-            # What only sets the grid or an argument is left out, so that such tilings share a binary.
-            tiling._replace(group_m=1, persistent=int(persistent), strided=sort and (persistent or tiling.strided)),
+            step.tiling._replace(tma=tiling.tma),
             ActivationSpec(act.name, act.alpha, act.beta, act.limit or 0.0) if is_up else None,
-            self._schedule.pdl,
+            step.pdl,
         )
-        return _Gemm(prefix, tiling, operands, constants)
+        return _Gemm(step.name, tiling, operands, constants)
 
     def _rows(self, depth: int, routes_per_row: int) -> Rows:
         slots = triton.next_power_of_2(max(routes_per_row, 1))
@@ -148,7 +144,7 @@ class Sequencer:
         return Rows(depth, self._scaling, routes_per_row, slots, experts, TILE_BLOCKS // blocks, blocks)
 
     def _quantize(self, call: _Call, source: Scaled, fp8: torch.Tensor, count: int, rows: Rows) -> Launch:
-        args = (source[0], fp8, source[1], call.ids, call.scratch.row_ends, count, call.first_expert, rows)
+        args = (source[0], fp8, source[1], *call.ids, call.scratch.row_ends, count, call.first_expert, rows)
         programs = min(ceil_div(count, rows.tile_rows), _QUANTIZE_PROGRAMS_PER_SM * self._sm_count)
         return Launch(quantize_rows, (programs, 1, 1), (*args, self._schedule.pdl))
 
@@ -163,7 +159,7 @@ class Sequencer:
             )
         args = (
             *(values, inputs[1], weight, weights.get(f"{gemm.prefix}_scale"), weights.get(f"{gemm.prefix}_bias")),
-            *(*outputs, call.ids, call.scratch.row_ends, call.scratch.row_routes),
+            *(*outputs, *call.ids, call.scratch.row_ends, call.scratch.row_routes),
             *(call.num_routes, call.first_expert, tiling.group_m, *gemm.constants),
         )
         return Launch(expert_gemm, (self._programs(gemm, call.num_routes), 1, 1), args, tiling.warps, tiling.stages)

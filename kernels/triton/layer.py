@@ -1,19 +1,30 @@
 """One schedule, compiled once and then launched for any batch on any rank."""
 
 import functools
+from typing import Any, NamedTuple
 
 import torch
 
 from moe_autotune.kernels.triton.binaries import Binary, resources
-from moe_autotune.kernels.triton.launches import Launch, Sequencer, Weights
+from moe_autotune.kernels.triton.launch_list import LaunchList
+from moe_autotune.kernels.triton.launches import KERNELS, Launch, Sequencer, Weights
+from moe_autotune.kernels.triton.native_launcher import NativeLauncher, is_plain, is_watched
 from moe_autotune.kernels.triton.schedule import Schedule
 from moe_autotune.kernels.triton.scratch import scratch_bytes
 from moe_autotune.kernels.weights import Batch, hidden_dtype
 from moe_autotune.problem import Problem
 from triton import knobs
+from triton.runtime import driver
 
 POINTER_ALIGNMENT_BYTES = 16  # what Triton assumes of a pointer that it has seen aligned
 _MAX_REGISTERS = 255
+_REMEMBERED_SIZES = 512  # decode sizes recur, and a model's layers meet each prefill size in a row
+
+
+class _MetaCall(NamedTuple):
+    batch: Batch
+    out: torch.Tensor
+    workspace: torch.Tensor
 
 
 class Layer:
@@ -32,41 +43,20 @@ class Layer:
         self._sequencer = Sequencer(problem, schedule, self._shapes, sm_count)
         self._aligned_rows = problem.hidden_size * problem.hidden_item_bytes % POINTER_ALIGNMENT_BYTES == 0
         self._interpreted = knobs.runtime.interpret
+        self._workspace_bytes = functools.lru_cache(_REMEMBERED_SIZES)(lambda n: sum(scratch_bytes(problem, n)))
+        self._launch_list = functools.lru_cache(_REMEMBERED_SIZES)(self._list_launches)
 
     def meta_launches(self, tokens: int) -> list[Launch]:
         """The launches for that many tokens, with every tensor on the meta device."""
-        problem = self._problem
-        empty = functools.partial(torch.empty, device="meta")
-        # Where rows are not aligned, a piece of a batch may start anywhere, so the compiler must not see it aligned.
-        skipped = 0 if self._aligned_rows else 1
-        size = (tokens, problem.hidden_size)
-        rows = empty(skipped + size[0] * size[1], dtype=hidden_dtype(problem))[skipped:].view(size)
-        batch = Batch(
-            rows, empty(tokens, problem.top_k, dtype=torch.int32), empty(tokens, problem.top_k, dtype=torch.float32)
-        )
-        workspace = empty(sum(scratch_bytes(problem, tokens)), dtype=torch.uint8)
-        return self._sequencer.launches(self._shapes, batch, rows, workspace, 0)
+        return self._sequencer.launches(self._shapes, *self._meta_call(tokens, torch.int32, torch.float32), 0)
 
     @functools.cached_property
     def binaries(self) -> list[Binary]:
         """One for each launch, for the device that is current when they are first asked for."""
-        return [self._compile(launch) for launch in self.meta_launches(1)]
+        return [self.compile(launch) for launch in self.meta_launches(1)]
 
-    def run(
-        self, weights: Weights, batch: Batch, out: torch.Tensor, workspace: torch.Tensor, first_expert: int
-    ) -> None:
-        """Overwrites `out`. It allocates nothing and never waits for the device."""
-        if (workspace.data_ptr() | out.data_ptr() * self._aligned_rows) % POINTER_ALIGNMENT_BYTES:
-            raise ValueError(f"The output and the workspace must be aligned to {POINTER_ALIGNMENT_BYTES} bytes.")
-        if self._aligned_rows and batch.hidden.data_ptr() % POINTER_ALIGNMENT_BYTES:
-            # Only the last kernel writes the output, and by then the hidden states have been read.
-            batch = batch._replace(hidden=out.copy_(batch.hidden))
-        launches = self._sequencer.launches(weights, batch, out, workspace, first_expert)
-        kernels = [launch.kernel for launch in launches] if self._interpreted else self.binaries
-        for kernel, launch in zip(kernels, launches, strict=True):
-            kernel[launch.grid](*launch.args)
-
-    def _compile(self, launch: Launch) -> Binary:
+    def compile(self, launch: Launch) -> Binary:
+        _hash_in_one_order()
         build = functools.partial(
             launch.kernel.warmup,
             *launch.args,
@@ -79,3 +69,77 @@ class Layer:
         used = resources(binary := build())
         # Unless it is given a limit, ptxas sometimes spills with registers to spare.
         return build(maxnreg=_MAX_REGISTERS) if used.spill_bytes and used.registers < _MAX_REGISTERS else binary
+
+    def run(
+        self, weights: Weights, batch: Batch, out: torch.Tensor, workspace: torch.Tensor, first_expert: int
+    ) -> None:
+        """Overwrites `out`. It allocates nothing and never waits for the device.
+
+        The batch may also have int64 ids, and router weights in the type of its hidden states.
+        """
+        hidden, ids, route_weights = batch
+        tokens = out.shape[0]
+        out_address, workspace_address = out.data_ptr(), workspace.data_ptr()
+        if (workspace_address | out_address * self._aligned_rows) % POINTER_ALIGNMENT_BYTES:
+            raise ValueError(f"The output and the workspace must be aligned to {POINTER_ALIGNMENT_BYTES} bytes.")
+        if workspace.numel() < (needed_bytes := self._workspace_bytes(tokens)):
+            raise ValueError(f"{tokens:,} tokens need a workspace of {needed_bytes:,} bytes, not {len(workspace):,}.")
+        if self._aligned_rows and hidden.data_ptr() % POINTER_ALIGNMENT_BYTES:
+            # Only the last kernel writes the output, and by then the hidden states have been read.
+            hidden = out.copy_(hidden)
+        if self._native_launchers is None or is_watched():
+            self._run_through_triton(weights, batch._replace(hidden=hidden), out, workspace, first_expert)
+            return
+        arguments = [first_expert, hidden.data_ptr(), ids.data_ptr(), route_weights.data_ptr(), out_address]
+        for name in self._shapes:
+            arguments.append(weights[name].data_ptr())
+        launch_list = self._launch_list(tokens, ids.dtype, route_weights.dtype)
+        launch_list.launch(self._current_stream(), arguments, workspace_address)
+
+    def _run_through_triton(
+        self, weights: Weights, batch: Batch, out: torch.Tensor, workspace: torch.Tensor, first_expert: int
+    ) -> None:
+        launches = self._sequencer.launches(weights, batch, out, workspace, first_expert)
+        kernels = [launch.kernel for launch in launches] if self._interpreted else self.binaries
+        for kernel, launch in zip(kernels, launches, strict=True):
+            kernel[launch.grid](*launch.args)
+
+    @functools.cached_property
+    def _native_launchers(self) -> list[NativeLauncher] | None:
+        if self._interpreted or not all(map(is_plain, self.binaries)):
+            return None
+        return [NativeLauncher(binary) for binary in self.binaries]
+
+    @functools.cached_property
+    def _current_stream(self) -> "functools.partial[int]":
+        return functools.partial(driver.active.get_current_stream, driver.active.get_current_device())
+
+    def _list_launches(self, tokens: int, id_dtype: torch.dtype, weight_dtype: torch.dtype) -> LaunchList:
+        call = self._meta_call(tokens, id_dtype, weight_dtype)
+        first_expert: Any = object()
+        launches = self._sequencer.launches(self._shapes, *call, first_expert)
+        placeholders = [first_expert, *call.batch, call.out, *self._shapes.values()]
+        return LaunchList(launches, self._native_launchers or [], placeholders)
+
+    def _meta_call(self, tokens: int, id_dtype: torch.dtype, weight_dtype: torch.dtype) -> _MetaCall:
+        problem = self._problem
+        empty = functools.partial(torch.empty, device="meta")
+
+        def rows() -> torch.Tensor:
+            # Where rows are not aligned, a piece of a batch may start anywhere: the compiler must not see it aligned.
+            skipped = 0 if self._aligned_rows else 1
+            flat = empty(skipped + tokens * problem.hidden_size, dtype=hidden_dtype(problem))
+            return flat[skipped:].view(tokens, problem.hidden_size)
+
+        ids = empty(tokens, problem.top_k, dtype=id_dtype)
+        route_weights = empty(tokens, problem.top_k, dtype=weight_dtype)
+        workspace = empty(self._workspace_bytes(tokens), dtype=torch.uint8)
+        return _MetaCall(Batch(rows(), ids, route_weights), rows(), workspace)
+
+
+def _hash_in_one_order() -> list[str]:
+    """Triton 3.6 counts a callee's constants in a kernel's cache key only if it has hashed the callee before.
+
+    Our kernels share callees, so two processes that began with different ones would never find each other's builds.
+    """
+    return [kernel.cache_key for kernel in KERNELS]

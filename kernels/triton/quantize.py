@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from moe_autotune.kernels import quantization
 from moe_autotune.kernels.triton.overlap import await_earlier_kernels
-from moe_autotune.kernels.triton.routing import is_local
+from moe_autotune.kernels.triton.routing import is_local, load_ids
 from moe_autotune.problem import FP8_BLOCK
 
 TILE_BLOCKS = 32  # of 128 values, from as many rows as that takes
@@ -39,8 +39,12 @@ def to_fp8(values, scales):
     return (values * tl.expand_dims(1 / scales, -1)).to(tl.float8e4nv)
 
 
-@triton.jit(do_not_specialize=["num_rows", "first_expert"], do_not_specialize_on_alignment=["ids", "scales"])
-def quantize_rows(values, fp8, scales, ids, row_ends, num_rows, first_expert, ROWS: tl.constexpr, PDL: tl.constexpr):
+@triton.jit(
+    do_not_specialize=["id_words", "num_rows", "first_expert"], do_not_specialize_on_alignment=["ids", "scales"]
+)
+def quantize_rows(
+    values, fp8, scales, ids, id_words, row_ends, num_rows, first_expert, ROWS: tl.constexpr, PDL: tl.constexpr
+):
     """`values` [rows, depth] to `fp8`, skipping the rows that no local expert reads.
 
     `scales` is written, but for a calibrated scale per tensor, which is read. No race: each row has one program.
@@ -55,9 +59,7 @@ def quantize_rows(values, fp8, scales, ids, row_ends, num_rows, first_expert, RO
             _quantize_tile(values, fp8, scales, rows, live, ROWS)
         else:
             slots = tl.arange(0, ROWS.route_slots)[None, :]
-            experts = tl.load(
-                ids + rows * ROWS.routes_per_row + slots, mask=live & (slots < ROWS.routes_per_row), other=-1
-            )
+            experts = load_ids(ids, id_words, rows * ROWS.routes_per_row + slots, live & (slots < ROWS.routes_per_row))
             local_routes = tl.sum(is_local(experts - first_expert, ROWS.experts).to(tl.int32), axis=1)
             if tl.sum(local_routes) > 0:
                 _quantize_tile(values, fp8, scales, rows, local_routes[:, None] > 0, ROWS)

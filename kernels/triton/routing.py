@@ -3,6 +3,8 @@
 A route is one (token, slot) pair, numbered token x top_k + slot. A row is a route's place in the buffers between
 the GEMMs. With the sort, local routes take rows 0, 1, ... in expert order, with no padding, and other ranks' routes
 take none. Without it, a route's row is its own number.
+
+Ids are int32 or int64, which one binary tells apart by `id_words`, the number of 32-bit words in each.
 """
 
 from typing import NamedTuple
@@ -31,8 +33,24 @@ def is_local(experts, count):
     return (experts >= 0) & (experts < count)
 
 
-@triton.jit(do_not_specialize=["num_routes", "first_expert"], do_not_specialize_on_alignment=["ids"])
-def sort_routes(ids, row_ends, row_routes, num_routes, first_expert, PDL: tl.constexpr):
+@triton.jit
+def load_ids(ids, id_words, routes, mask):
+    """As int32. It is negative where the mask is off, or the id does not fit."""
+    low_words = ids.to(tl.pointer_type(tl.int32)) + routes * id_words
+    low = tl.load(low_words, mask=mask, other=-1)
+    high = tl.load(low_words + 1, mask=mask & (tl.full(mask.shape, id_words, tl.int32) == 2), other=0)
+    return tl.where(high == 0, low, -1)
+
+
+@triton.jit
+def _load_one_id(ids, id_words, route):
+    low_word = ids.to(tl.pointer_type(tl.int32)) + route * id_words
+    last_word = tl.load(low_word + id_words - 1)
+    return tl.where(last_word * (id_words - 1) == 0, tl.load(low_word), -1)
+
+
+@triton.jit(do_not_specialize=["id_words", "num_routes", "first_expert"], do_not_specialize_on_alignment=["ids"])
+def sort_routes(ids, id_words, row_ends, row_routes, num_routes, first_expert, PDL: tl.constexpr):
     """A counting sort with one program per local expert, each of which reads every id twice.
 
     No race: a program counts the routes of lower experts for itself, so it waits for nobody, and the rows of two
@@ -45,7 +63,7 @@ def sort_routes(ids, row_ends, row_routes, num_routes, first_expert, PDL: tl.con
     own = tl.zeros((_SORT_LANES,), tl.int32)
     for start in range(0, num_routes, _SORT_DEPTH * _SORT_LANES):
         for index in tl.static_range(_SORT_DEPTH):
-            experts = _lane_experts(ids, start + index * _SORT_LANES, num_routes, first_expert)
+            experts = _lane_experts(ids, id_words, start + index * _SORT_LANES, num_routes, first_expert)
             lower += ((experts >= 0) & (experts < expert)).to(tl.int32)
             own += (experts == expert).to(tl.int32)
     first_row = tl.sum(lower)
@@ -56,7 +74,7 @@ def sort_routes(ids, row_ends, row_routes, num_routes, first_expert, PDL: tl.con
         # All loads come before the first store, which the compiler would otherwise make each of them wait for.
         hits = tl.zeros((_SORT_LANES,), tl.int32)
         for index in tl.static_range(_SORT_DEPTH):
-            experts = _lane_experts(ids, start + index * _SORT_LANES, num_routes, first_expert)
+            experts = _lane_experts(ids, id_words, start + index * _SORT_LANES, num_routes, first_expert)
             hits |= (experts == expert).to(tl.int32) << index
         for index in tl.static_range(_SORT_DEPTH):
             hit = (hits >> index) & 1
@@ -65,9 +83,9 @@ def sort_routes(ids, row_ends, row_routes, num_routes, first_expert, PDL: tl.con
 
 
 @triton.jit
-def _lane_experts(ids, start, num_routes, first_expert):
+def _lane_experts(ids, id_words, start, num_routes, first_expert):
     routes = tl.arange(0, _SORT_LANES) + start
-    return tl.load(ids + routes, mask=routes < num_routes, other=-1) - first_expert
+    return load_ids(ids, id_words, routes, routes < num_routes) - first_expert
 
 
 @triton.jit
@@ -95,14 +113,14 @@ def find_sorted_tile(table, row_tile, BLOCK_M: tl.constexpr):
 
 
 @triton.jit
-def find_unsorted_tile(ids, num_routes, first_expert, route, ROUTING: tl.constexpr, BLOCK_M: tl.constexpr):
+def find_unsorted_tile(ids, id_words, num_routes, first_expert, route, ROUTING: tl.constexpr, BLOCK_M: tl.constexpr):
     """A route's expert, whether the route leads a tile, and which of the later routes share its expert.
 
     Of the routes of one local expert, every BLOCK_M-th leads a tile, so each is in exactly one.
     """
     routes = tl.arange(0, _UNSORTED_ROUTES)
-    expert_id = tl.load(ids + route)
-    same = tl.load(ids + routes, mask=routes < num_routes, other=-1) == expert_id
+    expert_id = _load_one_id(ids, id_words, route)
+    same = load_ids(ids, id_words, routes, routes < num_routes) == expert_id
     earlier = tl.sum((same & (routes < route)).to(tl.int32))
     expert = expert_id - first_expert
     return expert, is_local(expert, ROUTING.experts) & (earlier % BLOCK_M == 0), same & (routes >= route)

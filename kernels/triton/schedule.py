@@ -32,6 +32,16 @@ class Schedule(NamedTuple):
     pdl: bool = False  # programmatic dependent launch: each kernel is set up while the one before it runs
 
 
+class Step(NamedTuple):
+    """One launch, as all that decides its binary for a given problem. Equal steps share a build."""
+
+    name: str
+    pdl: bool
+    sorted_rows: bool = False
+    tiling: Tiling | None = None  # of a GEMM
+    raw_inputs: bool = False  # the GEMM quantizes its inputs as it loads them
+
+
 def input_group(problem: Problem, depth: int) -> int:
     """How many of a GEMM's `depth` inputs share a scale found at run time; 0 where there is no such scale."""
     if problem.precision is Precision.FP8_BLOCK:
@@ -43,3 +53,29 @@ def up_quantizes(problem: Problem, tiling: Tiling) -> bool:
     """Whether the up GEMM writes FP8 itself, which needs every value that shares a scale in one tile."""
     width = problem.intermediate_size
     return problem.precision.quantized and tiling.block_n >= min(input_group(problem, width), width)
+
+
+def steps(problem: Problem, schedule: Schedule) -> list[Step]:
+    """In launch order. They never depend on the number of tokens or on the rank."""
+    pdl, sort = schedule.pdl, schedule.sort
+    fp8 = problem.precision.quantized
+    inline = fp8 and schedule.inline_quantize
+    raw_activations = fp8 and not up_quantizes(problem, schedule.up)
+    result = []
+    if sort:
+        result.append(Step("sort", pdl))
+    if fp8 and not inline:
+        result.append(Step("quantize_hidden", pdl))
+    result.append(Step("gate_up", pdl, sort, _as_compiled(schedule.up, sort), inline))
+    if raw_activations and not inline:
+        result.append(Step("quantize_activations", pdl, sort))
+    result.append(Step("down", pdl, sort, _as_compiled(schedule.down, sort), inline and raw_activations))
+    result.append(Step("combine", pdl))
+    return result
+
+
+def _as_compiled(tiling: Tiling, sort: bool) -> Tiling:
+    """Without what only sets the grid or an argument."""
+    persistent = sort and tiling.persistent > 0
+    strided = sort and (persistent or tiling.strided)
+    return tiling._replace(group_m=1, persistent=int(persistent), strided=strided)

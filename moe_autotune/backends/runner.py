@@ -22,6 +22,10 @@ class Runner(ABC, Generic[SpaceT]):
         self.problem = space.problem
         self.device = device
 
+    def routing_dtypes(self) -> tuple[torch.dtype, ...]:
+        """The types of a batch's ids and router weights that `run` takes. Callers convert any other."""
+        return torch.int32, torch.float32
+
     def prepare(self) -> None:
         """One-off work that may take many minutes, before any other method. Raises `UnavailableError`."""
 

@@ -1,18 +1,25 @@
 """Runs a schedule, piece by piece, and shows it to torch.compile as one operator."""
 
+import contextlib
 import functools
 import json
 import threading
+from bisect import bisect_left
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from moe_autotune.backends import make_runner
 from moe_autotune.backends.runner import Packed
-from moe_autotune.buckets import bucket_index, even_pieces
+from moe_autotune.buckets import even_pieces
 from moe_autotune.kernels.weights import Batch
 from moe_autotune.records import from_record, to_record
 from moe_autotune.runtime.schedule import Schedule
+
+
+class _ThreadState(threading.local):
+    has_context = False
 
 
 class Executor:
@@ -21,31 +28,69 @@ class Executor:
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
         self.schedule = schedule
         self.runner = make_runner(schedule.space, device)
-        self._gpu_index = device.index if device.type == "cuda" else -1  # torch.cuda.device(-1) does nothing
+        self._gpu_index = device.index if device.type == "cuda" else None
+        self._piece_tokens = schedule.buckets[-1]
+        self._routing_dtypes = self.runner.routing_dtypes()
+        self._thread = _ThreadState()
         self._lock = threading.Lock()  # two threads would otherwise interleave their steps in one workspace
-        with torch.cuda.device(self._gpu_index):
+        with self._on_device():
             self.runner.prepare()
 
     def run(
         self, hidden: Tensor, ids: Tensor, weights: Tensor, packed: Packed, workspace: Tensor, first_expert: int
     ) -> Tensor:
+        if not self._is_on_device():  # entering a guard in every call would cost a decode step microseconds
+            with self._on_device():
+                return self.run(hidden, ids, weights, packed, workspace, first_expert)
+        tokens = hidden.shape[0]
+        if 0 < tokens <= self._piece_tokens:  # and so would slicing four tensors
+            hidden = hidden.contiguous()
+            out = torch.empty_like(hidden)
+            self._run_piece(tokens, hidden, ids, weights, packed, out, workspace, first_expert)
+            return out
         out = hidden.new_empty(hidden.shape)
-        piece_tokens = self.schedule.buckets[-1]
-        with self._lock, torch.cuda.device(self._gpu_index):
-            if 0 < len(out) <= piece_tokens:  # slicing four tensors would cost a decode step several microseconds
-                self._run_piece(hidden, ids, weights, packed, out, workspace, first_expert)
-                return out
-            for rows in even_pieces(len(out), piece_tokens):
-                self._run_piece(hidden[rows], ids[rows], weights[rows], packed, out[rows], workspace, first_expert)
+        for rows in even_pieces(tokens, self._piece_tokens):
+            piece = hidden[rows].contiguous(), ids[rows], weights[rows]
+            self._run_piece(rows.stop - rows.start, *piece, packed, out[rows], workspace, first_expert)
         return out
 
     def _run_piece(
-        self, hidden: Tensor, ids: Tensor, weights: Tensor, packed: Packed, out: Tensor, workspace: Tensor, first: int
+        self,
+        tokens: int,
+        hidden: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        packed: Packed,
+        out: Tensor,
+        workspace: Tensor,
+        first_expert: int,
     ) -> None:
         # Converted here and not for the whole batch, so that the copies are bounded too.
-        batch = Batch(hidden.contiguous(), ids.int().contiguous(), weights.float().contiguous())
-        tactic = self.schedule.tactics[bucket_index(self.schedule.buckets, len(out))]
-        self.runner.run(tactic, packed, batch, out, workspace, first)
+        if ids.dtype not in self._routing_dtypes:
+            ids = ids.int()
+        if weights.dtype not in self._routing_dtypes:
+            weights = weights.float()
+        batch = Batch(hidden, ids.contiguous(), weights.contiguous())
+        tactic = self.schedule.tactics[bisect_left(self.schedule.buckets, tokens)]
+        with self._lock:
+            self.runner.run(tactic, packed, batch, out, workspace, first_expert)
+
+    def _is_on_device(self) -> bool:
+        if self._gpu_index is None:
+            return True
+        return self._thread.has_context and torch.cuda.current_device() == self._gpu_index
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        if self._gpu_index is None:
+            yield
+            return
+        with torch.cuda.device(self._gpu_index):
+            # The guard binds no context to a new thread whose device is the current one already. Triton encodes
+            # TMA descriptors before it binds one itself, and the driver refuses that.
+            torch.cuda.set_device(self._gpu_index)
+            self._thread.has_context = True
+            yield
 
 
 def schedule_text(schedule: Schedule) -> str:

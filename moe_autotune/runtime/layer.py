@@ -17,6 +17,8 @@ from moe_autotune.problem import Problem
 from moe_autotune.runtime.executor import executor_for, schedule_text, tuned_moe
 from moe_autotune.runtime.schedule import Schedule, default_schedule, tuned_schedule
 
+_ID_DTYPES = (torch.int32, torch.int64)
+
 
 class TunedMoE(nn.Module):
     """One rank's routed experts, for inference, run with a cache's tactics.
@@ -87,13 +89,14 @@ class TunedMoE(nn.Module):
         rank's partial sum.
         """
         self._check_batch(hidden, topk_ids, topk_weights)
-        batch = hidden, topk_ids, topk_weights
         # Through the operator, a backward pass fails loudly where it would otherwise lose gradients silently.
-        tracked = torch.is_grad_enabled() and (hidden.requires_grad or topk_weights.requires_grad)
+        tracked = (hidden.requires_grad or topk_weights.requires_grad) and torch.is_grad_enabled()
         if tracked or torch.compiler.is_compiling():
             tensors, names = list(self._packed.values()), ",".join(self._packed)
+            batch = hidden, topk_ids, topk_weights
             return tuned_moe(*batch, tensors, self.workspace, names, self._schedule, self._first_expert)
-        return executor_for(self._schedule, self._device).run(*batch, self._packed, self.workspace, self._first_expert)
+        executor = executor_for(self._schedule, self._device)
+        return executor.run(hidden, topk_ids, topk_weights, self._packed, self.workspace, self._first_expert)
 
     def warm_up(self) -> None:
         """Compile and load every tactic now. Call it once per model, before serving or capturing CUDA graphs."""
@@ -142,16 +145,17 @@ class TunedMoE(nn.Module):
         problem = self.problem
         if not (isinstance(hidden, Tensor) and isinstance(ids, Tensor) and isinstance(weights, Tensor)):
             raise InputError("hidden, topk_ids and topk_weights must be tensors.")
-        if hidden.dim() != 2 or hidden.shape[1] != problem.hidden_size:
-            raise InputError(f"hidden has shape {list(hidden.shape)}; it must be [tokens, {problem.hidden_size}].")
-        if not ids.shape == weights.shape == (hidden.shape[0], problem.top_k):
+        shape = hidden.shape
+        if len(shape) != 2 or shape[1] != problem.hidden_size:
+            raise InputError(f"hidden has shape {list(shape)}; it must be [tokens, {problem.hidden_size}].")
+        if not ids.shape == weights.shape == (shape[0], problem.top_k):
             raise InputError(
                 f"topk_ids and topk_weights have shapes {list(ids.shape)} and {list(weights.shape)}; "
-                f"both must be [{hidden.shape[0]}, {problem.top_k}], tokens by top-k."
+                f"both must be [{shape[0]}, {problem.top_k}], tokens by top-k."
             )
         if hidden.dtype != self._dtype:
             raise InputError(f"hidden has dtype {hidden.dtype}; this {problem.precision} layer takes {self._dtype}.")
-        if ids.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
+        if ids.dtype not in _ID_DTYPES or not weights.dtype.is_floating_point:
             raise InputError(
                 f"topk_ids has dtype {ids.dtype} and topk_weights {weights.dtype}; "
                 "ids must be int32 or int64, and weights floating point."

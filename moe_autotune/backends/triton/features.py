@@ -77,10 +77,12 @@ def awkward_batches(problem: Problem, tokens: int, device: torch.device) -> dict
     """Routings that a kernel could get wrong, for the last of the problem's ranks."""
     batch, first = synthetic_batch(problem, tokens, device), problem.first_expert(problem.ep_ranks[-1])
     gaps = batch.topk_ids.masked_fill(batch.topk_ids == first + 1, -1)
+    too_large = batch.topk_ids.long().masked_fill(gaps < 0, 2**32 + first)  # its low half is a local expert's id
     return {
         "an empty expert and ids of -1": batch._replace(topk_ids=gaps),
         "every route on one expert": batch._replace(topk_ids=torch.full_like(gaps, first + 1)),
         "no local route": batch._replace(topk_ids=torch.full_like(gaps, first - 1)),
+        "int64 ids and 16-bit weights": Batch(batch.hidden, too_large, batch.topk_weights.to(batch.hidden.dtype)),
     }
 
 

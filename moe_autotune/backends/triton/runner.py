@@ -7,7 +7,7 @@ from moe_autotune.backends.space import Compiled
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resources
 from moe_autotune.kernels.triton.layer import POINTER_ALIGNMENT_BYTES, Layer
-from moe_autotune.kernels.weights import Batch, ExpertWeights, gemm_sizes, projection_layout
+from moe_autotune.kernels.weights import Batch, ExpertWeights, gemm_sizes, hidden_dtype, projection_layout
 from moe_autotune.tactic import Tactic
 
 
@@ -15,6 +15,10 @@ class TritonRunner(Runner[TritonSpace]):
     def __init__(self, space: TritonSpace, device: torch.device) -> None:
         super().__init__(space, device)
         self._layers: dict[tuple[object, ...], Layer] = {}
+
+    def routing_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Routers give these, and converting them would cost a decode step two more launches."""
+        return *super().routing_dtypes(), torch.int64, hidden_dtype(self.problem)
 
     def pack(self, weights: ExpertWeights, *, consume: bool = False) -> Packed:
         """The kernels read the checkpoint's layout, so this copies only views that they cannot read well."""

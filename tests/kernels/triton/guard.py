@@ -76,7 +76,7 @@ def run_guarded(space, tactic, weights, batch, first_expert):
         assert accesses.rows_touched("hidden", 2 * problem.hidden_size) <= local_tokens
         assert accesses.rows_touched("hidden_fp8", problem.hidden_size) <= local_tokens
         assert accesses.rows_touched("results", 2 * problem.hidden_size) <= local_routes
-        assert accesses.rows_touched("topk_weights", 4) <= local_routes
+        assert accesses.rows_touched("topk_weights", batch.topk_weights.element_size()) <= local_routes
         assert local_routes or not accesses.loads.keys() & {"gate_up_weight", "down_weight"}
     assert guarded.intact()
     return out

@@ -97,6 +97,23 @@ def test_transposed_weights_are_pipelined_like_contiguous_ones(compiler, tokens)
     assert sum(transposed) > 0
 
 
+def hash_after(space, first, then):
+    """The cache key of a tactic's up GEMM, in a process that met another tactic first."""
+    runner = TritonRunner(space, META)
+    runner.binaries(first)
+    return next(binary.hash for binary in runner.binaries(then) if binary.name == "up_gemm")
+
+
+def test_a_build_is_found_whichever_kernel_a_process_met_first():
+    space = TritonSpace(DEEPSEEK, H100)
+    inline, separate = space.default(1), space.default(1).changed({"inline_quantize": False})
+    hashes = set()
+    for first in (inline, separate):
+        with compiler_process() as call:
+            hashes.add(call(hash_after, space, first, separate))
+    assert len(hashes) == 1
+
+
 def test_spills_are_reported(compiler):
     space = TritonSpace(DEEPSEEK, H100)
     too_large = space.default(8192).changed({"down_block_m": 128, "down_warps": 4})

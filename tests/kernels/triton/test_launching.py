@@ -1,15 +1,18 @@
 """The path that a GPU takes, through Triton's real launcher and down to a stand-in for the CUDA driver."""
 
 import ctypes
+import itertools
 import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from triton import knobs
 from triton.backends.nvidia.driver import CudaDriver
+from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -70,11 +73,12 @@ def _expected_params(launch):
             yield ctypes.c_int32, arg
 
 
-def serve(case, sizes):
-    """Compile as if with no GPU, then run pieces of a batch as two ranks. Returns whether each build was a hit."""
+def serve(case, sizes, profiled):
+    """Compile as if with no GPU, then run pieces of batches, as two layers and two ranks."""
     space, problem, schedule = case.space, case.space.problem, case.space.schedule(case.tactic)
     TritonRunner(space, torch.device("meta")).compile(case.tactic, 1)
-    hits, pending, seen, wanted = [], [], [], []
+    hits, pending, seen, wanted, heard = [], [], [], [], []
+    knobs.runtime.launch_enter_hook.calls[:] = [heard.append] * profiled
     knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
 
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_LaunchConfig), ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
@@ -90,18 +94,26 @@ def serve(case, sizes):
 
     _install_driver().value = ctypes.cast(on_launch, ctypes.c_void_p).value
     runner = TritonRunner(space, torch.device("cpu"))
-    packed, whole = runner.pack(synthetic_weights(problem)), synthetic_batch(problem, 2 * max(sizes))
-    workspace, out = torch.empty(runner.workspace_bytes(max(sizes)), dtype=torch.uint8), torch.empty_like(whole.hidden)
-    for start, tokens in enumerate(sizes):
-        rows = slice(start, start + tokens)
-        call = whole.rows(rows), out[rows], workspace, problem.first_expert(start % 2)
+    whole = synthetic_batch(problem, 2 * max(sizes))
+    wide = whole._replace(topk_ids=whole.topk_ids.long(), topk_weights=whole.topk_weights.to(whole.hidden.dtype))
+    layers = [
+        (runner.pack(synthetic_weights(problem)), torch.empty(runner.workspace_bytes(max(sizes)), dtype=torch.uint8))
+        for _ in range(2)
+    ]
+    calls = list(itertools.product(sizes, (whole, wide), layers))
+    for index, (tokens, batch, (packed, workspace)) in enumerate(calls):
+        rows, out = slice(index, index + tokens), torch.empty_like(whole.hidden)
+        call = batch.rows(rows), out[rows], workspace, problem.first_expert(index % 2)
         pending += Sequencer(problem, schedule, packed, H100.sm_count).launches(packed, *call)
-        runner.run(case.tactic, packed, *call)
+        # Triton's own Python takes longer than a decode step's kernels, so only a profiler may go through it.
+        with mock.patch.object(CompiledKernel, "__getitem__", CompiledKernel.__getitem__ if profiled else None):
+            runner.run(case.tactic, packed, *call)
+    assert len(heard) == len(seen) * profiled
     assert not pending
     assert seen == wanted
     binaries = runner.layer(case.tactic, packed).binaries
     assumes_alignment = bool(binaries[-1].src.attrs.get((binaries[-1].src.fn.arg_names.index("out"),)))
-    return hits, len(seen) // len(sizes), assumes_alignment
+    return hits, len(seen) // len(calls), assumes_alignment
 
 
 @pytest.mark.parametrize(
@@ -114,8 +126,14 @@ def serve(case, sizes):
 )
 def test_serving_finds_every_binary_built_and_passes_the_right_arguments(serving_process, name, sizes, launches):
     case = next(case for case in feature_cases(H100) if case.name == name)
-    hits, launches_per_call, assumes_alignment = serving_process(serve, case, sizes)
+    hits, launches_per_call, assumes_alignment = serving_process(serve, case, sizes, False)
     assert launches_per_call == launches
     assert all(hits)
     assert 2 <= len(hits) <= launches  # from the disk once, whatever the size, rank and offset
     assert assumes_alignment == (case.space.problem.hidden_size % 8 == 0)
+
+
+def test_a_profiler_hears_of_every_launch(serving_process):
+    case = next(case for case in feature_cases(H100) if case.name == "TMA")
+    _, launches_per_call, _ = serving_process(serve, case, (16, 1), True)
+    assert launches_per_call == 4
