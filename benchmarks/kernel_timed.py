@@ -53,7 +53,7 @@ def measure(
     problem: Problem, names: Sequence[str], sizes: Sequence[int], cluster: Cluster, folder: Path, settings: Settings
 ) -> tuple[Latencies, dict[str, str]]:
     """The latencies, and why each missing contender has none."""
-    device, routing = torch.device(cluster.environment.device.kind), settings.routing
+    device, routing = torch.device(cluster.slots[0].device), settings.routing
     latencies: Latencies = {}
     skipped = {}
     for name in names:
@@ -89,6 +89,10 @@ def run(options: argparse.Namespace) -> bool:
     settings = Settings(effort=options.effort, routing=Routing(options.power_law))
     ours, results = OURS if options.device == "cuda" else "cpu", {}
     print(f"{cluster.environment.device.name}, {settings.routing} routing, median microseconds")
+    for note in cluster.notes:
+        print(note)
+    if options.device == "cuda":  # one that the tuner kept; graphs and events go to the current device
+        torch.cuda.set_device(cluster.slots[0].device)
     for model in options.models:
         latencies, skipped = measure(MODELS[model], (ours, *PEERS), sizes, cluster, options.output / "caches", settings)
         print(f"\n{model}: {MODELS[model]}\n\n| Tokens |", " | ".join(latencies), "|")
