@@ -9,4 +9,5 @@ max_num_batched_tokens: 32768
 max_model_len: 4096
 moe_backend: flashinfer_cutlass
 tune_max_num_tokens: 32768
-memory_budget: 13.23GiB  # the 9.68 GiB, with the 3.55 GiB that FlashInfer's tuner keeps at this cap
+# The 9.68 GiB, with what was allocated by then: 3.55 GiB for FlashInfer's tuner, and 1.73 GiB of input and output.
+memory_budget: 14.96GiB

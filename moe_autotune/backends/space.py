@@ -42,6 +42,7 @@ class Space(ABC):
     name: ClassVar[str]
     device_kind: ClassVar[str] = "cuda"
     depends_on: ClassVar[tuple[str, ...]]  # keys of `Environment.versions`; a change in one makes results stale
+    engine_workspace_tensors: ClassVar[int] = 1  # how many allocations make up `engine_workspace_bytes`
     engines: ClassVar[tuple[str, ...]] = ()  # the stock engines that run this backend: "vllm", "sglang"
     serves: ClassVar[bool] = True  # whether `TunedMoE` can run it, or it is tuned only for export
     compiles: ClassVar[bool] = False  # whether `Runner.compile` is implemented
@@ -80,6 +81,14 @@ class Space(ABC):
     def workspace_bytes(self, tokens: int) -> int:
         """The most scratch memory that any tactic needs for up to `tokens`. Never falls as `tokens` grows."""
 
+    def transient_bytes(self, tokens: int) -> int:
+        """What the library allocates in each call and frees again, beyond `workspace_bytes`."""
+        return 0
+
+    def scratch_bytes(self, tokens: int) -> int:
+        """All the scratch memory that is held during a call."""
+        return self.workspace_bytes(tokens) + self.transient_bytes(tokens)
+
     def build_allowance_s(self) -> float:
         """Time added to each trial's limit, for a library that goes on compiling after `Runner.prepare`."""
         return 0.0
@@ -91,6 +100,14 @@ class Space(ABC):
     def engine_workspace_bytes(self, tokens: int) -> int:
         """What a stock engine allocates for one call. Only for backends with `engines`."""
         return self.workspace_bytes(tokens)
+
+    def engine_hidden_bytes(self, tokens: int) -> int:
+        """The size of an engine's output, and of its input before that is quantized."""
+        return tokens * self.problem.hidden_size * self.problem.hidden_item_bytes
+
+    def engine_quantized_input_bytes(self, tokens: int) -> list[int]:
+        """The quantized input and its scales, where `engine_workspace_bytes` leaves them out."""
+        return []
 
     def engine_tuner_bytes(self, cap: int) -> int:
         """What a stock engine's own tuner keeps allocated after tuning up to `cap` tokens."""

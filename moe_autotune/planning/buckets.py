@@ -13,6 +13,8 @@ CHECK_ROWS_AT_ONCE = 256
 ROUTING_SAMPLES = 4
 L2_FLUSH_BYTES = 256 * MIB  # twice a B200's L2
 CUBLAS_BYTES = 96 * MIB  # torch keeps up to 33 MiB for each stream that has run a GEMM: ours, and graph capture's
+# Expandable segments map pages of 20 MiB, apart for each stream and each pool of graphs.
+PAGES_BYTES = 64 * MIB
 
 # In NVIDIA's aiconfigurator measurements on Hopper, splitting a call costs about 2% at this size.
 PIECE_TOKENS_PER_EXPERT = 512
@@ -35,6 +37,7 @@ class BucketPlan:
     tuning_bytes: int  # beyond one layer's weights; for one token if none fits
     piece_tokens: int
     runtime_workspace_bytes: int
+    runtime_transient_bytes: int = 0  # held beside that buffer while a piece runs
 
 
 def plan_buckets(space: Space, cap: int | None, reachable_tokens: int, budget_bytes: int) -> BucketPlan:
@@ -47,7 +50,14 @@ def plan_buckets(space: Space, cap: int | None, reachable_tokens: int, budget_by
         return BucketPlan((), "memory", tuning_bytes(space, 1), 0, 0)
     limited_by = "memory" if buckets != wanted else "tune_max_num_tokens" if capped else "reachable_tokens"
     piece = piece_tokens(space, buckets[-1], reachable_tokens, budget_bytes)
-    return BucketPlan(buckets, limited_by, tuning_bytes(space, buckets[-1]), piece, space.workspace_bytes(piece))
+    return BucketPlan(
+        buckets=buckets,
+        limited_by=limited_by,
+        tuning_bytes=tuning_bytes(space, buckets[-1]),
+        piece_tokens=piece,
+        runtime_workspace_bytes=space.workspace_bytes(piece),
+        runtime_transient_bytes=space.transient_bytes(piece),
+    )
 
 
 def piece_tokens(space: Space, top_bucket: int, reachable_tokens: int, budget_bytes: int) -> int:
@@ -57,11 +67,11 @@ def piece_tokens(space: Space, top_bucket: int, reachable_tokens: int, budget_by
     # Tuned sizes run whole, but a cap raised for an engine's sake does not grow our workspace.
     wanted = max(efficient, min(top_bucket, DEFAULT_TUNE_MAX_NUM_TOKENS))
     sizes = bucket_ladder(min(wanted, reachable_tokens))
-    return sizes[max(bisect_right(sizes, budget_bytes, key=space.workspace_bytes) - 1, 0)]
+    return sizes[max(bisect_right(sizes, budget_bytes, key=space.scratch_bytes) - 1, 0)]
 
 
 def tuning_bytes(space: Space, tokens: int, piece_tokens: int | None = None) -> int:
-    """The most that a worker holds, beyond one layer's weights, to run up to `tokens`, whole or in pieces."""
+    """What a worker's allocator needs, beyond one layer's weights, to run up to `tokens`, whole or in pieces."""
     problem = space.problem
     hidden, up = problem.hidden_size, problem.up_size
     check_pool = CHECK_TOKENS * (hidden * (problem.hidden_item_bytes + 4) + 8 * problem.top_k)
@@ -70,8 +80,8 @@ def tuning_bytes(space: Space, tokens: int, piece_tokens: int | None = None) -> 
     reference = 4 * copies * (up * hidden + CHECK_TOKENS * max(up, hidden))
     inputs_and_output = 2 * hidden * problem.hidden_item_bytes + 4 * problem.top_k * (2 + ROUTING_SAMPLES)
     comparison = 24 * tokens + 3 * 4 * CHECK_ROWS_AT_ONCE * hidden
-    flush, cublas = (L2_FLUSH_BYTES, CUBLAS_BYTES) if space.device.kind == "cuda" else (0, 0)
-    workspace = space.workspace_bytes(min(tokens, piece_tokens or tokens))
-    arena = workspace + tokens * inputs_and_output + comparison + flush
+    flush, cublas, pages = (L2_FLUSH_BYTES, CUBLAS_BYTES, PAGES_BYTES) if space.device.kind == "cuda" else (0, 0, 0)
+    scratch = space.scratch_bytes(min(tokens, piece_tokens or tokens))
+    arena = scratch + tokens * inputs_and_output + comparison + flush
     # Weights are made, checked and packed before the arena exists, but padded ones stay larger.
-    return cublas + check_pool + space.packing_bytes() + max(reference, arena)
+    return pages + cublas + check_pool + space.packing_bytes() + max(reference, arena)

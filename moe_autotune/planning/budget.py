@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from moe_autotune.device import Device
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.vllm import VllmDeployment
-from moe_autotune.units import ceil_div, format_bytes
+from moe_autotune.units import MIB, ceil_div, format_bytes
 
 # vLLM's default where the KV cache is sized up front. The rest covers the CUDA context and communication buffers.
 DEFAULT_UTILIZATION = 0.92
+# What CUDA takes outside PyTorch's allocator once a bare context has been probed: cuBLAS, loaded kernels and graphs.
+# It is an estimate that no GPU has checked. `selftest` reports the real figure.
+CUDA_ALLOWANCE_BYTES = 512 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,15 +28,24 @@ class Budget:
     margin_bytes: int | None = None  # what the utilisation leaves outside vLLM's share; None where it is unknown
 
 
-def tuning_budget(job: Job, free_bytes: int | None) -> Budget:
+def tuning_budget(job: Job, device: Device, free_bytes: int | None) -> Budget:
     """The budget for tuning one layer on a device that holds nothing else of the model. None is the host's memory."""
     if free_bytes is None:
         free_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     weight_bytes = job.problems()[0].weight_bytes
-    if job.memory_budget_bytes is not None and job.memory_budget_bytes <= free_bytes - weight_bytes:
+    usable_bytes = usable_for_tuning(device, free_bytes)
+    if job.memory_budget_bytes is not None and job.memory_budget_bytes <= usable_bytes - weight_bytes:
         return _given(job.memory_budget_bytes)
-    text = f"{format_bytes(free_bytes)} free - {format_bytes(weight_bytes)} for one layer's weights"
-    return _remainder(free_bytes, weight_bytes, "live_device", text)
+    text = f"{format_bytes(free_bytes)} free"
+    if device.kind == "cuda":
+        text += f" - {format_bytes(CUDA_ALLOWANCE_BYTES)} for CUDA itself"
+    text += f" - {format_bytes(weight_bytes)} for one layer's weights"
+    return _remainder(usable_bytes, weight_bytes, "live_device", text)
+
+
+def usable_for_tuning(device: Device, free_bytes: int) -> int:
+    """What a worker's allocator can have of the memory that a probe found free."""
+    return max(free_bytes - CUDA_ALLOWANCE_BYTES, 0) if device.kind == "cuda" else free_bytes
 
 
 def serving_budget(job: Job, device: Device, free_bytes: int | None = None) -> Budget:

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 from moe_autotune.device import Device
+from moe_autotune.planning.allocator import Allocator, AllocatorOptions
 from moe_autotune.planning.model import Model
 
 PLUGIN_BACKEND = "flashinfer_cutlass"  # whose calls our vLLM plugin takes over
@@ -48,11 +49,13 @@ class Deployment(ABC):
     moe_backend: str = "auto"
     enable_flashinfer_autotune: bool = True
     expandable_segments: bool = False
+    allocator_options: AllocatorOptions = field(default_factory=AllocatorOptions)
 
     engine: ClassVar[str]
     title: ClassVar[str]
     backend_flag: ClassVar[str]
     no_autotune_flag: ClassVar[str]
+    expandable_segments_caveat: ClassVar[str] = ""  # what rules them out, where the flags do not show it
     # Whether the KV cache fills the utilisation before the first forward pass, leaving scratch only the rest.
     fills_memory_first: ClassVar[bool] = False
 
@@ -65,6 +68,26 @@ class Deployment(ABC):
     def plugin_backend(self) -> str | None:
         """The backend that our plugin runs in pieces, if it is on."""
         return None
+
+    @property
+    def allocator(self) -> Allocator:
+        options = self.allocator_options
+        return Allocator(self.expandable_segments and options.is_native, options.max_split_bytes)
+
+    @property
+    def bars_expandable_segments(self) -> bool:
+        """Whether another setting rules them out."""
+        return False
+
+    @property
+    def allocator_refusal(self) -> str | None:
+        """Why the engine would not start with its allocator's options."""
+        return None
+
+    @property
+    def senders(self) -> int:
+        """How many EP ranks quantize tokens of their own and send them to each other. 1 where none do."""
+        return 1
 
     @property
     def dense_tp_size(self) -> int:

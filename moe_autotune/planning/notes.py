@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.planning.plan import Plan
 from moe_autotune.problem import FP8_BLOCK, Precision
-from moe_autotune.units import format_bytes
+from moe_autotune.units import MIB, format_bytes
 
 
 def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
@@ -13,6 +13,7 @@ def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
     job = plan.job
     notes = [*_overflow(plan), *job.model.notes, *job.deployment.notes(job.model), *_backend_choice(plan)]
     notes += [*_split_blocks(plan), *_changed_cap(plan), *_static_share(plan), *_unread_memory(plan)]
+    notes += [*_unmodelled_options(plan), *_small_pieces(plan)]
     for name, backend in plan.supported.items():
         notes += [f"{name}: {caveat}" for caveat in backend.space.caveats(versions)]
     return notes
@@ -72,6 +73,20 @@ def _unread_memory(plan: Plan) -> Iterator[str]:
     for name in plan.job.ignored if plan.budget.source != "memory_budget" else ():
         if name.lstrip("-").replace("_", "-").startswith(("cpu-offload-gb", "kv-cache-memory")):
             yield f"The budget leaves out {name}, which changes what is free. Give --memory-budget."
+
+
+def _unmodelled_options(plan: Plan) -> Iterator[str]:
+    if names := plan.job.deployment.allocator_options.unmodelled:
+        yield f"The plan leaves out the allocator's {' and '.join(names)}, so it may need more memory than is shown."
+
+
+def _small_pieces(plan: Plan) -> Iterator[str]:
+    for engine in plan.deciding.values():
+        if engine.in_pieces and engine.piece_budget_bytes:
+            yield (
+                f"The plugin's pieces are this small only if `tune` was given --memory-budget "
+                f"{engine.piece_budget_bytes // MIB}MiB or less."
+            )
 
 
 def _changed_cap(plan: Plan) -> Iterator[str]:

@@ -100,11 +100,16 @@ class Plan:
         return any(backend.largest.buckets for backend in self.supported.values())
 
     @property
+    def refusal(self) -> str | None:
+        """Why the engine would not start with its allocator's options, whatever the memory."""
+        return self.job.deployment.allocator_refusal
+
+    @property
     def verdict(self) -> Verdict | None:
         """The worst verdict of the deciding backends. None if the weights fit but no backend runs the problem."""
         if not self.budget.shortfall_bytes and not self.supported:
             return None
-        if not self.tunable:
+        if not self.tunable or self.refusal:
             return Verdict.DOES_NOT_FIT
         return max((engine.verdict for engine in self.deciding.values()), key=list(Verdict).index, default=Verdict.FITS)
 
@@ -123,7 +128,7 @@ def make_plan(job: Job, device: Device, free_bytes: int | None = None, *, servin
     """
     problems, tokens = job.problems(), job.tokens(device)
     if device.kind == "cpu" or (free_bytes is not None and not serving):
-        budget = tuning_budget(job, free_bytes)
+        budget = tuning_budget(job, device, free_bytes)
     else:
         budget = serving_budget(job, device, free_bytes)
     backends = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
@@ -10,10 +10,11 @@ from moe_autotune.errors import LayoutError
 from moe_autotune.planning.deployment import PLUGIN_BACKEND
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan
-from moe_autotune.planning.verdict import EXPANDABLE_SLACK_BYTES, Verdict
-from moe_autotune.units import format_bytes
+from moe_autotune.planning.verdict import Verdict
+from moe_autotune.units import MIB, format_bytes
 
-_EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+# The largest that is enough is offered: from the limit up, a segment is reused only for a tensor of nearly its size.
+_SPLIT_SIZES_MIB = (512, 128, 32)
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,10 @@ def find_remedies(plan: Plan) -> list[Remedy]:
     """The ways to `fits`, the least disruptive first."""
     if plan.verdict in (Verdict.FITS, None):
         return []
-    kinds = (_same_batches, _other_backend, _smaller_batches, _plugin) if plan.tunable else ()
-    remedies = [remedy for kind in kinds for remedy in islice(kind(plan), 1)]
+    kinds = (_other_backend, _smaller_batches, _plugin)
+    remedies: list[Remedy] = []
+    if plan.tunable:
+        remedies = _same_batches(plan) + [remedy for kind in kinds for remedy in islice(kind(plan), 1)]
     return remedies or list(islice(_more_gpus(plan), 1))
 
 
@@ -41,17 +44,57 @@ def _fits(plan: Plan, job: Job) -> bool:
     return plan.replanned(job).verdict is Verdict.FITS
 
 
-def _same_batches(plan: Plan) -> Iterator[Remedy]:
-    """Expandable segments, a smaller tuner buffer, or both."""
-    expandable = plan.replanned(_deployed(plan.job, expandable_segments=True))
-    effect = "the allocator needs room for one workspace, not two"
-    if expandable.verdict is Verdict.FITS:
-        yield Remedy(_EXPANDABLE, effect)
-    both = f", and the allocator needs room for one workspace and {format_bytes(EXPANDABLE_SLACK_BYTES)}, not for two"
-    for start, variable in ((plan, ""), (expandable, f"{_EXPANDABLE} ")):
-        for job, flag, tuner_effect in _smaller_tuners(start):
+def _same_batches(plan: Plan) -> list[Remedy]:
+    """Each kind of allocator option that is enough; or else a smaller tuner buffer, if need be with one of them."""
+    kinds = [list(kind(plan)) for kind in (_expandable_segments, _split_limits, _cumem_allocator)]
+    remedies: list[Remedy] = []
+    for changes in kinds:
+        enough = (remedy for changed, remedy in changes if changed.verdict is Verdict.FITS)
+        remedies += islice(enough, 1)
+    return remedies or list(islice(_with_smaller_tuner(plan, list(chain(*kinds))), 1))
+
+
+def _expandable_segments(plan: Plan) -> Iterator[tuple[Plan, Remedy]]:
+    deployment = plan.job.deployment
+    if deployment.expandable_segments or deployment.bars_expandable_segments:
+        return
+    changed = plan.replanned(_deployed(plan.job, expandable_segments=True))
+    effect = f"no freed segment stays pinned, so {_enough(changed)} is enough"
+    if caveat := deployment.expandable_segments_caveat:
+        effect += f" ({caveat})"
+    yield changed, Remedy(deployment.allocator_options.assignment(expandable_segments=True), effect)
+
+
+def _split_limits(plan: Plan) -> Iterator[tuple[Plan, Remedy]]:
+    deployment = plan.job.deployment
+    # It can take the place of expandable segments that are refused, if they came from the variable that it replaces.
+    if deployment.expandable_segments and not (plan.refusal and deployment.allocator_options.variable):
+        return
+    for size_mib in _SPLIT_SIZES_MIB:
+        options = deployment.allocator_options.with_max_split(size_mib)
+        changed = plan.replanned(_deployed(plan.job, allocator_options=options, expandable_segments=False))
+        effect = f"only segments under {size_mib} MiB stay pinned, so {_enough(changed)} is enough"
+        yield changed, Remedy(options.assignment(expandable_segments=False), effect)
+
+
+def _cumem_allocator(plan: Plan) -> Iterator[tuple[Plan, Remedy]]:
+    if plan.refusal:
+        changed = plan.replanned(_deployed(plan.job, enable_cumem_allocator=True))
+        yield changed, Remedy("--enable-cumem-allocator", "the KV cache stays out of the expandable segments")
+
+
+def _enough(plan: Plan) -> str:
+    return format_bytes(max((engine.profile_run_enough_bytes for engine in plan.deciding.values()), default=0))
+
+
+def _with_smaller_tuner(plan: Plan, allocators: list[tuple[Plan, Remedy]]) -> Iterator[Remedy]:
+    for job, flag, effect in _smaller_tuners(plan):
+        if _fits(plan, job):
+            yield Remedy(flag, effect)
+    for changed, allocator in allocators:
+        for job, flag, effect in _smaller_tuners(changed):
             if _fits(plan, job):
-                yield Remedy(variable + flag, tuner_effect + (both if variable else ""))
+                yield Remedy(f"{allocator.change} {flag}", f"{effect}; and {allocator.effect}")
 
 
 def _smaller_tuners(plan: Plan) -> Iterator[tuple[Job, str, str]]:
@@ -79,19 +122,28 @@ def _smaller_batches(plan: Plan) -> Iterator[Remedy]:
         deployment, flags = plan.job.deployment.limited_to(limit)
         changed = plan.replanned(replace(plan.job, deployment=deployment))
         if changed.verdict is Verdict.FITS:
-            workspace = max(engine.profile_run_workspace_bytes for engine in changed.deciding.values())
-            effect = f"{changed.tokens.profile_run:,} tokens need {format_bytes(workspace)}"
+            effect = f"for {changed.tokens.profile_run:,} tokens, {_enough(changed)} is enough"
             yield Remedy(flags, f"{effect}; long prompts take more steps")
 
 
 def _plugin(plan: Plan) -> Iterator[Remedy]:
     if plan.job.deployment.engine != "vllm" or PLUGIN_BACKEND not in plan.choices or plan.tokens.per_expert:
         return
-    if _fits(plan, _deployed(plan.job, uses_plugin=True, moe_backend=PLUGIN_BACKEND)):
-        flag = "" if plan.job.deployment.backend == PLUGIN_BACKEND else f" --moe-backend {PLUGIN_BACKEND}"
-        workspace = format_bytes(plan.backends[PLUGIN_BACKEND].largest.runtime_workspace_bytes)
-        effect = f"after `moe-autotune tune -o DIR`, our vLLM plugin runs the same batches in pieces, in {workspace}"
-        yield Remedy(f"MOE_AUTOTUNE_CACHE=DIR{flag}", effect)
+    served = plan.replanned(_deployed(plan.job, uses_plugin=True, moe_backend=PLUGIN_BACKEND))
+    flag = "" if plan.job.deployment.backend == PLUGIN_BACKEND else f" --moe-backend {PLUGIN_BACKEND}"
+    # Pieces shrink the workspace but not the input and output, whose segments may need an allocator option too.
+    starts = [(served, "")]
+    for changed, allocator in chain(_expandable_segments(served), _split_limits(served)):
+        starts.append((changed, f"{allocator.change} "))
+    for start, variable in starts:
+        if start.verdict is Verdict.FITS:
+            engine = start.deciding[PLUGIN_BACKEND]
+            tune = "moe-autotune tune -o DIR"
+            if engine.piece_budget_bytes:
+                tune += f" --memory-budget {engine.piece_budget_bytes // MIB}MiB"
+            workspace = format_bytes(engine.profile_run_workspace_bytes)
+            effect = f"after `{tune}`, our vLLM plugin runs the same batches in pieces, in {workspace}"
+            yield Remedy(f"{variable}MOE_AUTOTUNE_CACHE=DIR{flag}", effect)
 
 
 def _more_gpus(plan: Plan) -> Iterator[Remedy]:

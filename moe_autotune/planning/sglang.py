@@ -38,6 +38,7 @@ class SglangDeployment(Deployment):
     title = "SGLang"
     backend_flag = "--moe-runner-backend"
     no_autotune_flag = "--disable-flashinfer-autotune"
+    expandable_segments_caveat = "not with Mooncake over EFA, or the weight cache's daemon"
     fills_memory_first = True
 
     def __post_init__(self) -> None:

@@ -6,24 +6,25 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
+from moe_autotune.backends.flashinfer_cutlass.call import SCALE_GROUPS, SCALE_TILE_ROWS
 from moe_autotune.backends.space import Space
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
+from moe_autotune.planning.allocator import SEGMENT_BYTES, Allocation
 from moe_autotune.planning.buckets import plan_buckets
+from moe_autotune.planning.call_tensors import call_tensors
 from moe_autotune.planning.deployment import Tokens
 from moe_autotune.planning.job import Job
-from moe_autotune.units import MIB, ceil_div, round_up
+from moe_autotune.units import ceil_div
 
-# PyTorch's allocator rounds a large segment up to 2 MiB. An expandable one may waste a 20 MiB page at each end.
-_SEGMENT_BYTES = 2 * MIB
-EXPANDABLE_SLACK_BYTES = 40 * MIB
 _ADVICE_STEP_TOKENS = 256
+_ANY_BUDGET_BYTES = 2**63
 
 
 class Verdict(StrEnum):
     """From best to worst."""
 
     FITS = "fits"
-    AT_RISK = "at_risk"  # the workspace fits once but not twice, without expandable segments
+    AT_RISK = "at_risk"  # a call fits, but not beside the segments that an earlier one may leave pinned
     DOES_NOT_FIT = "does_not_fit"
 
 
@@ -45,14 +46,68 @@ class EnginePlan:
         """Whether our plugin runs the calls, in one workspace and without the engine's tuner."""
         return self.job.deployment.plugin_backend == self.space.name
 
-    def workspace_bytes(self, tokens: int) -> int:
-        """What one call needs."""
-        if self.in_pieces:
-            ours = plan_buckets(self.space, self.job.tune_max_num_tokens, self.tokens.serving, self.budget_bytes)
-            return ours.runtime_workspace_bytes or ours.tuning_bytes
+    @cached_property
+    def piece_budget_bytes(self) -> int | None:
+        """The `--memory-budget` that `tune` must be given for the plugin's pieces to fit. None if it needs none."""
+        whole = self._piece_tokens(_ANY_BUDGET_BYTES)
+        tensors = call_tensors(self.job.deployment, self.space, self.tokens.profile_run, whole)
+        allocator = self.job.deployment.allocator
+        workspace = Allocation(self.space.workspace_bytes(whole), is_kept=True)
+        if allocator.enough_bytes(workspace, tensors) <= self.budget_bytes:
+            return None
+        others_bytes = allocator.enough_bytes(Allocation(0), tensors)
+        left_bytes = (self.budget_bytes - others_bytes) // SEGMENT_BYTES * SEGMENT_BYTES
+        return left_bytes if self._piece_tokens(left_bytes) else None
+
+    @cached_property
+    def piece_tokens(self) -> int:
+        """The most that the plugin gives the kernel at once."""
+        return self._piece_tokens(self.piece_budget_bytes or _ANY_BUDGET_BYTES)
+
+    def _piece_tokens(self, budget_bytes: int) -> int:
+        piece = plan_buckets(self.space, self.job.tune_max_num_tokens, self.tokens.serving, budget_bytes).piece_tokens
+        # The plugin cuts FP4 scales only between whole tiles.
+        return max(piece, SCALE_TILE_ROWS) if piece and self.space.problem.precision in SCALE_GROUPS else piece
+
+    def _call_tokens(self, tokens: int) -> int:
         if self.tokens.per_expert:  # as many rows as this many tokens would make
-            tokens = ceil_div(tokens * self.space.problem.num_local_experts, self.space.problem.top_k)
-        return self.space.engine_workspace_bytes(tokens)
+            return ceil_div(tokens * self.space.problem.num_local_experts, self.space.problem.top_k)
+        return tokens
+
+    def workspace_bytes(self, tokens: int) -> int:
+        """The kernel's own scratch for one call."""
+        if self.in_pieces:
+            return self.space.workspace_bytes(self.piece_tokens)
+        return self.space.engine_workspace_bytes(self._call_tokens(tokens))
+
+    def least_bytes(self, tokens: int) -> int:
+        """The room without which a call fails."""
+        return self.job.deployment.allocator.least_bytes(self._workspace(tokens), self._tensors(tokens))
+
+    def enough_bytes(self, tokens: int) -> int:
+        """The room in which call after call succeeds."""
+        return self.job.deployment.allocator.enough_bytes(self._workspace(tokens), self._tensors(tokens))
+
+    def _workspace(self, tokens: int) -> Allocation:
+        return Allocation(self.workspace_bytes(tokens), self.space.engine_workspace_tensors, is_kept=self.in_pieces)
+
+    def _tensors(self, tokens: int) -> list[Allocation]:
+        tokens = self._call_tokens(tokens)
+        kernel_tokens = min(tokens, self.piece_tokens) if self.in_pieces else tokens
+        return call_tensors(self.job.deployment, self.space, tokens, kernel_tokens)
+
+    @cached_property
+    def profile_run_tensor_bytes(self) -> int:
+        """The call's input and output, and whatever else it holds beside the workspace."""
+        return sum(each.size_bytes for each in self._tensors(self.tokens.profile_run))
+
+    @cached_property
+    def profile_run_least_bytes(self) -> int:
+        return self.least_bytes(self.tokens.profile_run)
+
+    @cached_property
+    def profile_run_enough_bytes(self) -> int:
+        return self.enough_bytes(self.tokens.profile_run)
 
     @cached_property
     def profile_run_workspace_bytes(self) -> int:
@@ -80,6 +135,14 @@ class EnginePlan:
         return self.space.engine_tuner_peak_bytes(self.tuner_cap) if self.tuner_cap else 0
 
     @property
+    def while_tuning_bytes(self) -> int:
+        """The tuner runs inside a call, whose tensors stay allocated, and makes an input and an output of its own."""
+        if not self.tuner_bytes:
+            return 0
+        own_bytes = 2 * self.space.engine_hidden_bytes(self.tuner_cap)
+        return self.tuner_peak_bytes + own_bytes + self.profile_run_tensor_bytes
+
+    @property
     def has_raised_cap(self) -> bool:
         """Whether the engine's tuner keeps a larger buffer than a stock engine's does."""
         return bool(self.tuner_bytes) and self.tuner_cap > DEFAULT_TUNE_MAX_NUM_TOKENS
@@ -89,33 +152,25 @@ class EnginePlan:
         """Under a raised cap, what the KV cache leaves: vLLM sizes it by the profile run, and only then tunes."""
         if self.margin_bytes is None or not self.has_raised_cap:
             return None
-        return self.margin_bytes + self.profile_run_workspace_bytes
+        return self.margin_bytes + self.profile_run_workspace_bytes + self.profile_run_tensor_bytes
 
     @property
     def free_bytes(self) -> int:
-        """What the workspace and the tuner share."""
+        """What a call and the tuner share."""
         return min(self.budget_bytes, self.late_bytes or self.budget_bytes)
 
     @property
     def room_bytes(self) -> int:
-        """What the tuner's buffer leaves for the workspace."""
+        """What the tuner's buffer leaves for a call."""
         return max(self.free_bytes - self.tuner_bytes, 0)
 
     @cached_property
     def verdict(self) -> Verdict:
         if self.tokens.profile_run > MAX_TOKENS:
             return Verdict.DOES_NOT_FIT
-        workspace, room = self.profile_run_workspace_bytes, self.room_bytes
-        segment = round_up(workspace, _SEGMENT_BYTES)
-        if self.in_pieces:
-            least = enough = workspace
-        elif self.job.deployment.expandable_segments:
-            least = enough = min(workspace + EXPANDABLE_SLACK_BYTES, 2 * segment)
-        else:  # a small tensor carved from the freed workspace pins its segment, so the next call needs a second
-            least, enough = segment, 2 * segment
-        if room < least or self.tuner_peak_bytes > self.free_bytes:
+        if self.room_bytes < self.profile_run_least_bytes or self.while_tuning_bytes > self.free_bytes:
             return Verdict.DOES_NOT_FIT
-        return Verdict.FITS if room >= enough else Verdict.AT_RISK
+        return Verdict.FITS if self.room_bytes >= self.profile_run_enough_bytes else Verdict.AT_RISK
 
     @cached_property
     def safe_max_num_batched_tokens(self) -> int:
@@ -134,7 +189,7 @@ class EnginePlan:
 
     @cached_property
     def safe_tune_max_num_tokens(self) -> int:
-        """The largest round cap at which the engine's tuner leaves room for one workspace.
+        """The largest round cap at which the engine's tuner leaves room for one call.
 
         A cap that is raised on a derived budget must also give `fits` in what the KV cache leaves.
         """

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from moe_autotune.device import Device
+from moe_autotune.environment import ALLOCATOR_VARIABLES
 from moe_autotune.errors import InputError, LayoutError
 from moe_autotune.planning.deployment import MOST_ADVISED_RANKS, PLUGIN_BACKEND, Deployment, Layout, Tokens
 from moe_autotune.planning.model import Model
@@ -36,6 +37,8 @@ class VllmDeployment(Deployment):
     performance_mode: str = "balanced"
     num_speculative_tokens: int = 0
     uses_plugin: bool = False  # ours, which MOE_AUTOTUNE_CACHE turns on
+    has_kv_connector: bool = False
+    enable_cumem_allocator: bool = False
 
     engine = "vllm"
     title = "vLLM"
@@ -58,6 +61,23 @@ class VllmDeployment(Deployment):
     @property
     def plugin_backend(self) -> str | None:
         return PLUGIN_BACKEND if self.uses_plugin and not self._batched else None
+
+    @property
+    def bars_expandable_segments(self) -> bool:
+        # They move pages that a connector has registered, unless the KV cache is in the cumem allocator's pool.
+        return self.has_kv_connector and not self.enable_cumem_allocator
+
+    @property
+    def allocator_refusal(self) -> str | None:
+        # Its `config/vllm.py` looks in one of the two variables only.
+        is_seen = self.allocator_options.variable in (None, ALLOCATOR_VARIABLES[0])
+        if self.expandable_segments and self.bars_expandable_segments and is_seen:
+            return "vLLM refuses to start with a KV connector and expandable segments, unless its cumem allocator is on"
+        return None
+
+    @property
+    def senders(self) -> int:
+        return self.data_parallel_size * self.prefill_context_parallel_size if self.enable_expert_parallel else 1
 
     @property
     def _ranks(self) -> int:
@@ -157,6 +177,11 @@ class VllmDeployment(Deployment):
             notes.append(
                 f"With {self.all2all_backend}, vLLM runs batched kernels, which are not planned. "
                 "Its figures are an estimate: as many padded rows through the ordinary kernels."
+            )
+        if self.expandable_segments and self.bars_expandable_segments and not self.allocator_refusal:
+            notes.append(
+                "Expandable segments can move pages that the KV connector has registered, which breaks its "
+                "transfers. Add --enable-cumem-allocator, or use max_split_size_mb instead."
             )
         if self.enable_expert_parallel and self._ranks == 1:
             notes.append("vLLM ignores expert parallelism on one GPU.")

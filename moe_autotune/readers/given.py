@@ -1,7 +1,6 @@
 """The settings that a user gave, gathered from flags, server lines and files into one mapping."""
 
 import difflib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from moe_autotune.environment import ALLOCATOR_VARIABLES
 from moe_autotune.errors import InputError, suggestion
 from moe_autotune.files import exists
+from moe_autotune.readers.allocator import parse_allocator
 from moe_autotune.readers.command_line import read_words, split_line
 from moe_autotune.readers.documents import load_yaml
 from moe_autotune.readers.presets import find_preset, local_path
@@ -157,11 +157,15 @@ def _from_variables(variables: Value) -> Given:
     if isinstance(content, list):  # as in Docker Compose
         content = dict(parse_text(item, variables.name).partition("=")[::2] for item in content)
     given = Given()
-    for name, value in parse_mapping(content, variables.name).items():
-        if name.strip().upper() in ALLOCATOR_VARIABLES:
-            # Unquoted in YAML, `expandable_segments: True` may have become a mapping.
-            is_on = bool(re.search(r"expandable_segments'?\s*:\s*true", str(value), re.IGNORECASE))
+    values = parse_mapping(content, variables.name)
+    # PyTorch 2.11 reads only the first of its variables that is set, even to nothing.
+    names = {name.strip().upper() for name in values}
+    allocator_variable = next((name for name in ALLOCATOR_VARIABLES if name in names), None)
+    for name, value in values.items():
+        if allocator_variable and name.strip().upper() == allocator_variable:
+            is_on, options = parse_allocator(value, allocator_variable)
             given.values["expandable_segments"] = Value(is_on, name, name, variables.base_dir)
+            given.values["allocator_options"] = Value(options, name, name, variables.base_dir)
         elif name.strip().upper() == "MOE_AUTOTUNE_CACHE":
             given.values["uses_plugin"] = Value(bool(value), name, name, variables.base_dir)
         else:

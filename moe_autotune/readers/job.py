@@ -24,6 +24,9 @@ from moe_autotune.readers.values import parse_text
 
 # SGLang has these flags of vLLM's too, but there they change neither the shard nor the tokens.
 _IDLE_IN_SGLANG = ("enable_eplb", "decode_context_parallel_size", "uses_plugin")
+# These bear only on what vLLM allows of its allocator.
+_KV_CONNECTORS = ("kv_transfer_config", "kv_offloading_size")
+_CUMEM_SWITCHES = ("enable_cumem_allocator", "enable_sleep_mode")
 _COUNTERPARTS = {"enable_expert_parallel": "Use --ep-size N", "all2all_backend": "Use --moe-a2a-backend"}
 
 
@@ -86,12 +89,15 @@ def _as_served(model: Model, given: Given) -> Model:
 
 def _deployment(given: Given, engine: str) -> Deployment:
     kind, (other,) = ENGINES[engine], ENGINES.keys() - {engine}
-    for key in _IDLE_IN_SGLANG if engine == "sglang" else ():
+    for key in (*_IDLE_IN_SGLANG, *_KV_CONNECTORS, *_CUMEM_SWITCHES) if engine == "sglang" else ():
         if idle := given.values.pop(key, None):
             given.ignored.append(idle.spelling)
     values = {field.name: given.get(field.name) for field in fields(kind) if field.name in given.values}
     if engine == "vllm" and (ep_size := given.values.pop("ep_size", None)):
         values["enable_expert_parallel"] = _spans_all_ranks(ep_size, given)
+    if engine == "vllm":
+        values["has_kv_connector"] = any(map(given.get, _KV_CONNECTORS))
+        values["enable_cumem_allocator"] = any(map(given.get, _CUMEM_SWITCHES))
     for setting in SGLANG if engine == "vllm" else VLLM:
         if (foreign := given.values.get(setting.key)) and foreign.value is not False:
             raise InputError(

@@ -53,6 +53,11 @@ def _as_given(value: object, name: str) -> object:
     return value
 
 
+def _is_given(value: object, name: str) -> bool:
+    """For a setting whose content is of no use here, and may hold addresses or keys."""
+    return True
+
+
 def _choice(choices: Iterable[str]) -> Parser:
     return partial(parse_choice, choices=tuple(choices))
 
@@ -159,6 +164,10 @@ VLLM = (
     Setting("num_speculative_tokens", _few, "N", aliases=("spec_tokens",)),
     Setting("speculative_config", parse_mapping, "JSON", aliases=("sc",)),
     Setting("kernel_config", parse_mapping, "JSON"),
+    Setting("kv_transfer_config", _is_given, "JSON"),
+    Setting("kv_offloading_size", _is_given, "GIB"),
+    Setting("enable_sleep_mode", parse_switch),
+    Setting("enable_cumem_allocator", parse_switch),
 )
 SGLANG = (
     Setting("ep_size", _ranks, "N", "EP ranks, among those of --tp-size.", ("expert_parallel_size",)),
@@ -181,7 +190,10 @@ _OUR_NAMES = _by_name((*OURS, *MODEL))
 _ENGINE_NAMES = _by_name((*BOTH_ENGINES, *VLLM, *SGLANG))
 # Real keys of the engines and their evaluation files, which are no typos though they resemble a setting.
 _LOOKALIKES = frozenset(
-    ("attn_cp_size", "dwdp_size", "max_running_requests_cap", "runner", "device", "max_tokens", "name")
+    (
+        *("attn_cp_size", "dwdp_size", "max_running_requests_cap", "runner", "device", "max_tokens", "name"),
+        "ec_transfer_config",
+    )
 )
 _SHORTEST_ABBREVIATION = 8
 

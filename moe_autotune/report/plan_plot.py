@@ -58,7 +58,7 @@ class _Panel:
         self.cap = plan.job.tune_max_num_tokens
         self.top_bucket = max(backend.largest.buckets, default=0)
         self.first = max(min(self.reach >> _DOUBLINGS, (self.top_bucket or self.reach) // 4), 1)
-        needed = backend.engine.profile_run_workspace_bytes + backend.engine.tuner_bytes if backend.engine else 0
+        needed = backend.engine.profile_run_least_bytes + backend.engine.tuner_bytes if backend.engine else 0
         self.highest_bytes = 1.3 * max(plan.budget.bytes, needed, backend.largest.tuning_bytes)
         self.unit, self.unit_name = (GIB, "GiB") if self.highest_bytes > 2 * GIB else (MIB, "MiB")
 
@@ -70,8 +70,8 @@ class _Panel:
             label = f"Tuning: {format_bytes(ours.tuning_bytes)} at the top bucket"
             self._curve(lambda tokens: tuning_bytes(backend.space, tokens), self.top_bucket, _TUNING, label)
         if self.top_bucket and backend.space.serves:
-            label = f"Our layer, in pieces: {format_bytes(ours.runtime_workspace_bytes)}"
-            self._curve(lambda n: backend.space.workspace_bytes(min(n, ours.piece_tokens)), self.reach, _LAYER, label)
+            label = f"Our layer, in pieces: {format_bytes(backend.space.scratch_bytes(ours.piece_tokens))}"
+            self._curve(lambda n: backend.space.scratch_bytes(min(n, ours.piece_tokens)), self.reach, _LAYER, label)
         self._limits()
         verdict = f": {VERDICT_WORDS[backend.engine.verdict]}" if backend.engine else ""
         axes.set_title(backend.space.name + verdict, loc="left", pad=18)
@@ -88,13 +88,16 @@ class _Panel:
         deployment, kept = self.plan.job.deployment, engine.tuner_bytes
         label = f"{deployment.title}'s workspace: {format_bytes(engine.profile_run_workspace_bytes)}"
         label += f", plus {format_bytes(kept)} for its tuner" if kept else ""
-        self._curve(lambda tokens: kept + engine.workspace_bytes(tokens), self.reach, _ENGINE, label)
+        self._curve(lambda tokens: kept + engine.workspace_bytes(tokens), self.reach, _ENGINE, label, ":")
+        total = format_bytes(kept + engine.profile_run_least_bytes)
+        label = f"With {format_bytes(engine.profile_run_tensor_bytes)} of input and output, and rounding: {total}"
+        self._curve(lambda tokens: kept + engine.least_bytes(tokens), self.reach, _ENGINE, label)
         if engine.free_bytes < engine.budget_bytes:
             label = f"Left by the KV cache: {format_bytes(engine.free_bytes)}"
             self.axes.axhline(engine.free_bytes / self.unit, color=_INK, linestyle="-.", label=label)
-        if not (deployment.expandable_segments or engine.in_pieces):
-            label = "The same if a cached segment is pinned"
-            self._curve(lambda tokens: kept + 2 * engine.workspace_bytes(tokens), self.reach, _ENGINE, label, "--")
+        if engine.profile_run_enough_bytes > engine.profile_run_least_bytes:
+            label = f"If freed segments stay pinned: {format_bytes(kept + engine.profile_run_enough_bytes)}"
+            self._curve(lambda tokens: kept + engine.enough_bytes(tokens), self.reach, _ENGINE, label, "--")
 
     def _curve(self, size_bytes: Callable[[int], int], last: int, colour: str, label: str, style: str = "-") -> None:
         tokens = sorted({round(self.first * (last / self.first) ** (step / _POINTS)) for step in range(_POINTS + 1)})

@@ -15,6 +15,7 @@ _SHARD_KEYS = ("ep_size", "tp_size", "num_experts", "num_local_experts", "top_k"
 _ENGINE_KEYS = (
     *("profile_run_workspace_bytes", "serving_workspace_bytes", "tuner_bytes", "tuner_peak_bytes", "verdict"),
     *("safe_max_num_batched_tokens", "safe_tune_max_num_tokens"),
+    *("profile_run_tensor_bytes", "profile_run_least_bytes", "profile_run_enough_bytes", "room_bytes"),
 )
 
 
@@ -46,7 +47,14 @@ def plan_record(plan: Plan, remedies: Sequence[Remedy], notes: Sequence[str]) ->
 def _backend_record(backend: BackendPlan) -> dict[str, Any]:
     if backend.unsupported:
         return {"unsupported": backend.unsupported, "buckets": []}
-    keys = ("buckets", "limited_by", "tuning_bytes", "runtime_workspace_bytes", "piece_tokens")
+    keys = (
+        "buckets",
+        "limited_by",
+        "tuning_bytes",
+        "runtime_workspace_bytes",
+        "runtime_transient_bytes",
+        "piece_tokens",
+    )
     engine = {"engine": _picked(backend.engine, _ENGINE_KEYS)} if backend.engine else {}
     return {**_picked(backend.largest, keys), **engine}
 

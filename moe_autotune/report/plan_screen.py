@@ -10,8 +10,8 @@ from moe_autotune.buckets import MAX_TOKENS
 from moe_autotune.planning.buckets import LIMITS
 from moe_autotune.planning.plan import Plan
 from moe_autotune.planning.remedies import Remedy
-from moe_autotune.planning.verdict import EXPANDABLE_SLACK_BYTES, EnginePlan, Verdict
-from moe_autotune.units import format_bytes
+from moe_autotune.planning.verdict import EnginePlan, Verdict
+from moe_autotune.units import format_bytes, format_tokens
 
 VERDICT_WORDS = {
     Verdict.FITS: "fits",
@@ -123,7 +123,7 @@ def _table(plan: Plan) -> list[str]:
     def size(size_bytes: int, applies: object = True) -> str:
         return format_bytes(size_bytes) if size_bytes and applies else ""
 
-    def safe(count: int, applies: object, most: int = MAX_TOKENS) -> str:
+    def safe(count: int, applies: object = True, most: int = MAX_TOKENS) -> str:
         return {0: "none", most: "any"}.get(count, f"{count:,}") if applies else ""
 
     reach = plan.tokens.profile_run
@@ -133,11 +133,15 @@ def _table(plan: Plan) -> list[str]:
         "Our layer's workspace": [
             size(one.largest.runtime_workspace_bytes, one.space.serves) for one in backends.values()
         ],
+        "  during a call besides": [
+            size(one.largest.runtime_transient_bytes, one.space.serves) for one in backends.values()
+        ],
         f"{title}'s workspace": engines(lambda engine: size(engine.profile_run_workspace_bytes)),
         "  in serving alone": engines(lambda engine: size(engine.serving_workspace_bytes, differ)),
+        "  input and output besides": engines(lambda engine: size(engine.profile_run_tensor_bytes)),
         "  kept by its tuner besides": engines(lambda engine: size(engine.tuner_bytes)),
         "  verdict": engines(lambda engine: VERDICT_WORDS[engine.verdict]),
-        "  largest safe batch limit": engines(lambda one: safe(one.safe_max_num_batched_tokens, not one.in_pieces)),
+        "  largest safe batch limit": engines(lambda engine: safe(engine.safe_max_num_batched_tokens)),
         "  largest safe cap": engines(lambda one: safe(one.safe_tune_max_num_tokens, one.tuner_bytes, reach)),
     }
     if not backends or plan.budget.shortfall_bytes:
@@ -188,6 +192,8 @@ def _reason(plan: Plan) -> str:
             "None of the backends planned here runs these experts on this GPU; each says why below. "
             f"{plan.job.deployment.title} may still serve them with other kernels, whose workspace is not known."
         )
+    if plan.refusal:
+        return f"{plan.refusal}."
     if not plan.tunable:
         least = min(backend.largest.tuning_bytes for backend in plan.supported.values())
         return f"Not even one token fits: tuning it takes a budget of {format_bytes(least)}."
@@ -196,34 +202,59 @@ def _reason(plan: Plan) -> str:
     if not plan.deciding:
         return f"That is for tuning and for our layer. None of {plan.job.deployment.title}'s own kernels is planned."
     worst = [engine for engine in plan.deciding.values() if engine.verdict is plan.verdict]
-    return _engine_reason(max(worst, key=lambda engine: engine.profile_run_workspace_bytes))
+    return _engine_reason(max(worst, key=lambda engine: engine.profile_run_enough_bytes))
 
 
 def _engine_reason(engine: EnginePlan) -> str:
-    name, workspace = engine.space.name, format_bytes(engine.profile_run_workspace_bytes)
-    room = format_bytes(engine.room_bytes)
-    if engine.in_pieces:
-        return f"Our plugin runs {name} in pieces, in one workspace of {workspace}, and {room} is free."
-    if engine.profile_run_workspace_bytes <= engine.room_bytes and engine.tuner_peak_bytes > engine.free_bytes:
-        peak = format_bytes(engine.tuner_peak_bytes)
-        return f"The engine's own tuner holds {peak} at once for {name}, at a cap of {engine.tuner_cap:,}."
-    need = f"{name} needs {workspace} for {engine.tokens.profile_run:,} tokens"
-    twice = "once, but a cached segment can make the allocator need it twice"
-    if engine.has_raised_cap or (engine.tuner_bytes and engine.verdict is Verdict.DOES_NOT_FIT):
-        text = (
-            f"{need}, whatever the cap. The engine's tuner keeps {format_bytes(engine.tuner_bytes)} more at a cap of "
-            f"{engine.tuner_cap:,}, a buffer that grows with the cap, and that leaves {room}"
+    """The sum, the room that it is held against, and what pinned segments add."""
+    if engine.profile_run_least_bytes <= engine.room_bytes and engine.while_tuning_bytes > engine.free_bytes:
+        peak, total = format_bytes(engine.tuner_peak_bytes), format_bytes(engine.while_tuning_bytes)
+        return (
+            f"The engine's own tuner holds {peak} at once for {engine.space.name}, at a cap of {engine.tuner_cap:,}. "
+            f"With inputs and outputs, that is {total}."
         )
-        if engine.free_bytes < engine.budget_bytes:
-            text += f" of the {format_bytes(engine.free_bytes)} that the KV cache has not taken by then"
-        text += f". The workspace fits {twice}." if engine.verdict is Verdict.AT_RISK else "."
-    elif engine.verdict is Verdict.AT_RISK:
-        text = f"{need}. The {room} free holds that {twice}."
+    sentences = [_call_sum(engine), _room(engine)]
+    if engine.verdict is not Verdict.DOES_NOT_FIT and engine.profile_run_enough_bytes > engine.profile_run_least_bytes:
+        joint = "But freed" if engine.verdict is Verdict.AT_RISK else "Freed"
+        pinned = format_bytes(engine.profile_run_enough_bytes - engine.profile_run_least_bytes)
+        enough = format_bytes(engine.profile_run_enough_bytes)
+        sentences.append(f"{joint} segments can stay pinned and take {pinned} more, which makes {enough}.")
+    return " ".join(sentences)
+
+
+def _blames_the_cap(engine: EnginePlan) -> bool:
+    return engine.has_raised_cap or (bool(engine.tuner_bytes) and engine.verdict is Verdict.DOES_NOT_FIT)
+
+
+def _call_sum(engine: EnginePlan) -> str:
+    name, tokens = engine.space.name, format_tokens(engine.tokens.profile_run)
+    workspace = format_bytes(engine.profile_run_workspace_bytes)
+    if engine.in_pieces:
+        text = f"Our plugin runs {name} in pieces, in one workspace of {workspace} for {tokens}"
     else:
-        text = f"{need}, and {room} is free."
-    if engine.verdict is Verdict.DOES_NOT_FIT and engine.profile_run_workspace_bytes <= engine.room_bytes:
-        text += f" The allocator's rounding takes up to {format_bytes(EXPANDABLE_SLACK_BYTES)} more."
-    return text
+        text = f"{name} needs {workspace} for {tokens}" + ", whatever the cap" * _blames_the_cap(engine)
+    tensor_bytes, least_bytes = engine.profile_run_tensor_bytes, engine.profile_run_least_bytes
+    rounding_bytes = least_bytes - engine.profile_run_workspace_bytes - tensor_bytes
+    return (
+        f"{text}. With {format_bytes(tensor_bytes)} of input and output and {format_bytes(rounding_bytes)} of "
+        f"rounding, a call takes {format_bytes(least_bytes)}."
+    )
+
+
+def _room(engine: EnginePlan) -> str:
+    room, kept = format_bytes(engine.room_bytes), format_bytes(engine.tuner_bytes)
+    if not _blames_the_cap(engine):
+        return f"The tuner's buffer leaves {room}." if engine.tuner_bytes else f"The budget is {room}."
+    text = (
+        f"The engine's tuner keeps {kept} more at a cap of {engine.tuner_cap:,}, a buffer that grows with the cap, "
+        f"and that leaves {room}"
+    )
+    if engine.free_bytes < engine.budget_bytes:
+        text += f" of the {format_bytes(engine.free_bytes)} that the KV cache has not taken by then"
+    left_bytes = engine.room_bytes - engine.profile_run_tensor_bytes
+    if engine.verdict is Verdict.DOES_NOT_FIT and left_bytes > 0:
+        text += f", or {format_bytes(left_bytes)} for the workspace"
+    return f"{text}."
 
 
 def _remedies(remedies: Sequence[Remedy], width: int) -> list[str]:

@@ -108,7 +108,7 @@ def _time_row(row: Row, workload: Workload, result: BackendResult, station: Stat
         gb_per_s=work.moved_bytes / latency_us / 1e3,
         roofline_us=roofline_us,
         over_roofline=latency_us / roofline_us,
-        estimated_bytes=space.workspace_bytes(piece_tokens),
+        estimated_bytes=space.scratch_bytes(piece_tokens),
         measured_bytes=verified.peak_bytes,
         rejections=tuple(each for each in result.rejections if each.tokens == winner.tokens),
     )

@@ -45,13 +45,14 @@ class Bench:
         self._first_expert = self._problem.first_expert(self._problem.ep_ranks[0])
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
+            # cuBLAS keeps its workspace for good. Made later, it could be carved from a large freed segment and pin it.
+            torch.cuda.current_blas_handle()
         self._runner = make_runner(workload.space, self._device)
         self._runner.prepare()
         # Now, so that it can borrow the room of the weights and the workspace.
         room_bytes = self._problem.weight_bytes + self._workspace_bytes(workload.max_tokens)
         self._roofline = measure_roofline(self._problem, self._device, room_bytes)
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        self._release_cached()
         self._allocate()
         self._routed_tokens = 0
         self._replays: dict[tuple[Tactic, int], Call] = {}
@@ -64,6 +65,7 @@ class Bench:
         self._pool = CheckPool(problem, weights, self._first_expert, self._workload.seed)
         self._packed = self._runner.pack(weights, consume=True)
         del weights
+        self._release_cached()
         self._workspace = torch.empty(self._workspace_bytes(tokens), dtype=torch.uint8, device=device)
         self._out = torch.empty(tokens, problem.hidden_size, dtype=hidden_dtype(problem), device=device)
         self._routings = torch.empty(ROUTING_SAMPLES, tokens, problem.top_k, dtype=torch.int32, device=device)
@@ -71,6 +73,11 @@ class Bench:
         self._batch = Batch(torch.empty_like(self._out), ids, torch.empty_like(ids, dtype=torch.float32))
         self._pool.fill(self._batch, 0)
         self._stopwatch = make_stopwatch(device)
+
+    def _release_cached(self) -> None:
+        """A freed segment that a smaller tensor is carved from stays reserved whole, so give them back first."""
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def notes(self) -> list[str]:
         return self._runner.notes(self._workload.max_tokens)
@@ -120,6 +127,7 @@ class Bench:
     def _call(self, tactic: Tactic, tokens: int) -> Call:
         if tokens > self._workload.max_tokens:
             raise MoeAutotuneError(f"{tokens} tokens do not fit an arena made for {self._workload.max_tokens}")
+        self._release_cached()  # a backend that allocates for itself would split what another size left behind
         slices = even_pieces(tokens, self._workload.piece_tokens or tokens)
         run, rest = self._runner.run, (self._workspace, self._first_expert)
         pieces = [(tactic, self._packed, self._batch.rows(rows), self._out[rows], *rest) for rows in slices]

@@ -42,15 +42,17 @@ def test_the_cap_moves_the_tuners_buffer_but_not_the_workspace():
     assert (raised["verdict"], stock["verdict"]) == ("does_not_fit", "at_risk")
     assert 8192 <= raised["safe_tune_max_num_tokens"] < 16384
     status, text = screen("glm-5.2-tp2-pcp2")
-    assert status == 1 and "12.22 GiB for 65,536 tokens, whatever the cap" in text and "leaves 9.68 GiB" in text
+    assert (
+        status == 1 and "12.22 GiB for 65,536 tokens, whatever the cap" in text and "9.68 GiB for the workspace" in text
+    )
 
 
 def test_a_raised_cap_is_at_risk_from_its_flags_alone():
     line = "glm-5.2-nvfp4 --gpu B200 -tp 2 -pcp 2 -ep --max-num-batched-tokens 32768 --tune-max-num-tokens"
     raised, text = ask(f"{line} 32768"), screen(f"{line} 32768")[1]
     assert (ask(f"{line} 8192")["verdict"], raised["verdict"]) == ("fits", "at_risk")
-    # 8% of 178.35 GiB, and the profile run's 12.22 GiB.
-    assert "12.22 GiB for 65,536 tokens, whatever the cap" in text and "of the 26.48 GiB that the KV cache" in text
+    # 8% of 178.35 GiB, and the profile run's 12.22 GiB of workspace and 1.73 GiB of input and output.
+    assert "12.22 GiB for 65,536 tokens, whatever the cap" in text and "of the 28.21 GiB that the KV cache" in text
     cap = raised["backends"][CUTLASS]["engine"]["safe_tune_max_num_tokens"]
     assert [ask(f"{line} {n}")["verdict"] for n in (cap, cap + 256)] == ["fits", "at_risk"]
 
@@ -149,7 +151,11 @@ def test_padded_rows_of_low_latency_kernels_are_counted():
         ("qwen3-30b-a3b --gpu B200 --moe-backend deep_gemm", 0, "deep_gemm is not planned here"),
         ("qwen3-30b-a3b --gpu B200 --tune-max-num-tokens 64", 0, "Unpatched, it goes to 8,192"),
         ("glm-5.2-nvfp4 --gpu B200 -tp 2 -pcp 2 -ep --tune-max-num-tokens 32K", 0, "tunes after its KV cache"),
-        ("glm-5.2-tp2-pcp2 --tune-max-num-tokens 8192 --expandable-segments", 1, "rounding takes up to 40.0 MiB more"),
+        (
+            "glm-5.2-tp2-pcp2 --tune-max-num-tokens 8192 --expandable-segments",
+            1,
+            "40.0 MiB of rounding, a call takes 13.98",
+        ),
         ("glm-5.2-nvfp4 --gpu B200 -tp 4", 0, "--moe-backend flashinfer_cutlass settles it"),
         ("qwen3-30b-a3b --gpu A100", 0, "--moe-backend triton settles it"),
         ("qwen3-235b-a22b-fp8 --gpu H100 -tp 8", 0, "--enable-expert-parallel keeps the blocks whole"),

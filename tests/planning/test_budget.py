@@ -9,6 +9,7 @@ from moe_autotune.planning.plan import make_plan
 from moe_autotune.planning.sglang import SglangDeployment
 from moe_autotune.planning.vllm import VllmDeployment
 from moe_autotune.units import GIB
+from tests.support import CPU
 
 GPU = Device(name="Round", arch=90, sm_count=132, memory_bytes=100 * GIB)
 # 3 GiB a layer, and 30 GiB in all.
@@ -49,8 +50,15 @@ def test_the_given_budget_comes_first_then_the_live_device():
 
 
 def test_tuning_holds_one_layer_and_never_plans_beyond_what_is_free():
-    assert budget(40 * GIB).bytes == budget(40 * GIB, memory_budget_bytes=77 * GIB).bytes == 37 * GIB
+    assert budget(40 * GIB).bytes == budget(40 * GIB, memory_budget_bytes=77 * GIB).bytes == 36.5 * GIB
     assert budget(40 * GIB, memory_budget_bytes=5 * GIB).bytes == 5 * GIB
+
+
+def test_tuning_on_a_gpu_leaves_cuda_its_allowance_even_of_a_given_budget():
+    live = budget(40 * GIB, memory_budget_bytes=37 * GIB)
+    assert live.bytes == 36.5 * GIB
+    assert live.explanation == "40.00 GiB free - 512.0 MiB for CUDA itself - 3.00 GiB for one layer's weights"
+    assert make_plan(JOB, CPU, 40 * GIB).budget.bytes == 37 * GIB
 
 
 def test_sglang_leaves_scratch_only_what_its_static_share_does_not_take():

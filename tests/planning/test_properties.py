@@ -19,6 +19,11 @@ LAYOUTS = (
     *("--no-enable-chunked-prefill --max-model-len 64K", "-dp 4 -ep --all2all-backend deepep_low_latency"),
     *("--max-num-seqs 2 --max-model-len 999", "--moe-backend triton", "-dp 4 --moe-backend flashinfer_cutlass"),
     *("--engine sglang --tp 4 --ep 2", "--engine sglang --tp 2 --max-running-requests 4096 --mem-fraction-static 0.9"),
+    *("-pcp 2 -ep --kv-offloading-size 8", "MOE_AUTOTUNE_CACHE=DIR -dp 2 -ep --moe-backend flashinfer_cutlass"),
+)
+ALLOCATORS = (
+    *("", "expandable_segments:True", "max_split_size_mb:4096"),
+    *("garbage_collection_threshold:0.8", "backend:cudaMallocAsync"),
 )
 
 
@@ -37,7 +42,7 @@ JOBS = st.fixed_dictionaries(
         "activation": st.sampled_from(["swiglu", "relu2"]),
         "gpu": st.sampled_from(["H100", "B200", "A100"]),
         "server_args": st.sampled_from(LAYOUTS),
-        "expandable_segments": st.booleans(),
+        "env": st.sampled_from(ALLOCATORS).map(lambda options: [f"PYTORCH_CUDA_ALLOC_CONF={options}"]),
         "tune_max_num_tokens": spread(0, 18) | st.sampled_from(["auto", 8192]),
         "max_num_batched_tokens": spread(10, 20) | spread(0, 10),
         "memory_budget": spread(29, 36) | spread(20, 29) | st.none(),
@@ -81,7 +86,8 @@ def test_typing_any_remedy_gives_fits(job_settings):
     plan = planned(job_settings)
     remedies = find_remedies(plan)
     assert all(remedy.change in plan_screen(plan, remedies, find_notes(plan, {})) for remedy in remedies)
-    flags = " ".join(f"--{key}={value}" for key, value in job_settings.items() if value and key != "server_args")
+    own = {key: value for key, value in job_settings.items() if value and key not in ("server_args", "env")}
+    flags = " ".join([*job_settings["env"], *(f"--{key}={value}" for key, value in own.items())])
     for remedy in remedies:
         after = planned({"server_args": f"{flags} {job_settings['server_args']} {remedy.change}"})
         assert after.verdict is Verdict.FITS or (after.verdict is None and not plan.deciding), remedy

@@ -23,7 +23,7 @@ DEPLOYMENT = VllmDeployment(
     max_num_batched_tokens=32768,
     expandable_segments=True,
 )
-ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512,expandable_segments:True"
+ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 FLAGS = "-tp 2 -pcp 2 -ep --max-num-batched-tokens 32768"
 
 

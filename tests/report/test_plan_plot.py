@@ -24,6 +24,8 @@ def test_the_budget_the_cap_and_the_reach_are_marked_on_the_plans_own_figures():
     }
     ends = {line.get_label().partition(":")[0]: tuple(line.get_xydata()[-1]) for line in axes.lines}
     assert ends["vLLM's workspace"] == pytest.approx((131_072, 24.43 + 1.00), abs=0.01)
+    assert ends["With 3.46 GiB of input and output, and rounding"] == pytest.approx((131_072, 28.89), abs=0.01)
+    assert ends["If freed segments stay pinned"] == pytest.approx((131_072, 55.31), abs=0.02)
     assert ends["Our layer, in pieces"] == pytest.approx((131_072, 3.06), abs=0.01)
     assert ends["Tuning"][0] == 8192
 
@@ -54,4 +56,4 @@ def test_refusals_write_nothing(tmp_path, monkeypatch):
 
 def test_a_raised_cap_is_drawn_against_what_the_kv_cache_leaves():
     (axes,) = draw_plan(planned("glm-5.2-pcp4 -tp 2 -pcp 2 --tune-max-num-tokens 32K")).axes
-    assert "Left by the KV cache: 26.48 GiB" in [line.get_label() for line in axes.lines]
+    assert "Left by the KV cache: 28.21 GiB" in [line.get_label() for line in axes.lines]

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
-from moe_autotune.backends.flashinfer_cutlass.call import OPERANDS, SCALE_GROUPS
+from moe_autotune.backends.flashinfer_cutlass.call import OPERANDS, SCALE_GROUPS, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from moe_autotune.backends.flashinfer_cutlass.catalogue import promising_order, stage_kernels
 from moe_autotune.backends.flashinfer_cutlass.padding import padded
 from moe_autotune.backends.flashinfer_cutlass.workspace import (
@@ -115,6 +115,10 @@ class CutlassSpace(Space):
     def workspace_bytes(self, tokens: int) -> int:
         return sum(self.staging_bytes(tokens).values()) + largest_call_bytes(self.kernel_problem, self.device, tokens)
 
+    def transient_bytes(self, tokens: int) -> int:
+        """A float32 score for each local expert and token, which FlashInfer's wrapper makes though it is not used."""
+        return 4 * self.problem.num_local_experts * tokens
+
     def staging_bytes(self, tokens: int) -> dict[str, int]:
         """The buffers ahead of the kernel's own, which hold inputs and output in the form that it takes."""
         problem, hidden = self.problem, self.kernel_problem.hidden_size
@@ -139,6 +143,19 @@ class CutlassSpace(Space):
 
     def engine_workspace_bytes(self, tokens: int) -> int:
         return call_bytes(self.kernel_problem, self.device, tokens)
+
+    def engine_hidden_bytes(self, tokens: int) -> int:
+        return tokens * self.kernel_problem.hidden_size * self.problem.hidden_item_bytes
+
+    def engine_quantized_input_bytes(self, tokens: int) -> list[int]:
+        precision, hidden = self.problem.precision, self.kernel_problem.hidden_size
+        if precision is Precision.FP8:
+            return [tokens * hidden]
+        if not (group := SCALE_GROUPS.get(precision)):
+            return []  # for block FP8, the kernel quantizes into its workspace
+        value_bytes = tokens * hidden // 2 if precision is Precision.NVFP4 else tokens * hidden
+        scale_bytes = round_up(tokens, SCALE_TILE_ROWS) * round_up(hidden // group, SCALE_TILE_COLUMNS)
+        return [value_bytes, scale_bytes]
 
     def engine_tuner_bytes(self, cap: int) -> int:
         """The profiler never frees its last buffer: GEMM2's, for the top bucket."""

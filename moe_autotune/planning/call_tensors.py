@@ -1,0 +1,39 @@
+"""What a stock engine's MoE call holds beside its workspace. All of it follows from the shape."""
+
+from moe_autotune.backends.space import Space
+from moe_autotune.planning.allocator import Allocation
+from moe_autotune.planning.deployment import PLUGIN_BACKEND, Deployment
+from moe_autotune.problem import Precision
+from moe_autotune.units import ceil_div
+
+
+def call_tensors(deployment: Deployment, space: Space, tokens: int, kernel_tokens: int) -> list[Allocation]:
+    """For a call of `tokens`, of which the kernel takes `kernel_tokens` at a time."""
+    output_bytes = space.engine_hidden_bytes(tokens)
+    routing_bytes = 4 * tokens * space.problem.top_k  # the ids, and as much for their weights
+    sizes = [
+        _input_bytes(deployment, space, tokens),
+        *space.engine_quantized_input_bytes(tokens),
+        routing_bytes,
+        routing_bytes,
+        output_bytes,
+        space.transient_bytes(kernel_tokens),
+    ]
+    tensors = [Allocation(size) for size in sizes if size]
+    # vLLM's workspace manager keeps room for a second output. On its Triton path, the workspace is that room.
+    if deployment.engine == "vllm" and space.name == PLUGIN_BACKEND:
+        tensors.append(Allocation(output_bytes, is_kept=True))
+    return tensors
+
+
+def _input_bytes(deployment: Deployment, space: Space, tokens: int) -> int:
+    """The input, apart from the quantized copy that the kernel reads."""
+    precision, is_cutlass = space.problem.precision, space.name == PLUGIN_BACKEND
+    travels_quantized = precision.quantized and not (is_cutlass and precision is Precision.FP8_BLOCK)
+    if deployment.senders == 1 or not travels_quantized:
+        return space.engine_hidden_bytes(tokens)
+    # A rank's own 16-bit input and output cover half of the tokens at most, so the one whole output counts for both.
+    # That leaves its own quantized rows. They are freed once sent, before a stock CUTLASS call takes its workspace.
+    if is_cutlass and not deployment.plugin_backend:
+        return 0
+    return space.engine_hidden_bytes(ceil_div(tokens, deployment.senders))

@@ -1,0 +1,33 @@
+from pathlib import Path
+
+import pytest
+
+from moe_autotune.planning.buckets import piece_tokens, tuning_bytes
+from moe_autotune.planning.plan import make_plan
+from moe_autotune.readers.job import read_job
+from moe_autotune.units import MIB
+
+
+def space_of(line, backend):
+    job = read_job({"server_args": line}, Path())
+    return make_plan(job, job.gpu).backends[backend].space
+
+
+@pytest.mark.parametrize(
+    ("line", "backend", "reserved_mib"),
+    [
+        ("qwen3-30b-a3b --gpu H100", "vllm_triton", 956),
+        ("qwen3-30b-a3b --gpu H100", "flashinfer_cutlass", 976),
+    ],
+)
+def test_tuning_covers_what_the_real_allocator_reserved(line, backend, reserved_mib):
+    """With torch 2.11 and expandable segments on the stand-in GPU, at 8,192 tokens and beside the weights."""
+    assert reserved_mib * MIB <= tuning_bytes(space_of(line, backend), 8192) < 1.1 * reserved_mib * MIB
+
+
+def test_a_piece_leaves_room_for_flashinfers_own_tensor_which_is_not_in_the_buffer():
+    space = space_of("qwen3-30b-a3b --gpu H100", "flashinfer_cutlass")
+    buffer_bytes, score_bytes = space.workspace_bytes(8192), 4 * 128 * 8192
+    assert buffer_bytes == space.engine_workspace_bytes(8192)
+    assert piece_tokens(space, 8192, 8192, buffer_bytes + score_bytes - 1) == 4096
+    assert piece_tokens(space, 8192, 8192, buffer_bytes + score_bytes) == 8192
