@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,12 +19,15 @@ from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import Batch
 from moe_autotune.planning.buckets import plan_buckets, tuning_bytes
+from moe_autotune.planning.budget import CUDA_ALLOWANCE_BYTES, usable_for_tuning
 from moe_autotune.problem import Activation, Precision, Problem
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.selftest.step import Finding
+from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.accuracy import CheckPool
 from moe_autotune.tuning.bench import Bench, Workload
 from moe_autotune.tuning.cluster import local_cluster
+from moe_autotune.tuning.journal import Journal
 from moe_autotune.tuning.peers import time_peer
 from moe_autotune.tuning.roofline import layer_work, measure_roofline
 from moe_autotune.tuning.routing import Routing
@@ -85,12 +89,14 @@ def triton_compiles(gpu: Device) -> Finding:
 def backend_memory(space: Space, device: str) -> Finding:
     """The default tactic's results, as the tuner checks a winner's, and its memory against the plan's figures."""
     bench = Bench(Workload(space, _MEMORY_TOKENS, Routing(), seed=0), device)
-    start_up_bytes = torch.cuda.max_memory_allocated(device) if device != "cpu" else 0  # `verify` resets the peak
+    default = bench.candidates(_MEMORY_TOKENS).default
+    bench.screen(default, _MEMORY_TOKENS, best_us=None)
+    early_bytes = torch.cuda.max_memory_reserved(device) if device != "cpu" else 0  # `verify` resets the peak
     bench.verify(bench.candidates(1).default, (1,))
-    measured_bytes = bench.verify(bench.candidates(_MEMORY_TOKENS).default, (_MEMORY_TOKENS,))
-    sizes = {"workspace": (space.workspace_bytes(_MEMORY_TOKENS), measured_bytes)}
+    sizes = {"workspace": (space.scratch_bytes(_MEMORY_TOKENS), bench.verify(default, (_MEMORY_TOKENS,)))}
     if device != "cpu":
-        held_bytes = max(start_up_bytes, torch.cuda.max_memory_allocated(device)) - space.problem.weight_bytes
+        # Reserved and not allocated bytes, since the unused part of a page is gone from the device too.
+        held_bytes = max(early_bytes, torch.cuda.max_memory_reserved(device)) - space.problem.weight_bytes
         sizes["tuning"] = tuning_bytes(space, _MEMORY_TOKENS), held_bytes
     detail = "; ".join(f"{name} {format_bytes(used)} of {format_bytes(plan)}" for name, (plan, used) in sizes.items())
     if any(used > planned + MIB for planned, used in sizes.values()):
@@ -99,10 +105,31 @@ def backend_memory(space: Space, device: str) -> Finding:
     return Finding(" ".join([f"right results; {detail}", *bench.notes()]), figures)
 
 
+def cuda_memory(space: Space, folder: Path, device: str) -> Finding:
+    """What CUDA takes outside PyTorch's allocator once a tune's kernels are loaded. Nothing else may use the GPU."""
+    probed_bytes = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    cache = _tuned_cache(space.problem, folder, device)
+    launched = _launched_tactics(Journal(folder, space.problem, cache.environment), space.name)
+    bench = Bench(Workload(space, cache.buckets[-1], Routing(), seed=0), device)
+    for tactic, tokens in launched.items():
+        bench.sample(tactic, tokens, turn=0)
+    fall_bytes = probed_bytes - torch.cuda.mem_get_info(device)[0]
+    cuda_bytes = fall_bytes - torch.cuda.memory_reserved(device)
+    detail = (
+        f"free memory fell by {format_bytes(fall_bytes)} over {len(launched)} tactics; CUDA itself took "
+        f"{format_bytes(cuda_bytes)} of the {format_bytes(CUDA_ALLOWANCE_BYTES)} allowed for it"
+    )
+    if cuda_bytes > CUDA_ALLOWANCE_BYTES:
+        raise MoeAutotuneError(f"{detail}. Unless another program used the GPU meanwhile, the allowance is too low")
+    figures = {"fall_bytes": fall_bytes, "cuda_bytes": cuda_bytes, "allowance_bytes": CUDA_ALLOWANCE_BYTES}
+    return Finding(detail, {**figures, "tactics": len(launched)})
+
+
 def tune(problem: Problem, backend: str, cap: int, budget_s: float, folder: Path, device: str) -> Finding:
     cluster = local_cluster(torch.device(device).type)
     space = make_space(backend, problem, cluster.environment.device)
-    plan = plan_buckets(space, cap, cap, (cluster.free_bytes or 2**62) - problem.weight_bytes)
+    usable_bytes = usable_for_tuning(space.device, cluster.free_bytes or 2**62)
+    plan = plan_buckets(space, cap, cap, usable_bytes - problem.weight_bytes)
     if not plan.buckets:
         raise UnavailableError("too little memory is free")
     outcome = Tuner(cluster, folder).run([Task(space, plan)], Settings(time_budget_s=budget_s))
@@ -140,6 +167,16 @@ def latency(name: str, problem: Problem, sizes: Sequence[int], folder: Path | No
         rows.append({"tokens": tokens, "latency_us": latency_us, "roofline_us": roofline_us})
         words.append(f"{tokens}: {format_latency(latency_us)} ({latency_us / roofline_us:.1f}x)")
     return Finding(f"by tokens (over the roofline) {', '.join(words)}", {"roofline": roofline, "sizes": rows})
+
+
+def _launched_tactics(journal: Journal, backend: str) -> dict[Tactic, int]:
+    """Each tactic that was timed, with a bucket in which it was."""
+    launched = {}
+    for record in map(json.loads, journal.path.read_text().splitlines()):
+        key, trial = record["key"], record["trials"][0]
+        if key["step"] == "screen" and key["backend"] == backend and not trial.get("failure"):
+            launched[Tactic(backend, key["params"][0])] = key["tokens"][0]
+    return launched
 
 
 def _check_layer(layer: TunedMoE, pool: CheckPool, batch: Batch, graphs: bool) -> None:

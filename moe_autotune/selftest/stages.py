@@ -92,6 +92,8 @@ def _tuning_steps(case: _Case, backend: str, environment: Environment, device: s
     skipped = space.unsupported() or space.unavailable(environment.versions)
     tune = partial(checks.tune, case.problem, backend, case.sizes[-1], case.tuning_s, folder, device)
     yield Step(f"tune: {backend}, {case.name}", tune, skipped, limit_s=case.tuning_s + 90)
+    if device != "cpu":  # here, where steps run one at a time, because it reads the whole GPU's free memory
+        yield Step(f"memory: CUDA itself, {case.name}", partial(checks.cuda_memory, space, folder, device), skipped)
     layer = partial(checks.served_layer, case.problem, folder, device)
     yield Step(f"layer: {case.name}", partial(layer, graphs=False), skipped)
     yield Step(f"graph replay: {case.name}", partial(layer, graphs=True), _NO_GPU if device == "cpu" else skipped)

@@ -6,7 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 from moe_autotune import Problem
+from moe_autotune.kernels.reference import mismatch, reference_moe
+from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
+from moe_autotune.runtime import TunedMoE
 
 REHEARSE = Path(__file__).parent / "rehearse"
 NAME = "Stand-in H100 with made-up timings"
@@ -49,3 +54,22 @@ def command_record(*arguments, **variables):
 def failed_trials(result):
     """Pruning is the search's own choice. Any other rejection means that a tactic could not run, or was wrong."""
     return [rejection for rejection in result.rejections if not rejection.reason.startswith("pruned")]
+
+
+def check_serving(cache, device):
+    """`TunedMoE` is right at, between and above its buckets: eagerly, and when a graph replays on new inputs."""
+    problem = cache.problem
+    weights = synthetic_weights(problem, device)
+    layer = TunedMoE(cache, *weights)
+    layer.warm_up()
+    for tokens in (1, cache.buckets[-1], cache.buckets[-1] + 1, 2 * layer.piece_tokens + 1):
+        batch = synthetic_batch(problem, tokens, device)
+        assert mismatch(problem, layer(*batch), reference_moe(problem, weights, batch)) is None
+
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            out = layer(*batch)
+        for _ in range(2):
+            batch.topk_ids.copy_((batch.topk_ids + 1) % problem.num_experts)
+            graph.replay()
+            assert mismatch(problem, out, reference_moe(problem, weights, batch)) is None

@@ -91,3 +91,8 @@ def test_the_memory_check_fails_on_an_estimate_that_is_too_low(monkeypatch):
 def test_the_self_test_passes_on_this_gpu(tmp_path):
     result = run_cli("selftest", "--only", "memory: triton", "--only", "Qwen3", "--time-limit", "4m", "-o", tmp_path)
     assert result.exit_code == 0, result.stdout
+
+
+def test_the_gpus_free_memory_is_read_while_no_other_step_runs(tmp_path):
+    stages = plan_stages(Environment(H100, installed_versions()), "cuda:0", tmp_path)
+    assert [stage.parallel for stage in stages for step in stage.steps if "CUDA itself" in step.name] == [False] * 2
