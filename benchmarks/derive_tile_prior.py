@@ -21,9 +21,10 @@ import torch
 
 from moe_autotune.backends import tile_prior
 from moe_autotune.backends.tile_prior import SCHEDULES, TILE_PARAMETERS, TILES, Case, Features, Network, Prior
+from moe_autotune.device import Device
 from moe_autotune.errors import InputError
 from moe_autotune.files import read_text, write_atomically
-from moe_autotune.problem import Precision
+from moe_autotune.formats import Precision
 from moe_autotune.units import MIB
 
 CREDIT = "Fitted to the tuned fused-MoE tables of vLLM 0.35 and SGLang 1.0.1, by their contributors (Apache-2.0)."
@@ -47,7 +48,9 @@ def read_winners(path: Path) -> list[Row]:
         experts = int(row["E"])
         top_k = min(experts, 2 if experts <= 16 else 10 if experts >= 512 else 8)  # the tables do not record it
         arch = next((arch for word, arch in ARCHS.items() if word in row["device"]), 89)
-        case = Case(int(row["M"]) * top_k / experts, experts, int(row["N"]), precision, arch, row["device"])
+        case = Case(
+            int(row["M"]) * top_k / experts, experts, int(row["N"]), precision, Device(name=row["device"], arch=arch)
+        )
         rows.append((case, tuple(int(row[column]) for column in COLUMNS)))
     return rows
 
@@ -101,7 +104,7 @@ def held_out_hits(rows: list[Row], folds: int) -> dict[str, list[tuple[bool, boo
         for case, winners in by_case.items():
             tiles = list(prior.tile_chances(case))[:FIRST_TILES]
             configs = set(islice(prior.config_chances(case), FIRST_CONFIGS))
-            for group in ("all", f"sm_{case.arch} {case.precision}"):
+            for group in ("all", f"sm_{case.device.arch} {case.precision}"):
                 hits[group] += [(won[:TILE_PARAMETERS] in tiles, won in configs) for won in winners]
     return hits
 

@@ -21,8 +21,8 @@ from moe_autotune import Problem, TacticCache
 from moe_autotune.backends import make_space
 from moe_autotune.cache import BackendResult, Winner
 from moe_autotune.environment import current_environment
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, gemm_sizes, projection_layout
-from moe_autotune.problem import FP8_BLOCK
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.tactic import Params
 

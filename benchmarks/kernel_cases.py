@@ -2,7 +2,8 @@
 
 import argparse
 
-from moe_autotune.problem import Precision, Problem
+from moe_autotune.formats import Precision
+from moe_autotune.problem import Problem
 from moe_autotune.readers.values import parse_count
 
 MODELS = {

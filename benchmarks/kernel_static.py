@@ -27,10 +27,10 @@ from moe_autotune.environment import installed_versions
 from moe_autotune.errors import MoeAutotuneError
 from moe_autotune.kernels.triton.binaries import Binary, compiling_for, dump, resources
 from moe_autotune.kernels.triton.schedule import Schedule, Tiling, up_quantizes
+from moe_autotune.measure.routing import Routing, route
 from moe_autotune.problem import Problem
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.tactic import Tactic
-from moe_autotune.tuning.routing import Routing, route
 from moe_autotune.units import MIB
 
 META = torch.device("meta")
@@ -58,7 +58,7 @@ def traffic(problem: Problem, tokens: int) -> Traffic:
 
 def our_bytes(problem: Problem, schedule: Schedule, sizes: Traffic) -> int:
     """Per value: 2 bytes to read it, 4 to write and read it, and 2 more for a pass through FP8."""
-    apart = problem.precision.quantized and not schedule.inline_quantize
+    apart = problem.format.is_fp8 and not schedule.inline_quantize
     activation_bytes = 2 if up_quantizes(problem, schedule.up) else 4 + 2 * apart
     between = (2 + 2 * apart) * sizes.local_hidden + activation_bytes * sizes.local_activations
     return sizes.weight_bytes + between + 4 * sizes.local_results + 2 * sizes.hidden
@@ -66,7 +66,7 @@ def our_bytes(problem: Problem, schedule: Schedule, sizes: Traffic) -> int:
 
 def vllm_bytes(problem: Problem, sizes: Traffic) -> int:
     """Its quantization and activation pass over every row. Its GEMMs and sum are counted for local rows only."""
-    item = 1 if problem.precision.quantized else 2
+    item = 1 if problem.format.is_fp8 else 2
     inputs = 3 * sizes.hidden * (item == 1) + item * sizes.local_hidden
     between = (4 + item) * (sizes.activations + sizes.local_activations)
     return sizes.weight_bytes + inputs + between + 4 * sizes.local_results + 2 * sizes.hidden
@@ -76,7 +76,7 @@ def vllm_launches(problem: Problem, tokens: int) -> int:
     """From the source of vLLM 0.35: sorting, two GEMMs, the activation, the sum, and in FP8 quantization."""
     routes, experts = tokens * problem.top_k, problem.num_experts
     sorts_at_once = (routes < 1024 and experts <= 64) or (4 * routes <= experts and problem.ep_size == 1)
-    return (1 if sorts_at_once else 2) + 4 + problem.precision.quantized
+    return (1 if sorts_at_once else 2) + 4 + problem.format.is_fp8
 
 
 def main_loop_instructions(binary: Binary) -> int | None:

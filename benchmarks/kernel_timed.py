@@ -23,16 +23,16 @@ from moe_autotune.backends import BACKENDS, make_space
 from moe_autotune.cli.progress import shown_progress
 from moe_autotune.errors import MoeAutotuneError
 from moe_autotune.files import write_atomically
+from moe_autotune.measure.roofline import layer_work, measure_roofline
+from moe_autotune.measure.routing import Routing
 from moe_autotune.planning.buckets import plan_buckets
 from moe_autotune.problem import Problem
 from moe_autotune.records import to_record
-from moe_autotune.tuning.cluster import Cluster, local_cluster
-from moe_autotune.tuning.peers import OURS, PEERS, peer_unavailable, time_peer
-from moe_autotune.tuning.roofline import layer_work, measure_roofline
-from moe_autotune.tuning.routing import Routing
 from moe_autotune.tuning.settings import EFFORTS, Settings
+from moe_autotune.tuning.side_by_side import OURS, RIVALS, contender_unavailable, time_contender
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
+from moe_autotune.workers.cluster import Cluster, local_cluster
 
 Latencies = dict[str, dict[int, float]]  # in microseconds, by contender and then by tokens
 
@@ -58,11 +58,11 @@ def measure(
     skipped = {}
     for name in names:
         try:
-            if reason := peer_unavailable(name, problem, device, cluster.environment):
+            if reason := contender_unavailable(name, problem, device, cluster.environment):
                 raise MoeAutotuneError(reason)
             cache = tuned(name, problem, sizes, cluster, folder, settings) if name in BACKENDS else None
-            latencies[name] = dict(time_peer(name, problem, sizes, device, cache, routing))
-        except (MoeAutotuneError, RuntimeError) as error:  # one peer's fault should not lose the others' figures
+            latencies[name] = dict(time_contender(name, problem, sizes, device, cache, routing))
+        except (MoeAutotuneError, RuntimeError) as error:  # one contender's fault should not lose the others' figures
             skipped[name] = str(error).partition("\n")[0]
         torch.cuda.empty_cache()  # for the tuner's worker
     roofline = measure_roofline(problem, device)
@@ -73,7 +73,7 @@ def measure(
 def summary(results: Sequence[Latencies], ours: str) -> list[str]:
     """Each other contender's time over ours, and ours over the roofline, in the cases that both ran."""
     lines = []
-    for name in (*PEERS, "roofline"):
+    for name in (*RIVALS, "roofline"):
         shared = [each for each in results if name in each and ours in each]
         if ratios := [each[name][tokens] / us for each in shared for tokens, us in each[ours].items()]:
             mean, worst = statistics.geometric_mean(ratios), min(ratios)
@@ -94,7 +94,9 @@ def run(options: argparse.Namespace) -> bool:
     if options.device == "cuda":  # one that the tuner kept; graphs and events go to the current device
         torch.cuda.set_device(cluster.slots[0].device)
     for model in options.models:
-        latencies, skipped = measure(MODELS[model], (ours, *PEERS), sizes, cluster, options.output / "caches", settings)
+        latencies, skipped = measure(
+            MODELS[model], (ours, *RIVALS), sizes, cluster, options.output / "caches", settings
+        )
         print(f"\n{model}: {MODELS[model]}\n\n| Tokens |", " | ".join(latencies), "|")
         print("|---" * (len(latencies) + 1) + "|")
         for tokens in sizes:

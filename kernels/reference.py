@@ -8,21 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from moe_autotune.kernels.quantization import dequantize_weight, round_input
-from moe_autotune.kernels.weights import FP4_GROUPS, Batch, ExpertWeights, Projection, hidden_dtype
-from moe_autotune.problem import Activation, Precision, Problem
+from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, hidden_dtype
+from moe_autotune.problem import Activation, Problem
 
-# Relative error in the 2-norm. A quantized kernel that rounds GEMM1's output otherwise than the reference moves some
-# of GEMM2's inputs by a whole step, which costs up to 1.8% in FP8 and 6.5% in NVFP4. The limits allow for that, yet
-# are below the error of not quantizing inputs at all (FP8 4.5%, NVFP4 16%).
-TOLERANCES = {
-    Precision.FP32: 2e-5,
-    Precision.FP16: 2e-3,
-    Precision.BF16: 1.2e-2,
-    Precision.FP8: 3.5e-2,  # Hopper sums a whole row in its short FP8 accumulator, not 128 values at a time
-    Precision.FP8_BLOCK: 3e-2,
-    Precision.MXFP4: 3e-2,
-    Precision.NVFP4: 8e-2,
-}
 # One row is noisier than the whole, but a single wrong row must not hide among thousands of right ones.
 _ROW_ALLOWANCE = 3
 
@@ -51,7 +39,7 @@ def reference_moe(problem: Problem, weights: ExpertWeights, batch: Batch, first_
         if len(token):
             up = _project(problem, weights.gate_up, expert, batch.hidden[token].float())
             activated = activate(problem.activation, up)
-            if problem.precision.quantized:  # kernels quantize from the hidden type, not from float32
+            if problem.format.quantizes_inputs:  # kernels quantize from the hidden type, not from float32
                 activated = activated.to(hidden_dtype(problem)).float()
             result = _project(problem, weights.down, expert, activated)
             out.index_add_(0, token, result * batch.topk_weights[token, slot, None])
@@ -71,9 +59,10 @@ def mismatch_by_rows(problem: Problem, error_norms: torch.Tensor, expected_norms
         return f"{stray} rows with no local expert are not zero"
     if not (live_rows := int(expected_norms.count_nonzero())):
         return None
-    tolerance, total = TOLERANCES[problem.precision], float(expected_norms.norm())
+    tolerance, total = problem.format.tolerance, float(expected_norms.norm())
     limit = tolerance
-    if problem.precision.quantized:  # among a few rows, however often repeated, the noise of one does not average out
+    if problem.format.quantizes_inputs:
+        # Among a few rows, however often repeated, the noise of one does not average out.
         largest_share = float(expected_norms.max() / expected_norms.unique().norm())
         limit *= math.sqrt(1 + (_ROW_ALLOWANCE**2 - 1) * largest_share**2)
     if (error := float(error_norms.norm()) / total) > limit:
@@ -86,7 +75,7 @@ def mismatch_by_rows(problem: Problem, error_norms: torch.Tensor, expected_norms
 
 def _project(problem: Problem, projection: Projection, expert: int, values: torch.Tensor) -> torch.Tensor:
     result = round_input(problem, projection, values) @ dequantize_weight(problem, projection, expert).T
-    if problem.precision in FP4_GROUPS:  # CUTLASS, the only FP4 kernel here, stores this before it adds the bias
+    if problem.format.is_four_bit:  # CUTLASS, the only FP4 kernel here, stores this before it adds the bias
         result = result.to(hidden_dtype(problem)).float()
     return result if projection.bias is None else result + projection.bias[expert].float()
 

@@ -2,9 +2,18 @@
 
 import torch
 
-from moe_autotune.kernels.quantization import E2M1_MAX, E4M3_MAX, quantize_weight, spread
-from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, gemm_sizes, hidden_dtype, projection_layout
-from moe_autotune.problem import Precision, Problem
+from moe_autotune.formats.rounding import spread
+from moe_autotune.kernels.quantization import quantize_weight
+from moe_autotune.kernels.weights import (
+    Batch,
+    ExpertWeights,
+    Projection,
+    codec_of,
+    gemm_sizes,
+    hidden_dtype,
+    projection_layout,
+)
+from moe_autotune.problem import Problem
 from moe_autotune.units import ceil_div
 
 # What calibration would find as the largest input of each GEMM. Round numbers would put many bf16 inputs exactly
@@ -23,8 +32,7 @@ def synthetic_weights(problem: Problem, device: torch.device | str = "cpu", seed
             for name, tensor in quantize_weight(problem, _matrix(rows, depth, generator)).items():
                 tensors[name][expert] = tensor
         if "input_scale" in tensors:
-            largest_stored = E4M3_MAX * (E2M1_MAX if problem.precision is Precision.NVFP4 else 1)
-            tensors["input_scale"].fill_(_INPUT_AMAX[gemm] / largest_stored)
+            tensors["input_scale"].fill_(codec_of(problem).calibrated_scale(_INPUT_AMAX[gemm]))
         if "bias" in tensors:
             tensors["bias"].normal_(std=0.5, generator=generator)
         projections.append(Projection(**tensors))

@@ -1,18 +1,17 @@
 """The tensors that a MoE layer takes, laid out as checkpoints store them."""
 
+import pkgutil
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import torch
 
 from moe_autotune.errors import InputError
-from moe_autotune.problem import FP8_BLOCK, Precision, Problem
-from moe_autotune.units import ceil_div
+from moe_autotune.formats import Precision
+from moe_autotune.formats.codec import Codec, Layout
+from moe_autotune.problem import Problem
 
 DTYPES = {Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16, Precision.FP32: torch.float32}
-FP4_GROUPS = {Precision.NVFP4: 16, Precision.MXFP4: 32}
-
-Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 class Batch(NamedTuple):
@@ -59,6 +58,13 @@ class ExpertWeights(NamedTuple):
         return {f"{gemm}_{name}": t for gemm, part in self._asdict().items() for name, t in part.tensors().items()}
 
 
+def codec_of(problem: Problem) -> Codec:
+    if problem.format.codec is None:
+        raise InputError(f"{problem.precision} models can be planned, but their weights cannot be run.")
+    codec_class = pkgutil.resolve_name(problem.format.codec)
+    return codec_class(problem.format, problem.per_channel)
+
+
 def hidden_dtype(problem: Problem) -> torch.dtype:
     return DTYPES[problem.hidden_precision]
 
@@ -70,20 +76,8 @@ def gemm_sizes(problem: Problem) -> dict[str, tuple[int, int]]:
 
 def projection_layout(problem: Problem, rows: int, depth: int) -> Layout:
     """The shape and dtype of each tensor of a `Projection` whose K is `depth`."""
-    experts, precision = problem.num_local_experts, problem.precision
-    layout: Layout = {"weight": ((experts, rows, depth), DTYPES.get(precision, torch.float8_e4m3fn))}
-    if precision is Precision.FP8:
-        layout["scale"] = ((experts, rows) if problem.per_channel else (experts,), torch.float32)
-    elif precision is Precision.FP8_BLOCK:
-        layout["scale"] = ((experts, ceil_div(rows, FP8_BLOCK), ceil_div(depth, FP8_BLOCK)), torch.float32)
-    elif precision in FP4_GROUPS:
-        scale_dtype = torch.float8_e4m3fn if precision is Precision.NVFP4 else torch.uint8
-        layout["weight"] = ((experts, rows, depth // 2), torch.uint8)
-        layout["scale"] = ((experts, rows, ceil_div(depth, FP4_GROUPS[precision])), scale_dtype)
-    if precision is Precision.NVFP4:
-        layout["global_scale"] = ((experts,), torch.float32)
-    if precision is Precision.NVFP4 or (precision is Precision.FP8 and not problem.per_channel):
-        layout["input_scale"] = ((), torch.float32)
+    experts = problem.num_local_experts
+    layout = codec_of(problem).layout(experts, rows, depth)
     if problem.has_bias:
         layout["bias"] = ((experts, rows), hidden_dtype(problem))
     return layout

@@ -2,7 +2,8 @@
 
 from moe_autotune.cache import TacticCache
 from moe_autotune.errors import CacheError, InputError, MoeAutotuneError, StaleCacheError
-from moe_autotune.problem import Activation, Precision, Problem
+from moe_autotune.formats import Precision
+from moe_autotune.problem import Activation, Problem
 from moe_autotune.tactic import Tactic
 
 __all__ = [

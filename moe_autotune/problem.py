@@ -2,44 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from enum import StrEnum
 
 from moe_autotune.errors import InputError, suggestion
+from moe_autotune.formats import Precision
+from moe_autotune.formats.format import Format
 from moe_autotune.units import ceil_div
 
 MAX_EXPERTS = 2**16
 MAX_WIDTH = 2**20
-FP8_BLOCK = 128
-
-
-class Precision(StrEnum):
-    """How expert weights are stored."""
-
-    BF16 = "bf16"
-    FP16 = "fp16"
-    FP32 = "fp32"
-    FP8 = "fp8"
-    FP8_BLOCK = "fp8_block"
-    NVFP4 = "nvfp4"
-    MXFP4 = "mxfp4"
-    INT4 = "int4"
-
-    @property
-    def quantized(self) -> bool:
-        return self not in (Precision.BF16, Precision.FP16, Precision.FP32)
-
-
-# Scales included: one byte per 16 (NVFP4) or 32 (MXFP4) values, two per 32 (int4), four per 128x128 block.
-_BYTES_PER_WEIGHT = {
-    Precision.BF16: 2.0,
-    Precision.FP16: 2.0,
-    Precision.FP32: 4.0,
-    Precision.FP8: 1.0,
-    Precision.FP8_BLOCK: 1 + 4 / FP8_BLOCK**2,
-    Precision.NVFP4: 1 / 2 + 1 / 16,
-    Precision.MXFP4: 1 / 2 + 1 / 32,
-    Precision.INT4: 1 / 2 + 2 / 32,
-}
 
 
 @dataclass(frozen=True)
@@ -138,6 +108,10 @@ class Problem:
             raise InputError(f"{name} is {value!r}; it must be a whole number from 1 to {most:,}.")
 
     @property
+    def format(self) -> Format:
+        return self.precision.facts
+
+    @property
     def gated(self) -> bool:
         return self.activation.gated
 
@@ -153,7 +127,7 @@ class Problem:
 
     @property
     def hidden_item_bytes(self) -> int:
-        return int(_BYTES_PER_WEIGHT[self.hidden_precision])
+        return self.hidden_precision.facts.weight_bits // 8
 
     @property
     def expert_parameters(self) -> int:
@@ -162,7 +136,7 @@ class Problem:
     @property
     def expert_bytes(self) -> int:
         """One expert's weights and scales."""
-        return math.ceil(self.expert_parameters * _BYTES_PER_WEIGHT[self.precision])
+        return math.ceil(self.expert_parameters * self.format.bytes_per_weight)
 
     @property
     def weight_bytes(self) -> int:

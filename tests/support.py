@@ -16,12 +16,12 @@ from moe_autotune.device import Device
 from moe_autotune.environment import Environment, installed_versions
 from moe_autotune.planning.buckets import plan_buckets
 from moe_autotune.problem import Problem
-from moe_autotune.tuning.cluster import Cluster, Slot
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
-from moe_autotune.tuning.worker import ProcessWorker
 from moe_autotune.units import GIB
+from moe_autotune.workers.cluster import Cluster, Slot
+from moe_autotune.workers.worker import ProcessWorker
 
 TINY = Problem(num_experts=16, top_k=4, hidden_size=64, intermediate_size=32)
 TINY_FLAGS = ("--num-experts", "16", "--top-k", "4", "--hidden-size", "64", "--intermediate-size", "32")

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 import torch
 
 import triton
+from moe_autotune.formats import Precision
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.triton.activation import ActivationSpec
 from moe_autotune.kernels.triton.combine import COMBINE_COLUMNS, combine_routes
 from moe_autotune.kernels.triton.gemm import expert_gemm
 from moe_autotune.kernels.triton.matmul import Operands
 from moe_autotune.kernels.triton.quantize import TILE_BLOCKS, Rows, quantize_rows
-from moe_autotune.kernels.triton.routing import SORT_WARPS, Routing, sort_routes
+from moe_autotune.kernels.triton.routing import SORT_WARPS, RouteOrder, sort_routes
 from moe_autotune.kernels.triton.schedule import Schedule, Step, Tiling, steps, up_quantizes
 from moe_autotune.kernels.triton.scratch import Scratch, scratch_bytes
 from moe_autotune.kernels.weights import Batch, hidden_dtype
-from moe_autotune.problem import FP8_BLOCK, Precision, Problem
+from moe_autotune.problem import Problem
 from moe_autotune.units import ceil_div
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -129,7 +131,7 @@ class Sequencer:
         )
         experts, act = problem.num_local_experts, problem.activation
         constants = (
-            Routing(problem.top_k, experts, triton.next_power_of_2(experts), sort),
+            RouteOrder(problem.top_k, experts, triton.next_power_of_2(experts), sort),
             operands,
             step.tiling._replace(tma=tiling.tma),
             ActivationSpec(act.name, act.alpha, act.beta, act.limit or 0.0) if is_up else None,

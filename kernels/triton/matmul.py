@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.triton.quantize import scale_of, to_fp8
-from moe_autotune.problem import FP8_BLOCK
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _SCAN_COLUMNS = tl.constexpr(256)
@@ -45,7 +45,7 @@ def multiply_tile(inputs, weights, tile, GEMM: tl.constexpr, TILING: tl.constexp
     WIDTH: tl.constexpr = TILING.block_n * GEMM.parts
     total = tl.zeros((WIDTH, HEIGHT), tl.float32) if TILING.swap_ab else tl.zeros((HEIGHT, WIDTH), tl.float32)
     row_scales = _row_scales(values, scales, rows, live, GEMM, HEIGHT)
-    # Given a stage count, Triton loads the scales ahead too. Tall tiles hide that latency behind their arithmetic.
+    # UserValues a stage count, Triton loads the scales ahead too. Tall tiles hide that latency behind their arithmetic.
     for step in tl.range(STEPS, num_stages=TILING.stages if HEIGHT < 64 else None):
         start = step * TILING.block_k
         if GEMM.tma_inputs:

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from moe_autotune.kernels import quantization
+from moe_autotune.formats import rounding
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.triton.overlap import await_earlier_kernels
 from moe_autotune.kernels.triton.routing import is_local, load_ids
-from moe_autotune.problem import FP8_BLOCK
 
 TILE_BLOCKS = 32  # of 128 values, from as many rows as that takes
-_E4M3_MAX = tl.constexpr(quantization.E4M3_MAX)
-_SMALLEST_AMAX = tl.constexpr(quantization.SMALLEST_AMAX)
+_E4M3_MAX = tl.constexpr(rounding.E4M3_MAX)
+_SMALLEST_AMAX = tl.constexpr(rounding.SMALLEST_AMAX)
 _BLOCK = tl.constexpr(FP8_BLOCK)
 
 

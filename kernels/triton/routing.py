@@ -20,7 +20,7 @@ _SORT_DEPTH = tl.constexpr(16)  # loads in flight per lane
 _UNSORTED_ROUTES = tl.constexpr(MAX_UNSORTED_ROUTES)
 
 
-class Routing(NamedTuple):
+class RouteOrder(NamedTuple):
     top_k: int
     experts: int  # local ones
     expert_slots: int  # the next power of two

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from moe_autotune.problem import FP8_BLOCK, Precision, Problem
+from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.problem import Problem
 
 MAX_UNSORTED_ROUTES = 128  # without the sort, each program holds every expert id of the batch in registers
 MAX_LOCAL_EXPERTS = 1024  # with it, each program holds every expert's row count
@@ -44,7 +45,7 @@ class Step(NamedTuple):
 
 def input_group(problem: Problem, depth: int) -> int:
     """How many of a GEMM's `depth` inputs share a scale found at run time; 0 where there is no such scale."""
-    if problem.precision is Precision.FP8_BLOCK:
+    if problem.format.block_scaled:
         return FP8_BLOCK
     return depth if problem.per_channel else 0
 
@@ -52,13 +53,13 @@ def input_group(problem: Problem, depth: int) -> int:
 def up_quantizes(problem: Problem, tiling: Tiling) -> bool:
     """Whether the up GEMM writes FP8 itself, which needs every value that shares a scale in one tile."""
     width = problem.intermediate_size
-    return problem.precision.quantized and tiling.block_n >= min(input_group(problem, width), width)
+    return problem.format.is_fp8 and tiling.block_n >= min(input_group(problem, width), width)
 
 
 def steps(problem: Problem, schedule: Schedule) -> list[Step]:
     """In launch order. They never depend on the number of tokens or on the rank."""
     pdl, sort = schedule.pdl, schedule.sort
-    fp8 = problem.precision.quantized
+    fp8 = problem.format.is_fp8
     inline = fp8 and schedule.inline_quantize
     raw_activations = fp8 and not up_quantizes(problem, schedule.up)
     result = []

@@ -27,7 +27,7 @@ class Scratch(NamedTuple, Generic[T]):
 def scratch_bytes(problem: Problem, tokens: int) -> Scratch[int]:
     """Each buffer's size, the same for every schedule; 0 for those that the precision never uses."""
     routes, hidden, width = tokens * problem.top_k, problem.hidden_size, problem.intermediate_size
-    fp8 = problem.precision.quantized
+    fp8 = problem.format.is_fp8
     hidden_group, group = input_group(problem, hidden), input_group(problem, width)
     sizes = Scratch(
         row_ends=4 * problem.num_local_experts,

@@ -16,13 +16,13 @@ from moe_autotune.backends.engine_space import Config, EngineTritonSpace, down_c
 from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Candidates, Compiled
 from moe_autotune.errors import UnavailableError
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.triton.binaries import Resources, compiling_for, resources
 from moe_autotune.kernels.weights import ExpertWeights, gemm_sizes, hidden_dtype, projection_layout
-from moe_autotune.problem import FP8_BLOCK, Precision
 from moe_autotune.tactic import Tactic
 
 
-class Gemm(NamedTuple):
+class MetaGemm(NamedTuple):
     """One GEMM's tensors on the meta device, shaped as when serving."""
 
     is_down: bool
@@ -106,14 +106,14 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
 
     @property
     def _block_shape(self) -> list[int] | None:
-        return [FP8_BLOCK, FP8_BLOCK] if self.problem.precision is Precision.FP8_BLOCK else None
+        return [FP8_BLOCK, FP8_BLOCK] if self.problem.format.block_scaled else None
 
     @property
     def _lookup_key(self) -> tuple[tuple[int, ...], tuple[int, ...], int, str | None]:
         """The first arguments of either engine's `try_get_optimal_moe_config`."""
         problem = self.problem
         up, down = ((problem.num_local_experts, *sizes) for sizes in gemm_sizes(problem).values())
-        return up, down, problem.top_k, "fp8_w8a8" if problem.precision.quantized else None
+        return up, down, problem.top_k, "fp8_w8a8" if problem.format.is_fp8 else None
 
     def _expert_map(self, first_expert: int) -> Tensor | None:
         """Each global id's local one, or -1. As in the engines, there is none without expert parallelism."""
@@ -122,7 +122,7 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
             return None
         return _expert_map(problem.num_experts, first_expert, problem.num_local_experts, self.device)
 
-    def _meta_gemms(self, tokens: int) -> Iterator[Gemm]:
+    def _meta_gemms(self, tokens: int) -> Iterator[MetaGemm]:
         problem = self.problem
         for name, (columns, depth) in gemm_sizes(problem).items():
             layout = projection_layout(problem, columns, depth)
@@ -131,7 +131,7 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
             input_scale, weight_scale = weights.get("input_scale"), weights.get("scale")
             if weight_scale is not None and input_scale is None:
                 input_scale = meta_tensor(rows, 1 if problem.per_channel else depth // FP8_BLOCK, dtype=torch.float32)
-            yield Gemm(
+            yield MetaGemm(
                 is_down=name == "down",
                 inputs=meta_tensor(rows, depth, dtype=weights["weight"].dtype),
                 input_scale=input_scale,

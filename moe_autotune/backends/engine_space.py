@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 
 from moe_autotune.backends.space import Candidates, Space, outside_choices
 from moe_autotune.backends.tile_prior import CHOICES, TILE_PARAMETERS, config_scores, tile_scores
-from moe_autotune.problem import FP8_BLOCK, Precision
+from moe_autotune.device import Family
+from moe_autotune.formats import Precision
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.tactic import Params, Tactic
 from moe_autotune.units import ceil_div, format_bytes, round_up
 
@@ -67,9 +69,8 @@ class EngineTritonSpace(Space):
         problem = self.problem
         if problem.precision not in (Precision.BF16, Precision.FP16, Precision.FP8, Precision.FP8_BLOCK):
             return f"tunes bf16, fp16, fp8 and fp8_block, not {problem.precision}"
-        needed = 89 if problem.precision.quantized else 80
-        if self.device.arch < needed:
-            return f"needs sm_{needed} or later for {problem.precision}"
+        if reason := self.device.lacks(problem.precision):
+            return reason
         if self._block_scales and (problem.hidden_size % FP8_BLOCK or problem.intermediate_size % FP8_BLOCK):
             return f"tunes fp8_block only where the hidden and local intermediate sizes are multiples of {FP8_BLOCK}"
         return None
@@ -127,19 +128,18 @@ class EngineTritonSpace(Space):
     def _sums_fit_registers(self, config: Config) -> bool:
         """Otherwise the main loop spills, and such kernels are also the slowest to compile."""
         sums = config["BLOCK_SIZE_M"] * config["BLOCK_SIZE_N"] // (_WARP_THREADS * config["num_warps"])
-        in_tensor_memory = 100 <= self.device.arch < 120
         # Block scales need the product of one K tile beside the running sum.
-        return sums * (self._block_scales + (not in_tensor_memory)) <= _MAX_REGISTERS
+        return sums * (self._block_scales + (not self.device.has_tensor_memory)) <= _MAX_REGISTERS
 
     def shared_bytes(self, config: Config) -> int:
         """The shared memory that holds the main loop's operands: a lower bound on what the kernel uses."""
         rows, columns, depth = (config[f"BLOCK_SIZE_{axis}"] for axis in "MNK")
-        quantized, arch = self.problem.precision.quantized, self.device.arch
-        swapped = quantized and arch == 90 and columns >= 64
+        is_fp8 = self.problem.format.is_fp8
+        swapped = is_fp8 and self.device.family is Family.HOPPER and columns >= 64
         # wgmma and tcgen05 read operands from shared memory; mma.sync holds one stage in registers.
-        in_place = 90 <= arch < 120 and (rows >= 64 or swapped)
+        in_place = self.device.has_wide_mma and (rows >= 64 or swapped)
         buffers = max(config["num_stages"] - (not in_place), 1)
-        return buffers * (rows + columns) * depth * (1 if quantized else 2)
+        return buffers * (rows + columns) * depth * (1 if is_fp8 else 2)
 
     def rejects(self, tactic: Tactic, tokens: int) -> str | None:
         params = tactic.params
@@ -174,20 +174,20 @@ class EngineTritonSpace(Space):
 
     def _quantized_bytes(self, rows: int, depth: int) -> int:
         """An FP8 copy of a GEMM's input, with its scales."""
-        if not self.problem.precision.quantized:
+        if not self.problem.format.is_fp8:
             return 0
         scales = ceil_div(depth, FP8_BLOCK) if self._block_scales else int(self.problem.per_channel)
         return rows * (depth + 4 * scales)
 
     @property
     def _block_scales(self) -> bool:
-        return self.problem.precision is Precision.FP8_BLOCK
+        return self.problem.format.block_scaled
 
     def _name_stem(self, device_name: str, block_shape: str) -> str:
         problem = self.problem
         return (
             f"E={problem.num_local_experts},N={problem.intermediate_size},device_name={device_name}"
-            + (",dtype=fp8_w8a8" if problem.precision.quantized else "")
+            + (",dtype=fp8_w8a8" if problem.format.is_fp8 else "")
             + (f",block_shape={block_shape}" if self._block_scales else "")
         )
 

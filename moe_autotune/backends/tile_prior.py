@@ -15,8 +15,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_autotune.device import Device
-from moe_autotune.problem import Precision, Problem
+from moe_autotune.device import Device, Family
+from moe_autotune.formats import Precision
+from moe_autotune.problem import Problem
+from moe_autotune.units import KIB
 
 WEIGHTS_PATH = Path(__file__).with_suffix(".json")
 
@@ -32,6 +34,7 @@ CHOICES = {
 TILE_PARAMETERS = 3
 TILES = tuple(itertools.product(*list(CHOICES.values())[:TILE_PARAMETERS]))
 SCHEDULES = tuple(itertools.product(*list(CHOICES.values())[TILE_PARAMETERS:]))
+_SMALL_SHARED_BYTES = 128 * KIB
 _LOAD_KNOTS = (1, 3, 4, 5, 6, 7, 9)
 
 Features = Mapping[str, float]
@@ -45,8 +48,7 @@ class Case(NamedTuple):
     num_local_experts: int
     intermediate_size: int
     precision: Precision
-    arch: int
-    device_name: str
+    device: Device
 
 
 class Network(NamedTuple):
@@ -96,7 +98,7 @@ def config_scores(problem: Problem, device: Device, tokens: int) -> Chances:
 
 def case_of(problem: Problem, device: Device, tokens: int) -> Case:
     rows = tokens * problem.top_k / problem.num_experts
-    return Case(rows, problem.num_local_experts, problem.intermediate_size, problem.precision, device.arch, device.name)
+    return Case(rows, problem.num_local_experts, problem.intermediate_size, problem.precision, device)
 
 
 def case_features(case: Case) -> Features:
@@ -104,6 +106,7 @@ def case_features(case: Case) -> Features:
     load = _clamped_log2(case.rows_per_expert, -6, 11)
     width = _clamped_log2(case.intermediate_size, 6, 14)
     active = _clamped_log2(min(case.rows_per_expert, 1) * case.num_local_experts, 0, 9)
+    few_stages_fit = case.device.shared_bytes < _SMALL_SHARED_BYTES
     return {
         "constant": 1.0,
         **{f"load>{knot}": min(max(load - knot, 0.0), 2.0) / 2 for knot in _LOAD_KNOTS},
@@ -114,14 +117,14 @@ def case_features(case: Case) -> Features:
         "underfilled": max(14 - width - active, 0.0) / 2,  # too few weight columns in use to occupy every SM
         "ragged_64": float(case.intermediate_size % 128 != 0),
         "ragged_128": float(case.intermediate_size % 256 != 0),
-        "fp8": float(case.precision.quantized),
-        "block_scales": float(case.precision is Precision.FP8_BLOCK),
-        "fp8_busy": case.precision.quantized * _busy(case),
-        "block_scales_busy": (case.precision is Precision.FP8_BLOCK) * _busy(case),
-        "ampere": float(case.arch in (80, 87)),
-        "blackwell": float(100 <= case.arch < 120),
-        "h20": float(bool(re.search(r"H20(?!\d)", case.device_name))),  # Hopper's bandwidth, with far less arithmetic
-        "small_shared_memory": float(case.arch in (86, 89) or case.arch >= 120),
+        "fp8": float(case.precision.facts.is_fp8),
+        "block_scales": float(case.precision.facts.block_scaled),
+        "fp8_busy": case.precision.facts.is_fp8 * _busy(case),
+        "block_scales_busy": case.precision.facts.block_scaled * _busy(case),
+        "ampere": float(case.device.family is Family.AMPERE and not few_stages_fit),
+        "blackwell": float(case.device.family is Family.BLACKWELL),
+        "h20": float(bool(re.search(r"H20(?!\d)", case.device.name))),  # Hopper's bandwidth, with far less arithmetic
+        "small_shared_memory": float(few_stages_fit),
     }
 
 

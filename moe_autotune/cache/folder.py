@@ -23,7 +23,7 @@ def file_stem(problem: Problem, environment: Environment) -> str:
     device = environment.device
     return (
         f"E{problem.num_local_experts}-k{problem.top_k}-H{problem.hidden_size}-I{problem.intermediate_size}"
-        f"-{problem.precision}-{f'sm{device.arch}' if device.arch else 'cpu'}"
+        f"-{problem.precision}-{f'sm{device.arch}' if device.is_gpu else 'cpu'}"
         f"-{digest(problem, device.name, device.arch, device.sm_count, environment.versions)}"
     )
 

@@ -11,7 +11,7 @@ import click
 from moe_autotune.cli.output import note
 
 if TYPE_CHECKING:
-    from moe_autotune.tuning.cluster import Cluster
+    from moe_autotune.workers.cluster import Cluster
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -34,8 +34,8 @@ def open_cluster(device: str | None, ray_address: str | None) -> Iterator["Clust
     """Imports torch. While it is open, a scheduler's SIGTERM stops the run as Ctrl-C does."""
     import torch
 
-    from moe_autotune.tuning.cluster import local_cluster
-    from moe_autotune.tuning.ray_cluster import ray_cluster
+    from moe_autotune.workers.cluster import local_cluster
+    from moe_autotune.workers.ray_cluster import ray_cluster
 
     with contextlib.ExitStack() as stack:
         cluster = (

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from moe_autotune.cli.output import json_option, print_json
-from moe_autotune.engines.export import Exported, export_caches
-from moe_autotune.engines.export_types import ENGINES, Export
+from moe_autotune.export.provenance import ENGINES, Export
+from moe_autotune.export.writer import Exported, export_caches
 from moe_autotune.readers.values import key_name
 from moe_autotune.records import to_record
 

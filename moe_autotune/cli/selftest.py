@@ -25,7 +25,7 @@ def selftest(path: Path, only: tuple[str, ...], time_limit: str, device: str | N
     deadline_s = time.monotonic() + min(parse_duration(time_limit, "--time-limit"), 86_400)
     from moe_autotune.selftest.run import Report, run_steps
     from moe_autotune.selftest.stages import plan_stages
-    from moe_autotune.tuning.cluster import compiling_slot, local_cluster
+    from moe_autotune.workers.cluster import compiling_slot, local_cluster
 
     path = path if path.suffix.lower() == ".json" else path / "selftest.json"
     cluster = local_cluster(device)

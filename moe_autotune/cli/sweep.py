@@ -13,7 +13,7 @@ from moe_autotune.sweeps.baseline import Comparison, compare
 
 if TYPE_CHECKING:
     from moe_autotune.sweeps.sweep_file import Sweep
-    from moe_autotune.tuning.cluster import Cluster
+    from moe_autotune.workers.cluster import Cluster
 
 
 @click.command()

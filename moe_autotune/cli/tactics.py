@@ -65,9 +65,9 @@ def _compile(space: Space, listing: Listing) -> Builds:
     if reason := space.unavailable(installed_versions()):
         raise MoeAutotuneError(f"{space.name} {reason}.")
     from moe_autotune.cli.progress import shown_progress
-    from moe_autotune.tuning.cluster import compiling_slot
-    from moe_autotune.tuning.compile_pool import CompilePool
-    from moe_autotune.tuning.trial import Failure, WorkerError
+    from moe_autotune.measure.trial import Failure, WorkerError
+    from moe_autotune.workers.cluster import compiling_slot
+    from moe_autotune.workers.compile_pool import CompilePool
 
     builds: Builds = {}
     with contextlib.closing(CompilePool(space, compiling_slot(), limit_s=600)) as pool, shown_progress() as progress:

@@ -8,8 +8,8 @@ import click
 from moe_autotune.cli.job_options import optional_job_options
 from moe_autotune.cli.output import json_option, print_json
 from moe_autotune.device import Device
-from moe_autotune.engines.verification import Results, Verifier
 from moe_autotune.environment import describe_device, installed_versions
+from moe_autotune.export.verification import Results, Verifier
 from moe_autotune.planning.job import Job
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.settings import parse_backends
@@ -69,7 +69,7 @@ def verify(
 
 
 def _visible_gpu(results: Results) -> Device | None:
-    if not any(cache.environment.device.arch for cache in results.caches):
+    if not any(cache.environment.device.is_gpu for cache in results.caches):
         return None
     import torch  # here, since --gpu spares the wait
 

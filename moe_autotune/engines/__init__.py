@@ -1,1 +1,1 @@
-"""Exports and hooks that make results count in vLLM, SGLang and transformers."""
+"""Code that runs inside vLLM, SGLang or transformers."""

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from moe_autotune.formats import Precision
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.reference import activate
 from moe_autotune.kernels.weights import DTYPES, ExpertWeights, Projection
-from moe_autotune.problem import FP8_BLOCK, Activation, Precision
+from moe_autotune.problem import Activation
 
 _INTERLEAVED = "_moe_autotune_interleaved"  # set on a module while its gate rows come first against its will
 

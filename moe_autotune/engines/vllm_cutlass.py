@@ -9,18 +9,19 @@ from typing import Any
 import torch
 
 from moe_autotune.backends import make_runner
-from moe_autotune.backends.flashinfer_cutlass.call import SCALE_GROUPS, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
+from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
+from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, CallForm, call_forms
 from moe_autotune.backends.flashinfer_cutlass.library import call_with_workspace, profile_ids
 from moe_autotune.buckets import bucket_index, even_pieces
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import cache_paths
-from moe_autotune.engines.flashinfer_keys import BACKEND, CallForm, call_forms
-from moe_autotune.engines.vllm_plugin import CACHE_VARIABLE, EXPORT_SUBFOLDER, logger
+from moe_autotune.engines.vllm_log import logger
 from moe_autotune.environment import current_environment
 from moe_autotune.errors import CacheError, MoeAutotuneError
 from moe_autotune.records import digest
-from moe_autotune.runtime.schedule import Schedule, tuned_schedule
+from moe_autotune.runtime.tactic_table import TacticTable, tuned_table
 from moe_autotune.units import format_bytes, round_up
+from moe_autotune.variables import CACHE_VARIABLE, EXPORT_SUBFOLDER
 
 _PER_TOKEN = ("input", "token_selected_experts", "token_final_scales", "output")
 _REQUIRED = {*_PER_TOKEN, "fc1_expert_weights", "fc2_expert_weights", "output_dtype", "activation_type"}
@@ -36,7 +37,7 @@ _UNDERSTOOD = _REQUIRED | {
 class _Serving:
     """How one form of call is served."""
 
-    schedule: Schedule
+    table: TacticTable
     workspace_bytes: int
 
 
@@ -64,13 +65,13 @@ class TunedCall:
             self._agree(form)
         if (serving := self._servings[form]) is None:
             return self._original(**arguments)
-        schedule = serving.schedule
+        table = serving.table
         ours = {
             "workspace_buffer": self._shared_workspace(serving.workspace_bytes, device),
-            "use_fused_finalize": not schedule.problem.deterministic,
+            "use_fused_finalize": not table.problem.deterministic,
         }
-        for piece in _pieces(arguments, form, schedule):
-            tactic = schedule.tactics[bucket_index(schedule.buckets, len(piece["input"]))]
+        for piece in _pieces(arguments, form, table):
+            tactic = table.tactics[bucket_index(table.buckets, len(piece["input"]))]
             call_with_workspace(self._original, {**piece, **ours, "profile_ids": profile_ids(tactic)})
         return [arguments["output"]]
 
@@ -106,19 +107,19 @@ class TunedCall:
         try:
             if not matches:
                 raise CacheError(f"{CACHE_VARIABLE} has no {BACKEND} results for {_describe(form, deterministic)}")
-            schedule = tuned_schedule(matches[0], here, BACKEND)
-            runner = make_runner(schedule.space, device)
+            table = tuned_table(matches[0], here, BACKEND)
+            runner = make_runner(table.space, device)
             runner.prepare()
-            for reason in filter(None, map(runner.cannot_run, schedule.tactics)):
+            for reason in filter(None, map(runner.cannot_run, table.tactics)):
                 raise CacheError(reason)
         except MoeAutotuneError as error:
             self._warn(f"moe-autotune leaves this MoE layer to vLLM, with its full workspace. {error}")
             return None
-        piece_tokens = max(schedule.buckets[-1], _piece_multiple(schedule))
-        serving = _Serving(schedule, runner.workspace_bytes(piece_tokens))
+        piece_tokens = max(table.buckets[-1], _piece_multiple(table))
+        serving = _Serving(table, runner.workspace_bytes(piece_tokens))
         logger.info(
             "moe-autotune serves %s, in pieces of up to %d tokens and one workspace of %s. %s",
-            schedule.problem,
+            table.problem,
             piece_tokens,
             format_bytes(serving.workspace_bytes),
             " ".join(runner.notes(piece_tokens)),
@@ -136,7 +137,7 @@ class TunedCall:
         if group is None:
             return
         serving = self._servings[form]
-        choice = serving and digest(serving.schedule.problem, serving.schedule.buckets, serving.schedule.tactics)
+        choice = serving and digest(serving.table.problem, serving.table.buckets, serving.table.tactics)
         choices: list[str | None] = [None] * torch.distributed.get_world_size(group)
         torch.distributed.all_gather_object(choices, choice, group=group)
         self._agreed.add(form)
@@ -207,18 +208,18 @@ def _describe(form: CallForm, deterministic: bool) -> str:
     )
 
 
-def _piece_multiple(schedule: Schedule) -> int:
+def _piece_multiple(table: TacticTable) -> int:
     """Swizzled input scales interleave 128 rows, so they can be cut only between such tiles."""
-    return SCALE_TILE_ROWS if schedule.problem.precision in SCALE_GROUPS else 1
+    return SCALE_TILE_ROWS if table.problem.format.is_four_bit else 1
 
 
-def _pieces(arguments: dict[str, Any], form: CallForm, schedule: Schedule) -> Iterator[dict[str, Any]]:
+def _pieces(arguments: dict[str, Any], form: CallForm, table: TacticTable) -> Iterator[dict[str, Any]]:
     """The arguments for each piece, as views."""
-    pieces = even_pieces(len(arguments["input"]), schedule.buckets[-1], _piece_multiple(schedule))
+    pieces = even_pieces(len(arguments["input"]), table.buckets[-1], _piece_multiple(table))
     if len(pieces) == 1:
         yield arguments
         return
-    scales, group = arguments.get("input_sf"), SCALE_GROUPS.get(schedule.problem.precision)
+    scales, group = arguments.get("input_sf"), table.problem.format.scale_group
     for rows in pieces:
         piece = {**arguments, **{name: arguments[name][rows] for name in _PER_TOKEN}}
         if group and scales is not None:

@@ -1,17 +1,14 @@
 """The entry point that vLLM runs in each of its processes. Until it is switched on, it imports nothing heavy."""
 
 import importlib
-import logging
 import os
 
-CACHE_VARIABLE = "MOE_AUTOTUNE_CACHE"
-EXPORT_SUBFOLDER = "vllm_plugin"  # where an export keeps the caches for the plugin
+from moe_autotune.engines.vllm_log import logger
+from moe_autotune.variables import CACHE_VARIABLE
 
 # vLLM binds the function to this name at import, so replacing it anywhere else would have no effect.
 _SEAM_MODULE = "vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe"
 _SEAM_NAME = "flashinfer_cutlass_fused_moe"
-
-logger = logging.getLogger("vllm.moe_autotune")  # under vLLM's logger, which alone has a handler there
 
 
 def register() -> None:

@@ -1,9 +1,9 @@
 """What a stock engine's MoE call holds beside its workspace. All of it follows from the shape."""
 
 from moe_autotune.backends.space import Space
+from moe_autotune.formats import Precision
 from moe_autotune.planning.allocator import Allocation
 from moe_autotune.planning.deployment import PLUGIN_BACKEND, Deployment
-from moe_autotune.problem import Precision
 from moe_autotune.units import ceil_div
 
 

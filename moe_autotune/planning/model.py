@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from moe_autotune.problem import Activation, Precision
+from moe_autotune.formats import Precision
+from moe_autotune.problem import Activation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.planning.plan import Plan
-from moe_autotune.problem import FP8_BLOCK, Precision
 from moe_autotune.units import MIB, format_bytes
 
 
@@ -52,7 +52,7 @@ def _backend_choice(plan: Plan) -> Iterator[str]:
 def _split_blocks(plan: Plan) -> Iterator[str]:
     problem, deployment = plan.problems[0], plan.job.deployment
     is_split = problem.intermediate_size % FP8_BLOCK and not plan.job.model.intermediate_size % FP8_BLOCK
-    if problem.precision is Precision.FP8_BLOCK and is_split:
+    if problem.format.block_scaled and is_split:
         flag = "--enable-expert-parallel" if deployment.engine == "vllm" else "A larger --ep-size"
         yield (
             f"TP{problem.tp_size} cuts the experts' FP8 blocks of {FP8_BLOCK}, so {deployment.title} may refuse to "

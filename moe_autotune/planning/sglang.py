@@ -8,7 +8,6 @@ from moe_autotune.device import Device
 from moe_autotune.errors import InputError, LayoutError
 from moe_autotune.planning.deployment import MOST_ADVISED_RANKS, Deployment, Layout, Tokens
 from moe_autotune.planning.model import Model
-from moe_autotune.problem import Precision
 from moe_autotune.units import GIB
 
 A2A_BACKENDS = (
@@ -86,12 +85,12 @@ class SglangDeployment(Deployment):
             model.architecture in _FUSED_BY_DEFAULT
             and (model.num_experts, model.num_shared_experts) == (256, 1)
             # Four-bit checkpoints mostly keep their shared experts at a higher precision.
-            and model.precision not in (Precision.NVFP4, Precision.MXFP4, Precision.INT4)
+            and not model.precision.facts.is_four_bit
         )
         return self._may_fuse(model) and (by_default or self.enforce_shared_experts_fusion)
 
     def tokens(self, model: Model, device: Device | None) -> Tokens:
-        memory_gib = device.memory_bytes / GIB if device and device.arch else 80
+        memory_gib = device.memory_bytes / GIB if device and device.is_gpu else 80
         default = next((chunk for below, chunk in _CHUNK_BELOW_GIB if memory_gib < below), 16384)
         limit = self.max_num_batched_tokens or default
         text = f"a prefill chunk of {limit:,}" + ("" if self.max_num_batched_tokens else " (the default)")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
-from moe_autotune.backends.flashinfer_cutlass.call import SCALE_GROUPS, SCALE_TILE_ROWS
+from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_ROWS
 from moe_autotune.backends.space import Space
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.planning.allocator import SEGMENT_BYTES, Allocation
@@ -67,7 +67,7 @@ class EnginePlan:
     def _piece_tokens(self, budget_bytes: int) -> int:
         piece = plan_buckets(self.space, self.job.tune_max_num_tokens, self.tokens.serving, budget_bytes).piece_tokens
         # The plugin cuts FP4 scales only between whole tiles.
-        return max(piece, SCALE_TILE_ROWS) if piece and self.space.problem.precision in SCALE_GROUPS else piece
+        return max(piece, SCALE_TILE_ROWS) if piece and self.space.problem.format.is_four_bit else piece
 
     def _call_tokens(self, tokens: int) -> int:
         if self.tokens.per_expert:  # as many rows as this many tokens would make

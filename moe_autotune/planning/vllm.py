@@ -140,7 +140,7 @@ class VllmDeployment(Deployment):
         limit, seqs = 8192, 1024
         if device and device.memory_bytes >= 160 * GIB:
             limit = 16384
-        elif device and device.arch and (device.memory_bytes < 70 * GIB or device.arch in (80, 121)):
+        elif device and device.is_gpu and (device.memory_bytes < 70 * GIB or device.arch in (80, 121)):
             limit, seqs = 2048, 256
         if self._batched:
             limit = 256

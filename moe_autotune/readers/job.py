@@ -9,17 +9,17 @@ from typing import Any
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.errors import InputError
 from moe_autotune.files import exists
+from moe_autotune.formats import Precision
 from moe_autotune.planning.deployment import Deployment
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.model import Model
-from moe_autotune.problem import Precision
-from moe_autotune.readers.given import Given, Origin, Value, gather
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.model import ModelChanges, read_model
 from moe_autotune.readers.model_config import SHAPE_FIELDS, resolve_model
 from moe_autotune.readers.presets import local_path
 from moe_autotune.readers.quantization import DTYPES, online_quantization
 from moe_autotune.readers.settings import ENGINES, MODEL, SGLANG, VLLM
+from moe_autotune.readers.user_values import Origin, UserValues, Value, gather
 from moe_autotune.readers.values import parse_text
 
 # SGLang has these flags of vLLM's too, but there they change neither the shard nor the tokens.
@@ -32,26 +32,26 @@ _COUNTERPARTS = {"enable_expert_parallel": "Use --ep-size N", "all2all_backend":
 
 def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = "vllm") -> Job:
     """The job that some settings describe. Keys are flags in any spelling, and paths are relative to `base_dir`."""
-    given = gather(settings, Origin(base_dir))
-    gpu = given.values.get("gpu")
-    deployment = _deployment(given, given.get("engine", default_engine))
+    user = gather(settings, Origin(base_dir))
+    gpu = user.values.get("gpu")
+    deployment = _deployment(user, user.get("engine", default_engine))
     job = Job(
         gpu=read_gpu(gpu.value, gpu.base_dir) if gpu else None,
-        model=_as_served(_model(given, base_dir), given),
+        model=_as_served(_model(user, base_dir), user),
         deployment=deployment,
-        tune_max_num_tokens=given.get("tune_max_num_tokens", DEFAULT_TUNE_MAX_NUM_TOKENS),
-        memory_budget_bytes=given.get("memory_budget"),
-        backends=given.get("backend", ()),
-        deterministic=given.get("deterministic", False),
-        ignored=tuple(dict.fromkeys(given.ignored)),
+        tune_max_num_tokens=user.get("tune_max_num_tokens", DEFAULT_TUNE_MAX_NUM_TOKENS),
+        memory_budget_bytes=user.get("memory_budget"),
+        backends=user.get("backend", ()),
+        deterministic=user.get("deterministic", False),
+        ignored=tuple(dict.fromkeys(user.ignored)),
     )
     job.problems()  # a layout that cannot be is bad input, whatever the job is used for
     return job
 
 
-def _model(given: Given, base_dir: Path) -> Model:
-    overruled = {setting.key: given.get(setting.key) for setting in MODEL if setting.key in given.values}
-    source = given.values.get("hf_config_path") or given.values.get("model")
+def _model(user: UserValues, base_dir: Path) -> Model:
+    overruled = {setting.key: user.get(setting.key) for setting in MODEL if setting.key in user.values}
+    source = user.values.get("hf_config_path") or user.values.get("model")
     if source is None and not all(field in overruled for field in SHAPE_FIELDS):
         raise InputError(
             "No model is given. Name a preset, a config.json, its folder or a hub id, ahead of the flags. "
@@ -63,15 +63,15 @@ def _model(given: Given, base_dir: Path) -> Model:
     name = parse_text(source.value, source.name)
     # vLLM takes the path in its --config file from the working folder, not from the file's.
     is_beside_file = exists(local_path(name, source.base_dir)) or not exists(local_path(name, base_dir))
-    changes = ModelChanges(fields=overruled, config_keys=given.get("hf_overrides", {}), revision=given.get("revision"))
+    changes = ModelChanges(fields=overruled, config_keys=user.get("hf_overrides", {}), revision=user.get("revision"))
     return read_model(name, source.base_dir if is_beside_file else base_dir, changes)
 
 
-def _as_served(model: Model, given: Given) -> Model:
+def _as_served(model: Model, user: UserValues) -> Model:
     """The model after the engine's --dtype and --quantization, which convert an unquantized checkpoint."""
-    dtype, method = given.values.get("dtype"), given.values.get("quantization")
-    if "precision" in given.values or model.precision.quantized:
-        given.ignored += [flag.spelling for flag in (dtype, method) if flag]
+    dtype, method = user.values.get("dtype"), user.values.get("quantization")
+    if "precision" in user.values or model.precision.quantized:
+        user.ignored += [flag.spelling for flag in (dtype, method) if flag]
         return model
     if method and method.value != "none":
         found = online_quantization(method.value, method.name)
@@ -87,31 +87,31 @@ def _as_served(model: Model, given: Given) -> Model:
     return model
 
 
-def _deployment(given: Given, engine: str) -> Deployment:
+def _deployment(user: UserValues, engine: str) -> Deployment:
     kind, (other,) = ENGINES[engine], ENGINES.keys() - {engine}
     for key in (*_IDLE_IN_SGLANG, *_KV_CONNECTORS, *_CUMEM_SWITCHES) if engine == "sglang" else ():
-        if idle := given.values.pop(key, None):
-            given.ignored.append(idle.spelling)
-    values = {field.name: given.get(field.name) for field in fields(kind) if field.name in given.values}
-    if engine == "vllm" and (ep_size := given.values.pop("ep_size", None)):
-        values["enable_expert_parallel"] = _spans_all_ranks(ep_size, given)
+        if idle := user.values.pop(key, None):
+            user.ignored.append(idle.spelling)
+    values = {field.name: user.get(field.name) for field in fields(kind) if field.name in user.values}
+    if engine == "vllm" and (ep_size := user.values.pop("ep_size", None)):
+        values["enable_expert_parallel"] = _spans_all_ranks(ep_size, user)
     if engine == "vllm":
-        values["has_kv_connector"] = any(map(given.get, _KV_CONNECTORS))
-        values["enable_cumem_allocator"] = any(map(given.get, _CUMEM_SWITCHES))
+        values["has_kv_connector"] = any(map(user.get, _KV_CONNECTORS))
+        values["enable_cumem_allocator"] = any(map(user.get, _CUMEM_SWITCHES))
     for setting in SGLANG if engine == "vllm" else VLLM:
-        if (foreign := given.values.get(setting.key)) and foreign.value is not False:
+        if (foreign := user.values.get(setting.key)) and foreign.value is not False:
             raise InputError(
                 f"{foreign.name} is a setting of {ENGINES[other].title}, not of {kind.title}. "
                 f"{_COUNTERPARTS.get(setting.key, 'Remove it')}, or give --engine {other}."
             )
-    if given.get("optimization_level") == 0 or given.get("disable_flashinfer_autotune"):
+    if user.get("optimization_level") == 0 or user.get("disable_flashinfer_autotune"):
         values.setdefault("enable_flashinfer_autotune", False)
     return kind(**values)
 
 
-def _spans_all_ranks(ep_size: Value, given: Given) -> bool:
+def _spans_all_ranks(ep_size: Value, user: UserValues) -> bool:
     """vLLM has no EP size, but one that amounts to on or off can be taken so."""
-    ranks = math.prod(given.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "data", "prefill_context"))
+    ranks = math.prod(user.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "data", "prefill_context"))
     if ep_size.value not in (1, ranks):
         raise InputError(
             f"{ep_size.name} is {ep_size.value}, but in vLLM EP spans all of TP x DP x PCP, which is {ranks}. "

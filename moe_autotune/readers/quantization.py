@@ -9,7 +9,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from moe_autotune.errors import InputError
-from moe_autotune.problem import FP8_BLOCK, Precision
+from moe_autotune.formats import Precision
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.readers.values import key_name, shown
 
 DTYPES = {

@@ -8,10 +8,11 @@ from typing import Any
 
 from moe_autotune.backends import BACKENDS
 from moe_autotune.errors import InputError
+from moe_autotune.formats import Precision
 from moe_autotune.planning.deployment import Deployment
 from moe_autotune.planning.sglang import A2A_BACKENDS, UNCHUNKED, SglangDeployment
 from moe_autotune.planning.vllm import ALL2ALL_BACKENDS, VllmDeployment
-from moe_autotune.problem import MAX_EXPERTS, MAX_WIDTH, Precision
+from moe_autotune.problem import MAX_EXPERTS, MAX_WIDTH
 from moe_autotune.readers.activations import ACTIVATIONS, parse_activation
 from moe_autotune.readers.moe_layers import MAX_LAYERS
 from moe_autotune.readers.quantization import DTYPES

@@ -1,4 +1,4 @@
-"""Runs a schedule, piece by piece, and shows it to torch.compile as one operator."""
+"""Runs a table, piece by piece, and shows it to torch.compile as one operator."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from moe_autotune.backends.runner import Packed
 from moe_autotune.buckets import even_pieces
 from moe_autotune.kernels.weights import Batch
 from moe_autotune.records import from_record, to_record
-from moe_autotune.runtime.schedule import Schedule
+from moe_autotune.runtime.tactic_table import TacticTable
 
 
 class _ThreadState(threading.local):
@@ -23,13 +23,13 @@ class _ThreadState(threading.local):
 
 
 class Executor:
-    """A schedule's prepared runner. It holds no tensors, so layers with equal schedules share one."""
+    """A table's prepared runner. It holds no tensors, so layers with equal tables share one."""
 
-    def __init__(self, schedule: Schedule, device: torch.device) -> None:
-        self.schedule = schedule
-        self.runner = make_runner(schedule.space, device)
+    def __init__(self, table: TacticTable, device: torch.device) -> None:
+        self.table = table
+        self.runner = make_runner(table.space, device)
         self._gpu_index = device.index if device.type == "cuda" else None
-        self._piece_tokens = schedule.buckets[-1]
+        self._piece_tokens = table.buckets[-1]
         self._routing_dtypes = self.runner.routing_dtypes()
         self._thread = _ThreadState()
         self._lock = threading.Lock()  # two threads would otherwise interleave their steps in one workspace
@@ -71,7 +71,7 @@ class Executor:
         if weights.dtype not in self._routing_dtypes:
             weights = weights.float()
         batch = Batch(hidden, ids.contiguous(), weights.contiguous())
-        tactic = self.schedule.tactics[bisect_left(self.schedule.buckets, tokens)]
+        tactic = self.table.tactics[bisect_left(self.table.buckets, tokens)]
         with self._lock:
             self.runner.run(tactic, packed, batch, out, workspace, first_expert)
 
@@ -93,14 +93,14 @@ class Executor:
             yield
 
 
-def schedule_text(schedule: Schedule) -> str:
-    """The schedule as a string, which unlike an object can be an operator's argument in a compiled graph."""
-    return json.dumps(to_record(schedule), separators=(",", ":"))
+def table_text(table: TacticTable) -> str:
+    """The table as a string, which unlike an object can be an operator's argument in a compiled graph."""
+    return json.dumps(to_record(table), separators=(",", ":"))
 
 
 @functools.cache
-def executor_for(schedule: str, device: torch.device) -> Executor:
-    return Executor(from_record(Schedule, json.loads(schedule)), device)
+def executor_for(table: str, device: torch.device) -> Executor:
+    return Executor(from_record(TacticTable, json.loads(table)), device)
 
 
 # The workspace is not declared as mutated: nothing in it outlives a call, and torch.compile would copy it.
@@ -112,11 +112,11 @@ def tuned_moe(
     packed: list[Tensor],
     workspace: Tensor,
     packed_names: str,
-    schedule: str,
+    table: str,
     first_expert: int,
 ) -> Tensor:
     named = dict(zip(packed_names.split(","), packed, strict=True))
-    return executor_for(schedule, hidden.device).run(hidden, ids, weights, named, workspace, first_expert)
+    return executor_for(table, hidden.device).run(hidden, ids, weights, named, workspace, first_expert)
 
 
 @tuned_moe.register_fake

@@ -14,8 +14,8 @@ from moe_autotune.environment import Environment, current_environment
 from moe_autotune.errors import CacheError, InputError
 from moe_autotune.kernels.weights import ExpertWeights, Projection, check_weights, hidden_dtype
 from moe_autotune.problem import Problem
-from moe_autotune.runtime.executor import executor_for, schedule_text, tuned_moe
-from moe_autotune.runtime.schedule import Schedule, default_schedule, tuned_schedule
+from moe_autotune.runtime.executor import executor_for, table_text, tuned_moe
+from moe_autotune.runtime.tactic_table import TacticTable, default_table, tuned_table
 
 _ID_DTYPES = (torch.int32, torch.int64)
 
@@ -61,10 +61,10 @@ class TunedMoE(nn.Module):
         if self._device.type not in ("cpu", "cuda"):
             raise InputError(f"The weights are on {self._device}. Load them onto a CPU or a CUDA device first.")
 
-        schedule = self._choose_schedule(cache, backend, fallback)
-        self._schedule = schedule_text(schedule)
-        runner = executor_for(self._schedule, self._device).runner
-        self.backend, self.piece_tokens = runner.space.name, schedule.buckets[-1]
+        table = self._choose_table(cache, backend, fallback)
+        self._table = table_text(table)
+        runner = executor_for(self._table, self._device).runner
+        self.backend, self.piece_tokens = runner.space.name, table.buckets[-1]
         self.workspace = self._checked_workspace(workspace, runner.workspace_bytes(self.piece_tokens))
         with torch.no_grad():
             self._packed = dict(runner.pack(weights, consume=consume))
@@ -94,15 +94,15 @@ class TunedMoE(nn.Module):
         if tracked or torch.compiler.is_compiling():
             tensors, names = list(self._packed.values()), ",".join(self._packed)
             batch = hidden, topk_ids, topk_weights
-            return tuned_moe(*batch, tensors, self.workspace, names, self._schedule, self._first_expert)
-        executor = executor_for(self._schedule, self._device)
+            return tuned_moe(*batch, tensors, self.workspace, names, self._table, self._first_expert)
+        executor = executor_for(self._table, self._device)
         return executor.run(hidden, topk_ids, topk_weights, self._packed, self.workspace, self._first_expert)
 
     def warm_up(self) -> None:
         """Compile and load every tactic now. Call it once per model, before serving or capturing CUDA graphs."""
-        schedule = executor_for(self._schedule, self._device).schedule
+        table = executor_for(self._table, self._device).table
         # Every bucket and not only every tactic, because FlashInfer's block FP8 compiles for the size.
-        for tokens in schedule.buckets if schedule.device.kind == "cuda" else (1,):
+        for tokens in table.buckets if table.device.kind == "cuda" else (1,):
             hidden = torch.zeros(tokens, self.problem.hidden_size, dtype=self._dtype, device=self._device)
             ids = torch.arange(self.problem.top_k, device=self._device).expand(tokens, -1)
             self(hidden, ids, torch.zeros(ids.shape, device=self._device))
@@ -110,20 +110,20 @@ class TunedMoE(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.problem}, backend {self.backend}"
 
-    def _choose_schedule(self, cache: "TacticCache | _Search", backend: str | None, fallback: bool) -> Schedule:
+    def _choose_table(self, cache: "TacticCache | _Search", backend: str | None, fallback: bool) -> TacticTable:
         here = current_environment(self._device)
         try:
-            schedule = tuned_schedule(cache.find(here) if isinstance(cache, _Search) else cache, here, backend)
-            runner = executor_for(schedule_text(schedule), self._device).runner
-            for reason in filter(None, map(runner.cannot_run, schedule.tactics)):
+            table = tuned_table(cache.find(here) if isinstance(cache, _Search) else cache, here, backend)
+            runner = executor_for(table_text(table), self._device).runner
+            for reason in filter(None, map(runner.cannot_run, table.tactics)):
                 raise CacheError(f"The cache has a tactic that cannot run here: {reason}.")
-            return schedule
+            return table
         except CacheError as error:
             if not fallback:
                 raise
             # Attributed to this line, so that Python shows it once however many layers a model has.
             warnings.warn(f"Using untuned default tactics. {error}", RuntimeWarning, stacklevel=1)
-            return default_schedule(self.problem, here, backend)
+            return default_table(self.problem, here, backend)
 
     def _checked_workspace(self, workspace: Tensor | None, size_bytes: int) -> Tensor:
         if workspace is None:

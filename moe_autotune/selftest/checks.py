@@ -15,28 +15,29 @@ from moe_autotune.cache.folder import find_cache
 from moe_autotune.device import Device
 from moe_autotune.environment import current_environment, describe_device
 from moe_autotune.errors import CacheError, MoeAutotuneError, UnavailableError
+from moe_autotune.formats import Precision
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import Batch
+from moe_autotune.measure.accuracy import CheckPool
+from moe_autotune.measure.bench import Bench, Workload
+from moe_autotune.measure.roofline import layer_work, measure_roofline
+from moe_autotune.measure.routing import Routing
+from moe_autotune.measure.timing import make_stopwatch
+from moe_autotune.measure.trial import WrongResultError
 from moe_autotune.planning.buckets import plan_buckets, tuning_bytes
 from moe_autotune.planning.budget import CUDA_ALLOWANCE_BYTES, usable_for_tuning
-from moe_autotune.problem import Activation, Precision, Problem
+from moe_autotune.problem import Activation, Problem
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.selftest.step import Finding
 from moe_autotune.tactic import Tactic
-from moe_autotune.tuning.accuracy import CheckPool
-from moe_autotune.tuning.bench import Bench, Workload
-from moe_autotune.tuning.cluster import local_cluster
 from moe_autotune.tuning.journal import Journal
-from moe_autotune.tuning.peers import time_peer
-from moe_autotune.tuning.roofline import layer_work, measure_roofline
-from moe_autotune.tuning.routing import Routing
 from moe_autotune.tuning.settings import Settings
+from moe_autotune.tuning.side_by_side import time_contender
 from moe_autotune.tuning.tasks import Task
-from moe_autotune.tuning.timing import make_stopwatch
-from moe_autotune.tuning.trial import WrongResultError
 from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.units import MIB, format_bytes, format_latency
+from moe_autotune.workers.cluster import local_cluster
 
 SMALL = Problem(num_experts=16, top_k=4, hidden_size=512, intermediate_size=256, ep_size=2)
 _ACTIVATIONS = (
@@ -159,10 +160,10 @@ def served_layer(problem: Problem, folder: Path, device: str, *, graphs: bool) -
 
 
 def latency(name: str, problem: Problem, sizes: Sequence[int], folder: Path | None, device: str) -> Finding:
-    """One of ours, from the cache in `folder`, or a peer as it ships, beside the roofline."""
+    """One of ours, from the cache in `folder`, or a contender as it ships, beside the roofline."""
     cache = _tuned_cache(problem, folder, device) if folder else None
     roofline, rows, words = measure_roofline(problem, torch.device(device)), [], []
-    for tokens, latency_us in time_peer(name, problem, sizes, torch.device(device), cache):
+    for tokens, latency_us in time_contender(name, problem, sizes, torch.device(device), cache):
         roofline_us = roofline.latency_us(layer_work(problem, Routing(), tokens, seed=0))
         rows.append({"tokens": tokens, "latency_us": latency_us, "roofline_us": roofline_us})
         words.append(f"{tokens}: {format_latency(latency_us)} ({latency_us / roofline_us:.1f}x)")

@@ -12,10 +12,10 @@ from typing import Any
 
 from moe_autotune.environment import Environment
 from moe_autotune.files import write_atomically
+from moe_autotune.measure.trial import Failure, WorkerError
 from moe_autotune.records import to_record
 from moe_autotune.selftest.step import Finding, Step, StepResult
-from moe_autotune.tuning.trial import Failure, WorkerError
-from moe_autotune.tuning.worker import ProcessWorker
+from moe_autotune.workers.worker import ProcessWorker
 
 FORMAT = "moe-autotune selftest"
 FORMAT_VERSION = 1

@@ -11,10 +11,11 @@ import torch
 from moe_autotune.backends import make_space
 from moe_autotune.device import Device
 from moe_autotune.environment import Environment
-from moe_autotune.problem import Precision, Problem
+from moe_autotune.formats import Precision
+from moe_autotune.problem import Problem
 from moe_autotune.selftest import checks
 from moe_autotune.selftest.step import Step
-from moe_autotune.tuning.peers import PEERS, peer_unavailable
+from moe_autotune.tuning.side_by_side import RIVALS, contender_unavailable
 
 _NO_GPU = "needs a CUDA device"
 _CUTLASS = "flashinfer_cutlass"
@@ -57,13 +58,13 @@ def plan_stages(environment: Environment, device: str, folder: Path) -> list[Sta
         step for name in (own, "vllm_triton", "sglang_triton") for step in _memory_steps(name, environment, device)
     ]
     timed = [step for case in cases for step in _tuning_steps(case, own, environment, device, folder)]
-    peers = [_peer_step(name, case, environment, device) for name in PEERS if name != _CUTLASS for case in cases]
+    rivals = [_rival_step(name, case, environment, device) for name in RIVALS if name != _CUTLASS for case in cases]
     cutlass = [
         *_memory_steps(_CUTLASS, environment, device),
-        *(_peer_step(_CUTLASS, case, environment, device) for case in cases),
+        *(_rival_step(_CUTLASS, case, environment, device) for case in cases),
     ]
     building = [dataclasses.replace(step, limit_s=float("inf"), builds_library=True) for step in cutlass]
-    return [Stage(kernels + memory, parallel=True), Stage(timed + peers + building, parallel=False)]
+    return [Stage(kernels + memory, parallel=True), Stage(timed + rivals + building, parallel=False)]
 
 
 def _triton_steps(environment: Environment, device: str) -> Iterator[Step]:
@@ -101,7 +102,7 @@ def _tuning_steps(case: _Case, backend: str, environment: Environment, device: s
     yield Step(f"latency: {backend}, {case.name}", timing, skipped)
 
 
-def _peer_step(name: str, case: _Case, environment: Environment, device: str) -> Step:
+def _rival_step(name: str, case: _Case, environment: Environment, device: str) -> Step:
     timing = partial(checks.latency, name, case.problem, case.sizes, None, device)
-    skipped = peer_unavailable(name, case.problem, torch.device(device), environment)
+    skipped = contender_unavailable(name, case.problem, torch.device(device), environment)
     return Step(f"latency: {name}, {case.name}", timing, skipped)

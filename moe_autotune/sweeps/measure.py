@@ -12,15 +12,15 @@ from moe_autotune.buckets import bucket_index, even_pieces
 from moe_autotune.cache import BackendResult
 from moe_autotune.cache.folder import store_results
 from moe_autotune.errors import UnavailableError
+from moe_autotune.measure.bench import Workload
+from moe_autotune.measure.roofline import layer_work
+from moe_autotune.measure.trial import Failure
 from moe_autotune.report.sweep_results import Row
 from moe_autotune.sweeps.series import Series
 from moe_autotune.tactic import Tactic
-from moe_autotune.tuning.bench import Workload
-from moe_autotune.tuning.roofline import layer_work
+from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench
 from moe_autotune.tuning.settings import Settings
-from moe_autotune.tuning.station import BenchError, Station
 from moe_autotune.tuning.tasks import check_deny_rules
-from moe_autotune.tuning.trial import Failure
 from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.units import format_tokens
 
@@ -64,12 +64,12 @@ def _time_rows(
         piece_tokens = result.piece_tokens if space.serves else None
         workload = Workload(space, waiting[-1].tokens, settings.routing, settings.seed, piece_tokens)
         cluster, journal = tuner.cluster, tuner.journal(space.problem)
-        station = Station(cluster.slots[0], workload, journal, settings.trial_limit_s, cluster.cpu_threads)
-        with contextlib.closing(station):
+        bench = JournaledBench(cluster.slots[0], workload, journal, settings.trial_limit_s, cluster.cpu_threads)
+        with contextlib.closing(bench):
             try:
                 for row in waiting:
                     tuner.progress.status(f"{space.name}: timing {format_tokens(row.tokens)}")
-                    done[row.tokens] = _time_row(row, workload, result, station)
+                    done[row.tokens] = _time_row(row, workload, result, bench)
             except BenchError as error:
                 # Without its largest size, the arena may fit.
                 lost = waiting[-1:] if error.failure is Failure.OUT_OF_MEMORY else waiting
@@ -77,22 +77,22 @@ def _time_rows(
     return tuple(done[row.tokens] for row in rows)
 
 
-def _time_row(row: Row, workload: Workload, result: BackendResult, station: Station) -> Row:
+def _time_row(row: Row, workload: Workload, result: BackendResult, bench: JournaledBench) -> Row:
     space, tokens = workload.space, row.tokens
     pieces = even_pieces(tokens, workload.piece_tokens or tokens)
     piece_tokens = max(piece.stop - piece.start for piece in pieces)
     winner = result.winners[bucket_index(result.buckets, piece_tokens)]
     tuned, default = Tactic(space.name, winner.params), Tactic(space.name, winner.default_params)
     if piece_tokens > winner.tokens:
-        default = station.ask("candidates", piece_tokens).default
+        default = bench.ask("candidates", piece_tokens).default
         if not space.serves or space.rejects(tuned, piece_tokens):  # as an export, or TunedMoE, serves this size
             tuned = default
-    verified = station.verify(tuned, (tokens,))
-    trials = (verified,) if verified.failure else station.compare(list(dict.fromkeys([default, tuned])), tokens)
+    verified = bench.verify(tuned, (tokens,))
+    trials = (verified,) if verified.failure else bench.compare(list(dict.fromkeys([default, tuned])), tokens)
     if failed := next((trial for trial in trials if trial.failure), None):
         return _failed(row, f"{failed.failure}: {failed.reason}")
     latency_us, work = trials[-1].latency_us, layer_work(space.problem, workload.routing, tokens, workload.seed)
-    roofline_us = station.roofline().latency_us(work)
+    roofline_us = bench.roofline().latency_us(work)
     return replace(
         row,
         status="ok",

@@ -7,13 +7,13 @@ from typing import Any
 from moe_autotune.device import Device
 from moe_autotune.environment import Environment, installed_versions
 from moe_autotune.errors import InputError
+from moe_autotune.measure.routing import Routing
 from moe_autotune.planning.buckets import tuning_bytes
 from moe_autotune.report.sweep_results import Row
 from moe_autotune.sweeps.sweep_file import Deployed, Sweep
-from moe_autotune.tuning.cluster import Cluster
-from moe_autotune.tuning.routing import Routing
 from moe_autotune.tuning.tasks import Task, plan_tasks
 from moe_autotune.units import format_bytes
+from moe_autotune.workers.cluster import Cluster
 
 
 @dataclass(frozen=True)

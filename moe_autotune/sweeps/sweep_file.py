@@ -11,15 +11,15 @@ from typing import Any
 from moe_autotune.backends import BACKENDS
 from moe_autotune.device import Device
 from moe_autotune.errors import InputError, LayoutError
+from moe_autotune.formats import Precision
+from moe_autotune.measure.routing import Routing
+from moe_autotune.measure.routing_reader import read_routing
 from moe_autotune.planning.job import Job
-from moe_autotune.problem import Precision
 from moe_autotune.readers.documents import known_keys, load_yaml
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.job import read_job
 from moe_autotune.readers.presets import find_preset
 from moe_autotune.readers.values import key_name, parse_choice, parse_count, parse_text, printable, shown
-from moe_autotune.tuning.routing import Routing
-from moe_autotune.tuning.routing_reader import read_routing
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.settings_reader import read_settings
 

@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from moe_autotune.buckets import even_pieces
 from moe_autotune.cache import BackendResult, Rejection, Winner
 from moe_autotune.errors import UnavailableError
+from moe_autotune.measure.trial import Failure
 from moe_autotune.planning.buckets import BucketPlan
 from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.bucket_tuner import Fault
-from moe_autotune.tuning.chain import Assignment, Chain
-from moe_autotune.tuning.cluster import Slot
-from moe_autotune.tuning.station import BenchError
-from moe_autotune.tuning.trial import Failure
+from moe_autotune.tuning.device_tuner import Assignment, DeviceTuner
+from moe_autotune.tuning.journaled_bench import BenchError
 from moe_autotune.units import ceil_div
+from moe_autotune.workers.cluster import Slot
 
 _NOISY = 0.25
 _MOST_REJECTIONS = 2000  # keeps an exhaustive search's cache readable; the journal has every failed trial
@@ -25,59 +25,59 @@ def tune_backend(assignment: Assignment, plan: BucketPlan, slots: Sequence[Slot]
     """Raises `UnavailableError` if not even the first bucket has a tactic that works."""
     name, known = assignment.space.name, list[Fault]()
     while True:
-        chains = _run_chains(assignment, slots, known)
-        if broken := _broken(chains):
+        tuners = _run_on_devices(assignment, slots, known)
+        if broken := _broken(tuners):
             assignment.progress.note(f"{name}: going on without {broken.slot.device}, after {broken.stop}")
             slots = [slot for slot in slots if slot is not broken.slot]
             continue
-        chains = chains[: next((index + 1 for index, chain in enumerate(chains) if chain.stop), len(chains))]
-        winners = [winner for chain in chains for winner in chain.winners]
+        tuners = tuners[: next((index + 1 for index, tuner in enumerate(tuners) if tuner.stop), len(tuners))]
+        winners = [winner for tuner in tuners for winner in tuner.winners]
         if not winners:
-            raise UnavailableError(str(chains[0].stop))
-        faults = list(dict.fromkeys(fault for chain in chains for fault in chain.faults))
+            raise UnavailableError(str(tuners[0].stop))
+        faults = list(dict.fromkeys(fault for tuner in tuners for fault in tuner.faults))
         # Above the top bucket everything failed, which says more about the size than about a tactic.
         known = [
             fault for fault in faults if fault.discredits and (fault.tokens <= winners[-1].tokens or fault in known)
         ]
         if not {fault.tactic for fault in known} & {Tactic(name, winner.params) for winner in winners}:
-            return _result(assignment, plan, chains, winners, faults)
+            return _result(assignment, plan, tuners, winners, faults)
 
 
-def _run_chains(assignment: Assignment, slots: Sequence[Slot], faults: list[Fault]) -> list[Chain]:
+def _run_on_devices(assignment: Assignment, slots: Sequence[Slot], faults: list[Fault]) -> list[DeviceTuner]:
     buckets = assignment.buckets
     parts = even_pieces(len(buckets), ceil_div(len(buckets), len(slots)))
-    chains = [Chain(assignment, slot, buckets[part], faults) for slot, part in zip(slots, parts, strict=False)]
-    with ThreadPoolExecutor(len(chains)) as threads, contextlib.ExitStack() as closing:
-        for chain in chains:
-            closing.callback(chain.close)  # on Ctrl-C, this ends the calls that the threads are waiting in
-        for finished in as_completed([threads.submit(chain.run) for chain in chains]):
+    tuners = [DeviceTuner(assignment, slot, buckets[part], faults) for slot, part in zip(slots, parts, strict=False)]
+    with ThreadPoolExecutor(len(tuners)) as threads, contextlib.ExitStack() as closing:
+        for tuner in tuners:
+            closing.callback(tuner.close)  # on Ctrl-C, this ends the calls that the threads are waiting in
+        for finished in as_completed([threads.submit(tuner.run) for tuner in tuners]):
             finished.result()
-    return chains
+    return tuners
 
 
-def _broken(chains: list[Chain]) -> Chain | None:
-    """A chain whose bench failed where another's worked, which points to its device."""
-    for index, chain in enumerate(chains):
-        if isinstance(chain.stop, BenchError):
+def _broken(tuners: list[DeviceTuner]) -> DeviceTuner | None:
+    """A tuner whose bench failed where another's worked, which points to its device."""
+    for index, tuner in enumerate(tuners):
+        if isinstance(tuner.stop, BenchError):
             # Running out of memory is only suspicious if larger buckets found room.
-            others = chains[index + 1 :] if chain.stop.failure is Failure.OUT_OF_MEMORY else chains
-            if any(other.winners for other in others if other is not chain):
-                return chain
+            others = tuners[index + 1 :] if tuner.stop.failure is Failure.OUT_OF_MEMORY else tuners
+            if any(other.winners for other in others if other is not tuner):
+                return tuner
     return None
 
 
 def _result(
-    assignment: Assignment, plan: BucketPlan, chains: list[Chain], winners: list[Winner], faults: list[Fault]
+    assignment: Assignment, plan: BucketPlan, tuners: list[DeviceTuner], winners: list[Winner], faults: list[Fault]
 ) -> BackendResult:
     name, top_tokens, note = assignment.space.name, winners[-1].tokens, assignment.progress.note
     limited_by, piece_tokens, settings = plan.limited_by, plan.piece_tokens, assignment.settings.described()
-    for message in chains[-1].notes:
+    for message in tuners[-1].notes:
         note(f"{name}: {message}")
-    if stop := chains[-1].stop:
+    if stop := tuners[-1].stop:
         limited_by = "memory" if stop.failure is Failure.OUT_OF_MEMORY else "failures"
         piece_tokens = min(piece_tokens, top_tokens)
         note(f"{name}: the cap is lowered from {plan.buckets[-1]:,} to {top_tokens:,} tokens, after {stop}")
-    if cut_short := sorted({tokens for chain in chains for tokens in chain.cut_short}):
+    if cut_short := sorted({tokens for tuner in tuners for tokens in tuner.cut_short}):
         settings["cut_short"] = " ".join(map(str, cut_short))
         note(f"{name}: time ran out in {len(cut_short)} of {len(winners)} buckets. Run again to search further.")
     if (noise := statistics.median(winner.spread_us / winner.latency_us for winner in winners)) > _NOISY:

@@ -1,4 +1,4 @@
-"""Tunes neighbouring buckets on one station: find a working default, search, hold the finals, verify."""
+"""Tunes neighbouring buckets on one bench: find a working default, search, hold the finals, verify."""
 
 import functools
 import itertools
@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from moe_autotune.backends.space import Candidates, Space
 from moe_autotune.cache import Winner
 from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.measure.trial import Failure, Trial
 from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.finals import finalists, podium
+from moe_autotune.tuning.journaled_bench import JournaledBench
 from moe_autotune.tuning.pruning import Pruner
 from moe_autotune.tuning.search import Experience, search
 from moe_autotune.tuning.settings import Settings
-from moe_autotune.tuning.station import Station
-from moe_autotune.tuning.trial import Failure, Trial
 
 _MOST_DEFAULTS_TRIED = 6
 _MOST_FORESEEN = 8
@@ -58,9 +58,11 @@ class Bucket:
 
 
 class BucketTuner:
-    def __init__(self, space: Space, station: Station, pruner: Pruner, settings: Settings, faults: list[Fault]) -> None:
+    def __init__(
+        self, space: Space, bench: JournaledBench, pruner: Pruner, settings: Settings, faults: list[Fault]
+    ) -> None:
         """`faults` holds what is known to have failed, and gains what fails here."""
-        self._space, self._station, self._pruner, self._settings = space, station, pruner, settings
+        self._space, self._bench, self._pruner, self._settings = space, bench, pruner, settings
         self._faults = faults
         self._excluded = {fault.tactic for fault in faults if fault.discredits}
         self._experience = Experience()
@@ -73,8 +75,8 @@ class BucketTuner:
         offered = itertools.chain([candidates.default], map(candidates.default.changed, changes))
         error = BucketError(tokens, Failure.ERROR, "every tactic is denied, or failed at another size")
         for tactic in itertools.islice((t for t in offered if self._allows(t, tokens)), _MOST_DEFAULTS_TRIED):
-            timed = self._station.screen(tactic, tokens, None)
-            verified = timed if timed.failure else self._station.verify(tactic, sizes)
+            timed = self._bench.screen(tactic, tokens, None)
+            verified = timed if timed.failure else self._bench.verify(tactic, sizes)
             if not verified.failure:
                 return Bucket(sizes, replace(candidates, default=tactic), self._winner(tactic, timed, verified, tokens))
             self._record(tactic, tokens, verified)
@@ -89,7 +91,7 @@ class BucketTuner:
         challengers = finalists(self._search(bucket, deadline_s), default)
         if not challengers:
             return bucket.winner
-        baseline, *others = self._station.compare([default, *challengers], tokens)
+        baseline, *others = self._bench.compare([default, *challengers], tokens)
         trials = dict(zip(challengers, others, strict=True))
         for tactic, trial in [(default, baseline), *trials.items()]:
             self._record(tactic, tokens, trial)
@@ -99,7 +101,7 @@ class BucketTuner:
             return bucket.winner  # now discredited, so the caller tunes again without it
         winner = replace(bucket.winner, latency_us=baseline.latency_us, spread_us=baseline.spread_us)
         for tactic in podium(trials, baseline):
-            verified = self._station.verify(tactic, bucket.sizes)
+            verified = self._bench.verify(tactic, bucket.sizes)
             self._record(tactic, tokens, verified)
             if not verified.failure:
                 winner = self._winner(tactic, trials[tactic], verified, tokens)
@@ -112,7 +114,7 @@ class BucketTuner:
 
         def measure(tactics: Sequence[Tactic]) -> Iterator[float | None]:
             nonlocal best_us
-            new = [tactic for tactic in tactics if not self._station.has_screened(tactic, tokens)]
+            new = [tactic for tactic in tactics if not self._bench.has_screened(tactic, tokens)]
             self._pruner.prepare(new, tokens, then=upcoming)
             for tactic in tactics:
                 if tactic in new and time.monotonic() >= deadline_s:
@@ -122,7 +124,7 @@ class BucketTuner:
                     self._record(tactic, tokens, Trial(failure=Failure.PRUNED, reason=reason))
                     yield None
                     continue
-                trial = self._station.screen(tactic, tokens, best_us)
+                trial = self._bench.screen(tactic, tokens, best_us)
                 self._record(tactic, tokens, trial)
                 latency_us = math.inf if trial.failure else trial.latency_us
                 best_us = min(best_us, latency_us)

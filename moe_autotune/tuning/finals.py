@@ -4,9 +4,9 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
+from moe_autotune.measure.trial import Trial, WorkerError
 from moe_autotune.planning.buckets import ROUTING_SAMPLES
 from moe_autotune.tactic import Tactic
-from moe_autotune.tuning.trial import Trial, WorkerError
 
 LEAST_GAIN = 1.01  # closer than this is a tie
 _MOST_FINALISTS = 4

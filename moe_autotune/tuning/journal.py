@@ -10,9 +10,9 @@ from moe_autotune.cache.folder import file_stem, locked
 from moe_autotune.environment import Environment
 from moe_autotune.errors import InputError
 from moe_autotune.files import write_error
+from moe_autotune.measure.trial import Trial
 from moe_autotune.problem import Problem
 from moe_autotune.records import from_record, to_record
-from moe_autotune.tuning.trial import Trial
 
 JOURNAL_VERSION = 1
 MAX_LINE_BYTES = 2**22

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from moe_autotune.backends.space import Candidates, Space
+from moe_autotune.measure.trial import Failure, WorkerError
 from moe_autotune.tactic import Tactic
-from moe_autotune.tuning.cluster import Slot
-from moe_autotune.tuning.compile_pool import CompilePool
 from moe_autotune.tuning.settings import Settings
-from moe_autotune.tuning.trial import Failure, WorkerError
+from moe_autotune.workers.cluster import Slot
+from moe_autotune.workers.compile_pool import CompilePool
 
 _HARMLESS_SPILL_BYTES = 32  # a few values, which a compiler keeps outside the main loop
 _HARMLESS_BLACKWELL_SPILL_BYTES = 256  # a tenth of the FP8 winners that vLLM publishes for B200 spill about 150
@@ -40,7 +40,7 @@ class Pruner:
         if not (pool := self._pool):
             return None
         harmless_bytes = (
-            _HARMLESS_BLACKWELL_SPILL_BYTES if 100 <= self._space.device.arch < 120 else _HARMLESS_SPILL_BYTES
+            _HARMLESS_BLACKWELL_SPILL_BYTES if self._space.device.has_tensor_memory else _HARMLESS_SPILL_BYTES
         )
         try:
             allowed_spill_bytes = max(pool.result(default, tokens).spill_bytes, harmless_bytes)

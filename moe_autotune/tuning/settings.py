@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from moe_autotune.backends import BACKENDS
 from moe_autotune.backends.space import Space
 from moe_autotune.errors import InputError, suggestion
+from moe_autotune.measure.routing import Routing
 from moe_autotune.readers.values import key_name, parse_choice, shown
 from moe_autotune.tactic import Tactic
-from moe_autotune.tuning.routing import Routing
 
 # The most timed trials per bucket.
 EFFORTS: Mapping[str, int | None] = {"quick": 16, "standard": 64, "thorough": 256, "exhaustive": None}

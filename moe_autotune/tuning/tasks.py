@@ -8,9 +8,9 @@ from moe_autotune.errors import InputError, MoeAutotuneError
 from moe_autotune.planning.buckets import LIMITS, BucketPlan
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan, make_plan
-from moe_autotune.tuning.cluster import Cluster
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.units import format_bytes
+from moe_autotune.workers.cluster import Cluster
 
 
 @dataclass(frozen=True)

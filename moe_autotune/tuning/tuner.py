@@ -12,12 +12,12 @@ from moe_autotune.cache.folder import store_results
 from moe_autotune.errors import UnavailableError
 from moe_autotune.problem import Problem
 from moe_autotune.tuning.backend_tuner import tune_backend
-from moe_autotune.tuning.chain import Assignment
-from moe_autotune.tuning.cluster import Cluster
+from moe_autotune.tuning.device_tuner import Assignment
 from moe_autotune.tuning.journal import Journal
 from moe_autotune.tuning.progress import Progress, Share
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task, check_deny_rules
+from moe_autotune.workers.cluster import Cluster
 
 
 @dataclass

@@ -8,7 +8,7 @@ from moe_autotune.backends import make_runner, make_space
 from moe_autotune.kernels.cpu.native import build_grouped_gemm
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.tuning.peak_memory import peak_bytes
+from moe_autotune.measure.peak_memory import peak_bytes
 from tests.support import CPU, TINY
 
 PROBLEMS = {

@@ -11,10 +11,10 @@ import torch
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
-# Runs the script without its peers, and then tells on which GPUs this process ever allocated.
+# Runs the script without its rivals, and then tells on which GPUs this process ever allocated.
 TIMED = """
 import sys, torch, kernel_timed
-kernel_timed.PEERS = ()
+kernel_timed.RIVALS = ()
 try:
     kernel_timed.main()
 finally:

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from moe_autotune.cache.folder import store_results
-from moe_autotune.engines.export_types import PROVENANCE_NAME, Provenance
 from moe_autotune.environment import Environment, installed_versions
+from moe_autotune.export.provenance import PROVENANCE_NAME, Provenance
 from moe_autotune.problem import Problem
 from tests.support import H100, made_up_cache, run_cli
 

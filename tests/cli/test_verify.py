@@ -4,8 +4,8 @@ import json
 import pytest
 
 from moe_autotune.cache.folder import store_results
-from moe_autotune.engines.export_types import PROVENANCE_NAME
 from moe_autotune.environment import Environment, describe_device, installed_versions
+from moe_autotune.export.provenance import PROVENANCE_NAME
 from moe_autotune.problem import Problem
 from tests.support import B200, H100, made_up_cache, run_cli
 

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from moe_autotune.backends.flashinfer_cutlass.packing import QUANT_SCALES, pack_weights, swizzle_scales
-from moe_autotune.kernels.quantization import to_e4m3
+from moe_autotune.formats.rounding import to_e4m3
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.units import round_up

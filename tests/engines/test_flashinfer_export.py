@@ -11,15 +11,15 @@ from moe_autotune import Activation, InputError, Tactic
 from moe_autotune.backends import make_runner
 from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary
 from moe_autotune.buckets import bucket_ladder
-from moe_autotune.engines import flashinfer_files
-from moe_autotune.engines.flashinfer_export import (
+from moe_autotune.export import flashinfer_files
+from moe_autotune.export.flashinfer_export import (
     FILE_NAME,
     STORE_NAME,
     check_flashinfer,
     export_flashinfer,
     flashinfer_collisions,
 )
-from moe_autotune.engines.flashinfer_keys import tuner_entries
+from moe_autotune.export.flashinfer_keys import tuner_entries
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from tests.engines.cutlass_call_sites import in_engine, serve_with_sglang, serve_with_vllm
 from tests.flashinfer_stand_in import PRECISIONS, AutoTuner, core, gpu_for, standing_in

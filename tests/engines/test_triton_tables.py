@@ -12,8 +12,8 @@ from moe_autotune.backends import make_space
 from moe_autotune.backends.engine_space import down_config, up_config
 from moe_autotune.buckets import bucket_index
 from moe_autotune.cache import TacticCache
-from moe_autotune.engines.export import export_caches
-from moe_autotune.engines.triton_tables import TRITON_BACKENDS, table_texts
+from moe_autotune.export.triton_tables import TRITON_BACKENDS, table_texts
+from moe_autotune.export.writer import export_caches
 from moe_autotune.problem import Problem
 from tests.engines import cpu_engines
 from tests.support import B200, H100, made_up_cache, run_cli, tune_on_cpu

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moe_autotune.problem import Precision
+from moe_autotune.formats import Precision
 from moe_autotune.runtime.executor import executor_for
 from tests.flashinfer_stand_in.binding import Module
 from tests.support import B200, H100
@@ -70,7 +70,7 @@ def _install(device, options):
     module = _installed.enter_context(standing_in(device, **options))
     # The module's own clock, so that who wins does not depend on the load of the machine.
     clock = SimpleNamespace(perf_counter_ns=module.read_clock_ns)
-    _installed.enter_context(mock.patch("moe_autotune.tuning.timing.time", clock))
+    _installed.enter_context(mock.patch("moe_autotune.measure.timing.time", clock))
 
 
 def _forget_modules():

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from moe_autotune import Activation, Problem
+from moe_autotune.formats.rounding import to_e4m3
 from moe_autotune.kernels import reference
-from moe_autotune.kernels.quantization import to_e4m3
 from moe_autotune.kernels.reference import activate, mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import ExpertWeights, Projection
@@ -117,7 +117,7 @@ def test_the_fp8_limit_admits_hoppers_short_accumulator_at_deepseeks_width():
     activated = activate(problem.activation, hopper_gemm(batch.hidden.float(), weights.gate_up))
     out = torch.cat([hopper_gemm(rows, weights.down) for rows in activated.split(4)])
     expected = reference_moe(problem, weights, batch)
-    assert 0.01 < (out - expected).norm() / expected.norm() < 0.75 * reference.TOLERANCES["fp8"]
+    assert 0.01 < (out - expected).norm() / expected.norm() < 0.75 * problem.format.tolerance
 
 
 @pytest.mark.parametrize("precision", ["fp8", "fp8_block", "nvfp4", "mxfp4"])

@@ -5,9 +5,9 @@ from unittest import mock
 
 import torch
 
+from moe_autotune.measure.bench import Bench, Workload
+from moe_autotune.measure.routing import Routing
 from moe_autotune.planning.buckets import tuning_bytes
-from moe_autotune.tuning.bench import Bench, Workload
-from moe_autotune.tuning.routing import Routing
 from tests.rehearsal.allocator_limit import only_free, runs_out, start_afresh
 
 _where = torch.where
@@ -23,7 +23,7 @@ def tuning_runs_out(plan, backend, options, share=1.0, as_sweep=False):
     start_afresh(options)
     with (
         only_free(space.problem.weight_bytes + int(share * planned_bytes)),
-        mock.patch("moe_autotune.tuning.accuracy.mismatch_by_rows", lambda *_: None),
+        mock.patch("moe_autotune.measure.accuracy.mismatch_by_rows", lambda *_: None),
         mock.patch("torch.where", _every_token),
     ):
         return runs_out(lambda: _tune(workload))

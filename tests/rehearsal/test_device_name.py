@@ -9,9 +9,9 @@ import torch
 
 from moe_autotune.backends import make_runner
 from moe_autotune.cache import TacticCache
-from moe_autotune.engines.flashinfer_export import FILE_NAME
-from moe_autotune.engines.triton_tables import TRITON_BACKENDS
 from moe_autotune.environment import describe_device
+from moe_autotune.export.flashinfer_export import FILE_NAME
+from moe_autotune.export.triton_tables import TRITON_BACKENDS
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.presets import list_presets
 from tests.rehearsal.scenario import NAME, output_of, small_problem

@@ -12,8 +12,8 @@ from moe_autotune.backends.cpu.runner import CpuRunner
 from moe_autotune.environment import Environment, describe_device
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
+from moe_autotune.measure.peak_memory import peak_bytes
 from moe_autotune.runtime import TunedMoE
-from moe_autotune.tuning.peak_memory import peak_bytes
 from tests.support import DEVICES, TINY, made_up_cache
 
 WEIGHTS = synthetic_weights(TINY)

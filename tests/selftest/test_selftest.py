@@ -13,7 +13,7 @@ from moe_autotune.selftest.run import run_steps
 from moe_autotune.selftest.stages import plan_stages
 from moe_autotune.selftest.step import Finding, Step
 from tests.support import CPU, H100, run_cli
-from tests.tuning.troublemaker import Troublemaker
+from tests.workers.troublemaker import Troublemaker
 
 FINE = functools.partial(Finding, "fine")
 

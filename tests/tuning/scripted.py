@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 from moe_autotune.backends import make_space
 from moe_autotune.environment import Environment, installed_versions
+from moe_autotune.measure.roofline import Roofline
+from moe_autotune.measure.trial import WorkerError
 from moe_autotune.planning.buckets import plan_buckets
 from moe_autotune.problem import Problem
-from moe_autotune.tuning.cluster import Cluster, Slot
 from moe_autotune.tuning.progress import Progress
-from moe_autotune.tuning.roofline import Roofline
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task
-from moe_autotune.tuning.trial import WorkerError
 from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.units import GIB
+from moe_autotune.workers.cluster import Cluster, Slot
 from tests.support import CPU
 
 PROBLEM = Problem(num_experts=8, top_k=2, hidden_size=64, intermediate_size=32)

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_autotune import Tactic
+from moe_autotune.measure.trial import Trial, spread
 from moe_autotune.tuning.finals import beats, finalists, interleave, podium
-from moe_autotune.tuning.trial import Trial, spread
 
 DEFAULT, A, B, C = (Tactic("x", {"id": number}) for number in range(4))
 

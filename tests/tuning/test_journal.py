@@ -7,8 +7,8 @@ import pytest
 
 from moe_autotune.environment import Environment
 from moe_autotune.errors import InputError
+from moe_autotune.measure.trial import Trial
 from moe_autotune.tuning.journal import Journal
-from moe_autotune.tuning.trial import Trial
 from tests.support import CPU, TINY
 from tests.tuning.scripted import Script
 

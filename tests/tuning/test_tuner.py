@@ -11,9 +11,9 @@ from moe_autotune import Problem, Tactic
 from moe_autotune.backends import make_space
 from moe_autotune.backends.space import Compiled
 from moe_autotune.errors import InputError
-from moe_autotune.tuning.routing import Routing
+from moe_autotune.measure.routing import Routing
+from moe_autotune.measure.trial import Failure
 from moe_autotune.tuning.settings import DenyRule
-from moe_autotune.tuning.trial import Failure
 from tests.support import CPU, H100
 from tests.tuning.scripted import Script
 

@@ -1,7 +1,7 @@
 """The CPU backend's tactics and memory."""
 
 from moe_autotune.backends.space import Candidates, Space, outside_choices
-from moe_autotune.problem import Precision
+from moe_autotune.formats import Precision
 from moe_autotune.tactic import Tactic
 from moe_autotune.units import MIB, round_up
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moe_autotune.problem import Precision
+from moe_autotune.formats import Precision
 
 
 class Operands(NamedTuple):
@@ -20,7 +20,6 @@ OPERANDS = {
     Precision.NVFP4: Operands("bfloat16", "int64", weights_per_item=16),  # or the input as uint8, already quantized
     Precision.MXFP4: Operands("float8_e4m3fn", "int64", weights_per_item=16),
 }
-SCALE_GROUPS = {Precision.NVFP4: 16, Precision.MXFP4: 32}
 # FP4 scales are stored in tiles of 128 rows by 4 columns.
 SCALE_TILE_ROWS, SCALE_TILE_COLUMNS = 128, 4
 

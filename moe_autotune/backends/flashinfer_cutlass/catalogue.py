@@ -7,10 +7,10 @@ The compiled module only counts its tactics. The lists here follow `get_candidat
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from moe_autotune.problem import Precision, Problem
+from moe_autotune.formats import Precision
+from moe_autotune.problem import Problem
 from moe_autotune.units import ceil_div, round_up
 
-_FP4 = (Precision.NVFP4, Precision.MXFP4)
 # Tile M and N. On Blackwell, a tile that a pair of SMs computes has its M doubled here.
 _HOPPER_TILES = ((128, 16), (128, 32), (128, 64), (128, 128), (128, 256), (256, 128))
 _BLACKWELL_TILES = ((128, 128), (128, 256), (128, 32), (64, 64), (64, 32), (64, 128), (64, 256), (128, 64))
@@ -81,13 +81,13 @@ def _blackwell_kernels(precision: Precision) -> list[Kernel]:
     narrow = ((128, 16),) if precision is Precision.FP8 else ()
     single: tuple[tuple[int, int], ...] = (*_BLACKWELL_TILES, *narrow)
     with_pairs: tuple[tuple[int, int], ...] = (*_BLACKWELL_TILES, *_BLACKWELL_PAIRED_TILES, *narrow)
-    if precision in _FP4:
+    if precision.facts.is_four_bit:
         single, with_pairs = _FP4_TILES, _FP4_TILES_WITH_PAIRS
     # Clusters chosen at launch come first, then those fixed at compile time.
     groups = (((1, 1), single), ((4, 1), with_pairs), ((4, 2), with_pairs), ((1, 1), with_pairs))
     return [
         Kernel(tile, (ceil_div(m * 128, max(tile[0], 128)), n), tma_epilogue)
-        for tma_epilogue in ((True,) if precision in _FP4 else (True, False))
+        for tma_epilogue in ((True,) if precision.facts.is_four_bit else (True, False))
         for (m, n), tiles in groups
         for tile in tiles
     ]

@@ -14,7 +14,6 @@ from moe_autotune.backends.flashinfer_cutlass.call import ACTIVATION_TYPES, OPER
 from moe_autotune.backends.flashinfer_cutlass.space import STAGES, CutlassSpace
 from moe_autotune.environment import installed_versions
 from moe_autotune.errors import UnavailableError
-from moe_autotune.problem import Precision
 from moe_autotune.tactic import Tactic
 
 
@@ -25,7 +24,7 @@ class CutlassLibrary:
         if reason := space.unavailable(installed_versions()):
             raise UnavailableError(reason)
         problem = self._problem = space.kernel_problem
-        if problem.precision is Precision.FP8_BLOCK:
+        if problem.format.block_scaled:
             _require_block_compiler()
         self._device = device
         operands = OPERANDS[problem.precision]
@@ -41,7 +40,7 @@ class CutlassLibrary:
                 "activation_type": core.ActivationType(ACTIVATION_TYPES[problem.activation.name]),
                 "tp_size": problem.tp_size,
                 # Block FP8 guards against a batch with no local row only when it believes that there are other ranks.
-                "ep_size": max(problem.ep_size, 2 if problem.precision is Precision.FP8_BLOCK else 1),
+                "ep_size": max(problem.ep_size, 2 if problem.format.block_scaled else 1),
                 "use_fused_finalize": not problem.deterministic,
                 **precision_flags(problem.precision),
             }

@@ -2,10 +2,12 @@
 
 import torch
 
-from moe_autotune.backends.flashinfer_cutlass.call import SCALE_GROUPS, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
+from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from moe_autotune.backends.flashinfer_cutlass.padding import padded
+from moe_autotune.formats import Precision
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.weights import ExpertWeights, Projection, gemm_sizes
-from moe_autotune.problem import FP8_BLOCK, Precision, Problem
+from moe_autotune.problem import Problem
 from moe_autotune.units import round_up
 
 # The order of `quant_scales`, by their names among the packed tensors.
@@ -63,7 +65,7 @@ def _pack_projection(
     def arrange(tensor: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
         return _arrange(tensor, rows, columns, swap=swap, consume=consume)
 
-    given, group = projection.tensors(), SCALE_GROUPS.get(precision)
+    given, group = projection.tensors(), precision.facts.scale_group
     weight = arrange(projection.weight, rows, depth // 2 if group else depth)
     packed = {"expert_weights": weight.view(torch.int64) if group else weight}
     if projection.bias is not None:

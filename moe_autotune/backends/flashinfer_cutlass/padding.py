@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from moe_autotune.problem import Precision, Problem
+from moe_autotune.formats import Precision
+from moe_autotune.problem import Problem
 from moe_autotune.units import round_up
 
 # What the hidden size, a gated intermediate size and an ungated one are rounded up to. Wherever vLLM 0.35 runs

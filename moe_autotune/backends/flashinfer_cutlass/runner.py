@@ -11,8 +11,8 @@ from moe_autotune.backends.flashinfer_cutlass.packing import ARGUMENTS, QUANT_SC
 from moe_autotune.backends.flashinfer_cutlass.space import FALLBACK_ID, STAGES, CutlassSpace
 from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Candidates
+from moe_autotune.formats import Precision
 from moe_autotune.kernels.weights import Batch, ExpertWeights
-from moe_autotune.problem import Precision
 from moe_autotune.tactic import Tactic
 from moe_autotune.units import format_bytes
 

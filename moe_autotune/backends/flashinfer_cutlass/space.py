@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
-from moe_autotune.backends.flashinfer_cutlass.call import OPERANDS, SCALE_GROUPS, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
+from moe_autotune.backends.flashinfer_cutlass.call import OPERANDS, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from moe_autotune.backends.flashinfer_cutlass.catalogue import promising_order, stage_kernels
 from moe_autotune.backends.flashinfer_cutlass.padding import padded
 from moe_autotune.backends.flashinfer_cutlass.workspace import (
@@ -19,7 +19,10 @@ from moe_autotune.backends.flashinfer_cutlass.workspace import (
 )
 from moe_autotune.backends.space import Candidates, Space
 from moe_autotune.buckets import bucket_ladder
-from moe_autotune.problem import FP8_BLOCK, Precision, Problem
+from moe_autotune.device import Family
+from moe_autotune.formats import Precision
+from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.problem import Problem
 from moe_autotune.tactic import Tactic
 from moe_autotune.units import round_up
 
@@ -55,12 +58,12 @@ class CutlassSpace(Space):
             return f"has no {precision} kernels"
         if problem.per_channel:
             return "takes fp8 scales per tensor, not per channel"
-        if precision in SCALE_GROUPS and arch < 100:
+        if precision.facts.is_four_bit and not self.device.has_fp4:
             return f"runs {precision} on sm100 and later, not sm{arch}"
-        if precision in SCALE_GROUPS and (problem.hidden_size % 2 or problem.intermediate_size % 2):
+        if precision.facts.is_four_bit and (problem.hidden_size % 2 or problem.intermediate_size % 2):
             return f"needs even sizes, since {precision} packs two values to a byte"
         if precision is Precision.FP8_BLOCK:
-            if arch != 90:
+            if self.device.family is not Family.HOPPER:
                 return f"runs fp8_block on sm90 only, not sm{arch}"
             if problem.gated and problem.intermediate_size % FP8_BLOCK:
                 return f"needs gate and up rows in whole blocks of {FP8_BLOCK}, not {problem.intermediate_size} each"
@@ -74,7 +77,7 @@ class CutlassSpace(Space):
         return None
 
     def build_allowance_s(self) -> float:
-        return 600.0 if self.problem.precision is Precision.FP8_BLOCK else 0.0  # it runs nvcc for new batch sizes
+        return 600.0 if self.problem.format.block_scaled else 0.0  # it runs nvcc for new batch sizes
 
     def default(self, tokens: int) -> Tactic:
         return Tactic(self.name, dict.fromkeys(STAGES, FALLBACK_ID))
@@ -86,7 +89,7 @@ class CutlassSpace(Space):
 
     def candidates_among(self, tokens: int, stage_ids: Sequence[range]) -> Candidates:
         """The candidates when each GEMM owns these ids."""
-        if self.problem.precision is Precision.FP8_BLOCK:  # it lists tactics, but ignores them
+        if self.problem.format.block_scaled:  # it lists tactics, but ignores them
             return Candidates(self.default(tokens), opaque=True)
         orders: list[Sequence[int]] = [range(len(ids)) for ids in stage_ids]
         known = stage_kernels(self.problem, self.device.arch)
@@ -107,7 +110,7 @@ class CutlassSpace(Space):
             # GEMM2's ids follow GEMM1's. Where each range ends, only the compiled module knows.
             if type(value) is not int or not (value == FALLBACK_ID or lowest <= value < _MAX_ID):
                 return f"{stage} is {value!r:.40}, not {FALLBACK_ID} or an id from {lowest} up"
-            if value != FALLBACK_ID and self.problem.precision is Precision.FP8_BLOCK:
+            if value != FALLBACK_ID and self.problem.format.block_scaled:
                 return f"{stage} is {value}, but fp8_block has only the tactic {FALLBACK_ID}"
             lowest = max(value, 0) + 1
         return None
@@ -136,7 +139,7 @@ class CutlassSpace(Space):
         kernel = self.kernel_problem
         # Rearranging copies one expert's matrix at a time, FP4 scales are rewritten whole, and padding copies all.
         scales = 0
-        if group := SCALE_GROUPS.get(kernel.precision):
+        if group := kernel.format.scale_group:
             rows = round_up(kernel.up_size, 128) + kernel.intermediate_size
             scales = kernel.num_local_experts * rows * round_up(kernel.hidden_size, 128) // group
         return kernel.expert_bytes + scales + (kernel.weight_bytes if kernel != self.problem else 0)
@@ -151,7 +154,7 @@ class CutlassSpace(Space):
         precision, hidden = self.problem.precision, self.kernel_problem.hidden_size
         if precision is Precision.FP8:
             return [tokens * hidden]
-        if not (group := SCALE_GROUPS.get(precision)):
+        if not (group := precision.facts.scale_group):
             return []  # for block FP8, the kernel quantizes into its workspace
         value_bytes = tokens * hidden // 2 if precision is Precision.NVFP4 else tokens * hidden
         scale_bytes = round_up(tokens, SCALE_TILE_ROWS) * round_up(hidden // group, SCALE_TILE_COLUMNS)

@@ -7,16 +7,16 @@ cutlass_fused_moe_kernels.cuh. Sizes are taken as given: pass a problem that is 
 from collections.abc import Iterable
 from typing import Literal
 
-from moe_autotune.backends.flashinfer_cutlass.call import SCALE_GROUPS
-from moe_autotune.device import Device
-from moe_autotune.problem import FP8_BLOCK, Precision, Problem
+from moe_autotune.device import Device, Family
+from moe_autotune.formats import Precision
+from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.problem import Problem
 from moe_autotune.units import ceil_div, round_up
 
 EXACT_VERSION = "0.7.6.post1"
 EXACT_ARCHS = (90, 100)
 ALIGNMENT = 128
 
-_INPUT_BITS = {Precision.BF16: 16, Precision.FP16: 16, Precision.FP8: 8, Precision.MXFP4: 8, Precision.NVFP4: 4}
 # CUTLASS keeps this many 128-byte tensor maps per SM for the neediest kernel that FlashInfer compiles.
 _HOPPER_TENSOR_MAPS = 4
 _BLACKWELL_TENSOR_MAPS = {Precision.NVFP4: 84, Precision.MXFP4: 88}
@@ -31,11 +31,11 @@ def call_bytes(problem: Problem, device: Device, tokens: int) -> int:
     hidden, intermediate, up = problem.hidden_size, problem.intermediate_size, problem.up_size
     row_maps, offsets, scale_pointers = [4 * rows] * 3, 8 * (experts + 1), [8 * experts] * 2
     shared = _total([*row_maps, offsets, *scale_pointers]) + _routing_bytes(experts, tokens)
-    if problem.precision is Precision.FP8_BLOCK:
+    if problem.format.block_scaled:
         depth = max(hidden, intermediate)
         scales = 4 * ceil_div(depth, FP8_BLOCK) * ((rows + 31 * experts) // 32 * 32)
         return shared + _total([2 * rows * depth, 2 * rows * up, offsets, round_up(rows, 4) * depth + scales])
-    activated = rows * intermediate * _INPUT_BITS[problem.precision] // 8
+    activated = rows * intermediate * problem.format.input_bits // 8
     if problem.gated or problem.precision.quantized:
         large = [max(2 * rows * hidden, activated), 2 * rows * max(hidden, up)]
     else:  # the activation is applied in place
@@ -57,9 +57,9 @@ def largest_call_bytes(problem: Problem, device: Device, tokens: int) -> int:
 
 def profiler_bytes(problem: Problem, device: Device, tokens: int, gemm: Literal[1, 2]) -> int:
     """What FlashInfer's own tuner allocates to time one GEMM in one bucket."""
-    if problem.precision is Precision.FP8_BLOCK:
+    if problem.format.block_scaled:
         return 0
-    experts, rows, bits = problem.num_local_experts, tokens * problem.top_k, _INPUT_BITS[problem.precision]
+    experts, rows, bits = problem.num_local_experts, tokens * problem.top_k, problem.format.input_bits
     hidden, intermediate, up = problem.hidden_size, problem.intermediate_size, problem.up_size
     buffers = [_PROFILER_ROUTINGS * size for size in (8 * (experts + 1), 4 * rows, 4 * rows, 4 * rows)]
     buffers += [4 * rows, 4 * rows, 8 * experts, _input_scale_bytes(problem, tokens), rows * intermediate * bits // 8]
@@ -68,7 +68,7 @@ def profiler_bytes(problem: Problem, device: Device, tokens: int, gemm: Literal[
         buffers.append(experts * (up if gemm == 1 else hidden) * bits // 8)
     if problem.precision.quantized:
         buffers += [4 * experts, 4 * experts, 4]
-    if group := SCALE_GROUPS.get(problem.precision):
+    if group := problem.format.scale_group:
         shapes = ((up, hidden), (hidden, intermediate))
         buffers += [4, *(experts * round_up(n, 128) * round_up(k, 4 * group) // group for n, k in shapes)]
     # One set per routing, fused or not, with swapped operands or not; and one to spare.
@@ -87,7 +87,7 @@ def _routing_bytes(experts: int, tokens: int) -> int:
 
 
 def _input_scale_bytes(problem: Problem, tokens: int) -> int:
-    if not (group := SCALE_GROUPS.get(problem.precision)):
+    if not (group := problem.format.scale_group):
         return 0
     experts = problem.num_local_experts
     rows = round_up(tokens * min(problem.top_k, experts) + 127 * experts, 128)  # each expert starts a new tile
@@ -100,4 +100,4 @@ def _descriptor_bytes(experts: int) -> int:
 
 def _cutlass_bytes(problem: Problem, device: Device) -> int:
     blackwell = _BLACKWELL_TENSOR_MAPS.get(problem.precision, _BLACKWELL_DENSE_TENSOR_MAPS)
-    return 128 * device.sm_count * (_HOPPER_TENSOR_MAPS if device.arch == 90 else blackwell)
+    return 128 * device.sm_count * (_HOPPER_TENSOR_MAPS if device.family is Family.HOPPER else blackwell)

@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_autotune.backends.engine_runner import EngineTritonRunner, Launch, meta_tensor, recorded_launches, replaced
 from moe_autotune.backends.engine_space import Config, down_config, up_config
 from moe_autotune.backends.runner import Packed
+from moe_autotune.device import Family
 from moe_autotune.kernels.weights import Batch
 from moe_autotune.problem import Activation
 from moe_autotune.tactic import Tactic
@@ -55,7 +56,7 @@ class SglangTritonRunner(EngineTritonRunner):
                 b1=packed.get("gate_up_bias"),
                 b2=packed.get("down_bias"),
                 inplace=True,
-                use_fp8_w8a8=problem.precision.quantized,
+                use_fp8_w8a8=problem.format.is_fp8,
                 per_channel_quant=problem.per_channel,
                 w1_scale=packed.get("gate_up_scale"),
                 w2_scale=packed.get("down_scale"),
@@ -67,14 +68,14 @@ class SglangTritonRunner(EngineTritonRunner):
             )
 
     def _launches(self, up: Config, down: Config, tokens: int) -> list[Launch]:
-        problem, arch = self.problem, self.space.device.arch
+        problem, device = self.problem, self.space.device
         kernels = _module("kernels.ops.moe.fused_moe_triton_kernels")
         up, down = dict(up), dict(down)
         up_tma, down_tma = up.pop("USE_TMA", False), down.pop("USE_TMA", False)
         target = {
             "_is_cuda": True,
-            "is_sm90_supported": lambda: arch // 10 == 9,
-            "is_arch_support_pdl": lambda: arch >= 90,
+            "is_sm90_supported": lambda: device.family is Family.HOPPER,
+            "is_arch_support_pdl": lambda: device.has_pdl,
             # Not through its cache, which holds the answer for the GPU in this machine.
             "should_enable_swap_ab": kernels.should_enable_swap_ab.__wrapped__,
             "scaled_fp8_quant": lambda inputs, scale, **_: (inputs, scale),
@@ -112,7 +113,7 @@ class SglangTritonRunner(EngineTritonRunner):
         swiglu = {"swiglu_alpha": activation.get("gemm1_alpha"), "swiglu_limit": activation.get("gemm1_limit")}
         return {
             "compute_type": getattr(kernels.tl, str(out.dtype).removeprefix("torch.")),
-            "use_fp8_w8a8": problem.precision.quantized,
+            "use_fp8_w8a8": problem.format.is_fp8,
             **dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False),
             "per_channel_quant": problem.per_channel,
             "block_shape": self._block_shape,

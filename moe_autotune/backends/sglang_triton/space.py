@@ -1,7 +1,7 @@
 """SGLang's Triton path without torch. Defaults, names and sizes follow its moe_runner/triton_utils."""
 
 from moe_autotune.backends.engine_space import DOWN, LARGEST_BLOCK_M, Config, EngineTritonSpace, Stage, config_of
-from moe_autotune.problem import Precision
+from moe_autotune.formats import Precision
 from moe_autotune.units import KIB
 
 _SMALL_SHARED_BYTES = 128 * KIB
@@ -28,7 +28,7 @@ class SglangTritonSpace(EngineTritonSpace):
         few = tokens <= self.problem.num_local_experts
         if self._block_scales:
             return config_of(64, 128, 128, 32, 4, 3)
-        if not self.problem.precision.quantized:
+        if not self.problem.format.is_fp8:
             return config_of(16, 32, 64, 1, 4, 3) if few else config_of(64, 64, 32, 8, 4, 3)
         if self.device.shared_bytes < _SMALL_SHARED_BYTES:
             return config_of(32, 64, 256, 1, 4, 4) if few else config_of(64, 128, 256, 64, 4, 2)
@@ -40,7 +40,8 @@ class SglangTritonSpace(EngineTritonSpace):
         names = [name for name in configs[0] if name != "BLOCK_SIZE_M"]
         distinct = dict.fromkeys(tuple((DOWN + name, config[name]) for name in names) for config in configs)
         tiles = tuple(dict(pairs) for pairs in distinct)
-        if self.device.arch < 90 or problem.hidden_size % _TMA_MULTIPLE or problem.intermediate_size % _TMA_MULTIPLE:
+        is_ragged = problem.hidden_size % _TMA_MULTIPLE or problem.intermediate_size % _TMA_MULTIPLE
+        if is_ragged or not self.device.has_tma:
             return [tiles]
         # TMA pads the second GEMM's input with garbage, which would spoil a scale found over the whole tensor.
         # Checkpoints with such dynamic scales read the same table as those with calibrated ones.

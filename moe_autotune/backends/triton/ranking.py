@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from moe_autotune.backends.tile_prior import tile_scores
 from moe_autotune.backends.triton.default import Load, default_tiling, expected_load, likely_group_m
-from moe_autotune.backends.triton.gemm import Gemm
+from moe_autotune.backends.triton.gemm_space import GemmSpace
+from moe_autotune.device import Family
 from moe_autotune.kernels.triton.schedule import Tiling, up_quantizes
 from moe_autotune.units import KIB, ceil_div
 
@@ -24,7 +25,7 @@ _BYTES_IN_FLIGHT = 48 * KIB  # enough to cover the latency of DRAM
 _LAUNCH_CLOCKS = 3000
 
 
-def ranked_tilings(gemm: Gemm, tokens: int) -> list[Tiling]:
+def ranked_tilings(gemm: GemmSpace, tokens: int) -> list[Tiling]:
     """The tilings worth a trial, the most promising first."""
     load, prior = expected_load(gemm, tokens), tile_scores(gemm.problem, gemm.device, tokens)
 
@@ -43,7 +44,7 @@ def ranked_tilings(gemm: Gemm, tokens: int) -> list[Tiling]:
     return sorted(costs, key=costs.__getitem__)[:_MAX_OFFERED] or [default_tiling(gemm, tokens)]
 
 
-def _plausible(gemm: Gemm, load: Load) -> Iterator[Tiling]:
+def _plausible(gemm: GemmSpace, load: Load) -> Iterator[Tiling]:
     choices = gemm.choices
     heights = [size for size in choices["block_m"] if min(load.rows / 3, 64) <= size <= max(4 * load.rows, 16)]
     widths = [size for size in choices["block_n"] if size < 2 * max(gemm.columns, 16)]
@@ -58,12 +59,14 @@ def _plausible(gemm: Gemm, load: Load) -> Iterator[Tiling]:
                 yield tiling
 
 
-def _variants(gemm: Gemm, load: Load, block_m: int, block_n: int, block_k: int, warps: int) -> Iterator[Tiling]:
+def _variants(gemm: GemmSpace, load: Load, block_m: int, block_n: int, block_k: int, warps: int) -> Iterator[Tiling]:
     choices, tall = gemm.choices, block_m >= 64
     fields: dict[str, Sequence[int]] = {
         "stages": [stages for stages in choices["stages"] if stages <= max(ceil_div(gemm.depth, block_k), 2) + 1],
         "group_m": [likely_group_m(gemm, load, block_m)],
-        "swap_ab": [False, True] if gemm.has_wide_mma and block_m < 64 <= block_n * gemm.rows_per_column else [False],
+        "swap_ab": [False, True]
+        if gemm.device.has_wide_mma and block_m < 64 <= block_n * gemm.rows_per_column
+        else [False],
         "tma": choices["tma"],
         "persistent": choices["persistent"] if tall else [0],
         "strided": choices.get("strided", [False])[0 if tall else -1 :],  # short tiles have registers to spare
@@ -73,12 +76,12 @@ def _variants(gemm: Gemm, load: Load, block_m: int, block_n: int, block_k: int, 
         yield Tiling._make((block_m, block_n, block_k, warps, *values))
 
 
-def _programs_per_sm(gemm: Gemm, tiling: Tiling) -> int:
+def _programs_per_sm(gemm: GemmSpace, tiling: Tiling) -> int:
     by_registers = 2**16 // (32 * tiling.warps * (gemm.accumulator_registers(tiling) + 64))
     return max(min(gemm.device.shared_bytes // gemm.shared_bytes(tiling), by_registers), 1)
 
 
-def _clocks(gemm: Gemm, load: Load, tiling: Tiling) -> float:
+def _clocks(gemm: GemmSpace, load: Load, tiling: Tiling) -> float:
     """The slowest of DRAM, L2 and the tensor cores, and a share of the other two."""
     sms, rows = max(gemm.device.sm_count, 1), gemm.weight_rows(tiling)
     depth_bytes = ceil_div(gemm.depth, tiling.block_k) * tiling.block_k * gemm.item_bytes
@@ -94,13 +97,14 @@ def _clocks(gemm: Gemm, load: Load, tiling: Tiling) -> float:
     return 0.85 * max(dram, l2, mma) + 0.15 * (dram + l2 + mma) + _LAUNCH_CLOCKS
 
 
-def _feature_factor(gemm: Gemm, load: Load, tiling: Tiling) -> float:
+def _feature_factor(gemm: GemmSpace, load: Load, tiling: Tiling) -> float:
     """What `_clocks` leaves out."""
     busy = load.rows >= 64
     saves_a_launch = gemm.name == "up" and up_quantizes(gemm.problem, tiling)
     factors = (
         (tiling.tma, 0.92 if busy else 1.01),
-        (tiling.tma and gemm.device.arch >= 120, 1.3),  # Triton 3.6 makes each copy a function call there
+        # Triton 3.6 makes each copy a function call there.
+        (tiling.tma and gemm.device.family is Family.RTX_BLACKWELL, 1.3),
         # Overlapping the epilogue with the next tile's loads matters where the main loop is short.
         (tiling.persistent, 0.97 if busy and gemm.depth <= 16 * tiling.block_k else 1.01),
         (tiling.strided, 0.99),

@@ -5,11 +5,11 @@ from typing import Any
 
 from moe_autotune.backends.space import Candidates, Space, outside_choices
 from moe_autotune.backends.triton.default import MAX_UNSORTED_BLOCK_M, default_tiling, expected_load
-from moe_autotune.backends.triton.gemm import Gemm
+from moe_autotune.backends.triton.gemm_space import GemmSpace
 from moe_autotune.backends.triton.ranking import ranked_tilings
+from moe_autotune.formats import Precision
 from moe_autotune.kernels.triton.schedule import MAX_LOCAL_EXPERTS, MAX_UNSORTED_ROUTES, Schedule, Tiling
 from moe_autotune.kernels.triton.scratch import scratch_bytes
-from moe_autotune.problem import Precision
 from moe_autotune.tactic import Params, Tactic
 
 _PRECISIONS = (Precision.BF16, Precision.FP16, Precision.FP8, Precision.FP8_BLOCK)
@@ -25,15 +25,15 @@ class TritonSpace(Space):
     compiles = True
 
     @cached_property
-    def gemms(self) -> tuple[Gemm, Gemm]:
-        return Gemm("up", self.problem, self.device), Gemm("down", self.problem, self.device)
+    def gemms(self) -> tuple[GemmSpace, GemmSpace]:
+        return GemmSpace("up", self.problem, self.device), GemmSpace("down", self.problem, self.device)
 
     def _unsupported(self) -> str | None:
         precision = self.problem.precision
         if precision not in _PRECISIONS:
             return f"has no {precision} kernels, only {', '.join(_PRECISIONS)}"
-        if self.device.arch < (oldest := 89 if precision.quantized else 80):
-            return f"needs sm_{oldest} or later for {precision}, not sm_{self.device.arch}"
+        if reason := self.device.lacks(precision):
+            return reason
         if self.problem.num_local_experts > MAX_LOCAL_EXPERTS:
             return f"takes at most {MAX_LOCAL_EXPERTS:,} experts on one rank"
         return None
@@ -110,7 +110,7 @@ class TritonSpace(Space):
 
     @cached_property
     def _switches(self) -> tuple[str, ...]:
-        applies = {"sort": True, "inline_quantize": self.problem.precision.quantized, "pdl": self.device.arch >= 90}
+        applies = {"sort": True, "inline_quantize": self.problem.format.is_fp8, "pdl": self.device.has_pdl}
         return tuple(name for name in applies if applies[name])
 
     @cached_property
@@ -119,5 +119,5 @@ class TritonSpace(Space):
         return {**dict.fromkeys(self._switches, (False, True)), **per_gemm}
 
 
-def _tiling_params(gemm: Gemm, tiling: Tiling) -> Params:
+def _tiling_params(gemm: GemmSpace, tiling: Tiling) -> Params:
     return {f"{gemm.name}_{name}": getattr(tiling, name) for name in gemm.choices}

@@ -88,7 +88,7 @@ class VllmTritonRunner(EngineTritonRunner):
     def _quant_config(self, packed: Packed) -> Any:
         problem = self.problem
         return _module("config").FusedMoEQuantConfig.make(
-            torch.float8_e4m3fn if problem.precision.quantized else None,
+            torch.float8_e4m3fn if problem.format.is_fp8 else None,
             per_act_token_quant=problem.per_channel,
             per_out_ch_quant=problem.per_channel,
             block_shape=self._block_shape,
@@ -122,7 +122,7 @@ class VllmTritonRunner(EngineTritonRunner):
                     top_k=1 if gemm.is_down else problem.top_k,
                     config=dict(up),
                     compute_type=getattr(kernels.tl, str(gemm.out.dtype).removeprefix("torch.")),
-                    use_fp8_w8a8=problem.precision.quantized,
+                    use_fp8_w8a8=problem.format.is_fp8,
                     use_int8_w8a8=False,
                     use_int8_w8a16=False,
                     use_int4_w4a16=False,

@@ -7,6 +7,7 @@ from moe_autotune.units import round_up
 
 _MOST_EXPERTS = 992  # its sort takes fewer than 1,024, after padding to a multiple of 32
 _WORKSPACE_ALIGNMENT = 256
+_TMA_MAJOR_VERSIONS = (9, 10)  # where it reads block FP8 with TMA, unless the row says not to
 
 
 class VllmTritonSpace(EngineTritonSpace):
@@ -31,14 +32,14 @@ class VllmTritonSpace(EngineTritonSpace):
         return config_of(
             next((rows for most, rows in ((32, 16), (96, 32), (512, 64)) if tokens <= most), 128),
             64 if tokens <= 64 else 128,
-            128 if tokens <= 64 or self.problem.precision.quantized else 64,
+            128 if tokens <= 64 or self.problem.format.is_fp8 else 64,
             16 if tokens // self.problem.num_local_experts > 128 else 1,
             4 if tokens <= 128 else 8,
             4 if tokens <= 32 else 3,
         )
 
     def _later_stages(self, configs: Stage) -> list[Stage]:
-        reads_with_tma = self._block_scales and 90 <= self.device.arch < 110  # unless the row says not to
+        reads_with_tma = self._block_scales and self.device.arch // 10 in _TMA_MAJOR_VERSIONS
         return [({"USE_TMA": False},)] if reads_with_tma else []
 
     def table_name(self) -> str:

@@ -9,7 +9,7 @@ from moe_autotune.backends import make_space
 from moe_autotune.backends.flashinfer_cutlass.inputs import quantize_fp8, quantize_mxfp8
 from moe_autotune.backends.flashinfer_cutlass.packing import pack_weights, swizzle_scales
 from moe_autotune.kernels.synthetic import synthetic_weights
-from moe_autotune.tuning.peak_memory import peak_bytes
+from moe_autotune.measure.peak_memory import peak_bytes
 from tests.flashinfer_stand_in import PRECISIONS, gpu_for, numerics
 from tests.flashinfer_stand_in.layers import BACKEND, problem_of
 

@@ -15,11 +15,11 @@ from moe_autotune.planning.buckets import plan_buckets
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.job import read_job
 from moe_autotune.runtime import TunedMoE
-from moe_autotune.tuning.cluster import Cluster
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.units import GIB
+from moe_autotune.workers.cluster import Cluster
 from tests.flashinfer_stand_in import PRECISIONS, gpu_for, setup_for, standing_in
 from tests.flashinfer_stand_in.layers import BACKEND, problem_of
 from tests.support import B200, H100, cpu_slot, tune_on_cpu

@@ -62,7 +62,7 @@ def test_every_bucket_has_a_plain_default_that_it_admits(space):
 def test_each_gemm_is_offered_tilings_that_fit_and_leave_the_other_alone(space, tokens):
     candidates = space.candidates(tokens)
     sorting = candidates.default.changed(
-        {"sort": True} | ({"inline_quantize": False} if space.problem.precision.quantized else {})
+        {"sort": True} | ({"inline_quantize": False} if space.problem.format.is_fp8 else {})
     )
     for prefix in ("up_", "down_"):
         (stage,) = (stage for stage in candidates.stages if all(name.startswith(prefix) for name in stage[0]))

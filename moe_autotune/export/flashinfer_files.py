@@ -1,0 +1,177 @@
+"""FlashInfer's two tuner formats: the single JSON file, and the managed store with a file for each entry."""
+
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.cache.folder import locked
+from moe_autotune.errors import InputError
+from moe_autotune.export.flashinfer_keys import RUNNER, Dtype, Key
+from moe_autotune.files import read_text, write_atomically
+from moe_autotune.units import MIB
+
+MAX_FILE_BYTES = 64 * MIB
+MAX_FOLDERS = 10_000
+ANY_VALUE = "*"
+
+_METADATA = "_metadata"
+_SCHEMA = "v2"
+_MANIFEST = "manifest.json"
+_VLLM_RANK_FILES = "autotune_configs_dp*_rank*.json"
+_SGLANG_RANK_FILES = "rank_tp*_pp*_dp*.json"
+# What FlashInfer's tuner asks of a CUTLASS MoE entry. It times any entry without this again, and overwrites it.
+_PROFILING_POLICY = ["cuda_graph_profile_replays", None, "l2_cache_policy", "hot"]
+
+
+@dataclass(frozen=True)
+class SingleFile:
+    """What `AutoTuner.load_configs` reads."""
+
+    path: Path
+    content: Mapping[str, Any]
+
+    @classmethod
+    def new(cls, path: Path, metadata: Mapping[str, str]) -> "SingleFile":
+        return cls(path, {_METADATA: dict(metadata)})
+
+    @classmethod
+    def load(cls, path: Path) -> "SingleFile":
+        content = _read_object(path)
+        for key, value in content.items():
+            is_entry = key.startswith("(") and isinstance(value, list) and len(value) >= 2
+            if not (isinstance(value, dict) if key == _METADATA else is_entry or key.startswith("_")):
+                raise InputError(
+                    f"{path} is not a FlashInfer autotune file: it has no use for {key!r:.60}. "
+                    "Give the path that the engine logs when it tunes."
+                )
+        return cls(path, content)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.content.get(_METADATA, {})
+
+    def stored_keys(self) -> list[str]:
+        return list(self.content)
+
+    def holds(self, key: Key, tactic_id: int) -> bool:
+        return self.content.get(str(key), [])[:2] == [RUNNER, tactic_id]
+
+    def write(self, entries: Mapping[Key, int]) -> list[Path]:
+        """Save the file with these entries added to its own."""
+        added = {str(key): [RUNNER, tactic_id] for key, tactic_id in entries.items()}
+        write_atomically(self.path, json.dumps({**self.content, **added}, indent=2) + "\n")
+        return [self.path]
+
+    def merge(self, entries: Mapping[Key, int]) -> None:
+        """Add these entries to whatever the file holds by now, since another export may have been first."""
+        with locked(path := self.path.resolve()):
+            SingleFile.load(path).write(entries)
+
+
+@dataclass(frozen=True)
+class ManagedStore:
+    """One environment's folder in the store that `autotune_v2` reads."""
+
+    path: Path
+    metadata: Mapping[str, Any]
+
+    @classmethod
+    def new(cls, root: Path, metadata: Mapping[str, str]) -> "ManagedStore":
+        manifest = {**metadata, "cache_schema": _SCHEMA}
+        name = _sha256(json.dumps(manifest, sort_keys=True, separators=(",", ":")))[:16]
+        return cls(root / _SCHEMA / name, manifest)
+
+    @classmethod
+    def load(cls, path: Path) -> "ManagedStore":
+        return cls(path, _read_object(path / _MANIFEST))
+
+    def stored_keys(self) -> list[str]:
+        return [str(_read_entry(path).get("key")) for path in (self.path / "entries").glob("*.json")]
+
+    def holds(self, key: Key, tactic_id: int) -> bool:
+        entry, wanted = _read_entry(self._entry_path(key)), _entry(key, tactic_id)
+        return all(entry.get(name) == wanted[name] for name in ("key", "runner", "tactic", "profiling_policy"))
+
+    def write(self, entries: Mapping[Key, int]) -> list[Path]:
+        """Add these entries to the store's own."""
+        if not (manifest := self.path / _MANIFEST).exists():
+            write_atomically(manifest, json.dumps(self.metadata, indent=2, sort_keys=True))
+        for key, tactic_id in entries.items():
+            write_atomically(self._entry_path(key), json.dumps(_entry(key, tactic_id), sort_keys=True))
+        return [manifest, *map(self._entry_path, entries)]
+
+    def merge(self, entries: Mapping[Key, int]) -> None:
+        """As `write`: with a file for each entry, writers cannot lose each other's."""
+        self.write(entries)
+
+    def _entry_path(self, key: Key) -> Path:
+        return self.path / "entries" / f"{_sha256(str(key))[:24]}.json"
+
+
+TunerFile = SingleFile | ManagedStore
+
+
+def find_tuner_files(path: Path) -> list[TunerFile]:
+    """A single file with the other ranks' files beside it, or every store and engine's file below a folder."""
+    if not os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
+        # The engines log one rank's path, and vLLM discards the files of ranks that differ in size.
+        patterns = [pattern for pattern in (_VLLM_RANK_FILES, _SGLANG_RANK_FILES) if fnmatch(path.name, pattern)]
+        siblings = [sibling for pattern in patterns for sibling in path.parent.glob(pattern)]
+        return [SingleFile.load(each) for each in sorted({path, *siblings})]
+    found: list[TunerFile] = []
+    walk = os.walk(path)
+    for folder, subfolders, names in itertools.islice(walk, MAX_FOLDERS):
+        if _MANIFEST in names and Path(folder).parent.name == _SCHEMA:
+            found.append(ManagedStore.load(Path(folder)))
+            subfolders.clear()
+        for name in names:
+            if fnmatch(name, "autotune_configs*.json") or fnmatch(name, _SGLANG_RANK_FILES):
+                found.append(SingleFile.load(Path(folder, name)))
+    if next(walk, None):
+        raise InputError(f"{path} has more than {MAX_FOLDERS:,} folders. Give the engine's autotune folder itself.")
+    return sorted(found, key=lambda each: each.path)
+
+
+def _entry(key: Key, tactic_id: int) -> dict[str, object]:
+    return {
+        "key": str(key),
+        "key_fields": _key_fields(key),  # lets FlashInfer read the entry at start-up, not during a request
+        "runner": RUNNER,
+        "tactic": tactic_id,
+        "profiling_policy": _PROFILING_POLICY,
+    }
+
+
+def _key_fields(value: object) -> object:
+    if isinstance(value, tuple):
+        return {"__tuple__": [_key_fields(item) for item in value]}
+    return {"__dtype__": str(value)} if isinstance(value, Dtype) else value
+
+
+def _read_entry(path: Path) -> dict[str, Any]:
+    """Empty if it is absent or damaged, which FlashInfer too takes as a miss."""
+    try:
+        return _read_object(path)
+    except InputError:
+        return {}
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_FILE_BYTES)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Delete it, and let it be written again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a FlashInfer autotune file. Give the path that the engine logs when it tunes.")
+    return content
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

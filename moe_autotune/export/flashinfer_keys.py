@@ -1,0 +1,70 @@
+"""The keys that FlashInfer's tuner forms from an engine's call, and our tactic for each."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, CallForm, call_forms
+from moe_autotune.backends.flashinfer_cutlass.space import STAGES, release
+from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_index, bucket_ladder
+from moe_autotune.cache import TacticCache
+from moe_autotune.problem import Problem
+
+RUNNER = "MoERunner"
+Key = tuple[object, ...]  # FlashInfer stores its `str`
+
+_OPTIONS_IN_KEYS_FROM = (0, 6, 18)
+_RANKS_IN_KEYS_BEFORE = (0, 7, 2)
+_KEY_TOKENS = re.compile(r"\('trtllm::fused_moe::gemm[12]', 'MoERunner', \(\((\d{1,9}), ")
+
+
+class Dtype(str):
+    """A torch dtype's name, which prints in a key as the dtype itself does."""
+
+    def __repr__(self) -> str:
+        return f"torch.{self}"
+
+
+def tuner_entries(cache: TacticCache, engine: str, known_keys: Iterable[str] = ()) -> dict[Key, int]:
+    """The id for each key that the engine can look up. Sizes above the cache's top bucket repeat its tactic.
+
+    A cap that is off the ladder is a bucket too, so those among the engine's `known_keys` are covered as well.
+    """
+    result, version = cache.backends[BACKEND], flashinfer_version(cache)
+    sizes = set(bucket_ladder(DEFAULT_TUNE_MAX_NUM_TOKENS))
+    if engine != "vllm":  # which always leaves FlashInfer's default cap
+        sizes.update(result.buckets)
+        sizes.update(int(match[1]) for match in map(_KEY_TOKENS.match, known_keys) if match)
+    entries: dict[Key, int] = {}
+    for form, tokens, stage in itertools.product(call_forms(cache.problem, engine), sorted(sizes), STAGES):
+        tactic_id = int(result.winners[bucket_index(result.buckets, tokens)].params[stage])
+        biases = [shape[:2] if form.has_bias else (0,) for shape in (form.fc1_shape, form.fc2_shape)]
+        shapes = ((tokens, form.input_width), form.fc1_shape, biases[0], form.fc2_shape, biases[1])
+        for options in _key_options(form, cache.problem, engine, release(version)):
+            entries[f"trtllm::fused_moe::{stage}", RUNNER, shapes, options] = tactic_id
+    return entries
+
+
+def flashinfer_version(cache: TacticCache) -> str:
+    return cache.environment.versions.get("flashinfer", "unknown")
+
+
+def _key_options(form: CallForm, problem: Problem, engine: str, version: tuple[int, ...]) -> Iterator[Key]:
+    """What `MoERunner.get_cache_key_extras` may return in that version."""
+    if version < _OPTIONS_IN_KEYS_FROM:
+        yield ()
+        return
+    layouts: list[tuple[int, ...]] = [(form.tp_size, form.ep_size, 1)]
+    if version < _RANKS_IN_KEYS_BEFORE:
+        ranks = itertools.product(range(form.tp_size), problem.ep_ranks)
+        layouts = [(form.tp_size, tp_rank, form.ep_size, ep_rank, 1, 0) for tp_rank, ep_rank in ranks]
+    alltoall_choices = (False, True) if engine != "vllm" and form.ep_size > 1 else (False,)
+    humming = min_latency = packed_weights = False
+    pdl = True  # from sm90 on
+    for layout, alltoall in itertools.product(layouts, alltoall_choices):
+        yield (
+            *map(Dtype, (form.input_dtype, form.weight_dtype, form.output_dtype)),
+            *(form.top_k, *layout, alltoall),
+            *(form.use_deepseek_fp8_block_scale, form.use_w4_group_scaling, form.use_mxfp8_act_scaling),
+            *(humming, min_latency, pdl, form.activation_type, packed_weights, not problem.deterministic),
+        )

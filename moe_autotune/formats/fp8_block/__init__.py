@@ -1,0 +1,16 @@
+"""FP8 with a float32 scale for each square block of weights, and for each run of that many inputs."""
+
+from moe_autotune.formats.format import Format
+
+FP8_BLOCK = 128
+
+FORMAT = Format(
+    weight_bits=8,
+    input_bits=8,
+    scale_bytes_per_weight=4 / FP8_BLOCK**2,
+    block_scaled=True,
+    # A kernel that rounds GEMM1's output otherwise than the reference moves some of GEMM2's inputs by a whole step,
+    # which costs up to 1.8%. Not quantizing the inputs at all costs 4.5%.
+    tolerance=3e-2,
+    codec=f"{__name__}.codec:Fp8BlockCodec",
+)

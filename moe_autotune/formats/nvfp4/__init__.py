@@ -1,0 +1,13 @@
+"""FP4 with an FP8 scale for each 16 values, under a float32 one for the tensor. Inputs take the same form."""
+
+from moe_autotune.formats.format import Format
+
+FORMAT = Format(
+    weight_bits=4,
+    input_bits=4,
+    scale_bytes_per_weight=1 / 16,
+    scale_group=16,
+    # Rounding GEMM1's output otherwise than the reference costs up to 6.5%. Not quantizing the inputs costs 16%.
+    tolerance=8e-2,
+    codec=f"{__name__}.codec:Nvfp4Codec",
+)

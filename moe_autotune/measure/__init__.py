@@ -1,0 +1,1 @@
+"""Inside a worker: the arena, and the instruments that check and time a tactic."""

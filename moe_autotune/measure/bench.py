@@ -1,0 +1,178 @@
+"""The bench: one backend's weights and arena inside a worker, and the measurements taken on them."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from moe_autotune.backends import make_runner
+from moe_autotune.backends.space import Candidates, Space
+from moe_autotune.buckets import even_pieces
+from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.kernels.synthetic import synthetic_weights
+from moe_autotune.kernels.weights import Batch, hidden_dtype
+from moe_autotune.measure.accuracy import CheckPool
+from moe_autotune.measure.peak_memory import peak_bytes
+from moe_autotune.measure.roofline import Roofline, measure_roofline
+from moe_autotune.measure.routing import Routing, routing_turns
+from moe_autotune.measure.timing import Call, make_stopwatch
+from moe_autotune.measure.trial import WrongResultError
+from moe_autotune.planning.buckets import ROUTING_SAMPLES
+from moe_autotune.tactic import Tactic
+
+_CLEAR_LOSER = 1.5  # a first sample this many times the best latency ends a trial
+_LIKELY_LOSER = 1.15  # as does this, after one round of the routings
+_SCREEN_US = 20_000  # enough timing for one trial, once every routing has had its turn
+_LONG_SCREEN_US = 200_000  # enough in any case
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a bench is built for."""
+
+    space: Space
+    max_tokens: int
+    routing: Routing
+    seed: int
+    piece_tokens: int | None = None  # larger batches run in even pieces, as they are served
+
+
+class Bench:
+    def __init__(self, workload: Workload, device: str) -> None:
+        """The backend's one-off build, which has no time limit. Then everything is allocated."""
+        self._workload, self._problem, self._device = workload, workload.space.problem, torch.device(device)
+        self._first_expert = self._problem.first_expert(self._problem.ep_ranks[0])
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            # cuBLAS keeps its workspace for good. Made later, it could be carved from a large freed segment and pin it.
+            torch.cuda.current_blas_handle()
+        self._runner = make_runner(workload.space, self._device)
+        self._runner.prepare()
+        # Now, so that it can borrow the room of the weights and the workspace.
+        room_bytes = self._problem.weight_bytes + self._workspace_bytes(workload.max_tokens)
+        self._roofline = measure_roofline(self._problem, self._device, room_bytes)
+        self._release_cached()
+        self._allocate()
+        self._routed_tokens = 0
+        self._replays: dict[tuple[Tactic, int], Call] = {}
+        self._warm: set[tuple[Tactic, int]] = set()
+
+    def _allocate(self) -> None:
+        """The weights, then the arena: once, for the largest bucket, so that nothing fragments."""
+        problem, device, tokens = self._problem, self._device, self._workload.max_tokens
+        weights = synthetic_weights(problem, device, self._workload.seed)
+        self._pool = CheckPool(problem, weights, self._first_expert, self._workload.seed)
+        self._packed = self._runner.pack(weights, consume=True)
+        del weights
+        self._release_cached()
+        self._workspace = torch.empty(self._workspace_bytes(tokens), dtype=torch.uint8, device=device)
+        self._out = torch.empty(tokens, problem.hidden_size, dtype=hidden_dtype(problem), device=device)
+        self._routings = torch.empty(ROUTING_SAMPLES, tokens, problem.top_k, dtype=torch.int32, device=device)
+        ids = torch.empty_like(self._routings[0])
+        self._batch = Batch(torch.empty_like(self._out), ids, torch.empty_like(ids, dtype=torch.float32))
+        self._pool.fill(self._batch, 0)
+        self._stopwatch = make_stopwatch(device)
+
+    def _release_cached(self) -> None:
+        """A freed segment that a smaller tensor is carved from stays reserved whole, so give them back first."""
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def notes(self) -> list[str]:
+        return self._runner.notes(self._workload.max_tokens)
+
+    def roofline(self) -> Roofline:
+        return self._roofline
+
+    def candidates(self, tokens: int) -> Candidates:
+        return self._runner.candidates(tokens)
+
+    def screen(self, tactic: Tactic, tokens: int, best_us: float | None) -> tuple[float, ...]:
+        """Check the tactic once, then time it, stopping early if it clearly loses to `best_us`."""
+        self._replays.clear()
+        self._check(self._call(tactic, tokens), tokens, draw=0)
+        self._warm.add((tactic, tokens))
+        samples_us: list[float] = []
+        while not _enough(samples_us, best_us):
+            samples_us.append(self.sample(tactic, tokens, len(samples_us)))
+        return tuple(samples_us)
+
+    def sample(self, tactic: Tactic, tokens: int, turn: int) -> float:
+        """One timing. Equal turns get equal routing, so that tactics can be compared in pairs."""
+        self._route(tokens, turn)
+        if (tactic, tokens) not in self._replays:
+            call = self._call(tactic, tokens)
+            if self._device.type == "cuda" and (tactic, tokens) not in self._warm:
+                self._replays.clear()  # their memory may be what this call needs
+                call()  # nothing can compile during a capture
+                self._warm.add((tactic, tokens))
+            self._replays[tactic, tokens] = self._stopwatch.capture(call)
+        return self._stopwatch.time_us(self._replays[tactic, tokens])
+
+    def verify(self, tactic: Tactic, sizes: tuple[int, ...]) -> int:
+        """Check each size directly and then under replay with new inputs. Returns the last size's peak bytes."""
+        self._replays.clear()
+        for tokens in sizes:
+            call = self._call(tactic, tokens)
+            self._check(call, tokens, draw=1)
+            replay = self._stopwatch.capture(call)
+            for draw in range(2, 6 if self._device.type == "cuda" else 3):  # races show only now and then
+                self._check(replay, tokens, draw)
+            del replay  # with whatever memory its graph holds
+        if self._problem.deterministic:
+            self._check_repeatable(call, tokens)
+        return self._workspace_bytes(tokens) + peak_bytes(call, self._device)
+
+    def _call(self, tactic: Tactic, tokens: int) -> Call:
+        if tokens > self._workload.max_tokens:
+            raise MoeAutotuneError(f"{tokens} tokens do not fit an arena made for {self._workload.max_tokens}")
+        self._release_cached()  # a backend that allocates for itself would split what another size left behind
+        slices = even_pieces(tokens, self._workload.piece_tokens or tokens)
+        run, rest = self._runner.run, (self._workspace, self._first_expert)
+        pieces = [(tactic, self._packed, self._batch.rows(rows), self._out[rows], *rest) for rows in slices]
+
+        def call() -> None:
+            for arguments in pieces:
+                run(*arguments)
+
+        return call
+
+    def _workspace_bytes(self, tokens: int) -> int:
+        return self._runner.workspace_bytes(min(tokens, self._workload.piece_tokens or tokens))
+
+    def _route(self, tokens: int, turn: int) -> None:
+        if self._routed_tokens != tokens:
+            turns = routing_turns(self._problem, self._workload.routing, tokens, self._workload.seed)
+            for ids, routed in zip(self._routings, turns, strict=True):
+                ids[:tokens] = routed
+            self._routed_tokens = tokens
+        self._batch.topk_ids[:tokens] = self._routings[turn % ROUTING_SAMPLES, :tokens]
+
+    def _check(self, call: Callable[[], object], tokens: int, draw: int) -> None:
+        rows = self._pool.fill(self._batch.rows(slice(tokens)), draw)
+        # All ones is NaN in every float format: whatever is read or returned without being written shows.
+        self._workspace[: self._workspace_bytes(tokens)].fill_(0xFF)
+        self._out[:tokens].fill_(torch.nan)
+        call()
+        if reason := self._pool.mismatch(self._out[:tokens], rows):
+            raise WrongResultError(f"at {tokens} tokens, {reason}")
+
+    def _check_repeatable(self, call: Call, tokens: int) -> None:
+        def checksums() -> torch.Tensor:
+            call()
+            return torch.cat([part.sum(1) for part in self._out[:tokens].view(torch.int16).split(64)])
+
+        if not torch.equal(checksums(), checksums()):
+            raise WrongResultError(f"at {tokens} tokens, two runs differ, and deterministic results were asked for")
+
+
+def _enough(samples_us: list[float], best_us: float | None) -> bool:
+    if not samples_us:
+        return False
+    if sum(samples_us) > _LONG_SCREEN_US or (best_us and min(samples_us) > _CLEAR_LOSER * best_us + 1000):
+        return True
+    if len(samples_us) % ROUTING_SAMPLES:
+        return False
+    losing = best_us is not None and statistics.median(samples_us) > _LIKELY_LOSER * best_us
+    return losing or sum(samples_us) > _SCREEN_US or len(samples_us) >= 4 * ROUTING_SAMPLES

@@ -1,0 +1,186 @@
+"""The settings that a user gave, gathered from flags, server lines and files into one mapping."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.environment import ALLOCATOR_VARIABLES
+from moe_autotune.errors import InputError, suggestion
+from moe_autotune.files import exists
+from moe_autotune.readers.allocator import parse_allocator
+from moe_autotune.readers.command_line import read_words, split_line
+from moe_autotune.readers.documents import load_yaml
+from moe_autotune.readers.presets import find_preset, local_path
+from moe_autotune.readers.settings import find_negated_switch, find_setting, refuse_typo
+from moe_autotune.readers.values import key_name, parse_mapping, parse_switch, parse_text, printable, shown
+
+MAX_NESTING = 6  # files and lines that name one another
+MAX_KEYS = 1000
+
+# vLLM's flags that hold several settings, and those of them that we read.
+_GROUPS = {
+    "eplb_config": ("num_redundant_experts",),
+    "speculative_config": ("num_speculative_tokens",),
+    "kernel_config": ("moe_backend", "enable_flashinfer_autotune"),
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where settings were written."""
+
+    base_dir: Path  # what their paths are relative to
+    where: str = ""  # as in " in job.yaml"
+    depth: int = 0
+
+    def inner(self, file: Path | None = None) -> "Origin":
+        if self.depth >= MAX_NESTING:
+            raise InputError(
+                f"Configs name one another in a circle, or over {MAX_NESTING} deep{self.where}. Merge them."
+            )
+        if file is None:
+            return Origin(self.base_dir, self.where, self.depth + 1)
+        return Origin(file.parent, f" in {file}", self.depth + 1)
+
+
+@dataclass(frozen=True)
+class Value:
+    """One setting's parsed value."""
+
+    value: Any
+    name: str  # for messages: the spelling, and the file that it is in
+    spelling: str
+    base_dir: Path
+
+
+@dataclass
+class UserValues:
+    """Settings by their keys, and the names of those that mean nothing to us."""
+
+    values: dict[str, Value] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values[key].value if key in self.values else default
+
+    def add(self, key: str, new: Value) -> None:
+        """Take a value from the same place as the others, where it may come under a second spelling."""
+        if key == "ep":
+            key = "enable_expert_parallel" if isinstance(new.value, bool) else "ep_size"
+        earlier = self.values.get(key)
+        if earlier and isinstance(earlier.value, Mapping) and isinstance(new.value, Mapping):
+            new = replace(new, value={**earlier.value, **new.value})
+        elif earlier and earlier.value != new.value:
+            raise InputError(f"{earlier.spelling} and {new.name} are one setting, with two values. Keep one.")
+        self.values[key] = new
+
+    def overrule(self, other: "UserValues") -> None:
+        self.values |= other.values
+        self.ignored += other.ignored
+
+
+def gather(settings: Mapping[str, Any], origin: Origin) -> UserValues:
+    """A mapping's own keys overrule its `env` and `server_args`, which overrule the files that it names."""
+    own, user = _parse(settings, origin), UserValues()
+    model = own.get("model")
+    if isinstance(model, str) and (path := _job_file(model, origin.base_dir)):
+        del own.values["model"]
+        user.overrule(gather(load_yaml(path), origin.inner(path)))
+    if config := own.values.pop("config", None):
+        path = local_path(config.value, origin.base_dir)
+        path = path if exists(path) and not path.is_dir() else find_preset("jobs", config.value) or path
+        below, user = user, gather(load_yaml(path), origin.inner(path))
+        user.overrule(below)
+    if line := own.values.pop("server_args", None):
+        user.overrule(_from_line(line, origin))
+    if variables := own.values.pop("env", None):
+        user.overrule(_from_variables(variables))
+    for group, keys in _GROUPS.items():
+        if found := own.values.pop(group, None):
+            user.overrule(_from_group(found, keys, origin))
+    user.overrule(own)
+    return user
+
+
+def _parse(settings: Mapping[str, Any], origin: Origin) -> UserValues:
+    if len(settings) > MAX_KEYS:
+        raise InputError(f"There are over {MAX_KEYS:,} settings{origin.where}, the limit. Is it the right file?")
+    user = UserValues()
+    for key, value in settings.items():
+        key = printable(str(key))
+        name = key + origin.where
+        if "." in key and find_setting(key.partition(".")[0]):
+            key, _, inner = key.partition(".")
+            value = {inner: value}
+        if not (setting := find_setting(key) or find_negated_switch(key)):
+            _check_unknown(key, value, origin)
+            user.ignored.append(key)
+        elif value is not None:
+            parsed = setting.parse(value, name) if find_setting(key) else not parse_switch(value, name)
+            user.add(setting.key, Value(parsed, name, key, origin.base_dir))
+        elif origin.where:
+            user.ignored.append(f"{key} (empty)")
+    return user
+
+
+def _check_unknown(key: str, value: object, origin: Origin) -> None:
+    refuse_typo(key, origin.where)
+    # The engines' own nested settings all have such names.
+    if isinstance(value, dict) and not key_name(key).endswith(("config", "kwargs", "args", "overrides")):
+        for inner in filter(find_setting, map(str, value)):
+            raise InputError(f"{printable(inner)} is under {key}{origin.where}. Settings belong at the top level.")
+
+
+def _job_file(name: str, base_dir: Path) -> Path | None:
+    """The job that stands where a model is expected, if it is one."""
+    path = local_path(name, base_dir)
+    if not name.lower().endswith((".yaml", ".yml")):
+        return find_preset("jobs", name)
+    keys = {setting.key for key in load_yaml(path) if (setting := find_setting(key))}
+    return path if keys & {"model", "server_args", "config", "gpu"} else None
+
+
+def _from_line(line: Value, origin: Origin) -> UserValues:
+    name = "The server's line" + origin.where
+    settings, loose = read_words(split_line(line.value, name), is_pasted=True)
+    if variable := next((word for word in loose if word.startswith("$")), None):
+        raise InputError(f"{name} has {shown(variable)}, and no variable is expanded. Write out its value.")
+    if len(loose) > 1:
+        raise InputError(f"{name} has {shown(loose[1])} after its model, with no flag before it. Remove or quote it.")
+    return gather({"model": loose[0], **settings} if loose else settings, origin.inner())
+
+
+def _from_variables(variables: Value) -> UserValues:
+    content = variables.value
+    if isinstance(content, list):  # as in Docker Compose
+        content = dict(parse_text(item, variables.name).partition("=")[::2] for item in content)
+    user = UserValues()
+    values = parse_mapping(content, variables.name)
+    # PyTorch 2.11 reads only the first of its variables that is set, even to nothing.
+    names = {name.strip().upper() for name in values}
+    allocator_variable = next((name for name in ALLOCATOR_VARIABLES if name in names), None)
+    for name, value in values.items():
+        if allocator_variable and name.strip().upper() == allocator_variable:
+            is_on, options = parse_allocator(value, allocator_variable)
+            user.values["expandable_segments"] = Value(is_on, name, name, variables.base_dir)
+            user.values["allocator_options"] = Value(options, name, name, variables.base_dir)
+        elif name.strip().upper() == "MOE_AUTOTUNE_CACHE":
+            user.values["uses_plugin"] = Value(bool(value), name, name, variables.base_dir)
+        else:
+            user.ignored.append(printable(name))
+    return user
+
+
+def _from_group(group: Value, keys: tuple[str, ...], origin: Origin) -> UserValues:
+    user = UserValues()
+    for key, value in group.value.items():
+        name = f"{group.spelling}.{printable(key)}"
+        if key_name(key) in keys and (setting := find_setting(key)) and value is not None:
+            user.add(setting.key, Value(setting.parse(value, name + origin.where), name, name, group.base_dir))
+        elif difflib.get_close_matches(key_name(key), keys, cutoff=0.9) and value is not None:
+            raise InputError(f"Unknown key {name}{origin.where}. {suggestion(key_name(key), keys)}")
+        else:
+            user.ignored.append(name)
+    return user

@@ -1,0 +1,65 @@
+"""The table: which backend and tactic serve each batch size, from a cache or from the defaults."""
+
+from dataclasses import dataclass
+
+from moe_autotune.backends import BACKENDS, make_space, space_class
+from moe_autotune.backends.space import Space
+from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS, bucket_index, bucket_ladder
+from moe_autotune.cache import TacticCache
+from moe_autotune.cache.folder import stale_error
+from moe_autotune.device import Device
+from moe_autotune.environment import Environment
+from moe_autotune.errors import CacheError, InputError
+from moe_autotune.planning.buckets import piece_tokens
+from moe_autotune.problem import Problem
+from moe_autotune.tactic import Tactic
+
+
+@dataclass(frozen=True)
+class TacticTable:
+    """A tactic for every batch up to the last bucket, which is the largest piece."""
+
+    problem: Problem
+    device: Device
+    buckets: tuple[int, ...]
+    tactics: tuple[Tactic, ...]
+
+    @property
+    def space(self) -> Space:
+        return make_space(self.tactics[0].backend, self.problem, self.device)
+
+
+def tuned_table(cache: TacticCache, environment: Environment, backend: str | None) -> TacticTable:
+    """Raises `CacheError` unless the cache has results that are valid here for a backend that we serve."""
+    backend = backend or cache.recommended
+    if backend not in cache.backends or not space_class(backend).serves:
+        raise CacheError(
+            f"TunedMoE cannot run {backend} from a cache that holds {', '.join(cache.backends)}. "
+            f"Tune with --backend set to one of {', '.join(_served_backends())}."
+        )
+    if differences := cache.environment_differences(environment, backend):
+        raise stale_error("The cache", differences)
+    result, space = cache.backends[backend], cache.space(backend)
+    piece, tuned = result.piece_tokens, cache.tactics(backend)
+    buckets = (*(tokens for tokens in result.buckets if tokens < piece), piece)
+    tactics = [tuned[bucket_index(result.buckets, tokens)] for tokens in buckets]
+    if space.rejects(tactics[-1], piece):  # a tiny-batch tactic, under a tiny cap
+        tactics[-1] = space.default(piece)
+    return TacticTable(cache.problem, environment.device, buckets, tuple(tactics))
+
+
+def default_table(problem: Problem, environment: Environment, backend: str | None) -> TacticTable:
+    """The default tactics of that backend, or else of the first that can run here."""
+    reasons = []
+    for name in [backend] if backend else _served_backends():
+        space = make_space(name, problem, environment.device)
+        reason = space.unsupported() or space.unavailable(environment.versions)
+        if space.serves and not reason:
+            buckets = bucket_ladder(piece_tokens(space, DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS, budget_bytes=2**63))
+            return TacticTable(problem, environment.device, buckets, tuple(map(space.default, buckets)))
+        reasons.append(f"\n  {name}: {reason or 'is tuned only for export'}")
+    raise InputError(f"No backend can run {problem} on {environment.device.name}:{''.join(reasons)}")
+
+
+def _served_backends() -> list[str]:
+    return [name for name in BACKENDS if space_class(name).serves]

@@ -1,0 +1,177 @@
+"""Tunes the run of neighbouring buckets that falls to one device, in rising order."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from moe_autotune.backends.space import Space
+from moe_autotune.cache import Winner
+from moe_autotune.measure.bench import Workload
+from moe_autotune.measure.roofline import layer_work
+from moe_autotune.measure.trial import Failure
+from moe_autotune.tactic import Tactic
+from moe_autotune.tuning.bucket_tuner import Bucket, BucketError, BucketTuner, Fault
+from moe_autotune.tuning.journal import Journal
+from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench
+from moe_autotune.tuning.progress import Progress, Share
+from moe_autotune.tuning.pruning import Pruner
+from moe_autotune.tuning.settings import Settings
+from moe_autotune.units import format_tokens
+from moe_autotune.workers.cluster import Slot
+from moe_autotune.workers.worker import WorkerClosedError
+
+_SEARCH_SHARE = 0.8  # of a bucket's time; the rest is for the finals
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """What all of one backend's devices have in common."""
+
+    space: Space
+    buckets: tuple[int, ...]
+    settings: Settings
+    journal: Journal
+    cpu_threads: int
+    deadline_s: float  # on the monotonic clock
+    progress: Progress
+    share: Share
+
+    def ends(self, tokens: int) -> tuple[int, ...]:
+        """The smallest and the largest batch that a bucket serves."""
+        index = self.buckets.index(tokens)
+        return tuple(sorted({self.buckets[index - 1] + 1 if index else 1, tokens}))
+
+    def cost(self, tokens: int) -> float:
+        """A bucket's rough share of the time. On a GPU that goes on compiling, and on a CPU on the kernels."""
+        fixed_tokens = 16384 if self.space.device.kind == "cuda" else 128
+        return (tokens + fixed_tokens) / sum(bucket + fixed_tokens for bucket in self.buckets)
+
+    @property
+    def opening_share(self) -> float:
+        """The part of a bucket's time that goes on its default."""
+        return 0.05 if self.space.device.kind == "cuda" else 0.3
+
+
+class DeviceTuner:
+    """After `run`, `winners` covers the first of its buckets, and `stop` says why, if that is not all of them."""
+
+    def __init__(self, assignment: Assignment, slot: Slot, buckets: tuple[int, ...], faults: list[Fault]) -> None:
+        self._assignment, self.slot, self._buckets = assignment, slot, buckets
+        self._lock, self._closed = threading.Lock(), False
+        self._workers = contextlib.ExitStack()
+        self._known_faults = faults
+        self.faults: list[Fault] = []
+        self.winners: list[Winner] = []
+        self.stop: BucketError | BenchError | None = None
+        self.cut_short: list[int] = []
+        self.notes: list[str] = []
+
+    def run(self) -> None:
+        """Whenever the buckets must end lower, start again with a smaller arena; the journal keeps what was done."""
+        buckets = self._buckets
+        while buckets:
+            try:
+                with self._bench(buckets[-1]) as (bench, pruner):
+                    self.winners = self._tune(buckets, bench, pruner)
+                return
+            except (BucketError, BenchError) as error:
+                # The machine may have been repaired since those failures were journaled.
+                if isinstance(error, BucketError) and bench.forget_failures(error.tokens):
+                    continue
+                self.stop = error
+                most_tokens = error.tokens - 1 if isinstance(error, BucketError) else 0
+                if error.failure is Failure.OUT_OF_MEMORY:  # the arena may be what crowds out a small bucket
+                    most_tokens = max(most_tokens, buckets[-1] // 2)
+                buckets = tuple(tokens for tokens in buckets if tokens <= most_tokens)
+
+    def close(self) -> None:
+        """Interrupt `run`, from another thread."""
+        with self._lock:
+            self._closed = True
+            self._workers.close()
+
+    @contextlib.contextmanager
+    def _bench(self, max_tokens: int) -> Iterator[tuple[JournaledBench, Pruner]]:
+        job, settings = self._assignment, self._assignment.settings
+        workload = Workload(job.space, max_tokens, settings.routing, settings.seed)
+        with self._lock:
+            if self._closed:
+                raise WorkerClosedError
+            bench = JournaledBench(self.slot, workload, job.journal, settings.trial_limit_s, job.cpu_threads)
+            self._workers.callback(bench.close)
+            pruner = self._workers.enter_context(contextlib.closing(Pruner(job.space, self.slot, settings)))
+        try:
+            yield bench, pruner
+        finally:
+            with self._lock:
+                self._workers.close()
+
+    def _tune(self, sizes: tuple[int, ...], bench: JournaledBench, pruner: Pruner) -> list[Winner]:
+        job = self._assignment
+        faults = list(self._known_faults)
+        tuner = BucketTuner(job.space, bench, pruner, job.settings, faults)
+        try:
+            # Every default comes first, so that the cache is complete whenever the time runs out.
+            buckets = self._open_buckets(sizes, bench, pruner, tuner)
+            winners = []
+            for index, bucket in enumerate(buckets):
+                for ahead in buckets[index : index + 2]:
+                    if time.monotonic() < job.deadline_s and not _begun(ahead, bench):
+                        pruner.anticipate(ahead.candidates, ahead.winner.tokens)
+                with self._step("tuning", sizes[index], 1 - job.opening_share):
+                    winners.append(tuner.tune(bucket, self._search_deadline_s(sizes[index:])))
+        finally:
+            self.faults, self.cut_short = faults, tuner.cut_short
+        roofline, settings = bench.roofline(), job.settings
+        works = (layer_work(job.space.problem, settings.routing, tokens, settings.seed) for tokens in sizes)
+        return [
+            replace(winner, roofline_us=roofline.latency_us(work)) for winner, work in zip(winners, works, strict=True)
+        ]
+
+    def _open_buckets(
+        self, sizes: tuple[int, ...], bench: JournaledBench, pruner: Pruner, tuner: BucketTuner
+    ) -> list[Bucket]:
+        job = self._assignment
+        job.progress.status(f"{job.space.name}: starting on {self.slot.device}")
+
+        def compile_ahead(defaults: Iterable[Tactic]) -> None:
+            for tokens, default in zip(sizes, defaults, strict=True):
+                for size in () if bench.has_screened(default, tokens) else job.ends(tokens):
+                    pruner.prepare([default], size)
+
+        if not job.space.engines:  # while the bench is being built; an engine's default is known only after that
+            compile_ahead(map(job.space.default, sizes))
+        self.notes = bench.ask("notes")
+        offered = {tokens: bench.ask("candidates", tokens) for tokens in sizes}
+        compile_ahead(candidates.default for candidates in offered.values())
+        buckets = []
+        for tokens, candidates in offered.items():
+            with self._step("checking the default at", tokens, job.opening_share):
+                buckets.append(tuner.open_bucket(job.ends(tokens), candidates))
+        return buckets
+
+    def _search_deadline_s(self, remaining: tuple[int, ...]) -> float:
+        job, now_s = self._assignment, time.monotonic()
+        if job.deadline_s == math.inf:
+            return math.inf
+        return now_s + _SEARCH_SHARE * (job.deadline_s - now_s) * job.cost(remaining[0]) / sum(map(job.cost, remaining))
+
+    @contextlib.contextmanager
+    def _step(self, doing: str, tokens: int, share: float) -> Iterator[None]:
+        job = self._assignment
+        job.progress.status(f"{job.space.name}: {doing} {format_tokens(tokens)}")
+        trials_before = job.journal.trials_run
+        yield
+        job.share.finish_step(
+            (doing, tokens), share * job.cost(tokens), measured=job.journal.trials_run > trials_before
+        )
+
+
+def _begun(bucket: Bucket, bench: JournaledBench) -> bool:
+    """Whether an earlier run searched this bucket, so that compiling for it again would be wasted."""
+    candidates = bucket.candidates
+    leaders = (candidates.default.changed(change) for stage in candidates.stages for change in stage[:2])
+    return any(t != candidates.default and bench.has_screened(t, bucket.winner.tokens) for t in leaders)

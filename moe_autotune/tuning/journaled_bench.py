@@ -1,0 +1,148 @@
+"""One device's bench, reached through the journal so that nothing is measured twice."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.measure.bench import Bench, Workload
+from moe_autotune.measure.roofline import Roofline
+from moe_autotune.measure.trial import Failure, Trial, WorkerError
+from moe_autotune.tactic import Tactic
+from moe_autotune.tuning.finals import interleave
+from moe_autotune.tuning.journal import Journal
+from moe_autotune.workers.cluster import Slot
+
+
+class BenchError(MoeAutotuneError):
+    """The bench itself failed, through no tactic's fault."""
+
+    def __init__(self, cause: WorkerError) -> None:
+        super().__init__(str(cause))
+        self.failure = cause.failure
+
+
+class JournaledBench:
+    def __init__(self, slot: Slot, workload: Workload, journal: Journal, limit_s: float, cpu_threads: int) -> None:
+        self._worker = slot.make_worker(functools.partial(Bench, workload, slot.device))
+        self._workload, self._journal = workload, journal
+        self._limit_s = limit_s + workload.space.build_allowance_s()
+        self._recalled_failures: list[dict[str, Any]] = []
+        self._conditions = {
+            "backend": workload.space.name,
+            "routing": str(workload.routing),
+            "seed": workload.seed,
+            "cpu_threads": cpu_threads,
+        }
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def ask(self, method: str, *args: Any) -> Any:
+        """A method of the bench that runs no tactic."""
+        try:
+            return self._call(method, *args)
+        except WorkerError as error:
+            raise BenchError(error) from None
+
+    def roofline(self) -> Roofline:
+        """Journaled as the time for a gigabyte and for a teraflop, so that a rerun writes the same cache."""
+
+        def run() -> tuple[Trial, Trial]:
+            rates = self.ask("roofline")
+            return Trial(samples_us=(1e15 / rates.bytes_per_s,)), Trial(samples_us=(1e18 / rates.flops_per_s,))
+
+        key = {**self._key("roofline", self._workload.max_tokens, []), "params": [{"bytes": 10**9}, {"flops": 10**12}]}
+        read, multiply = self._journaled(key, run)
+        return Roofline(bytes_per_s=1e15 / read.latency_us, flops_per_s=1e18 / multiply.latency_us)
+
+    def forget_failures(self, tokens: int) -> bool:
+        """Have the failures that earlier runs met in a bucket tried again. False if there were none."""
+        forgotten = [self._journal.forget(key) for key in self._recalled_failures if key["tokens"][-1] == tokens]
+        return any(forgotten)
+
+    def has_screened(self, tactic: Tactic, tokens: int) -> bool:
+        return self._recall(self._key("screen", tokens, [tactic]), count=False) is not None
+
+    def screen(self, tactic: Tactic, tokens: int, best_us: float | None) -> Trial:
+        """Check the tactic once and time it briefly."""
+        return self._one(
+            "screen", tokens, tactic, lambda: {"samples_us": self._call("screen", tactic, tokens, best_us)}
+        )
+
+    def verify(self, tactic: Tactic, sizes: tuple[int, ...]) -> Trial:
+        """Check the tactic thoroughly at each size, and measure its peak memory at the last."""
+        return self._one("verify", sizes, tactic, lambda: {"peak_bytes": self._call("verify", tactic, sizes)})
+
+    def compare(self, tactics: Sequence[Tactic], tokens: int) -> tuple[Trial, ...]:
+        """Time the tactics interleaved, the default first."""
+
+        def sample_us(tactic: Tactic, turn: int) -> float:
+            return self._call("sample", tactic, tokens, turn)
+
+        return self._journaled(self._key("compare", tokens, tactics), lambda: interleave(tactics, sample_us))
+
+    def _one(self, step: str, tokens: int | tuple[int, ...], tactic: Tactic, measure: Callable[[], Any]) -> Trial:
+        def run() -> tuple[Trial]:
+            try:
+                return (Trial(**measure()),)
+            except WorkerError as error:
+                return (Trial(failure=error.failure, reason=error.reason),)
+
+        return self._journaled(self._key(step, tokens, [tactic]), run)[0]
+
+    def _key(self, step: str, tokens: int | tuple[int, ...], tactics: Sequence[Tactic]) -> dict[str, Any]:
+        sizes = (tokens,) if isinstance(tokens, int) else tokens
+        piece_tokens = self._workload.piece_tokens
+        pieces = {"piece_tokens": piece_tokens} if piece_tokens and piece_tokens < max(sizes) else {}
+        return {"step": step, "tokens": sizes, "params": [t.params for t in tactics], **self._conditions, **pieces}
+
+    def _journaled(self, key: dict[str, Any], run: Callable[[], tuple[Trial, ...]]) -> tuple[Trial, ...]:
+        if (trials := self._recall(key)) is None:
+            trials = run()
+            if any(trial.failure is Failure.HANG for trial in trials):
+                key = {**key, "limit_s": self._limit_s}  # so that a longer limit gives it another chance
+            self._journal.add(key, trials)
+        return trials
+
+    def _recall(self, key: dict[str, Any], *, count: bool = True) -> tuple[Trial, ...] | None:
+        for each in (key, {**key, "limit_s": self._limit_s}):
+            trials = self._journal.find(each)
+            # Running out of memory says more about that moment than about the tactic.
+            if trials and _complete(key, trials) and all(t.failure is not Failure.OUT_OF_MEMORY for t in trials):
+                if count:
+                    self._journal.count_reuse(each)
+                    self._recalled_failures += [each] if trials[0].failure else []
+                return trials
+        return None
+
+    def _call(self, method: str, *args: Any) -> Any:
+        """Running out of memory is tried once more, which is in a fresh worker."""
+        try:
+            return self._call_once(method, *args)
+        except (WorkerError, BenchError) as error:
+            if error.failure is not Failure.OUT_OF_MEMORY:
+                raise
+        return self._call_once(method, *args)
+
+    def _call_once(self, method: str, *args: Any) -> Any:
+        try:
+            self._worker.start()
+        except WorkerError as error:
+            raise BenchError(error) from None
+        try:
+            return self._worker.call(method, *args, limit_s=self._limit_s)
+        except WorkerError as error:
+            if error.failure is Failure.UNAVAILABLE:
+                raise BenchError(error) from None
+            raise
+
+
+def _complete(key: dict[str, Any], trials: tuple[Trial, ...]) -> bool:
+    """Whether a journal line, which somebody may have edited, holds what its step needs."""
+    if len(trials) != len(key["params"]):
+        return False
+    if key["step"] == "verify" or trials[0].failure:
+        return True
+    rounds = len(trials[0].samples_us)
+    return all(t.failure or (len(t.samples_us) == rounds > 0 and min(t.samples_us) > 0) for t in trials)
