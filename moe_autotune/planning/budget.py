@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from moe_autotune.device import Device
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.vllm import VllmDeployment
 from moe_autotune.units import MIB, ceil_div, format_bytes
 
 # vLLM's default where the KV cache is sized up front. The rest covers the CUDA context and communication buffers.
@@ -60,10 +59,10 @@ def serving_budget(job: Job, device: Device, free_bytes: int | None = None) -> B
     usable = int(total * (fraction or DEFAULT_UTILIZATION))
     text = f"{format_bytes(total)} x {fraction or DEFAULT_UTILIZATION:g} utilisation"
     start = total if free_bytes is None else free_bytes
-    margin_bytes = None if start < usable or deployment.fills_memory_first else start - usable
+    margin_bytes = None if start < usable or job.engine.fills_memory_first else start - usable
     if start < usable:
         usable, text = start, f"{format_bytes(start)} free now"
-    elif deployment.fills_memory_first and fraction and weight_bytes <= usable:
+    elif job.engine.fills_memory_first and fraction and weight_bytes <= usable:
         text = f"{format_bytes(start)} - {format_bytes(usable)} ({fraction:g}) for weights and KV cache"
         return Budget(bytes=start - usable, source=source, explanation=text)
     text += f" - {format_bytes(expert_bytes)} of expert weights"
@@ -91,7 +90,8 @@ def _weight_bytes(job: Job) -> tuple[int, int, bool]:
     model, deployment = job.model, job.deployment
     stages = deployment.pipeline_parallel_size
     expert_bytes = job.problems()[0].weight_bytes * ceil_div(model.num_moe_layers, stages)
-    all_experts = replace(job, deployment=VllmDeployment()).problems()[0].weight_bytes * model.num_moe_layers
+    unsplit = Job(model=model)
+    all_experts = unsplit.problems()[0].weight_bytes * model.num_moe_layers
     shares = deployment.dense_tp_size * stages
     # A smaller checkpoint is a partial download, or only pointers to the files.
     if model.checkpoint_bytes is None or model.checkpoint_bytes < all_experts:

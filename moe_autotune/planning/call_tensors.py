@@ -4,6 +4,7 @@ from moe_autotune.backends.space import Space
 from moe_autotune.formats import Precision
 from moe_autotune.planning.allocator import Allocation
 from moe_autotune.planning.deployment import PLUGIN_BACKEND, Deployment
+from moe_autotune.planning.engines import ENGINES
 from moe_autotune.units import ceil_div
 
 
@@ -21,7 +22,7 @@ def call_tensors(deployment: Deployment, space: Space, tokens: int, kernel_token
     ]
     tensors = [Allocation(size) for size in sizes if size]
     # vLLM's workspace manager keeps room for a second output. On its Triton path, the workspace is that room.
-    if deployment.engine == "vllm" and space.name == PLUGIN_BACKEND:
+    if ENGINES[deployment.engine].cutlass.keeps_second_output and space.name == PLUGIN_BACKEND:
         tensors.append(Allocation(output_bytes, is_kept=True))
     return tensors
 

@@ -51,13 +51,8 @@ class Deployment(ABC):
     expandable_segments: bool = False
     allocator_options: AllocatorOptions = field(default_factory=AllocatorOptions)
 
-    engine: ClassVar[str]
-    title: ClassVar[str]
+    engine: ClassVar[str]  # its name in `planning.engines`
     backend_flag: ClassVar[str]
-    no_autotune_flag: ClassVar[str]
-    expandable_segments_caveat: ClassVar[str] = ""  # what rules them out, where the flags do not show it
-    # Whether the KV cache fills the utilisation before the first forward pass, leaving scratch only the rest.
-    fills_memory_first: ClassVar[bool] = False
 
     @property
     def backend(self) -> str | None:

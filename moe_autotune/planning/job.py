@@ -6,8 +6,9 @@ from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.device import Device
 from moe_autotune.errors import LayoutError
 from moe_autotune.planning.deployment import Deployment, Tokens
+from moe_autotune.planning.engine import Engine
+from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
 from moe_autotune.planning.model import Model
-from moe_autotune.planning.vllm import VllmDeployment
 from moe_autotune.problem import Problem
 
 
@@ -16,13 +17,17 @@ class Job:
     """A model, how it is served, and the limits on tuning it. `readers.job` makes one from flags or a file."""
 
     model: Model
-    deployment: Deployment = field(default_factory=VllmDeployment)
+    deployment: Deployment = field(default_factory=DEFAULT_ENGINE.deployment)
     gpu: Device | None = None
     tune_max_num_tokens: int | None = DEFAULT_TUNE_MAX_NUM_TOKENS  # None is `auto`
     memory_budget_bytes: int | None = None
     backends: tuple[str, ...] = ()  # empty for all
     deterministic: bool = False
     ignored: tuple[str, ...] = ()  # the names of engine flags and variables that were given but not read
+
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self.deployment.engine]
 
     def problems(self) -> tuple[Problem, ...]:
         """What the ranks run: one problem, or for an uneven split two, the larger first."""

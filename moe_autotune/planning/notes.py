@@ -32,39 +32,38 @@ def _overflow(plan: Plan) -> Iterator[str]:
 
 
 def _backend_choice(plan: Plan) -> Iterator[str]:
-    deployment = plan.job.deployment
+    deployment, engine = plan.job.deployment, plan.job.engine
     for name, backend in plan.relevant.items():
         if backend.engine and (reason := plan.engine_refusal(name)):
-            yield f"{name}: {deployment.title} cannot run this shard with our tactics: {reason}."
+            yield f"{name}: {engine.title} cannot run this shard with our tactics: {reason}."
     if not plan.deciding or not plan.tunable or deployment.backend in plan.deciding:
         return
     if deployment.moe_backend == "auto":
         choices = " or ".join(plan.choices.values())
-        advice = f" {deployment.backend_flag} {choices} settles it." if choices else ""
-        yield f"{deployment.title} picks its own kernels, perhaps none of these.{advice}"
+        advice = f" {engine.backend_flag} {choices} settles it." if choices else ""
+        yield f"{engine.title} picks its own kernels, perhaps none of these.{advice}"
     else:
         yield (
-            f"{deployment.backend_flag} {deployment.moe_backend[:60]} is not planned here, "
+            f"{engine.backend_flag} {deployment.moe_backend[:60]} is not planned here, "
             f"so the verdict is for {' and '.join(plan.deciding)} instead."
         )
 
 
 def _split_blocks(plan: Plan) -> Iterator[str]:
-    problem, deployment = plan.problems[0], plan.job.deployment
+    problem, engine = plan.problems[0], plan.job.engine
     is_split = problem.intermediate_size % FP8_BLOCK and not plan.job.model.intermediate_size % FP8_BLOCK
     if problem.format.block_scaled and is_split:
-        flag = "--enable-expert-parallel" if deployment.engine == "vllm" else "A larger --ep-size"
         yield (
-            f"TP{problem.tp_size} cuts the experts' FP8 blocks of {FP8_BLOCK}, so {deployment.title} may refuse to "
-            f"start, and its kernels cannot be tuned. {flag} keeps the blocks whole."
+            f"TP{problem.tp_size} cuts the experts' FP8 blocks of {FP8_BLOCK}, so {engine.title} may refuse to "
+            f"start, and its kernels cannot be tuned. {engine.expert_parallel_advice} keeps the blocks whole."
         )
 
 
 def _static_share(plan: Plan) -> Iterator[str]:
-    deployment = plan.job.deployment
-    if deployment.fills_memory_first and plan.budget.weight_bytes and plan.budget.bytes:
+    engine = plan.job.engine
+    if engine.fills_memory_first and plan.budget.weight_bytes and plan.budget.bytes:
         yield (
-            f"{deployment.title} gives most of this budget to its KV cache before the first batch. "
+            f"{engine.title} gives most of this budget to its KV cache before the first batch. "
             "With --mem-fraction-static, the budget is what that leaves."
         )
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from moe_autotune.backends import BACKENDS, make_space
-from moe_autotune.backends.flashinfer_cutlass.padding import sglang_refusal, vllm_refusal
 from moe_autotune.backends.space import Space
 from moe_autotune.device import Device
 from moe_autotune.planning.buckets import BucketPlan, plan_buckets
@@ -72,8 +71,7 @@ class Plan:
 
     def engine_refusal(self, backend: str) -> str | None:
         """Why the engine would not run this shard with a backend that could."""
-        refusal = vllm_refusal if self.job.deployment.engine == "vllm" else sglang_refusal
-        return refusal(self.problems[0]) if backend == PLUGIN_BACKEND else None
+        return self.job.engine.cutlass.refusal(self.problems[0]) if backend == PLUGIN_BACKEND else None
 
     @property
     def choices(self) -> dict[str, str]:

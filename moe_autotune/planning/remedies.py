@@ -60,7 +60,7 @@ def _expandable_segments(plan: Plan) -> Iterator[tuple[Plan, Remedy]]:
         return
     changed = plan.replanned(_deployed(plan.job, expandable_segments=True))
     effect = f"no freed segment stays pinned, so {_enough(changed)} is enough"
-    if caveat := deployment.expandable_segments_caveat:
+    if caveat := plan.job.engine.expandable_segments_caveat:
         effect += f" ({caveat})"
     yield changed, Remedy(deployment.allocator_options.assignment(expandable_segments=True), effect)
 
@@ -107,14 +107,14 @@ def _smaller_tuners(plan: Plan) -> Iterator[tuple[Job, str, str]]:
                 effect = f"lower the engine's cap where it was raised; its tuner then keeps {kept}"
                 yield replace(job, tune_max_num_tokens=cap), f"--tune-max-num-tokens {cap}", effect
     effect = "the engine keeps no tuner buffer, at the price of untuned FlashInfer kernels"
-    yield _deployed(job, enable_flashinfer_autotune=False), job.deployment.no_autotune_flag, effect
+    yield _deployed(job, enable_flashinfer_autotune=False), job.engine.no_autotune_flag, effect
 
 
 def _other_backend(plan: Plan) -> Iterator[Remedy]:
     for name, choice in plan.choices.items():
         if (engine := plan.backends[name].engine) and _fits(plan, _deployed(plan.job, moe_backend=choice)):
             effect = f"its workspace is {format_bytes(engine.profile_run_workspace_bytes)}"
-            yield Remedy(f"{plan.job.deployment.backend_flag} {choice}", effect)
+            yield Remedy(f"{plan.job.engine.backend_flag} {choice}", effect)
 
 
 def _smaller_batches(plan: Plan) -> Iterator[Remedy]:
@@ -127,7 +127,7 @@ def _smaller_batches(plan: Plan) -> Iterator[Remedy]:
 
 
 def _plugin(plan: Plan) -> Iterator[Remedy]:
-    if plan.job.deployment.engine != "vllm" or PLUGIN_BACKEND not in plan.choices or plan.tokens.per_expert:
+    if not plan.job.engine.has_plugin or PLUGIN_BACKEND not in plan.choices or plan.tokens.per_expert:
         return
     served = plan.replanned(_deployed(plan.job, uses_plugin=True, moe_backend=PLUGIN_BACKEND))
     flag = "" if plan.job.deployment.backend == PLUGIN_BACKEND else f" --moe-backend {PLUGIN_BACKEND}"

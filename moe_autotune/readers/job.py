@@ -11,6 +11,8 @@ from moe_autotune.errors import InputError
 from moe_autotune.files import exists
 from moe_autotune.formats import Precision
 from moe_autotune.planning.deployment import Deployment
+from moe_autotune.planning.engine import Engine
+from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.model import Model
 from moe_autotune.readers.gpus import read_gpu
@@ -18,23 +20,16 @@ from moe_autotune.readers.model import ModelChanges, read_model
 from moe_autotune.readers.model_config import SHAPE_FIELDS, resolve_model
 from moe_autotune.readers.presets import local_path
 from moe_autotune.readers.quantization import DTYPES, online_quantization
-from moe_autotune.readers.settings import ENGINES, MODEL, SGLANG, VLLM
+from moe_autotune.readers.settings import MODEL, OWN_SETTINGS
 from moe_autotune.readers.user_values import Origin, UserValues, Value, gather
 from moe_autotune.readers.values import parse_text
 
-# SGLang has these flags of vLLM's too, but there they change neither the shard nor the tokens.
-_IDLE_IN_SGLANG = ("enable_eplb", "decode_context_parallel_size", "uses_plugin")
-# These bear only on what vLLM allows of its allocator.
-_KV_CONNECTORS = ("kv_transfer_config", "kv_offloading_size")
-_CUMEM_SWITCHES = ("enable_cumem_allocator", "enable_sleep_mode")
-_COUNTERPARTS = {"enable_expert_parallel": "Use --ep-size N", "all2all_backend": "Use --moe-a2a-backend"}
 
-
-def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = "vllm") -> Job:
+def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = DEFAULT_ENGINE.name) -> Job:
     """The job that some settings describe. Keys are flags in any spelling, and paths are relative to `base_dir`."""
     user = gather(settings, Origin(base_dir))
     gpu = user.values.get("gpu")
-    deployment = _deployment(user, user.get("engine", default_engine))
+    deployment = _deployment(user, ENGINES[user.get("engine", default_engine)])
     job = Job(
         gpu=read_gpu(gpu.value, gpu.base_dir) if gpu else None,
         model=_as_served(_model(user, base_dir), user),
@@ -87,26 +82,33 @@ def _as_served(model: Model, user: UserValues) -> Model:
     return model
 
 
-def _deployment(user: UserValues, engine: str) -> Deployment:
-    kind, (other,) = ENGINES[engine], ENGINES.keys() - {engine}
-    for key in (*_IDLE_IN_SGLANG, *_KV_CONNECTORS, *_CUMEM_SWITCHES) if engine == "sglang" else ():
+def _deployment(user: UserValues, engine: Engine) -> Deployment:
+    for key in engine.flags.idle:
         if idle := user.values.pop(key, None):
             user.ignored.append(idle.spelling)
-    values = {field.name: user.get(field.name) for field in fields(kind) if field.name in user.values}
-    if engine == "vllm" and (ep_size := user.values.pop("ep_size", None)):
+    known = [field.name for field in fields(engine.deployment)]
+    values = {key: user.get(key) for key in known if key in user.values}
+    if "ep_size" not in known and (ep_size := user.values.pop("ep_size", None)):
         values["enable_expert_parallel"] = _spans_all_ranks(ep_size, user)
-    if engine == "vllm":
-        values["has_kv_connector"] = any(map(user.get, _KV_CONNECTORS))
-        values["enable_cumem_allocator"] = any(map(user.get, _CUMEM_SWITCHES))
-    for setting in SGLANG if engine == "vllm" else VLLM:
-        if (foreign := user.values.get(setting.key)) and foreign.value is not False:
-            raise InputError(
-                f"{foreign.name} is a setting of {ENGINES[other].title}, not of {kind.title}. "
-                f"{_COUNTERPARTS.get(setting.key, 'Remove it')}, or give --engine {other}."
-            )
+    for switch, keys in engine.flags.implied.items():
+        values[switch] = any(map(user.get, keys))
+    _refuse_foreign_settings(user, engine)
     if user.get("optimization_level") == 0 or user.get("disable_flashinfer_autotune"):
         values.setdefault("enable_flashinfer_autotune", False)
-    return kind(**values)
+    return engine.deployment(**values)
+
+
+def _refuse_foreign_settings(user: UserValues, engine: Engine) -> None:
+    for other in ENGINES.values():
+        for setting in OWN_SETTINGS[other.name]:
+            given = user.values.get(setting.key)
+            if other is engine or given is None or given.value is False:
+                continue
+            instead = engine.flags.counterparts.get(setting.key, "Remove it")
+            raise InputError(
+                f"{given.name} is a setting of {other.title}, not of {engine.title}. "
+                f"{instead}, or give --engine {other.name}."
+            )
 
 
 def _spans_all_ranks(ep_size: Value, user: UserValues) -> bool:

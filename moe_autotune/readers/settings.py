@@ -4,14 +4,15 @@ import difflib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from moe_autotune.backends import BACKENDS
 from moe_autotune.errors import InputError
 from moe_autotune.formats import Precision
-from moe_autotune.planning.deployment import Deployment
-from moe_autotune.planning.sglang import A2A_BACKENDS, UNCHUNKED, SglangDeployment
-from moe_autotune.planning.vllm import ALL2ALL_BACKENDS, VllmDeployment
+from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
+from moe_autotune.planning.sglang.deployment import A2A_BACKENDS, UNCHUNKED
+from moe_autotune.planning.vllm.deployment import ALL2ALL_BACKENDS
 from moe_autotune.problem import MAX_EXPERTS, MAX_WIDTH
 from moe_autotune.readers.activations import ACTIVATIONS, parse_activation
 from moe_autotune.readers.moe_layers import MAX_LAYERS
@@ -29,7 +30,6 @@ from moe_autotune.readers.values import (
     parse_word,
 )
 
-ENGINES: dict[str, type[Deployment]] = {"vllm": VllmDeployment, "sglang": SglangDeployment}
 MAX_RANKS = 4096
 
 Parser = Callable[[Any, str], Any]
@@ -103,7 +103,7 @@ OURS = (
     Setting("model", _as_given, "MODEL", "A preset, config.json, folder or hub id.", ("model_name", "model_path")),
     Setting("config", parse_text, "FILE", "A job preset, our job YAML, or vLLM's --config or evaluation YAML."),
     Setting("gpu", parse_text, "NAME", "A preset such as H100 or B200, or a YAML file."),
-    Setting("engine", _choice(ENGINES), "vllm|sglang", "Whose flags these are. Default: vllm."),
+    Setting("engine", _choice(ENGINES), "|".join(ENGINES), f"Whose flags these are. Default: {DEFAULT_ENGINE.name}."),
     Setting("tune_max_num_tokens", _count_or({"auto": None}), "N|auto", "The bucket cap. Default: 8192."),
     Setting("memory_budget", parse_bytes, "SIZE", "Memory per GPU that is free for MoE scratch, such as 14GiB."),
     Setting("expandable_segments", parse_switch, "", "The server's allocator has expandable_segments:True."),
@@ -181,6 +181,7 @@ SGLANG = (
     Setting("disable_flashinfer_autotune", parse_switch),
     Setting("max_prefill_tokens", parse_count, "N"),
 )
+OWN_SETTINGS = {"vllm": VLLM, "sglang": SGLANG}  # those that only one engine has
 
 
 def _by_name(settings: Iterable[Setting]) -> dict[str, Setting]:
@@ -188,7 +189,7 @@ def _by_name(settings: Iterable[Setting]) -> dict[str, Setting]:
 
 
 _OUR_NAMES = _by_name((*OURS, *MODEL))
-_ENGINE_NAMES = _by_name((*BOTH_ENGINES, *VLLM, *SGLANG))
+_ENGINE_NAMES = _by_name(chain(BOTH_ENGINES, *OWN_SETTINGS.values()))
 # Real keys of the engines and their evaluation files, which are no typos though they resemble a setting.
 _LOOKALIKES = frozenset(
     (

@@ -85,8 +85,8 @@ class _Panel:
             axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, frameon=False, handlelength=4)
 
     def _engine(self, engine: EnginePlan) -> None:
-        deployment, kept = self.plan.job.deployment, engine.tuner_bytes
-        label = f"{deployment.title}'s workspace: {format_bytes(engine.profile_run_workspace_bytes)}"
+        title, kept = self.plan.job.engine.title, engine.tuner_bytes
+        label = f"{title}'s workspace: {format_bytes(engine.profile_run_workspace_bytes)}"
         label += f", plus {format_bytes(kept)} for its tuner" if kept else ""
         self._curve(lambda tokens: kept + engine.workspace_bytes(tokens), self.reach, _ENGINE, label, ":")
         total = format_bytes(kept + engine.profile_run_least_bytes)

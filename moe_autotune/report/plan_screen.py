@@ -81,7 +81,7 @@ def _model(plan: Plan) -> Iterator[str]:
 def _shard(plan: Plan) -> str:
     largest = plan.problems[0]
     sizes = [f"{name}{size}" for name, size in (("EP", largest.ep_size), ("TP", largest.tp_size)) if size > 1]
-    text = f"{plan.job.deployment.title} on {plan.device.name}, {' x '.join(sizes) or 'unsplit'}: "
+    text = f"{plan.job.engine.title} on {plan.device.name}, {' x '.join(sizes) or 'unsplit'}: "
     text += f"{largest.num_local_experts} experts of intermediate size {largest.intermediate_size} per GPU"
     layout = plan.job.deployment.layout(plan.job.model)
     extras = {"redundant": layout.redundant_experts, "fused shared": layout.fused_shared_experts}
@@ -110,12 +110,12 @@ def _budget(plan: Plan) -> Iterator[str]:
     yield f"{format_bytes(budget.bytes - budget.shortfall_bytes)} = {budget.explanation}"
     if budget.optimistic and budget.bytes:
         yield "This is optimistic: only the experts' weights are known exactly. Give --memory-budget to be sure."
-    elif budget.bytes and not plan.job.deployment.fills_memory_first:
+    elif budget.bytes and not plan.job.engine.fills_memory_first:
         yield "Other activations and the KV cache must fit in this too."
 
 
 def _table(plan: Plan) -> list[str]:
-    backends, title = plan.supported, plan.job.deployment.title
+    backends, title = plan.supported, plan.job.engine.title
 
     def engines(cell: Callable[[EnginePlan], str]) -> list[str]:
         return [cell(backend.engine) if backend.engine else "" for backend in backends.values()]
@@ -190,7 +190,7 @@ def _reason(plan: Plan) -> str:
     if plan.verdict is None:
         return (
             "None of the backends planned here runs these experts on this GPU; each says why below. "
-            f"{plan.job.deployment.title} may still serve them with other kernels, whose workspace is not known."
+            f"{plan.job.engine.title} may still serve them with other kernels, whose workspace is not known."
         )
     if plan.refusal:
         return f"{plan.refusal}."
@@ -200,7 +200,7 @@ def _reason(plan: Plan) -> str:
     if not plan.deciding and plan.job.backends:
         return "That is for tuning and for our layer only. Leave out --backend to check the engine's own kernels."
     if not plan.deciding:
-        return f"That is for tuning and for our layer. None of {plan.job.deployment.title}'s own kernels is planned."
+        return f"That is for tuning and for our layer. None of {plan.job.engine.title}'s own kernels is planned."
     worst = [engine for engine in plan.deciding.values() if engine.verdict is plan.verdict]
     return _engine_reason(max(worst, key=lambda engine: engine.profile_run_enough_bytes))
 

@@ -6,8 +6,8 @@ from moe_autotune.device import Device
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.model import Model
 from moe_autotune.planning.plan import make_plan
-from moe_autotune.planning.sglang import SglangDeployment
-from moe_autotune.planning.vllm import VllmDeployment
+from moe_autotune.planning.sglang.deployment import SglangDeployment
+from moe_autotune.planning.vllm.deployment import VllmDeployment
 from moe_autotune.units import GIB
 from tests.support import CPU
 

@@ -41,9 +41,7 @@ class VllmDeployment(Deployment):
     enable_cumem_allocator: bool = False
 
     engine = "vllm"
-    title = "vLLM"
     backend_flag = "--moe-backend"
-    no_autotune_flag = "--no-enable-flashinfer-autotune"
 
     def __post_init__(self) -> None:
         tp, pcp, dcp = self.tensor_parallel_size, self.prefill_context_parallel_size, self.decode_context_parallel_size

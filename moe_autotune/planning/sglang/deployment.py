@@ -34,11 +34,7 @@ class SglangDeployment(Deployment):
     enforce_shared_experts_fusion: bool = False
 
     engine = "sglang"
-    title = "SGLang"
     backend_flag = "--moe-runner-backend"
-    no_autotune_flag = "--disable-flashinfer-autotune"
-    expandable_segments_caveat = "not with Mooncake over EFA, or the weight cache's daemon"
-    fills_memory_first = True
 
     def __post_init__(self) -> None:
         tp, ep, moe_dp = self.tensor_parallel_size, self._ep_size, self.moe_dp_size

@@ -1,0 +1,61 @@
+"""An engine: all that differs between vLLM and SGLang. Other code asks this record, and never compares names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from moe_autotune.planning.deployment import Deployment
+from moe_autotune.problem import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tables:
+    """Where an engine looks for the tuned configurations of its Triton kernel."""
+
+    folder_variable: str  # names the folder that we export
+    bundled_folder: str  # the engine's own tables, within its package
+    hides_bundled: bool  # whether the variable replaces the bundled tables, or only comes before them
+    by_triton_version: bool  # whether tables lie in `configs/triton_X_Y_Z/`
+    has_down_table: bool  # whether the second GEMM's rows are exported, to a file of their own
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutlassUse:
+    """How an engine calls FlashInfer's CUTLASS kernel, and where it keeps what FlashInfer's tuner finds."""
+
+    refusal: Callable[[Problem], str | None]  # why it would not run a problem with our tactics
+    keeps_default_cap: bool  # whether it always leaves the tuner's cap at FlashInfer's default
+    may_set_alltoall: bool  # whether calls under EP can pass `enable_alltoall`
+    keeps_second_output: bool  # whether it holds room for one more output beside the call's own
+    fused_finalize_variable: str | None  # one switch for all layers; None where finalize is always fused
+    store_variable: str | None  # names the managed store on one GPU; None where only merging reaches the store
+    store_folder: str | None  # where the engine keeps its store otherwise, as a user would type it
+    mxfp4_flags: tuple[str, ...] = ()  # what makes it give MXFP4 weights the input that we tune
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """What reading an engine's command line needs, beyond the settings themselves."""
+
+    launcher: str  # a regular expression for a word that starts its server, other than `NAME serve`
+    idle: tuple[str, ...] = ()  # another engine's settings that it has too, but that change nothing in a plan
+    implied: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that any of those settings turn on
+    counterparts: Mapping[str, str] = field(default_factory=dict)  # what to give in place of another engine's setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """One serving engine. `planning.engines` lists them, and each has a folder of its own."""
+
+    name: str  # its package, and its value of --engine
+    title: str
+    deployment: type[Deployment]
+    flags: Flags
+    backend_flag: str  # picks the MoE kernel
+    no_autotune_flag: str  # turns FlashInfer's tuner off
+    expert_parallel_advice: str  # how to keep experts whole, as the subject of a sentence
+    triton_backend: str  # our backend that tunes its Triton kernel
+    tables: Tables
+    cutlass: CutlassUse
+    has_plugin: bool  # whether ours can run inside it
+    fills_memory_first: bool  # whether the KV cache takes its share before any batch runs, leaving scratch the rest
+    expandable_segments_caveat: str = ""  # what rules them out, where the flags do not show it

@@ -1,0 +1,42 @@
+"""SGLang 1.0."""
+
+from moe_autotune.backends.flashinfer_cutlass.padding import sglang_refusal
+from moe_autotune.planning.engine import CutlassUse, Engine, Flags, Tables
+from moe_autotune.planning.sglang.deployment import SglangDeployment
+
+ENGINE = Engine(
+    name=SglangDeployment.engine,
+    title="SGLang",
+    deployment=SglangDeployment,
+    flags=Flags(
+        launcher=r"sglang(_router)?\.launch_server",
+        idle=(
+            *("enable_eplb", "decode_context_parallel_size", "uses_plugin"),
+            *("kv_transfer_config", "kv_offloading_size", "enable_cumem_allocator", "enable_sleep_mode"),
+        ),
+        counterparts={"enable_expert_parallel": "Use --ep-size N", "all2all_backend": "Use --moe-a2a-backend"},
+    ),
+    backend_flag=SglangDeployment.backend_flag,
+    no_autotune_flag="--disable-flashinfer-autotune",
+    expert_parallel_advice="A larger --ep-size",
+    triton_backend="sglang_triton",
+    tables=Tables(
+        folder_variable="SGLANG_MOE_CONFIG_DIR",
+        bundled_folder="srt/layers/moe/moe_runner/triton_utils/configs",
+        hides_bundled=True,
+        by_triton_version=True,
+        has_down_table=True,
+    ),
+    cutlass=CutlassUse(
+        refusal=sglang_refusal,
+        keeps_default_cap=False,
+        may_set_alltoall=True,
+        keeps_second_output=False,
+        fused_finalize_variable="SGLANG_FLASHINFER_MOE_FUSED_FINALIZE",
+        store_variable=None,
+        store_folder="~/.cache/sglang/flashinfer/autotune (or the same folder under SGLANG_CACHE_DIR)",
+    ),
+    has_plugin=False,
+    fills_memory_first=True,
+    expandable_segments_caveat="not with Mooncake over EFA, or the weight cache's daemon",
+)

@@ -1,0 +1,42 @@
+"""vLLM 0.35."""
+
+from moe_autotune.backends.flashinfer_cutlass.padding import vllm_refusal
+from moe_autotune.planning.engine import CutlassUse, Engine, Flags, Tables
+from moe_autotune.planning.vllm.deployment import VllmDeployment
+
+ENGINE = Engine(
+    name=VllmDeployment.engine,
+    title="vLLM",
+    deployment=VllmDeployment,
+    flags=Flags(
+        launcher=r"vllm\.entrypoints\.[\w.]+|(\S*/)?vllm/vllm-openai\S*|\S*vllm-openai[:@]\S+",
+        implied={
+            "has_kv_connector": ("kv_transfer_config", "kv_offloading_size"),
+            "enable_cumem_allocator": ("enable_cumem_allocator", "enable_sleep_mode"),
+        },
+    ),
+    backend_flag=VllmDeployment.backend_flag,
+    no_autotune_flag="--no-enable-flashinfer-autotune",
+    expert_parallel_advice="--enable-expert-parallel",
+    triton_backend="vllm_triton",
+    tables=Tables(
+        folder_variable="VLLM_TUNED_CONFIG_FOLDER",
+        bundled_folder="model_executor/layers/fused_moe/configs",
+        hides_bundled=False,
+        by_triton_version=False,
+        has_down_table=False,
+    ),
+    cutlass=CutlassUse(
+        refusal=vllm_refusal,
+        keeps_default_cap=True,
+        may_set_alltoall=False,
+        keeps_second_output=True,
+        fused_finalize_variable=None,
+        store_variable="VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR",
+        store_folder=None,
+        # Left alone, vLLM gives gpt-oss the kernel for bf16 input, which Blackwell does not have.
+        mxfp4_flags=("--quantization-config.moe.activation", "mxfp8"),
+    ),
+    has_plugin=True,
+    fills_memory_first=False,
+)
