@@ -1,62 +1,81 @@
 """GPUs: a preset, a file in the same form, or the live one. Needs no torch."""
 
 import os
-import subprocess
+import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from moe_autotune.device import Device
-from moe_autotune.errors import InputError, suggestion
+from moe_autotune.errors import InputError, UnavailableError, suggestion
 from moe_autotune.readers.documents import known_keys, load_yaml
-from moe_autotune.readers.presets import find_preset, list_presets, local_path
+from moe_autotune.readers.nvml import query_gpu
+from moe_autotune.readers.presets import list_presets, local_path
 from moe_autotune.readers.values import key_name, parse_bytes, parse_count, parse_text, printable, shown
-from moe_autotune.units import MIB
 
-_QUERY = ("--query-gpu=name,compute_cap,memory.free,memory.used", "--format=csv,noheader,nounits")
+_KEYS = ("name", "aliases", "arch", "sm_count", "memory")
+_OPTIONAL_WORDS = re.compile("nvidia|geforce|blackwell|edition")
 
 
 def read_gpu(name: str, base_dir: Path) -> Device:
-    """A preset, by its own name or the driver's, or a YAML file."""
+    """A preset, by its own name, an alias or the driver's name, or a YAML file."""
     if name.lower().endswith((".yaml", ".yml")):
-        return _load_gpu(local_path(name, base_dir))
-    if path := find_preset("gpus", name) or find_preset("gpus", key_name(name).removeprefix("nvidia_")):
-        return _load_gpu(path)
-    if gpu := next((gpu for gpu in _preset_gpus() if key_name(gpu.name) == key_name(name)), None):
-        return gpu
-    names = [stem.upper() for stem in list_presets("gpus")]
+        path = local_path(name, base_dir)
+        return _device(_load(path), path)
+    for stem, path in list_presets("gpus").items():
+        values = _load(path)
+        spellings = [stem, values["name"], *values.get("aliases", ())]
+        if _essence(name) in map(_essence, spellings):
+            return _device(values, path)
+    names = _preset_names()
     hint = suggestion(name, names)
     listing = f" The presets are {', '.join(names)}." if hint.endswith("?") else ""
     raise InputError(f"Unknown GPU {shown(name)}. {hint}{listing} For another GPU, give a YAML file that describes it.")
 
 
 def find_live_gpu() -> tuple[Device, int]:
-    """The first visible GPU and its free bytes, from nvidia-smi."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    """The first visible GPU and its free bytes."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    first = visible.split(",")[0].strip()
     try:
-        command = ["nvidia-smi", f"--id={first or -1}", *_QUERY]
-        line = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
-        name, capability, free, used = (field.strip() for field in line.rsplit(",", 3))
-        # The driver's own reserve is in neither figure, so their sum is what a process can use.
-        arch, free_bytes, memory_bytes = (
-            int(capability.replace(".", "")),
-            int(free) * MIB,
-            (int(free) + int(used)) * MIB,
-        )
-    except (OSError, ValueError, subprocess.SubprocessError):
-        names = ", ".join(stem.upper() for stem in list_presets("gpus"))
-        raise InputError(f"nvidia-smi found no GPU to plan for. Pass --gpu with one of {names}.") from None
-    # nvidia-smi does not count SMs, so the nearest preset stands in. They move a workspace by under 1 MiB.
-    nearest = min(_preset_gpus(), key=lambda gpu: (gpu.name != name, abs(gpu.arch - arch), -gpu.sm_count))
-    return Device(name=printable(name), arch=arch, sm_count=nearest.sm_count, memory_bytes=memory_bytes), free_bytes
+        device, free_bytes = query_gpu(first)
+    except UnavailableError as error:
+        names = ", ".join(_preset_names())
+        raise InputError(f"There is no GPU to plan for: {error}. Pass --gpu with one of {names}.") from None
+    if not device.sm_count:
+        device = replace(device, sm_count=_nearest_preset(device).sm_count)
+    return device, free_bytes
 
 
-def _preset_gpus() -> list[Device]:
-    return [_load_gpu(path) for path in list_presets("gpus").values()]
+def _essence(name: str) -> str:
+    """What tells one GPU from another: `NVIDIA GeForce RTX-4090` is `rtx4090`, and `A100 40G` is `a10040gb`."""
+    letters = re.sub("[^a-z0-9]", "", key_name(name))
+    letters = _OPTIONAL_WORDS.sub("", letters)
+    return re.sub(r"(?<=\d)g$", "gb", letters)
 
 
-def _load_gpu(path: Path) -> Device:
-    values = known_keys(load_yaml(path), ("name", "arch", "sm_count", "memory"), path)
+def _preset_names() -> list[str]:
+    return [stem.upper() for stem in list_presets("gpus")]
+
+
+def _nearest_preset(device: Device) -> Device:
+    """It stands in where NVML does not count SMs. They move a workspace by under 1 MiB."""
+
+    def distance(preset: Device) -> tuple[bool, int, int]:
+        return preset.name != device.name, abs(preset.arch - device.arch), -preset.sm_count
+
+    presets = [_device(_load(path), path) for path in list_presets("gpus").values()]
+    return min(presets, key=distance)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    return known_keys(load_yaml(path), _KEYS, path)
+
+
+def _device(values: dict[str, Any], path: Path) -> Device:
+    name = parse_text(values.get("name"), f"name in {path}")
     return Device(
-        name=printable(parse_text(values.get("name"), f"name in {path}")),
+        name=printable(name),
         arch=parse_count(values.get("arch"), f"arch in {path}", least=50, most=999),
         sm_count=parse_count(values.get("sm_count"), f"sm_count in {path}", most=4096),
         memory_bytes=parse_bytes(values.get("memory"), f"memory in {path}"),

@@ -1,22 +1,10 @@
 import pytest
 
 from moe_autotune.errors import InputError
-from moe_autotune.readers.gpus import find_live_gpu, read_gpu
-from moe_autotune.units import MIB, format_bytes
+from moe_autotune.readers.gpus import read_gpu
+from moe_autotune.readers.presets import list_presets
+from moe_autotune.units import format_bytes
 from tests.support import B200, H100
-
-
-@pytest.fixture
-def nvidia_smi(tmp_path, monkeypatch):
-    """Put a stand-in on the path that answers for GPU 2 only."""
-
-    def install(answer):
-        (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\n[ "$1" = --id=2 ] && echo "{answer}"\n')
-        (tmp_path / "nvidia-smi").chmod(0o755)
-
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
-    return install
 
 
 @pytest.mark.parametrize("name", ["h100", "H100", "NVIDIA H100", "NVIDIA H100 80GB HBM3", "NVIDIA_H100_80GB_HBM3"])
@@ -40,15 +28,34 @@ def test_another_gpu_from_a_file(tmp_path):
         read_gpu("mine.yaml", tmp_path)
 
 
-def test_the_live_gpu_is_the_first_visible_one(nvidia_smi):
-    nvidia_smi("NVIDIA H100 PCIe, 9.0, 60000, 21080")
-    device, free_bytes = find_live_gpu()
-    assert (device.arch, device.sm_count, device.memory_bytes, free_bytes) == (90, 114, 81080 * MIB, 60000 * MIB)
+@pytest.mark.parametrize(
+    ("spellings", "arch", "sm_count", "memory"),
+    [
+        ("RTX PRO 6000|rtx_pro_6000|RTXPRO6000|NVIDIA RTX PRO 6000 Blackwell|RTX 6000 Pro", 120, 188, "94.97 GiB"),
+        ("RTX 5090|5090|NVIDIA GeForce RTX 5090|rtx5090", 120, 170, "31.36 GiB"),
+        ("RTX 4090|4090|GeForce_RTX_4090", 89, 128, "23.52 GiB"),
+        ("GH200|GH200 96GB|NVIDIA GH200 480GB", 90, 132, "94.50 GiB"),
+        ("H800|h800-80g", 90, 132, "79.18 GiB"),
+        ("H20-3e|NVIDIA H20-3e|H20 141 GB", 90, 78, "139.80 GiB"),
+        ("L20", 89, 92, "44.39 GiB"),
+        ("L4|nvidia-l4", 89, 58, "22.03 GiB"),
+        ("A10", 86, 72, "22.06 GiB"),
+        ("A100 40 GB|a100-40g|NVIDIA A100-SXM4-40GB", 80, 108, "39.49 GiB"),
+        ("A100|A100 80GB", 80, 108, "79.25 GiB"),
+    ],
+)
+def test_the_spellings_that_people_use(tmp_path, spellings, arch, sm_count, memory):
+    (gpu,) = {read_gpu(name, tmp_path) for name in spellings.split("|")}
+    assert (gpu.arch, gpu.sm_count, format_bytes(gpu.memory_bytes)) == (arch, sm_count, memory)
 
 
-@pytest.mark.parametrize("answer", [None, "No devices were found", "NVIDIA GB10, 12.1, [N/A], [N/A]"])
-def test_without_a_live_gpu_the_presets_are_offered(nvidia_smi, answer):
-    if answer:
-        nvidia_smi(answer)
-    with pytest.raises(InputError, match=r"--gpu .*H100"):
-        find_live_gpu()
+@pytest.mark.parametrize("name", ["A10G", "L40", "RTX 6000", "RTX 4090 D", "GH200 144GB", "H200 NVL", "NVIDIA"])
+def test_a_similar_name_is_another_gpu(tmp_path, name):
+    with pytest.raises(InputError, match="Unknown GPU"):
+        read_gpu(name, tmp_path)
+
+
+def test_no_preset_hides_another(tmp_path):
+    for stem, path in list_presets("gpus").items():
+        gpu = read_gpu(str(path), tmp_path)
+        assert read_gpu(stem, tmp_path) == read_gpu(gpu.name, tmp_path) == gpu

@@ -48,9 +48,11 @@ def test_cuda_gives_the_name():
 
 
 @pytest.mark.parametrize("gpu", STAND_INS)
-def test_nvml_and_nvidia_smi_give_the_name(gpu):
-    names = output_of("nvidia-smi", "--query-gpu=name", REHEARSE_GPU=gpu).splitlines()
-    assert names == [NAME.replace("H100", gpu)] * 2
+def test_nvml_gives_the_name_and_the_sm_count(gpu):
+    code = "from moe_autotune.readers.gpus import *; gpu, _ = find_live_gpu(); print(gpu.name, gpu.sm_count)"
+    printed = output_of("python", "-c", code, REHEARSE_GPU=gpu, CUDA_VISIBLE_DEVICES="GPU-02")
+    sm_count = {"H100": 132, "A100": 108, "L40S": 142, "B200": 148}[gpu]
+    assert printed.strip() == f"{NAME.replace('H100', gpu)} {sm_count}"
 
 
 @pytest.mark.parametrize("engine", TRITON_BACKENDS)

@@ -136,7 +136,7 @@ def test_nvml_sees_every_gpu_and_cuda_only_the_visible_one(tmp_path):
 
 
 def test_an_unknown_gpu_is_not_taken_for_the_default():
-    done = run("nvidia-smi", REHEARSE_GPU="H200")
+    done = run(*python("allocate(1)"), REHEARSE_GPU="H200")
     assert done.returncode == 2 and "Choose H100" in done.stderr
 
 

@@ -108,6 +108,12 @@ int nvmlDeviceGetCudaComputeCapability(Handle handle, int *major, int *minor) {
   return OK;
 }
 
+int nvmlDeviceGetNumGpuCores(Handle handle, unsigned *count) {
+  TRY(require_init());
+  *count = model.sm_count * (model.arch == 80 ? 64 : 128);
+  return OK;
+}
+
 int nvmlDeviceGetMemoryInfo_v2(Handle handle, MemoryV2 *memory) {
   TRY(require_init());
   memory->total_bytes = model.memory_bytes + RESERVED_BYTES;
