@@ -25,6 +25,31 @@ class Batch(NamedTuple):
         return Batch(self.hidden[index], self.topk_ids[index], self.topk_weights[index])
 
 
+class QuantizedBatch(NamedTuple):
+    """A `Batch` whose hidden states an engine has already turned into FP8. Only `TritonRunner` takes it.
+
+    A scale multiplies a stored value to give the real one. `hidden_scale` is float32, with any strides:
+
+    | problem | hidden_scale |
+    |---|---|
+    | fp8 | one value, which takes the place of `gate_up.input_scale` |
+    | fp8, per channel | [T] or [T, 1], or one value |
+    | fp8_block | [T, H/128], by row as vLLM has it or by column as SGLang has it |
+
+    `hidden` and `hidden_scale` may have rows past the T of `topk_ids`, which SGLang adds as padding.
+    """
+
+    hidden: torch.Tensor  # [T, H] e4m3
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+    hidden_scale: torch.Tensor
+
+    def rows(self, index: slice | torch.Tensor) -> "QuantizedBatch":
+        is_shared = self.hidden_scale.numel() == 1
+        scale = self.hidden_scale if is_shared else self.hidden_scale[index]
+        return QuantizedBatch(self.hidden[index], self.topk_ids[index], self.topk_weights[index], scale)
+
+
 @dataclass(frozen=True, eq=False)
 class Projection:
     """One GEMM's weights for e local experts. Every scale multiplies a stored value to give the real one.

@@ -23,12 +23,14 @@ def _name_in_profiles(specialization: Any) -> str:
 
 @triton.jit(
     repr=_name_in_profiles,
-    do_not_specialize=["id_words", "num_routes", "first_expert", "group_m"],
+    do_not_specialize=["scale_row_stride", "scale_group_stride", "id_words", "num_routes", "first_expert", "group_m"],
     do_not_specialize_on_alignment=["input_scales", "weight_scales", "bias", "output_scales", "ids"],
 )
 def expert_gemm(
     inputs,  # [tokens or rows, depth]
-    input_scales,
+    input_scales,  # [tokens or rows, groups]
+    scale_row_stride,  # arguments, so that one binary reads our scales and any engine's
+    scale_group_stride,
     weight,  # [e, parts x columns, depth]
     weight_scales,
     bias,
@@ -54,7 +56,8 @@ def expert_gemm(
     """
     await_earlier_kernels(PDL)
     COLUMN_TILES: tl.constexpr = (GEMM.columns + TILING.block_n - 1) // TILING.block_n
-    tensors = (inputs, input_scales), (weight, weight_scales, bias), (outputs, output_scales)
+    scaled_inputs = inputs, input_scales, scale_row_stride, scale_group_stride
+    tensors = scaled_inputs, (weight, weight_scales, bias), (outputs, output_scales)
     program = tl.program_id(0)
     if ROUTING.sort:
         table, row_tiles = sorted_tiles(row_ends, ROUTING, TILING.block_m)

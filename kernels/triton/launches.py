@@ -11,12 +11,13 @@ from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.triton.activation import ActivationSpec
 from moe_autotune.kernels.triton.combine import COMBINE_COLUMNS, combine_routes
 from moe_autotune.kernels.triton.gemm import expert_gemm
+from moe_autotune.kernels.triton.given_scales import scale_strides
 from moe_autotune.kernels.triton.matmul import Operands
 from moe_autotune.kernels.triton.quantize import TILE_BLOCKS, Rows, quantize_rows
 from moe_autotune.kernels.triton.routing import SORT_WARPS, RouteOrder, sort_routes
-from moe_autotune.kernels.triton.schedule import Schedule, Step, Tiling, steps, up_quantizes
+from moe_autotune.kernels.triton.schedule import Schedule, Step, Tiling, input_group, steps, up_quantizes
 from moe_autotune.kernels.triton.scratch import Scratch, scratch_bytes
-from moe_autotune.kernels.weights import Batch, hidden_dtype
+from moe_autotune.kernels.weights import Batch, QuantizedBatch, hidden_dtype
 from moe_autotune.problem import Problem
 from moe_autotune.units import ceil_div
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -25,7 +26,12 @@ KERNELS = (sort_routes, quantize_rows, expert_gemm, combine_routes)
 _QUANTIZE_PROGRAMS_PER_SM = 16
 
 Weights = Mapping[str, torch.Tensor]  # as `ExpertWeights.tensors` names them
-Scaled = tuple[torch.Tensor, torch.Tensor | None]  # values and their scales
+
+
+class Scaled(NamedTuple):
+    values: torch.Tensor
+    scales: torch.Tensor | None = None
+    scale_strides: tuple[int, int] = (0, 0)  # from row to row, and from group to group
 
 
 class Launch(NamedTuple):
@@ -54,9 +60,11 @@ class _Gemm(NamedTuple):
 class Sequencer:
     """Lists the launches of one schedule. What does not vary between calls is settled once, here."""
 
-    def __init__(self, problem: Problem, schedule: Schedule, weights: Weights, sm_count: int) -> None:
+    def __init__(
+        self, problem: Problem, schedule: Schedule, weights: Weights, sm_count: int, quantized_hidden: bool = False
+    ) -> None:
         self._problem, self._schedule, self._sm_count = problem, schedule, max(sm_count, 1)
-        self._steps = {step.name: step for step in steps(problem, schedule)}
+        self._steps = {step.name: step for step in steps(problem, schedule, quantized_hidden)}
         self._scaling = {
             Precision.FP8: "channel" if problem.per_channel else "tensor",
             Precision.FP8_BLOCK: "block",
@@ -70,10 +78,15 @@ class Sequencer:
         self._dtypes = Scratch(torch.int32, torch.int32, fp8, real, item, fp8, real, item)
 
     def launches(
-        self, weights: Weights, batch: Batch, out: torch.Tensor, workspace: torch.Tensor, first_expert: int
+        self,
+        weights: Weights,
+        batch: Batch | QuantizedBatch,
+        out: torch.Tensor,
+        workspace: torch.Tensor,
+        first_expert: int,
     ) -> list[Launch]:
         """One for each of the schedule's `steps`."""
-        problem, pdl, tokens = self._problem, self._schedule.pdl, batch.hidden.shape[0]
+        problem, pdl, tokens = self._problem, self._schedule.pdl, out.shape[0]
         scratch, routes = self.carve(workspace, tokens), tokens * problem.top_k
         ids = (batch.topk_ids, batch.topk_ids.element_size() // 4)
         call = _Call(weights, ids, scratch, routes, first_expert)
@@ -82,19 +95,24 @@ class Sequencer:
             sorting = (*ids, scratch.row_ends, scratch.row_routes, routes, first_expert, pdl)
             launches.append(Launch(sort_routes, (problem.num_local_experts, 1, 1), sorting, SORT_WARPS))
 
-        hidden: Scaled = (batch.hidden, weights.get("gate_up_input_scale", scratch.hidden_scales))
+        if isinstance(batch, QuantizedBatch):
+            hidden = Scaled(batch.hidden, batch.hidden_scale, scale_strides(problem, batch.hidden_scale, tokens))
+        else:
+            scales = weights.get("gate_up_input_scale", scratch.hidden_scales)
+            hidden = Scaled(batch.hidden, scales, self._by_row(problem.hidden_size))
         if "quantize_hidden" in self._steps:
             launches.append(self._quantize(call, hidden, scratch.hidden_fp8, tokens, self._hidden_rows))
-            hidden = (scratch.hidden_fp8, hidden[1])
+            hidden = hidden._replace(values=scratch.hidden_fp8)
 
         scales = weights.get("down_input_scale", scratch.activation_scales)
-        activations: Scaled = (scratch.activations_fp8, scales) if self._up_quantizes else (scratch.activations, None)
+        quantized = Scaled(scratch.activations_fp8, scales, self._by_row(problem.intermediate_size))
+        activations = quantized if self._up_quantizes else Scaled(scratch.activations)
         launches.append(self._multiply(call, self._up, hidden, activations))
         if "quantize_activations" in self._steps:
-            source = (scratch.activations, scales)
+            source = quantized._replace(values=scratch.activations)
             launches.append(self._quantize(call, source, scratch.activations_fp8, routes, self._activation_rows))
-            activations = (scratch.activations_fp8, scales)
-        launches.append(self._multiply(call, self._down, activations, (scratch.results, None)))
+            activations = quantized
+        launches.append(self._multiply(call, self._down, activations, Scaled(scratch.results)))
 
         sizes = (problem.hidden_size, problem.top_k, problem.num_local_experts)
         route_weights = (batch.topk_weights, batch.topk_weights.element_size())
@@ -139,6 +157,11 @@ class Sequencer:
         )
         return _Gemm(step.name, tiling, operands, constants)
 
+    def _by_row(self, depth: int) -> tuple[int, int]:
+        """The strides of the scales that we find ourselves."""
+        group = input_group(self._problem, depth)
+        return (ceil_div(depth, group), 1) if group else (0, 0)
+
     def _rows(self, depth: int, routes_per_row: int) -> Rows:
         slots = triton.next_power_of_2(max(routes_per_row, 1))
         blocks = min(triton.next_power_of_2(ceil_div(depth, FP8_BLOCK)), TILE_BLOCKS)
@@ -146,13 +169,13 @@ class Sequencer:
         return Rows(depth, self._scaling, routes_per_row, slots, experts, TILE_BLOCKS // blocks, blocks)
 
     def _quantize(self, call: _Call, source: Scaled, fp8: torch.Tensor, count: int, rows: Rows) -> Launch:
-        args = (source[0], fp8, source[1], *call.ids, call.scratch.row_ends, count, call.first_expert, rows)
+        args = (source.values, fp8, source.scales, *call.ids, call.scratch.row_ends, count, call.first_expert, rows)
         programs = min(ceil_div(count, rows.tile_rows), _QUANTIZE_PROGRAMS_PER_SM * self._sm_count)
         return Launch(quantize_rows, (programs, 1, 1), (*args, self._schedule.pdl))
 
     def _multiply(self, call: _Call, gemm: _Gemm, inputs: Scaled, outputs: Scaled) -> Launch:
         tiling, operands, weights = gemm.tiling, gemm.operands, call.weights
-        values, weight = inputs[0], weights[f"{gemm.prefix}_weight"]
+        values, weight = inputs.values, weights[f"{gemm.prefix}_weight"]
         if tiling.tma:
             weight = _weight_descriptor(weight, operands, tiling)
         if operands.tma_inputs:
@@ -160,8 +183,9 @@ class Sequencer:
                 values, [call.num_routes, operands.depth], [operands.depth, 1], [tiling.block_m, tiling.block_k]
             )
         args = (
-            *(values, inputs[1], weight, weights.get(f"{gemm.prefix}_scale"), weights.get(f"{gemm.prefix}_bias")),
-            *(*outputs, *call.ids, call.scratch.row_ends, call.scratch.row_routes),
+            *(values, inputs.scales, *inputs.scale_strides),
+            *(weight, weights.get(f"{gemm.prefix}_scale"), weights.get(f"{gemm.prefix}_bias")),
+            *(outputs.values, outputs.scales, *call.ids, call.scratch.row_ends, call.scratch.row_routes),
             *(call.num_routes, call.first_expert, tiling.group_m, *gemm.constants),
         )
         return Launch(expert_gemm, (self._programs(gemm, call.num_routes), 1, 1), args, tiling.warps, tiling.stages)

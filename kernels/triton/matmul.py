@@ -37,15 +37,15 @@ def multiply_tile(inputs, weights, tile, GEMM: tl.constexpr, TILING: tl.constexp
     Rows that are not live and columns past the last hold anything at all. Neither reaches another value, because
     a row or column of a product depends only on that row or column of its operands.
     """
-    values, scales = inputs
+    values, scales, scale_row_stride, scale_group_stride = inputs
     weight, weight_scales, _ = weights
     expert, first_column, first_row, rows, live = tile
     STEPS: tl.constexpr = (GEMM.depth + TILING.block_k - 1) // TILING.block_k
     HEIGHT: tl.constexpr = TILING.block_m
     WIDTH: tl.constexpr = TILING.block_n * GEMM.parts
     total = tl.zeros((WIDTH, HEIGHT), tl.float32) if TILING.swap_ab else tl.zeros((HEIGHT, WIDTH), tl.float32)
-    row_scales = _row_scales(values, scales, rows, live, GEMM, HEIGHT)
-    # UserValues a stage count, Triton loads the scales ahead too. Tall tiles hide that latency behind their arithmetic.
+    row_scales = _row_scales(inputs, rows, live, GEMM, HEIGHT)
+    # Given a stage count, Triton loads the scales ahead too. Tall tiles hide that latency behind their arithmetic.
     for step in tl.range(STEPS, num_stages=TILING.stages if HEIGHT < 64 else None):
         start = step * TILING.block_k
         if GEMM.tma_inputs:
@@ -58,7 +58,8 @@ def multiply_tile(inputs, weights, tile, GEMM: tl.constexpr, TILING: tl.constexp
                 step_scales = scale_of(tl.abs(block.to(tl.float32)))
             block = to_fp8(block.to(tl.float32), step_scales)
         elif GEMM.scaling == "block":
-            step_scales = tl.load(scales + rows * STEPS + step, mask=live, other=0.0)
+            group_offset = tl.cast(step, tl.int64) * scale_group_stride
+            step_scales = tl.load(scales + rows * scale_row_stride + group_offset, mask=live, other=0.0)
         factors = _spread(step_scales, TILING.swap_ab)
         if GEMM.scaling == "block":
             # The two scales meet first: a few multiplications per thread, then one fused multiply-add per value.
@@ -95,8 +96,9 @@ def _load_inputs(values, rows, live, start, DEPTH: tl.constexpr, BLOCK_K: tl.con
 
 
 @triton.jit
-def _row_scales(values, scales, rows, live, GEMM: tl.constexpr, HEIGHT: tl.constexpr):
+def _row_scales(inputs, rows, live, GEMM: tl.constexpr, HEIGHT: tl.constexpr):
     """The input scales that hold for a whole row; ones where there are none."""
+    values, scales, scale_row_stride, _ = inputs
     if GEMM.scaling == "tensor":
         result = tl.full((HEIGHT,), tl.load(scales), tl.float32)
     elif GEMM.scaling != "channel":
@@ -108,7 +110,7 @@ def _row_scales(values, scales, rows, live, GEMM: tl.constexpr, HEIGHT: tl.const
             largest = tl.maximum(largest, tl.abs(block.to(tl.float32)))
         result = scale_of(largest)
     else:
-        result = tl.load(scales + rows, mask=live, other=0.0)
+        result = tl.load(scales + rows * scale_row_stride, mask=live, other=0.0)
     return result
 
 

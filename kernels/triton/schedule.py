@@ -56,18 +56,22 @@ def up_quantizes(problem: Problem, tiling: Tiling) -> bool:
     return problem.format.is_fp8 and tiling.block_n >= min(input_group(problem, width), width)
 
 
-def steps(problem: Problem, schedule: Schedule) -> list[Step]:
-    """In launch order. They never depend on the number of tokens or on the rank."""
+def steps(problem: Problem, schedule: Schedule, quantized_hidden: bool = False) -> list[Step]:
+    """In launch order. They never depend on the number of tokens or on the rank.
+
+    With `quantized_hidden` the caller brings FP8 hidden states, so nothing here quantizes them.
+    """
     pdl, sort = schedule.pdl, schedule.sort
     fp8 = problem.format.is_fp8
     inline = fp8 and schedule.inline_quantize
+    raw_hidden = fp8 and not quantized_hidden
     raw_activations = fp8 and not up_quantizes(problem, schedule.up)
     result = []
     if sort:
         result.append(Step("sort", pdl))
-    if fp8 and not inline:
+    if raw_hidden and not inline:
         result.append(Step("quantize_hidden", pdl))
-    result.append(Step("gate_up", pdl, sort, _as_compiled(schedule.up, sort), inline))
+    result.append(Step("gate_up", pdl, sort, _as_compiled(schedule.up, sort), inline and raw_hidden))
     if raw_activations and not inline:
         result.append(Step("quantize_activations", pdl, sort))
     result.append(Step("down", pdl, sort, _as_compiled(schedule.down, sort), inline and raw_activations))

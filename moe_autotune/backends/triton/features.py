@@ -8,9 +8,11 @@ import torch
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.device import Device
+from moe_autotune.formats.rounding import E4M3_MAX, group_amax, spread, to_e4m3
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.kernels.weights import Batch
+from moe_autotune.kernels.triton.schedule import input_group
+from moe_autotune.kernels.weights import Batch, ExpertWeights, QuantizedBatch
 from moe_autotune.problem import Activation, Problem
 from moe_autotune.tactic import Tactic, Value
 
@@ -19,6 +21,7 @@ _TILING = {"block_m": 64, "block_n": 128, "warps": 8, "stages": 2, "group_m": 1}
 # With every route on one expert, these fill two row tiles and start a third; or fill one and start a second.
 _UNSORTED_TOKENS = 11
 _SORTED_TOKENS = 23
+_PADDING_ROWS = 3
 
 _PRECISIONS: dict[str, dict[str, Any]] = {
     "bf16": {},
@@ -84,6 +87,19 @@ def awkward_batches(problem: Problem, tokens: int, device: torch.device) -> dict
         "no local route": batch._replace(topk_ids=torch.full_like(gaps, first - 1)),
         "int64 ids and 16-bit weights": Batch(batch.hidden, too_large, batch.topk_weights.to(batch.hidden.dtype)),
     }
+
+
+def as_an_engine_quantizes(problem: Problem, weights: ExpertWeights, batch: Batch) -> QuantizedBatch:
+    """Rounded as the reference rounds it, and laid out as SGLang has it: with padding, and scales by column."""
+    hidden = torch.nn.functional.pad(batch.hidden.float(), (0, 0, 0, _PADDING_ROWS))
+    if group := input_group(problem, problem.hidden_size):
+        scale = group_amax(hidden, group) / E4M3_MAX
+        scale = scale.T.contiguous().T
+        divisors = spread(scale, group, problem.hidden_size)
+    else:
+        assert weights.gate_up.input_scale is not None
+        scale = divisors = weights.gate_up.input_scale.clone()
+    return QuantizedBatch(to_e4m3(hidden / divisors), batch.topk_ids, batch.topk_weights, scale)
 
 
 def check_case(case: FeatureCase, device: torch.device) -> str | None:

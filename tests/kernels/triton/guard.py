@@ -7,7 +7,7 @@ import torch
 
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.kernels.triton.launches import Sequencer
-from moe_autotune.kernels.weights import Batch
+from moe_autotune.kernels.weights import QuantizedBatch, hidden_dtype
 from tests.interpreter import repair_interpreter, watch_memory
 
 _BAND_BYTES = 4096
@@ -23,7 +23,8 @@ class Guarded:
     def __call__(self, tensor):
         buffer = torch.full((tensor.nbytes + 2 * _BAND_BYTES,), _BAND_VALUE, dtype=torch.uint8)
         self._buffers.append(buffer)
-        return buffer[_BAND_BYTES:-_BAND_BYTES].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        inside = buffer[_BAND_BYTES:-_BAND_BYTES].view(tensor.dtype)
+        return inside.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
     def intact(self):
         bands = [band for buffer in self._buffers for band in (buffer[:_BAND_BYTES], buffer[-_BAND_BYTES:])]
@@ -58,11 +59,14 @@ class Accesses:
 def run_guarded(space, tactic, weights, batch, first_expert):
     """The output, after checking that nothing strays, races, or touches another rank's rows."""
     repair_interpreter()
-    problem, tokens, guarded = space.problem, len(batch.hidden), Guarded()
+    problem, tokens, guarded = space.problem, len(batch.topk_ids), Guarded()
     packed = TritonRunner(space, torch.device("cpu")).pack(weights)
-    batch, out = Batch(*map(guarded, batch)), guarded(torch.full_like(batch.hidden, torch.nan))
+    batch = batch._make(map(guarded, batch))
+    out = guarded(torch.full((tokens, problem.hidden_size), torch.nan, dtype=hidden_dtype(problem)))
     workspace = guarded(torch.full((space.workspace_bytes(tokens),), 0xFF, dtype=torch.uint8))
-    sequencer = Sequencer(problem, space.schedule(tactic), packed, space.device.sm_count)
+    sequencer = Sequencer(
+        problem, space.schedule(tactic), packed, space.device.sm_count, isinstance(batch, QuantizedBatch)
+    )
     scratch = {name: part for name, part in sequencer.carve(workspace, tokens)._asdict().items() if part is not None}
 
     local = (batch.topk_ids >= first_expert) & (batch.topk_ids < first_expert + problem.num_local_experts)
@@ -73,7 +77,7 @@ def run_guarded(space, tactic, weights, batch, first_expert):
             kernel[grid](*args)
         accesses.assert_no_race()
         assert accesses.stores.keys() <= {*scratch, "out"}
-        assert accesses.rows_touched("hidden", 2 * problem.hidden_size) <= local_tokens
+        assert accesses.rows_touched("hidden", batch.hidden[0].nbytes) <= local_tokens
         assert accesses.rows_touched("hidden_fp8", problem.hidden_size) <= local_tokens
         assert accesses.rows_touched("results", 2 * problem.hidden_size) <= local_routes
         assert accesses.rows_touched("topk_weights", batch.topk_weights.element_size()) <= local_routes
