@@ -1,4 +1,4 @@
-"""The layers that the two kernel benchmarks share."""
+"""The layers that the kernel benchmarks share."""
 
 import argparse
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from abc import abstractmethod
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -82,12 +81,10 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
         with self._known_release():
             return self._launches(up_config(tactic.params), down_config(tactic.params), tokens)
 
-    def compile(self, tactic: Tactic, tokens: int) -> Compiled:
-        launches = self.launches(tactic, tokens)  # first, because importing SGLang moves Triton's cache
-        # Both at once, since search waits for them and Triton's compiler runs outside the GIL.
-        with compiling_for(self.space.device.arch), ThreadPoolExecutor(len(launches)) as threads:
-            used = list(threads.map(_build, launches))
-        return Compiled(*map(max, zip(*used, strict=True)))
+    def build(self, tactic: Tactic, tokens: int, index: int) -> Compiled:
+        launch = self.launches(tactic, tokens)[index]  # first, because importing SGLang moves Triton's cache
+        with compiling_for(self.space.device.arch):
+            return Compiled(*_build(launch))
 
     def _stock_tactic(self, tokens: int) -> Tactic:
         return self.space.tactic_from(*self._stock_configs(tokens))

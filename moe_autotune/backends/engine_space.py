@@ -1,7 +1,7 @@
 """What vLLM's and SGLang's Triton kernels share, one being a fork of the other. Tactics use their names."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 from moe_autotune.backends.space import Candidates, Space, outside_choices
@@ -54,6 +54,7 @@ class EngineTritonSpace(Space):
 
     serves = False
     compiles = True
+    builds_per_trial = 7  # one row of a table builds both GEMMs, and again for some batch sizes
     engine_release: ClassVar[str]  # whose source the defaults and byte counts follow
     configures_down: ClassVar[bool] = False  # whether the second GEMM can have parameters of its own
 
@@ -159,6 +160,17 @@ class EngineTritonSpace(Space):
                 return f"it needs more than the {format_bytes(self.device.shared_bytes)} of shared memory"
         return None
 
+    def builds(self, tactic: Tactic, tokens: int) -> list[Hashable]:
+        up = up_config(tactic.params)
+        down = down_config(tactic.params) if self.configures_down else up
+        sizes = self._size_class(tokens, up["BLOCK_SIZE_M"])
+        writes_sorted = self.configures_down and down.get("USE_TMA", False)
+        return [("up", _row_key(up), sizes, writes_sorted), ("down", _row_key(down), sizes)]
+
+    @abstractmethod
+    def _size_class(self, tokens: int, tile_rows: int) -> Hashable:
+        """Equal for the batch sizes that share a build."""
+
     def caveats(self, versions: Mapping[str, str]) -> list[str]:
         (engine,) = self.engines
         installed = versions.get(engine, self.engine_release)
@@ -190,6 +202,15 @@ class EngineTritonSpace(Space):
             + (",dtype=fp8_w8a8" if problem.format.is_fp8 else "")
             + (f",block_shape={block_shape}" if self._block_scales else "")
         )
+
+
+def int_class(value: int) -> tuple[bool, bool]:
+    """What Triton compiles into a kernel about an integer argument."""
+    return value == 1, value % 16 == 0
+
+
+def _row_key(config: Config) -> Hashable:
+    return frozenset(config.items())
 
 
 def _divides_either(width: int, parameter: str, *sizes: int) -> bool:

@@ -45,12 +45,17 @@ class Runner(ABC, Generic[SpaceT]):
         """What the user should hear once about running up to `tokens`, such as an estimate that proved wrong."""
         return []
 
-    def compile(self, tactic: Tactic, tokens: int) -> Compiled:
-        """Build the tactic's kernels for `space.device`, into the compiler's cache on disk.
+    def build(self, tactic: Tactic, tokens: int, index: int) -> Compiled:
+        """Compile that one of `Space.builds` for `space.device`, into the compiler's cache on disk.
 
         Called on the meta device, without `prepare`, in a process that never launches a kernel.
         """
         raise NotImplementedError
+
+    def compile(self, tactic: Tactic, tokens: int) -> Compiled:
+        """All of the tactic's builds."""
+        count = len(self.space.builds(tactic, tokens))
+        return Compiled.worst(self.build(tactic, tokens, index) for index in range(count))
 
     @abstractmethod
     def pack(self, weights: ExpertWeights, *, consume: bool = False) -> Packed:

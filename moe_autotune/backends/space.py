@@ -1,7 +1,7 @@
 """What every backend says about a problem without torch: support, tactics and memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -31,6 +31,15 @@ class Compiled:
     spill_bytes: int
     registers: int
 
+    @classmethod
+    def worst(cls, kernels: Iterable["Compiled"]) -> "Compiled":
+        kernels = list(kernels)
+        return cls(
+            shared_bytes=max(kernel.shared_bytes for kernel in kernels),
+            spill_bytes=max(kernel.spill_bytes for kernel in kernels),
+            registers=max(kernel.registers for kernel in kernels),
+        )
+
 
 @dataclass(frozen=True)
 class Space(ABC):
@@ -45,7 +54,8 @@ class Space(ABC):
     engine_workspace_tensors: ClassVar[int] = 1  # how many allocations make up `engine_workspace_bytes`
     engines: ClassVar[tuple[str, ...]] = ()  # the stock engines that run this backend: "vllm", "sglang"
     serves: ClassVar[bool] = True  # whether `TunedMoE` can run it, or it is tuned only for export
-    compiles: ClassVar[bool] = False  # whether `Runner.compile` is implemented
+    compiles: ClassVar[bool] = False  # whether `Runner.build` is implemented
+    builds_per_trial: ClassVar[int] = 5  # the build budget of all buckets, for each trial that one may take
     first_use_note: ClassVar[str | None] = None  # shown before a slow `Runner.prepare`
 
     def unsupported(self) -> str | None:
@@ -80,6 +90,10 @@ class Space(ABC):
     @abstractmethod
     def workspace_bytes(self, tokens: int) -> int:
         """The most scratch memory that any tactic needs for up to `tokens`. Never falls as `tokens` grows."""
+
+    def builds(self, tactic: Tactic, tokens: int) -> Sequence[Hashable]:
+        """A key for each kernel that the tactic compiles. Kernels with equal keys are one build."""
+        return [(tactic, tokens)]
 
     def transient_bytes(self, tokens: int) -> int:
         """What the library allocates in each call and frees again, beyond `workspace_bytes`."""

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,14 +12,14 @@ from moe_autotune.cache import Winner
 from moe_autotune.errors import MoeAutotuneError
 from moe_autotune.measure.trial import Failure, Trial
 from moe_autotune.tactic import Tactic
+from moe_autotune.tuning.build_budget import BuildBudget
 from moe_autotune.tuning.finals import finalists, podium
 from moe_autotune.tuning.journaled_bench import JournaledBench
 from moe_autotune.tuning.pruning import Pruner
-from moe_autotune.tuning.search import Experience, search
+from moe_autotune.tuning.search import Allowance, Experience, search
 from moe_autotune.tuning.settings import Settings
 
 _MOST_DEFAULTS_TRIED = 6
-_MOST_FORESEEN = 8
 # A tactic that is this slow, and this far behind, would spend seconds on losing each larger bucket too.
 _HOPELESS_US, _HOPELESS_RATIO = 250_000, 1.5
 
@@ -85,10 +84,10 @@ class BucketTuner:
                 break
         raise error
 
-    def tune(self, bucket: Bucket, deadline_s: float) -> Winner:
+    def tune(self, bucket: Bucket, budget: BuildBudget, deadline_s: float) -> Winner:
         """The search stops at the deadline. What it found by then is still compared and verified."""
         tokens, default = bucket.winner.tokens, bucket.candidates.default
-        challengers = finalists(self._search(bucket, deadline_s), default)
+        challengers = finalists(self._search(bucket, budget, deadline_s), default)
         if not challengers:
             return bucket.winner
         baseline, *others = self._bench.compare([default, *challengers], tokens)
@@ -101,6 +100,7 @@ class BucketTuner:
             return bucket.winner  # now discredited, so the caller tunes again without it
         winner = replace(bucket.winner, latency_us=baseline.latency_us, spread_us=baseline.spread_us)
         for tactic in podium(trials, baseline):
+            budget.spend([tactic], bucket.sizes[0])
             verified = self._bench.verify(tactic, bucket.sizes)
             self._record(tactic, tokens, verified)
             if not verified.failure:
@@ -108,14 +108,15 @@ class BucketTuner:
                 break
         return replace(winner, default_params=default.params, default_latency_us=baseline.latency_us)
 
-    def _search(self, bucket: Bucket, deadline_s: float) -> dict[Tactic, float]:
+    def _search(self, bucket: Bucket, budget: BuildBudget, deadline_s: float) -> dict[Tactic, float]:
         tokens, default = bucket.winner.tokens, bucket.candidates.default
-        best_us, upcoming = bucket.winner.latency_us, deque[Tactic](maxlen=_MOST_FORESEEN)
+        best_us = bucket.winner.latency_us
 
         def measure(tactics: Sequence[Tactic]) -> Iterator[float | None]:
             nonlocal best_us
             new = [tactic for tactic in tactics if not self._bench.has_screened(tactic, tokens)]
-            self._pruner.prepare(new, tokens, then=upcoming)
+            budget.spend(tactics, tokens)
+            self._pruner.prepare(new, tokens)
             for tactic in tactics:
                 if tactic in new and time.monotonic() >= deadline_s:
                     self.cut_short.append(tokens)
@@ -132,7 +133,8 @@ class BucketTuner:
 
         max_trials = self._settings.max_trials
         allows = functools.partial(self._allows, tokens=tokens)
-        latencies_us = search(bucket.candidates, measure, max_trials, allows, self._experience, upcoming.extend)
+        allowance = Allowance(budget.spare(tokens), functools.partial(budget.cost, tokens=tokens))
+        latencies_us = search(bucket.candidates, measure, max_trials, allows, self._experience, allowance)
         hopeless_us = max(_HOPELESS_US, _HOPELESS_RATIO * best_us) if max_trials else math.inf
         self._excluded.update(tactic for tactic, latency_us in latencies_us.items() if latency_us > hopeless_us)
         return {tactic: latency_us for tactic, latency_us in latencies_us.items() if latency_us <= hopeless_us}

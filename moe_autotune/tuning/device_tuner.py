@@ -14,6 +14,7 @@ from moe_autotune.measure.roofline import layer_work
 from moe_autotune.measure.trial import Failure
 from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.bucket_tuner import Bucket, BucketError, BucketTuner, Fault
+from moe_autotune.tuning.build_budget import BuildBudget
 from moe_autotune.tuning.journal import Journal
 from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench
 from moe_autotune.tuning.progress import Progress, Share
@@ -116,13 +117,18 @@ class DeviceTuner:
         try:
             # Every default comes first, so that the cache is complete whenever the time runs out.
             buckets = self._open_buckets(sizes, bench, pruner, tuner)
+            offered = {bucket.winner.tokens: bucket.candidates for bucket in buckets}
+            budget = BuildBudget(job.space, offered, job.settings.max_trials)
+            for bucket in buckets:
+                budget.spend([bucket.candidates.default], bucket.sizes[0])
             winners = []
             for index, bucket in enumerate(buckets):
                 for ahead in buckets[index : index + 2]:
                     if time.monotonic() < job.deadline_s and not _begun(ahead, bench):
-                        pruner.anticipate(ahead.candidates, ahead.winner.tokens)
+                        tokens = ahead.winner.tokens
+                        pruner.prepare(budget.leaders(ahead.candidates, tokens), tokens, later=True)
                 with self._step("tuning", sizes[index], 1 - job.opening_share):
-                    winners.append(tuner.tune(bucket, self._search_deadline_s(sizes[index:])))
+                    winners.append(tuner.tune(bucket, budget, self._search_deadline_s(sizes[index:])))
         finally:
             self.faults, self.cut_short = faults, tuner.cut_short
         roofline, settings = bench.roofline(), job.settings

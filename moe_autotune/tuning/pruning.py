@@ -1,9 +1,8 @@
 """Drops the candidates whose compiled kernels cannot win, before any is timed."""
 
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable
 
-from moe_autotune.backends.space import Candidates, Space
+from moe_autotune.backends.space import Space
 from moe_autotune.measure.trial import Failure, WorkerError
 from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.settings import Settings
@@ -12,7 +11,6 @@ from moe_autotune.workers.compile_pool import CompilePool
 
 _HARMLESS_SPILL_BYTES = 32  # a few values, which a compiler keeps outside the main loop
 _HARMLESS_BLACKWELL_SPILL_BYTES = 256  # a tenth of the FP8 winners that vLLM publishes for B200 spill about 150
-_LEADERS_PER_STAGE = 8
 
 
 class Pruner:
@@ -20,20 +18,13 @@ class Pruner:
 
     def __init__(self, space: Space, slot: Slot, settings: Settings) -> None:
         self._space, self._keeps_spills = space, settings.max_trials is None
-        self._workers = slot.compile_workers
         wanted = space.compiles and slot.compile_workers
         self._pool = CompilePool(space, slot, settings.trial_limit_s) if wanted else None
 
-    def prepare(self, tactics: Sequence[Tactic], tokens: int, then: Iterable[Tactic] = ()) -> None:
-        """Start compiling tactics that are about to be timed, and on any workers left over, the likely next ones."""
-        if self._pool and tactics:
-            self._pool.request([*tactics, *islice(then, max(self._workers - len(tactics), 0))], tokens)
-
-    def anticipate(self, candidates: Candidates, tokens: int) -> None:
-        """Let idle workers compile what a later search is likely to begin with."""
+    def prepare(self, tactics: Iterable[Tactic], tokens: int, *, later: bool = False) -> None:
+        """Start compiling tactics that are about to be timed, or with `later`, let idle workers do so."""
         if self._pool:
-            leaders = (candidates.default.changed(c) for stage in candidates.stages for c in stage[:_LEADERS_PER_STAGE])
-            self._pool.request((t for t in leaders if not self._space.rejects(t, tokens)), tokens, later=True)
+            self._pool.request(tactics, tokens, later=later)
 
     def objection(self, tactic: Tactic, default: Tactic, tokens: int) -> str | None:
         """Why the tactic is not worth a trial. Waits for its compilation."""

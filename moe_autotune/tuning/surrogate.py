@@ -11,13 +11,11 @@ _NOISE = 0.02  # of the scores' variance
 _REACHES = (0.05, 0.15, 0.4, 1.0, 2.5)  # how quickly similarity may fall across one parameter's whole range
 _REFIT_EVERY = 8
 _OPTIMISM = 1.0  # standard deviations
-_HEAD_START = 1.0  # in scores, for a candidate that an earlier bucket compiled: its trial is far quicker
 
 
 class Surrogate:
-    def __init__(self, changes: Sequence[Params], compiled: Sequence[bool]) -> None:
+    def __init__(self, changes: Sequence[Params]) -> None:
         """Each parameter becomes its position among the values that it takes, from 0 to 1."""
-        self._head_start = _HEAD_START * torch.tensor(compiled, dtype=torch.float64)
         columns = []
         for name in dict.fromkeys(name for change in changes for name in change):
             values = sorted({change.get(name) for change in changes}, key=lambda v: (type(v).__name__, v))
@@ -39,7 +37,7 @@ class Surrogate:
         basis = torch.linalg.solve_triangular(factor, similarity, upper=False)
         mean = (torch.linalg.solve_triangular(factor, scores[:, None], upper=False).T @ basis)[0]
         deviation = (1 - basis.square().sum(0)).clamp(min=0).sqrt()
-        return (mean - _OPTIMISM * deviation - self._head_start).argsort(stable=True).tolist()
+        return (mean - _OPTIMISM * deviation).argsort(stable=True).tolist()
 
     def _fit(self, seen: torch.Tensor, scores: torch.Tensor) -> None:
         """One pass over the parameters, giving each the reach under which the scores are likeliest."""

@@ -7,6 +7,7 @@ about the GPU, are replaced. This changes a process for good, so tests call it t
 import contextlib
 import functools
 import importlib.machinery
+import itertools
 import os
 import sys
 from unittest import mock
@@ -80,6 +81,19 @@ def run_layer(backend, problem, device, tactic, tokens):
         "launched": launched,
         "compiled": [signature(launch) for launch in runner.launches(tactic, tokens)],
     }
+
+
+def specialisations(backend, problem, device, tactics, sizes):
+    """Our key for each build, beside all that Triton would compile into it."""
+    runner, pairs = _runner(backend, problem, device), []
+    for tactic, tokens in itertools.product(tactics, sizes):
+        for key, launch in zip(runner.space.builds(tactic, tokens), runner.launches(tactic, tokens), strict=True):
+            described = signature(launch)
+            arguments = [
+                (value == 1, value % 16 == 0) if type(value) is int else value for value in described.pop("args")
+            ]
+            pairs.append((key, str((arguments, sorted(described.items())))))
+    return pairs
 
 
 def allocated_bytes(backend, problem, device, tactic, tokens):

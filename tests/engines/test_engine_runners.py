@@ -107,3 +107,17 @@ def test_a_release_that_we_cannot_drive_is_unavailable_in_one_line(monkeypatch, 
     monkeypatch.setattr("os.environ", {})
     with pytest.raises(UnavailableError, match=r"cannot drive the installed .* written for \w+ \d"):
         make_runner(make_space(backend, small(), H100), torch.device("cpu")).prepare()
+
+
+@pytest.mark.parametrize("changes", [{}, {"precision": "fp8_block", "ep_size": 2}, {"top_k": 1}, {"top_k": 6}])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_launches_that_share_a_build_key_share_a_binary(engine_process, backend, changes):
+    rows = [TILE, config_of(64, 64, 64, 16, 8, 2), {**TILE, "USE_TMA": False}]
+    if backend == "sglang_triton":
+        rows += [{**TILE, **DOWN_TILE, "down_USE_TMA": tma} for tma in (False, True)]
+    tactics, sizes = (
+        [Tactic(backend, row) for row in rows],
+        (1, 2, 3, 4, 8, 9, 16, 17, 64, 65, 256, 257, 512, 513, 1024, 1025, 8192),
+    )
+    pairs = engine_process(cpu_engines.specialisations, backend, small(num_experts=64, **changes), H100, tactics, sizes)
+    assert len(set(pairs)) == len({key for key, _ in pairs}) < len(pairs)

@@ -99,6 +99,10 @@ def _vllm_cutlass(engine, stack):
     experts = seam.FlashInferExperts(config, _vllm_quant_config(problem, packed))
     call = _plugin(engine, stack) if engine.in_pieces else core.cutlass_fused_moe
     stack.enter_context(mock.patch.object(seam, "flashinfer_cutlass_fused_moe", call))
+    # Only the compiled kernel is replaced. FlashInfer's wrapper still allocates the swizzled scales.
+    kernels = SimpleNamespace(build_and_load=lambda: SimpleNamespace(block_scale_interleave_sm100=lambda *_: None))
+    quantization = importlib.import_module("flashinfer.quantization.fp4_quantization")
+    stack.enter_context(mock.patch.object(quantization, "gen_fp4_quantization_sm100_module", lambda: kernels))
     weights = [packed[f"{gemm}_expert_weights"] for gemm in ("fc1", "fc2")]
     weights = [each.view(torch.uint8) if each.dtype == torch.int64 else each for each in weights]
     return _modular_kernel(engine, stack, runner, experts, *weights)

@@ -1,10 +1,15 @@
 """A bench that follows a script, in this process, so that the tuner's decisions can be tested exactly."""
 
+import contextlib
+import functools
+import math
 import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from moe_autotune.backends import make_space
+import torch
+
+from moe_autotune.backends import make_runner, make_space
 from moe_autotune.environment import Environment, installed_versions
 from moe_autotune.measure.roofline import Roofline
 from moe_autotune.measure.trial import WorkerError
@@ -22,25 +27,55 @@ PROBLEM = Problem(num_experts=8, top_k=2, hidden_size=64, intermediate_size=32)
 SPEEDS_US = {"loop": 100.0, "native": 50.0, "grouped_mm": 70.0, "upcast": 200.0}
 
 
+def made_up_latency_us(tactic, tokens, seed=0):
+    """Each value of each parameter has a seeded effect, which drifts with the size. It only steers a search."""
+    log_latency = 0.0
+    for name, value in tactic.params.items():
+        draw = random.Random(f"{seed} {name} {value}")
+        log_latency += draw.gauss(0, 0.08) + draw.gauss(0, 0.04) * math.log2(tokens) / 6
+    return 100 * math.exp(log_latency + random.Random(f"{seed} {tactic}").gauss(0, 0.02))
+
+
 @dataclass
 class Script:
     """`fault(step, tactic, tokens)` gives a failure or None; the step "start" has the arena's size for its tokens."""
 
     latency_us: object = lambda tactic, tokens: SPEEDS_US[tactic.params["gemm"]]
     fault: object = lambda step, tactic, tokens: None
-    compiled: object = None
+    compiled: object = None  # what a build's key compiles to
+    make_compiler: object = None  # or else a real compile worker, from the function that makes its runner
+    compile_workers: int = 2
     noise: float = 0.0
     broken_slots: dict = field(default_factory=dict)  # and how each fails
     calls: list = field(default_factory=list)  # of (slot, step, tactic, tokens)
+    builds: list = field(default_factory=list)  # of (tactic, tokens, index)
     limits_s: set = field(default_factory=set)
     notes: list = field(default_factory=list)
 
     def count(self, step):
         return Counter((tactic, tokens) for _, done, tactic, tokens in self.calls if done == step)
 
+    def launched(self):
+        """Each tactic that ran, with each size that it ran at."""
+        verified = [(tactic, tokens) for tactic, sizes in self.count("verify") for tokens in sizes]
+        return [*self.count("screen"), *verified]
+
+    def build_what_ran(self, space):
+        """A real bench compiles for itself whatever the pool has not."""
+        worker = self.make_compiler(functools.partial(make_runner, space, torch.device("meta")))
+        with contextlib.closing(worker):
+            for tactic, tokens in self.launched():
+                for index in range(len(space.builds(tactic, tokens))):
+                    worker.call("build", tactic, tokens, index)
+
     def tune(self, folder, cap=8, slots=1, spaces=None, fresh=False, device=CPU, **settings):
         def slot(index):
-            return Slot("cpu", lambda build, **_: _Worker(self, index, build.args[0]), 2 if self.compiled else 0)
+            def make_worker(build, unset=()):
+                return (
+                    self.make_compiler(build) if unset and self.make_compiler else _Worker(self, index, build.args[0])
+                )
+
+            return Slot("cpu", make_worker, self.compile_workers if self.compiled or self.make_compiler else 0)
 
         cluster = Cluster(environment=Environment(device, installed_versions()), slots=tuple(map(slot, range(slots))))
         self.progress = Progress()
@@ -72,8 +107,9 @@ class _Worker:
             return self.workload.space.candidates(*args)
         tactic, tokens = args[:2]
         self._step(method, tactic, tokens)
-        if method == "compile":
-            return self.script.compiled(tactic)
+        if method == "build":
+            self.script.builds.append(args)  # a compile worker is made from the space itself
+            return self.script.compiled(self.workload.builds(tactic, tokens)[args[2]])
         if method == "verify":
             return 1000
         samples = (

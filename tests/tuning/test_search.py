@@ -4,12 +4,13 @@ import random
 import subprocess
 import sys
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_autotune import Tactic
 from moe_autotune.backends.space import Candidates
-from moe_autotune.tuning.search import Experience, search
+from moe_autotune.tuning.search import Allowance, Experience, search
 
 
 def recording(latency_us):
@@ -68,14 +69,17 @@ def test_the_neighbours_winner_comes_next_after_the_default_and_what_failed_ther
     assert {tactic.params["a"] for tactic in timed} == {0, 1, 3, 4, 5}
 
 
-def test_later_buckets_favour_what_is_compiled_and_foresee_what_comes_next():
+@pytest.mark.parametrize("builds", [0, 6, 20])
+def test_the_surrogate_takes_what_is_built_first_and_keeps_to_its_allowance(builds):
     stage = tuple(dict(zip("abcd", values, strict=True)) for values in itertools.product(range(6), repeat=4))
-    candidates, experience, foreseen = Candidates(Tactic("x", stage[0]), (stage,)), Experience(), set()
+    built = {Tactic("x", params) for params in stage[:13] + stage[::7]}
     measure, timed = recording(bowl)
-    for _ in range(4):
-        search(candidates, measure, 64, experience=experience, foresee=foreseen.update)
-    assert len(set(timed)) < len(timed) / 2
-    assert len(foreseen & set(timed)) > len(set(timed)) / 3
+    allowance = Allowance(builds, lambda tactic: 0 if tactic in built else 2)
+    search(Candidates(Tactic("x", stage[0]), (stage,)), measure, 64, allowance=allowance)
+    new = [place for place, tactic in enumerate(timed) if tactic not in built]
+    assert len(timed) == 64
+    assert builds // 4 <= len(new) <= builds // 2
+    assert all(place >= 64 - builds // 2 for place in new)
 
 
 def test_pruned_candidates_cost_no_trial():

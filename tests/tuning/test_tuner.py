@@ -256,22 +256,23 @@ def test_a_tactic_that_is_slow_and_far_behind_is_not_tried_on_larger_buckets(tmp
 def test_effort_bounds_the_trials_and_unfit_kernels_are_never_timed(tmp_path, effort, most):
     space, fit = make_space("triton", QWEN, H100), Compiled(1024, 0, 128)
 
-    def compiled(tactic):
-        builds = [fit, fit, fit, Compiled(300_000, 0, 128), Compiled(1024, 512, 255)]
-        return fit if tactic in map(space.default, (1, 2)) else builds[zlib.crc32(str(tactic).encode()) % 5]
+    def compiled(step):
+        if step.tiling is None or any(step in space.builds(space.default(tokens), tokens) for tokens in (1, 2)):
+            return fit
+        builds = [fit, fit, fit, fit, Compiled(300_000, 0, 128), Compiled(1024, 512, 255)]
+        return builds[zlib.crc32(str(step).encode()) % 6]
 
     script = Script(lambda tactic, n: 100 + tactic.params["up_block_n"], compiled=compiled)
     cache = script.tune(tmp_path, cap=2, spaces=[space], device=H100, effort=effort)
     timed = [tactic for tactic, tokens in script.count("screen") if tokens == 2]
     assert most / 2 < len(timed) <= most
-    assert set(map(compiled, timed)) == {fit}
-    assert max(script.count("compile").values()) == 1
+    assert {compiled(step) for tactic in timed for step in space.builds(tactic, 2)} == {fit}
     reasons = {rejection.reason[:14] for rejection in cache.backends["triton"].rejections}
     assert reasons and reasons <= {"pruned: spills", "pruned: needs "}
 
 
 def test_tuning_goes_on_when_nothing_compiles_ahead(tmp_path):
-    script = Script(lambda tactic, n: 100, lambda step, *_: Failure.ERROR if step == "compile" else None, compiled=id)
+    script = Script(lambda tactic, n: 100, lambda step, *_: Failure.ERROR if step == "build" else None, compiled=id)
     cache = script.tune(tmp_path, cap=1, spaces=[make_space("triton", QWEN, H100)], device=H100, effort="quick")
     assert len(script.count("screen")) > 8
     assert not cache.backends["triton"].rejections

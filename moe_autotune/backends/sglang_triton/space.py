@@ -1,11 +1,22 @@
 """SGLang's Triton path without torch. Defaults, names and sizes follow its moe_runner/triton_utils."""
 
-from moe_autotune.backends.engine_space import DOWN, LARGEST_BLOCK_M, Config, EngineTritonSpace, Stage, config_of
+from collections.abc import Hashable
+
+from moe_autotune.backends.engine_space import (
+    DOWN,
+    LARGEST_BLOCK_M,
+    Config,
+    EngineTritonSpace,
+    Stage,
+    config_of,
+    int_class,
+)
 from moe_autotune.formats import Precision
-from moe_autotune.units import KIB
+from moe_autotune.units import KIB, round_up
 
 _SMALL_SHARED_BYTES = 128 * KIB
 _TMA_MULTIPLE = 16
+_MOST_EARLY_LAUNCH_ROWS = 512  # of a GEMM's input, up to which its kernel lets the next one start early
 
 
 class SglangTritonSpace(EngineTritonSpace):
@@ -48,6 +59,12 @@ class SglangTritonSpace(EngineTritonSpace):
         if problem.precision is not Precision.FP8:
             tiles = tuple({**tile, DOWN + "USE_TMA": tma} for tile in tiles for tma in (True, False))
         return [tiles, ({"USE_TMA": True}, {"USE_TMA": False})]
+
+    def _size_class(self, tokens: int, tile_rows: int) -> Hashable:
+        rows, experts = tokens * self.problem.top_k, self.problem.num_local_experts + 1
+        padded = rows + min(rows, experts) * (tile_rows - 1)
+        launches_early = [count <= _MOST_EARLY_LAUNCH_ROWS for count in (tokens, rows, padded)]
+        return int_class(rows), int_class(round_up(padded, 4)), *launches_early
 
     def table_name(self) -> str:
         stem = self._name_stem(self.device.name.replace(" ", "_"), "[128, 128]")

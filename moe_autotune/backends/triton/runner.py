@@ -41,8 +41,11 @@ class TritonRunner(Runner[TritonSpace]):
             layer = self._layers[key] = self.layer(tactic, packed)
         layer.run(packed, batch, out, workspace, first_expert)
 
-    def compile(self, tactic: Tactic, tokens: int) -> Compiled:
-        return Compiled(*map(max, zip(*map(resources, self.binaries(tactic)), strict=True)))
+    def build(self, tactic: Tactic, tokens: int, index: int) -> Compiled:
+        with compiling_for(self.space.device.arch):
+            layer = self.layer(tactic)
+            launch = layer.meta_launches(1)[index]
+            return Compiled(*resources(layer.compile(launch)))
 
     def binaries(self, tactic: Tactic) -> list[Binary]:
         """The tactic's kernels in launch order, built for `space.device` and contiguous weights."""

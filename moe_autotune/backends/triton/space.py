@@ -8,7 +8,7 @@ from moe_autotune.backends.triton.default import MAX_UNSORTED_BLOCK_M, default_t
 from moe_autotune.backends.triton.gemm_space import GemmSpace
 from moe_autotune.backends.triton.ranking import ranked_tilings
 from moe_autotune.formats import Precision
-from moe_autotune.kernels.triton.schedule import MAX_LOCAL_EXPERTS, MAX_UNSORTED_ROUTES, Schedule, Tiling
+from moe_autotune.kernels.triton.schedule import MAX_LOCAL_EXPERTS, MAX_UNSORTED_ROUTES, Schedule, Step, Tiling, steps
 from moe_autotune.kernels.triton.scratch import scratch_bytes
 from moe_autotune.tactic import Params, Tactic
 
@@ -93,6 +93,9 @@ class TritonSpace(Space):
             if reason := gemm.rejects(tiling, schedule.inline_quantize):
                 return reason
         return None
+
+    def builds(self, tactic: Tactic, tokens: int) -> list[Step]:
+        return steps(self.problem, self.schedule(tactic))
 
     def workspace_bytes(self, tokens: int) -> int:
         return sum(scratch_bytes(self.problem, tokens))

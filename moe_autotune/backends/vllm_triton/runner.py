@@ -20,7 +20,6 @@ from moe_autotune.tactic import Tactic
 from moe_autotune.units import ceil_div
 
 _ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2_no_mul"}
-_UNSORTED_SPARSITY = 4  # vLLM does not sort a batch whose rows could reach at most a quarter of the experts
 
 
 class VllmTritonRunner(EngineTritonRunner):
@@ -134,10 +133,9 @@ class VllmTritonRunner(EngineTritonRunner):
 
     def _meta_indices(self, tokens: int, tile_rows: int) -> tuple[Tensor | None, Tensor, Tensor]:
         """The sorted rows, each tile's expert and the padded count. Triton specialises on the first one's length."""
-        experts, rows = self.problem.num_experts, tokens * self.problem.top_k
-        if self.problem.ep_size == 1 and rows * _UNSORTED_SPARSITY <= experts:
-            return None, meta_tensor(rows), meta_tensor(1)
-        padded = rows + min(rows, experts) * (tile_rows - 1)
+        padded = self.space.sorted_rows(tokens, tile_rows)
+        if padded is None:
+            return None, meta_tensor(tokens * self.problem.top_k), meta_tensor(1)
         return meta_tensor(padded), meta_tensor(ceil_div(padded, tile_rows)), meta_tensor(1)
 
 

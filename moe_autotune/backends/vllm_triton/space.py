@@ -1,12 +1,14 @@
 """vLLM's Triton path without torch. Defaults, names and sizes follow its fused_moe.py and TritonExperts."""
 
 import re
+from collections.abc import Hashable
 
-from moe_autotune.backends.engine_space import Config, EngineTritonSpace, Stage, config_of
+from moe_autotune.backends.engine_space import Config, EngineTritonSpace, Stage, config_of, int_class
 from moe_autotune.units import round_up
 
 _MOST_EXPERTS = 992  # its sort takes fewer than 1,024, after padding to a multiple of 32
 _WORKSPACE_ALIGNMENT = 256
+_UNSORTED_SPARSITY = 4  # with at least this many experts for each row, it skips the sort
 _TMA_MAJOR_VERSIONS = (9, 10)  # where it reads block FP8 with TMA, unless the row says not to
 
 
@@ -41,6 +43,17 @@ class VllmTritonSpace(EngineTritonSpace):
     def _later_stages(self, configs: Stage) -> list[Stage]:
         reads_with_tma = self._block_scales and self.device.arch // 10 in _TMA_MAJOR_VERSIONS
         return [({"USE_TMA": False},)] if reads_with_tma else []
+
+    def sorted_rows(self, tokens: int, tile_rows: int) -> int | None:
+        """The length of its list of rows, padded for each expert; None where it makes none."""
+        experts, rows = self.problem.num_experts, tokens * self.problem.top_k
+        if self.problem.ep_size == 1 and rows * _UNSORTED_SPARSITY <= experts:
+            return None
+        return rows + min(rows, experts) * (tile_rows - 1)
+
+    def _size_class(self, tokens: int, tile_rows: int) -> Hashable:
+        sorted_rows = self.sorted_rows(tokens, tile_rows)
+        return int_class(tokens * self.problem.top_k), sorted_rows and int_class(sorted_rows)
 
     def table_name(self) -> str:
         device_name = re.sub(r"[\s/]+", "_", self.device.name)
