@@ -61,6 +61,8 @@ _FEATURES: dict[str, tuple[dict[str, Any], dict[str, Value]]] = {
         {"sort": False, "block_n": 64, "swap_ab": True, "tma": True, "pdl": True, "inline_quantize": False},
     ),
 }
+# The features that are checked once more, on hidden states that are FP8 already.
+_WITH_QUANTIZED_HIDDEN = ("fp8_block", "fp8, no sort", "fp8 per channel, no sort")
 
 
 class FeatureCase(NamedTuple):
@@ -69,11 +71,17 @@ class FeatureCase(NamedTuple):
     tactic: Tactic
     tokens: int
     skipped: str | None  # why the device cannot run it
+    quantized_hidden: bool = False
 
 
 def feature_cases(device: Device) -> list[FeatureCase]:
     """Every case, those that the device cannot run included."""
-    return [_case(name, device, *changes) for name, changes in _FEATURES.items()]
+    cases = {name: _case(name, device, *changes) for name, changes in _FEATURES.items()}
+    quantized = [
+        cases[name]._replace(name=f"{name}, FP8 hidden states", quantized_hidden=True)
+        for name in _WITH_QUANTIZED_HIDDEN
+    ]
+    return [*cases.values(), *quantized]
 
 
 def awkward_batches(problem: Problem, tokens: int, device: torch.device) -> dict[str, Batch]:
@@ -109,7 +117,8 @@ def check_case(case: FeatureCase, device: torch.device) -> str | None:
     for name, batch in awkward_batches(problem, case.tokens, device).items():
         out = torch.full_like(batch.hidden, torch.nan)
         workspace = torch.full((runner.workspace_bytes(case.tokens),), 0xFF, dtype=torch.uint8, device=device)
-        runner.run(case.tactic, runner.pack(weights), batch, out, workspace, first_expert)
+        given = as_an_engine_quantizes(problem, weights, batch) if case.quantized_hidden else batch
+        runner.run(case.tactic, runner.pack(weights), given, out, workspace, first_expert)
         if reason := mismatch(problem, out, reference_moe(problem, weights, batch, first_expert)):
             return f"with {name}, {reason}"
     return None

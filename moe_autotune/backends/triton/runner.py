@@ -7,11 +7,27 @@ from moe_autotune.backends.space import Compiled
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resources
 from moe_autotune.kernels.triton.layer import POINTER_ALIGNMENT_BYTES, Layer
-from moe_autotune.kernels.weights import Batch, ExpertWeights, gemm_sizes, hidden_dtype, projection_layout
+from moe_autotune.kernels.weights import (
+    Batch,
+    ExpertWeights,
+    QuantizedBatch,
+    gemm_sizes,
+    hidden_dtype,
+    projection_layout,
+)
 from moe_autotune.tactic import Tactic
 
 
 class TritonRunner(Runner[TritonSpace]):
+    """Beside a `Batch`, it runs a `QuantizedBatch`, with any tactic and the same workspace.
+
+        runner.load(tactic, packed, quantized_hidden=True)  # before a graph is captured
+        batch = QuantizedBatch(hidden_fp8, topk_ids, topk_weights, hidden_scale)
+        runner.run(tactic, packed, batch, out, workspace, first_expert)  # out is bf16
+
+    `packed` then needs no `gate_up_input_scale`, and `out` may be the tensor that was quantized.
+    """
+
     def __init__(self, space: TritonSpace, device: torch.device) -> None:
         super().__init__(space, device)
         self._layers: dict[tuple[object, ...], Layer] = {}
@@ -31,15 +47,17 @@ class TritonRunner(Runner[TritonSpace]):
         self,
         tactic: Tactic,
         packed: Packed,
-        batch: Batch,
+        batch: Batch | QuantizedBatch,
         out: torch.Tensor,
         workspace: torch.Tensor,
         first_expert: int,
     ) -> None:
-        key = tactic, packed["gate_up_weight"].stride(), packed["down_weight"].stride()
-        if (layer := self._layers.get(key)) is None:
-            layer = self._layers[key] = self.layer(tactic, packed)
+        layer = self._kept_layer(tactic, packed, isinstance(batch, QuantizedBatch))
         layer.run(packed, batch, out, workspace, first_expert)
+
+    def load(self, tactic: Tactic, packed: Packed, quantized_hidden: bool = False) -> None:
+        """Build and load all that `run` launches for the tactic, at any size. The GPU must be the current one."""
+        self._kept_layer(tactic, packed, quantized_hidden).load()
 
     def build(self, tactic: Tactic, tokens: int, index: int) -> Compiled:
         with compiling_for(self.space.device.arch):
@@ -52,14 +70,20 @@ class TritonRunner(Runner[TritonSpace]):
         with compiling_for(self.space.device.arch):
             return self.layer(tactic).binaries
 
-    def layer(self, tactic: Tactic, packed: Packed | None = None) -> Layer:
+    def layer(self, tactic: Tactic, packed: Packed | None = None, quantized_hidden: bool = False) -> Layer:
         """For weights laid out as `packed`, or else contiguous."""
         packed = packed or {
             f"{gemm}_{name}": torch.empty(shape, dtype=dtype, device="meta")
             for gemm, sizes in gemm_sizes(self.problem).items()
             for name, (shape, dtype) in projection_layout(self.problem, *sizes).items()
         }
-        return Layer(self.problem, self.space.schedule(tactic), packed, self.space.device.sm_count)
+        return Layer(self.problem, self.space.schedule(tactic), packed, self.space.device.sm_count, quantized_hidden)
+
+    def _kept_layer(self, tactic: Tactic, packed: Packed, quantized_hidden: bool) -> Layer:
+        key = tactic, packed["gate_up_weight"].stride(), packed["down_weight"].stride(), quantized_hidden
+        if (layer := self._layers.get(key)) is None:
+            layer = self._layers[key] = self.layer(tactic, packed, quantized_hidden)
+        return layer
 
 
 def _readable(name: str, tensor: torch.Tensor) -> bool:

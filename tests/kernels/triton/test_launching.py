@@ -16,10 +16,11 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_autotune.backends.triton.features import feature_cases
+from moe_autotune.backends.triton.features import as_an_engine_quantizes, feature_cases
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.triton.launches import Sequencer
+from moe_autotune.kernels.weights import hidden_dtype
 from tests.interpreter import interpreted
 from tests.kernels.triton.fresh_process import compiler_process
 from tests.support import H100
@@ -95,23 +96,25 @@ def serve(case, sizes, profiled):
     _install_driver().value = ctypes.cast(on_launch, ctypes.c_void_p).value
     runner = TritonRunner(space, torch.device("cpu"))
     whole = synthetic_batch(problem, 2 * max(sizes))
-    wide = whole._replace(topk_ids=whole.topk_ids.long(), topk_weights=whole.topk_weights.to(whole.hidden.dtype))
+    if case.quantized_hidden:
+        whole = as_an_engine_quantizes(problem, None, whole)
+    wide = whole._replace(topk_ids=whole.topk_ids.long(), topk_weights=whole.topk_weights.to(hidden_dtype(problem)))
     layers = [
         (runner.pack(synthetic_weights(problem)), torch.empty(runner.workspace_bytes(max(sizes)), dtype=torch.uint8))
         for _ in range(2)
     ]
     calls = list(itertools.product(sizes, (whole, wide), layers))
     for index, (tokens, batch, (packed, workspace)) in enumerate(calls):
-        rows, out = slice(index, index + tokens), torch.empty_like(whole.hidden)
+        rows, out = slice(index, index + tokens), torch.empty_like(whole.hidden, dtype=hidden_dtype(problem))
         call = batch.rows(rows), out[rows], workspace, problem.first_expert(index % 2)
-        pending += Sequencer(problem, schedule, packed, H100.sm_count).launches(packed, *call)
+        pending += Sequencer(problem, schedule, packed, H100.sm_count, case.quantized_hidden).launches(packed, *call)
         # Triton's own Python takes longer than a decode step's kernels, so only a profiler may go through it.
         with mock.patch.object(CompiledKernel, "__getitem__", CompiledKernel.__getitem__ if profiled else None):
             runner.run(case.tactic, packed, *call)
     assert len(heard) == len(seen) * profiled
     assert not pending
     assert seen == wanted
-    binaries = runner.layer(case.tactic, packed).binaries
+    binaries = runner.layer(case.tactic, packed, case.quantized_hidden).binaries
     assumes_alignment = bool(binaries[-1].src.attrs.get((binaries[-1].src.fn.arg_names.index("out"),)))
     return hits, len(seen) // len(calls), assumes_alignment
 
@@ -121,6 +124,7 @@ def serve(case, sizes, profiled):
     [
         ("fp8_block, TMA, persistent", (16, 1, 17, 513), 5),
         ("fp8_block, no sort, swap-AB, TMA, PDL, separate quantization", (16, 1, 17), 5),
+        ("fp8_block, FP8 hidden states", (16, 1, 17), 4),
         ("fp16, odd sizes", (16, 1, 17, 512), 4),
     ],
 )

@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpreterBuilder
 
-from moe_autotune.backends.triton.features import awkward_batches, check_case, feature_cases
+from moe_autotune.backends.triton.features import as_an_engine_quantizes, awkward_batches, check_case, feature_cases
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.kernels.reference import mismatch, reference_moe
@@ -55,7 +55,8 @@ def test_each_feature_matches_the_reference_on_awkward_routings(case):
     problem = case.space.problem
     weights, first_expert = synthetic_weights(problem), problem.first_expert(1)
     for batch in awkward_batches(problem, case.tokens, CPU).values():
-        out = run_guarded(case.space, case.tactic, weights, batch, first_expert)
+        given = as_an_engine_quantizes(problem, weights, batch) if case.quantized_hidden else batch
+        out = run_guarded(case.space, case.tactic, weights, given, first_expert)
         assert_matches(problem, out, weights, batch, first_expert)
 
 

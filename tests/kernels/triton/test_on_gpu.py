@@ -4,7 +4,7 @@ import pytest
 import torch
 from triton import knobs
 
-from moe_autotune.backends.triton.features import awkward_batches, check_case, feature_cases
+from moe_autotune.backends.triton.features import as_an_engine_quantizes, awkward_batches, check_case, feature_cases
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.environment import describe_device
@@ -63,6 +63,19 @@ def test_a_graph_replays_new_routings_and_repeats_bit_for_bit(precision, tokens)
                 results.append(out.clone())
             assert mismatch(problem, out, reference_moe(problem, weights, batch, problem.first_expert(1))) is None
             assert all(torch.equal(result, out) for result in results)
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_fp8_hidden_states_can_be_captured_with_no_call_before(tokens):
+    problem = dataclasses.replace(PROBLEM, precision="fp8_block")
+    runner, weights, batch, out, workspace = prepared(problem, tokens)
+    tactic, packed = runner.space.default(tokens), runner.pack(weights)
+    given = as_an_engine_quantizes(problem, weights, batch)
+    runner.load(tactic, packed, quantized_hidden=True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        runner.run(tactic, packed, given, out, workspace, 0)
+    graph.replay()
+    assert mismatch(problem, out, reference_moe(problem, weights, batch)) is None
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8_block"])

@@ -1,10 +1,13 @@
 """After a runner's real launches, which compute nothing, the reference writes its output."""
 
+import dataclasses
 import functools
 
 from moe_autotune.backends.runner import Runner
+from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.formats.rounding import spread
 from moe_autotune.kernels.reference import reference_moe
-from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection
+from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, QuantizedBatch
 from stand_in import driver
 from stand_in.torch_operators import without_values
 from stand_in.work import alias, enqueue, is_large
@@ -31,13 +34,26 @@ def _with_result(run):
 def _reference(problem, packed, batch, out, first_expert):
     """A function that writes the output. It keeps no device tensor alive."""
     weights = ExpertWeights(_projection(problem, packed, "gate_up_"), _projection(problem, packed, "down_"))
-    inputs, target = Batch(*map(alias, batch)), alias(out)
+    inputs, target = batch._make(map(alias, batch)), alias(out)
 
     def compute():
         if not driver.is_timing():  # nobody reads the result of a timed replay, and it is slow
-            target.copy_(reference_moe(problem, weights, inputs, first_expert))
+            target.copy_(reference_moe(problem, *_unquantized(problem, weights, inputs), first_expert))
 
     return compute
+
+
+def _unquantized(problem, weights, batch):
+    """Weights and a batch that the reference rounds to the FP8 values that were given."""
+    if not isinstance(batch, QuantizedBatch):
+        return weights, batch
+    hidden, ids, route_weights, scale = batch.rows(slice(len(batch.topk_ids)))
+    if problem.format.block_scaled:
+        scale = spread(scale.reshape(len(ids), -1), FP8_BLOCK, problem.hidden_size)
+    elif scale.numel() == 1:
+        weights = weights._replace(gate_up=dataclasses.replace(weights.gate_up, input_scale=scale.reshape(())))
+    real = hidden.float() * scale.reshape(len(ids) if scale.numel() > 1 else 1, -1)
+    return weights, Batch(real, ids, route_weights)
 
 
 def _projection(problem, packed, prefix):
