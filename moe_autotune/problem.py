@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 
 from moe_autotune.errors import InputError, suggestion
 from moe_autotune.formats import Precision
@@ -37,6 +38,7 @@ class Activation:
         if self.name != "swiglu" and self.known and self.has_constants:
             raise InputError(f"Activation {self.name} takes no alpha, beta or limit; only swiglu does.")
         # 7 and 7.0 must give one cache key.
+        object.__setattr__(self, "gated", bool(self.gated))
         for name in ("alpha", "beta", "limit"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, float(value))
@@ -94,6 +96,7 @@ class Problem:
         self._require("tp_size", MAX_WIDTH)
         if self.num_local_experts == 0:
             object.__setattr__(self, "num_local_experts", ceil_div(self.num_experts, self.ep_size))
+        self._require("num_local_experts", MAX_EXPERTS)
         if not self.ep_ranks:
             raise InputError(
                 f"num_local_experts is {self.num_local_experts}, but no rank holds that many when "
@@ -104,8 +107,11 @@ class Problem:
 
     def _require(self, name: str, most: int) -> None:
         value = getattr(self, name)
-        if type(value) is not int or not 1 <= value <= most:
+        is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if not (is_whole and 1 <= int(value) <= most):
             raise InputError(f"{name} is {value!r}; it must be a whole number from 1 to {most:,}.")
+        # NumPy's integers overflow, and JSON cannot hold them.
+        object.__setattr__(self, name, int(value))
 
     @property
     def format(self) -> Format:

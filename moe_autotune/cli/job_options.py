@@ -4,17 +4,18 @@ Click cannot parse them: a pasted line holds flags that we do not know, with dot
 values. So a command's own options are picked out for click, and the readers take the rest.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
+from moe_autotune.cli.foreign_flags import refuse_foreign_flags
 from moe_autotune.cli.output import note
 from moe_autotune.errors import InputError
 from moe_autotune.planning.job import Job
 from moe_autotune.readers import settings as table
-from moe_autotune.readers.command_line import is_flag, read_words
+from moe_autotune.readers.command_line import find_launcher, is_flag, read_words
 from moe_autotune.readers.job import read_job
 from moe_autotune.readers.presets import list_presets
 from moe_autotune.readers.values import flag_name, shown
@@ -42,9 +43,7 @@ class JobCommand(click.Command):
         if set(own) & set(ctx.help_option_names):
             return super().parse_args(ctx, own)
         settings, loose = read_words(others)
-        for name in settings:
-            if not (table.find_setting(name) or table.find_negated_switch(name)):
-                table.refuse_typo(name, others=[option for option in options if option.startswith("--")])
+        _refuse_strays(ctx, settings, others, options)
         # The command's own arguments come first. If they are any number, only --model can name a model.
         counts = [param.nargs for param in self.params if isinstance(param, click.Argument)]
         extra = [] if -1 in counts else loose[sum(counts) :]
@@ -60,6 +59,7 @@ class JobCommand(click.Command):
 
         def job_for(engine: str) -> Job:
             job = read_job(settings, Path(), default_engine=engine)
+            refuse_foreign_flags(ctx, job.ignored, in_serve_command=True)
             for line in _notes(job) if self.prints_notes else ():
                 note(line)
             return job
@@ -119,6 +119,18 @@ def _separate(args: list[str], options: dict[str, click.Option]) -> tuple[list[s
         else:
             others.append(word)
     return own, others
+
+
+def _refuse_strays(ctx: click.Context, settings: Iterable[str], words: list[str], options: Iterable[str]) -> None:
+    """Refuse a flag that is no setting, if it is another command's or looks like a slip."""
+    launcher = find_launcher(words)
+    serve_words = words[launcher.end :] if launcher else []
+    serve_flags = {word.partition("=")[0] for word in serve_words}
+    long_options = [option for option in options if option.startswith("--")]
+    for name in filter(is_flag, settings):
+        if not (table.find_setting(name) or table.find_negated_switch(name)):
+            refuse_foreign_flags(ctx, [name], in_serve_command=name in serve_flags)
+            table.refuse_typo(name, others=long_options)
 
 
 def _help_row(setting: table.Setting) -> tuple[str, str]:

@@ -7,6 +7,7 @@ import warnings
 
 import click
 
+from moe_autotune.cli.foreign_flags import refuse_foreign_flags
 from moe_autotune.cli.output import print_json
 from moe_autotune.errors import InputError, MoeAutotuneError, suggestion
 
@@ -28,7 +29,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         as_json = "--json" in ctx.args
         try:
-            return super().invoke(ctx)
+            return self._invoke_naming_owners(ctx)
         except MoeAutotuneError as error:
             click.echo(f"Error: {error}", err=True)
             if as_json:
@@ -37,6 +38,13 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("\nInterrupted. Finished trials are in the journal: the same command resumes.", err=True)
             ctx.exit(130)
+
+    def _invoke_naming_owners(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            refuse_foreign_flags(error.ctx or ctx, [error.option_name])
+            raise
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -4,21 +4,21 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from moe_autotune.errors import InputError
 from moe_autotune.readers.documents import MAX_DEPTH
-from moe_autotune.readers.settings import Setting, find_abbreviated, find_negated_switch, find_setting
+from moe_autotune.readers.settings import MODEL, OURS, Setting, find_abbreviated, find_negated_switch, find_setting
 from moe_autotune.readers.values import SWITCH_WORDS, key_name, printable, shown
 
 MAX_LINE_CHARACTERS = 2**16
+SERVE_WORDS = "serve words"  # the key under which `read_words` keeps a serve command, which is no setting
 
-_LAUNCHERS = {
-    "vllm": re.compile(r"vllm\.entrypoints\.[\w.]+|(\S*/)?vllm/vllm-openai\S*|\S*vllm-openai[:@]\S+"),
-    "sglang": re.compile(r"sglang(_router)?\.launch_server"),
-}
+_MODULE = re.compile(r"(?P<vllm>vllm\.entrypoints\.[\w.]+)|sglang(_router)?\.launch_server")
+_VLLM_IMAGE = re.compile(r"(\S*/)?vllm/vllm-openai\S*|\S*vllm-openai[:@]\S+")
 _PROGRAM = re.compile(r"(\S*/)?(vllm|sglang|python[\d.]*|uv|docker|podman|sudo|env|nohup)")
-_VARIABLE = re.compile(r"(?:--env=)?([A-Z_][A-Z0-9_]*)=(.*?);?", re.DOTALL)
+VARIABLE = re.compile(r"(?:--env=)?([A-Z_][A-Z0-9_]*)=(.*?);?", re.DOTALL)
 _SHELL_OPERATOR = re.compile(r"[|;&]+|[\d&]?>.*")
 # Flags of the engines that take no value, so that a word after one can be the model.
 _SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "no_")
@@ -26,6 +26,17 @@ _SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "no_")
 _TYPOGRAPHY = str.maketrans(
     {"\u2013": "--", "\u2014": "--", "\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"'}
 )
+
+
+class ServeWords(tuple[str, ...]):
+    """A serve command from its program on, without what is for the shell, for Docker or for us."""
+
+
+@dataclass(frozen=True)
+class Launcher:
+    engine: str
+    program: tuple[str, ...]  # such as `vllm serve`
+    end: int  # where the engine's own arguments begin
 
 
 def split_line(line: object, name: str) -> list[str]:
@@ -55,42 +66,75 @@ def read_words(words: Sequence[str], *, is_pasted: bool = False) -> tuple[dict[s
     `is_pasted` says that none of the words is ours: they are an engine's, and perhaps a shell's before that.
     """
     settings: dict[str, Any] = {}
-    if launcher := _find_launcher(words):
-        settings["engine"], end = launcher
-        start = 0 if is_pasted else next((n for n, word in enumerate(words[:end]) if _PROGRAM.fullmatch(word)), end - 1)
+    command: list[str] = []
+    engine_words = 0  # how many of the last words follow the engine's program
+    if launcher := find_launcher(words):
+        settings["engine"] = launcher.engine
+        command = list(launcher.program)
+        engine_words = len(words) - launcher.end
+        start = 0 if is_pasted else _shell_start(words, launcher.end)
         # Of the shell's and Docker's words, only the variables matter.
-        words = [*words[:start], *filter(_VARIABLE.fullmatch, words[start:end]), *words[end:]]
+        variables = filter(VARIABLE.fullmatch, words[start : launcher.end])
+        words = [*words[:start], *variables, *words[launcher.end :]]
     pending, loose = list(reversed(words)), []
-    while pending and not _SHELL_OPERATOR.fullmatch(word := pending.pop()):
+    while pending and not _SHELL_OPERATOR.fullmatch(pending[-1]):
+        left = len(pending)
+        word = pending.pop()
         if _is_line(word):
             settings["server_args"] = f"{settings.get('server_args', '')} {word}"
-        elif variable := _VARIABLE.fullmatch(word):
+        elif variable := VARIABLE.fullmatch(word):
             settings.setdefault("env", {})[variable[1]] = variable[2]
         elif is_flag(word):
             _read_flag(word, pending, settings, abbreviates=is_pasted or bool(launcher))
         elif word != "--":
             loose.append(word)
+        if left <= engine_words and not _is_ours(word):
+            command += words[len(words) - left : len(words) - len(pending)]
+    if launcher:
+        settings[SERVE_WORDS] = ServeWords(command)
     return settings, loose
+
+
+def _shell_start(words: Sequence[str], launcher_end: int) -> int:
+    """Where our own words end, and those of a pasted line begin."""
+    programs = (index for index in range(launcher_end) if _PROGRAM.fullmatch(words[index]))
+    return next(programs, launcher_end - 1)
+
+
+def _is_ours(word: str) -> bool:
+    """Whether a word among the engine's is for us alone."""
+    if not is_flag(word):
+        return bool(VARIABLE.fullmatch(word))
+    setting = find_setting(word.partition("=")[0])
+    return setting in (*OURS, *MODEL) and setting is not None and setting.key not in ("model", "config")
 
 
 def _is_line(word: str) -> bool:
     """Whether the word is several, in quotes."""
     words = re.sub(r"[;&|]", " ", word).split()
-    return len(words) > 1 and ((is_flag(word) and "=" not in words[0]) or _find_launcher(words) is not None)
+    return len(words) > 1 and ((is_flag(word) and "=" not in words[0]) or find_launcher(words) is not None)
 
 
-def _find_launcher(words: Sequence[str]) -> tuple[str, int] | None:
-    """The engine that the words start, and where its own arguments begin."""
+def find_launcher(words: Sequence[str]) -> Launcher | None:
+    """The words that start an engine, if there are any."""
     found = []  # an image's name may come before the command that it runs
     for index, word in enumerate(words):
-        for engine, pattern in _LAUNCHERS.items():
-            if pattern.fullmatch(word):
-                found.append((engine, index + 1))
-            elif word.rpartition("/")[2] == engine and list(words[index + 1 : index + 2]) == ["serve"]:
-                found.append((engine, index + 2))
-    if len(found) > 1 and any(word.startswith("--") for word in words[found[-2][1] : found[-1][1]]):
+        program = word.rpartition("/")[2]
+        if is_vllm_image(word):
+            found.append(Launcher("vllm", ("vllm", "serve"), index + 1))
+        elif module := _MODULE.fullmatch(word):
+            engine = "vllm" if module["vllm"] else "sglang"
+            found.append(Launcher(engine, ("python", "-m", word), index + 1))
+        elif program in ("vllm", "sglang") and list(words[index + 1 : index + 2]) == ["serve"]:
+            found.append(Launcher(program, (program, "serve"), index + 2))
+    if len(found) > 1 and any(word.startswith("--") for word in words[found[-2].end : found[-1].end]):
         raise InputError("The line starts more than one server. Give one at a time.")
     return found[-1] if found else None
+
+
+def is_vllm_image(word: str) -> bool:
+    """Whether it names vLLM's container image, whose entry point is `vllm serve`."""
+    return bool(_VLLM_IMAGE.fullmatch(word)) and not VARIABLE.fullmatch(word)
 
 
 def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbreviates: bool) -> None:

@@ -10,11 +10,13 @@ from moe_autotune.environment import ALLOCATOR_VARIABLES
 from moe_autotune.errors import InputError, suggestion
 from moe_autotune.files import exists
 from moe_autotune.readers.allocator import parse_allocator
-from moe_autotune.readers.command_line import read_words, split_line
+from moe_autotune.readers.command_line import SERVE_WORDS, ServeWords, read_words, split_line
 from moe_autotune.readers.documents import load_yaml
 from moe_autotune.readers.presets import find_preset, local_path
+from moe_autotune.readers.privacy import is_kept_variable, without_secrets
 from moe_autotune.readers.settings import find_negated_switch, find_setting, refuse_typo
-from moe_autotune.readers.values import key_name, parse_mapping, parse_switch, parse_text, printable, shown
+from moe_autotune.readers.values import builtin, key_name, parse_mapping, parse_switch, parse_text, printable, shown
+from moe_autotune.variables import CACHE_VARIABLE
 
 MAX_NESTING = 6  # files and lines that name one another
 MAX_KEYS = 1000
@@ -25,6 +27,17 @@ _GROUPS = {
     "speculative_config": ("num_speculative_tokens",),
     "kernel_config": ("moe_backend", "enable_flashinfer_autotune"),
 }
+# These say where an engine looks for tuned files, or whether it does. `verify` reads them, so none is "ignored".
+_VERIFIED_VARIABLES = (
+    "VLLM_TUNED_CONFIG_FOLDER",
+    "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR",
+    "VLLM_BATCH_INVARIANT",
+    "VLLM_PLUGINS",
+    "SGLANG_MOE_CONFIG_DIR",
+    "SGLANG_CACHE_DIR",
+    "MOE_AUTOTUNE_CACHE",
+    "MOE_AUTOTUNE_WORKSPACE",
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,14 @@ class UserValues:
 
     values: dict[str, Value] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)  # those that may steer an engine; never a secret
+    assignments: dict[str, str] = field(default_factory=dict)  # every variable, as `NAME=VALUE` with secrets hidden
+    command: tuple[str, ...] = ()  # from `vllm serve` or its like on, with secrets hidden
+
+    @property
+    def serve_words(self) -> tuple[str, ...]:
+        """The serve command as it was written, after its variables. Empty if the user gave none."""
+        return (*self.assignments.values(), *self.command) if self.command else ()
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key].value if key in self.values else default
@@ -79,6 +100,9 @@ class UserValues:
     def overrule(self, other: "UserValues") -> None:
         self.values |= other.values
         self.ignored += other.ignored
+        self.variables |= other.variables
+        self.assignments |= other.assignments
+        self.command = other.command or self.command
 
 
 def gather(settings: Mapping[str, Any], origin: Origin) -> UserValues:
@@ -109,7 +133,10 @@ def _parse(settings: Mapping[str, Any], origin: Origin) -> UserValues:
         raise InputError(f"There are over {MAX_KEYS:,} settings{origin.where}, the limit. Is it the right file?")
     user = UserValues()
     for key, value in settings.items():
-        key = printable(str(key))
+        if key == SERVE_WORDS and isinstance(value, ServeWords):
+            user.command = without_secrets(value)
+            continue
+        key, value = printable(str(key)), builtin(value)
         name = key + origin.where
         if "." in key and find_setting(key.partition(".")[0]):
             key, _, inner = key.partition(".")
@@ -157,20 +184,31 @@ def _from_variables(variables: Value) -> UserValues:
     if isinstance(content, list):  # as in Docker Compose
         content = dict(parse_text(item, variables.name).partition("=")[::2] for item in content)
     user = UserValues()
-    values = parse_mapping(content, variables.name)
+    values = {name.strip(): value for name, value in parse_mapping(content, variables.name).items()}
     # PyTorch 2.11 reads only the first of its variables that is set, even to nothing.
-    names = {name.strip().upper() for name in values}
+    names = set(map(str.upper, values))
     allocator_variable = next((name for name in ALLOCATOR_VARIABLES if name in names), None)
-    for name, value in values.items():
-        if allocator_variable and name.strip().upper() == allocator_variable:
-            is_on, options = parse_allocator(value, allocator_variable)
-            user.values["expandable_segments"] = Value(is_on, name, name, variables.base_dir)
-            user.values["allocator_options"] = Value(options, name, name, variables.base_dir)
-        elif name.strip().upper() == "MOE_AUTOTUNE_CACHE":
-            user.values["uses_plugin"] = Value(bool(value), name, name, variables.base_dir)
-        else:
-            user.ignored.append(printable(name))
+    for typed, value in values.items():
+        name, text = typed.upper(), _variable_text(value)
+        (user.assignments[typed],) = without_secrets([f"{typed}={text}"])
+        if is_kept_variable(name, text):
+            user.variables[name] = text
+        if name == allocator_variable:
+            is_on, options = parse_allocator(value, name)
+            user.values["expandable_segments"] = Value(is_on, typed, typed, variables.base_dir)
+            user.values["allocator_options"] = Value(options, typed, typed, variables.base_dir)
+        elif name == CACHE_VARIABLE:
+            user.values["uses_plugin"] = Value(bool(value), typed, typed, variables.base_dir)
+        elif name not in _VERIFIED_VARIABLES:
+            user.ignored.append(printable(typed))
     return user
+
+
+def _variable_text(value: object) -> str:
+    """The engines read their switches as 0 and 1."""
+    if isinstance(value, bool):
+        return str(int(value))
+    return "" if value is None else str(value)
 
 
 def _from_group(group: Value, keys: tuple[str, ...], origin: Origin) -> UserValues:

@@ -1,6 +1,7 @@
 """Single values as people type them. Each parser takes the value and the name to blame for it."""
 
 import json
+import os
 import re
 import reprlib
 import unicodedata
@@ -28,6 +29,15 @@ _SECONDS = {
 }
 
 
+class UnclearNumber(str):
+    """Digits with commas in a YAML list, as in `[32,768]`: one number, or several."""
+
+
+def builtin(value: Any) -> Any:
+    """A scalar of NumPy's or torch's as Python's own. Any other value stays as it is."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def shown(value: object) -> str:
     """A value for a message: short, and with control characters escaped."""
     if isinstance(value, int) and abs(value) >= 10**40:
@@ -44,12 +54,24 @@ def printable(text: str) -> str:
 
 def parse_count(value: object, name: str, *, least: int = 1, most: int = MAX_TOKENS) -> int:
     """A whole number, such as 8192, "32,768" or "32K". As in vLLM, `k` is 1,000 and `K` is 1,024."""
+    _refuse_unclear(value, name)
     number, unit = _quantity(value)
     if number is not None and (scale := _scale(unit)):
         count = number * scale
         if count.denominator == 1 and least <= count <= most:
             return int(count)
     raise InputError(f"{name} is {shown(value)}; it must be a whole number from {least:,} to {most:,}.")
+
+
+def _refuse_unclear(value: object, name: str) -> None:
+    if isinstance(value, UnclearNumber):
+        joined, apart = value.replace(",", ""), value.replace(",", ", ")
+        raise InputError(
+            f"{name} has {value:.40} in a list, where commas separate the items. "
+            f"Write {joined:.40} for one number, or {apart:.40} for several."
+        )
+    if dotted := re.fullmatch(r"([1-9]\d{0,2})\.(000)", _text(value)):
+        raise InputError(f"{name} is {dotted[0]}, which may mean {dotted[1]} or {dotted[1]}000. Write one of those.")
 
 
 def count_or_none(value: object, *, most: int = MAX_TOKENS) -> int | None:
@@ -102,6 +124,7 @@ def parse_fraction(value: object, name: str) -> float:
 
 
 def parse_switch(value: object, name: str) -> bool:
+    value = builtin(value)
     word = str(value).lower() if isinstance(value, bool) else _text(value).lower()
     if word not in SWITCH_WORDS:
         raise InputError(f"{name} is {shown(value)}; it must be true or false.")
@@ -109,6 +132,10 @@ def parse_switch(value: object, name: str) -> bool:
 
 
 def parse_text(value: object, name: str) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif type(value) is int:  # as in `gpu: 4090`
+        value = _text(value)
     if isinstance(value, str) and 0 < len(value.strip()) <= 4096 and "\0" not in value:
         return value.strip()
     raise InputError(f"{name} is {shown(value)}; it must be a name or path of up to 4,096 characters.")
@@ -149,6 +176,7 @@ def flag_name(key: str) -> str:
 
 def _text(value: object) -> str:
     """A short scalar as text; anything else gives ""."""
+    value = builtin(value)
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         return ""
     if isinstance(value, int) and abs(value) >= 10**40:

@@ -55,21 +55,21 @@ class Sweep:
 def read_sweep(source: str) -> Sweep:
     """From a file, or a preset's name."""
     path = find_preset("sweeps", source) or Path(source)
-    given = known_keys(load_yaml(path), ("name", "device", "gpu", *_AXES, *_JOB_KEYS, *_TUNING_KEYS), path)
-    given = {key: value for key, value in given.items() if value is not None}
-    axes = {name: _items(given.get(name, []), name) for name in _AXES}
+    document = known_keys(load_yaml(path), ("name", "device", "gpu", *_AXES, *_JOB_KEYS, *_TUNING_KEYS), path)
+    document = {key: value for key, value in document.items() if value is not None}
+    axes = {name: _items(document.get(name, []), name) for name in _AXES}
     if not axes["models"]:
         raise InputError(f"{path} lists no models. Add a line such as `models: [qwen3-30b-a3b]`.")
     if (count := math.prod(len(items) or 1 for items in axes.values())) > MAX_CASES:
         raise InputError(f"{path} makes {count:,} cases, and the limit is {MAX_CASES:,}. Split it into several sweeps.")
     try:
-        return _sweep(given, axes, path)
+        return _sweep(document, axes, path)
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
 
 
-def _sweep(given: Mapping[str, Any], axes: Mapping[str, list[Any]], path: Path) -> Sweep:
-    base_dir, common = path.parent, {key: given[key] for key in _JOB_KEYS if key in given}
+def _sweep(document: Mapping[str, Any], axes: Mapping[str, list[Any]], path: Path) -> Sweep:
+    base_dir, common = path.parent, {key: document[key] for key in _JOB_KEYS if key in document}
     precisions = dict.fromkeys(parse_choice(item, "A precision", Precision) for item in axes["precisions"])
     deployed = [
         _deploy(model, layout, precision, common, base_dir)
@@ -79,14 +79,14 @@ def _sweep(given: Mapping[str, Any], axes: Mapping[str, list[Any]], path: Path) 
         if len(list(alike)) > 1:
             raise InputError(f"two entries are both {', '.join(name)}. Remove one, or give each a `name`.")
     return Sweep(
-        name=printable(str(given.get("name", path.stem))),
-        device=parse_choice(given["device"], "device", ("cpu", "cuda")) if "device" in given else None,
-        gpu=read_gpu(parse_text(given["gpu"], "gpu"), base_dir) if "gpu" in given else None,
+        name=printable(str(document.get("name", path.stem))),
+        device=parse_choice(document["device"], "device", ("cpu", "cuda")) if "device" in document else None,
+        gpu=read_gpu(parse_text(document["gpu"], "gpu"), base_dir) if "gpu" in document else None,
         deployed=tuple(deployed),
         backends=tuple(dict.fromkeys(parse_choice(item, "A backend", BACKENDS) for item in axes["backends"])),
         routings=tuple(dict.fromkeys(read_routing(item, base_dir) for item in axes["routings"])) or (Routing(),),
-        tokens=tuple(sorted({parse_count(item, "A token count") for item in axes["tokens"]})),
-        settings=read_settings({key: given[key] for key in _TUNING_KEYS if key in given}, base_dir),
+        tokens=tuple(sorted({parse_count(item, "tokens") for item in axes["tokens"]})),
+        settings=read_settings({key: document[key] for key in _TUNING_KEYS if key in document}, base_dir),
     )
 
 

@@ -41,7 +41,7 @@ def test_a_file_as_people_write_it_reads_as_the_clean_one(tmp_path):
     [
         ("tokens: [1]", "lists no models"),
         (MODEL + "token: [1]", "Did you mean tokens"),
-        (MODEL + "tokens: [0]", "token count is 0"),
+        (MODEL + "tokens: [0]", "tokens is 0"),
         (MODEL + "backends: [tritn]", "Did you mean triton"),
         (MODEL + "layouts: [8]", "neither text nor a mapping"),
         (MODEL + "layouts: [{tp: many}]", "many"),
