@@ -20,7 +20,7 @@ class Layout:
     ep_size: int
     tp_size: int
     redundant_experts: int = 0
-    fused_shared_experts: int = 0  # each also takes a top-k slot
+    fused_shared_experts: int = 0  # on every EP rank; each also takes a top-k slot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ class Deployment(ABC):
         return self.tensor_parallel_size
 
     @abstractmethod
-    def layout(self, model: Model) -> Layout:
+    def layout(self, model: Model, device: Device | None) -> Layout:
         """The engine's split, or a `LayoutError` where the engine would refuse to start."""
 
     @abstractmethod
@@ -106,5 +106,5 @@ class Deployment(ABC):
         """This deployment on ever more GPUs, and the flags that make each change."""
 
     @abstractmethod
-    def notes(self, model: Model) -> list[str]:
+    def notes(self, model: Model, device: Device | None) -> list[str]:
         """What the layout assumes, and where the engine runs something other than what is planned."""

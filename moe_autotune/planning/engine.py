@@ -3,7 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from moe_autotune.device import Device
 from moe_autotune.planning.deployment import Deployment
+from moe_autotune.planning.kernel import Kernel, Refusal
+from moe_autotune.planning.model import Model
 from moe_autotune.problem import Problem
 
 
@@ -51,6 +54,8 @@ class Engine:
     deployment: type[Deployment]
     flags: Flags
     backend_flag: str  # picks the MoE kernel
+    kernel_names: tuple[str, ...]  # the values of that flag whose rules `find_kernel` knows
+    find_kernel: Callable[[Deployment, Model, Problem, Device], Kernel | Refusal]  # `Job.kernels` asks it
     no_autotune_flag: str  # turns FlashInfer's tuner off
     expert_parallel_advice: str  # how to keep experts whole, as the subject of a sentence
     triton_backend: str  # our backend that tunes its Triton kernel

@@ -1,13 +1,15 @@
 """A job: everything that a user asks for."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.device import Device
 from moe_autotune.errors import LayoutError
-from moe_autotune.planning.deployment import Deployment, Tokens
+from moe_autotune.planning.deployment import Deployment, Layout, Tokens
 from moe_autotune.planning.engine import Engine
 from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
+from moe_autotune.planning.kernel import AUTO, Kernel, KernelChoice, Refusal
 from moe_autotune.planning.model import Model
 from moe_autotune.problem import Problem
 
@@ -29,10 +31,43 @@ class Job:
     def engine(self) -> Engine:
         return ENGINES[self.deployment.engine]
 
-    def problems(self) -> tuple[Problem, ...]:
+    def deployed(self, **changes: Any) -> "Job":
+        """This job with some of the engine's settings changed."""
+        return replace(self, deployment=replace(self.deployment, **changes))
+
+    def kernel(self, device: Device) -> Kernel | Refusal:
+        """The MoE kernel that the engine runs on that GPU, or why it refuses the layer."""
+        return self.engine.find_kernel(self.deployment, self.model, self.problems(device)[0], device)
+
+    def kernels(self, device: Device) -> KernelChoice:
+        """The same, with what every other value of the engine's backend flag would give."""
+        accepted, refused = {}, {}
+        for name in self.engine.kernel_names:
+            found = self.deployed(moe_backend=name).kernel(device)
+            if isinstance(found, Refusal):
+                refused[name] = found.reason
+            elif found.name != name:
+                refused[name] = f"{self.engine.title} ignores {self.engine.backend_flag} {name} for this job."
+            elif found.checked:
+                accepted[name] = found
+        chosen = self.kernel(device)
+        default = self.deployed(moe_backend=AUTO).kernel(device)
+        return KernelChoice(
+            chosen=chosen if isinstance(chosen, Kernel) else None,
+            refusal=chosen.reason if isinstance(chosen, Refusal) else None,
+            default=default if isinstance(default, Kernel) else None,
+            accepted=accepted,
+            refused=refused,
+        )
+
+    def layout(self, device: Device | None = None) -> Layout:
+        """How the engine divides a layer. Its defaults follow the job's GPU, or else `device`."""
+        return self.deployment.layout(self.model, self.gpu or device)
+
+    def problems(self, device: Device | None = None) -> tuple[Problem, ...]:
         """What the ranks run: one problem, or for an uneven split two, the larger first."""
-        model, layout = self.model, self.deployment.layout(self.model)
-        num_experts = model.num_experts + layout.redundant_experts + layout.fused_shared_experts
+        model, layout = self.model, self.layout(device)
+        num_experts = model.num_experts + layout.redundant_experts + layout.fused_shared_experts * layout.ep_size
         if model.intermediate_size % layout.tp_size:
             raise LayoutError(
                 f"The experts' intermediate size, {model.intermediate_size}, does not divide among {layout.tp_size} "

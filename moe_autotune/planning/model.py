@@ -2,9 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from moe_autotune.formats import Precision
+from moe_autotune.planning.checkpoint import Checkpoint
 from moe_autotune.problem import Activation
+
+
+class Router(Enum):
+    """How scores become experts and their weights."""
+
+    SOFTMAX = auto()  # with the chosen weights scaled to sum to one
+    SIGMOID = auto()
+    GROUPED_SIGMOID = auto()  # DeepSeek-V3's: a bias, and a choice of groups first
+    LLAMA4 = auto()
+    OTHER = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +33,10 @@ class Model:
     per_channel: bool = False
     activation: Activation = field(default_factory=Activation)
     has_bias: bool = False
-    architecture: str = ""
+    architecture: str = ""  # the class that an engine builds
+    family: str = ""  # the language model's `model_type`
+    router: Router = Router.SOFTMAX
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
     num_shared_experts: int = 0  # only those of a routed expert's shape
     max_model_len: int | None = None
     checkpoint_bytes: int | None = None  # known when the weights lie beside the config

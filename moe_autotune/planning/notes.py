@@ -11,7 +11,12 @@ from moe_autotune.units import MIB, format_bytes
 def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
     """Sentences, the gravest first. `versions` are the installed libraries'."""
     job = plan.job
-    notes = [*_overflow(plan), *job.model.notes, *job.deployment.notes(job.model), *_backend_choice(plan)]
+    notes = [
+        *_overflow(plan),
+        *job.model.notes,
+        *job.deployment.notes(job.model, job.gpu or plan.device),
+        *_backend_choice(plan),
+    ]
     notes += [*_split_blocks(plan), *_changed_cap(plan), *_static_share(plan), *_unread_memory(plan)]
     notes += [*_unmodelled_options(plan), *_small_pieces(plan)]
     for name, backend in plan.supported.items():

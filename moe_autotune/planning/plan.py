@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from moe_autotune.backends import BACKENDS, make_space
 from moe_autotune.backends.space import Space
@@ -10,6 +11,7 @@ from moe_autotune.planning.buckets import BucketPlan, plan_buckets
 from moe_autotune.planning.budget import Budget, serving_budget, tuning_budget
 from moe_autotune.planning.deployment import PLUGIN_BACKEND, Tokens
 from moe_autotune.planning.job import Job
+from moe_autotune.planning.kernel import KernelChoice
 from moe_autotune.planning.verdict import EnginePlan, Verdict
 from moe_autotune.problem import Problem
 from moe_autotune.units import ceil_div
@@ -42,6 +44,10 @@ class Plan:
     backends: Mapping[str, BackendPlan]
     free_bytes: int | None  # with `serving`, as `make_plan` was given them
     serving: bool
+
+    @cached_property
+    def kernels(self) -> KernelChoice:
+        return self.job.kernels(self.device)
 
     def replanned(self, job: Job) -> "Plan":
         """The plan of a changed job, in the same circumstances."""
@@ -124,7 +130,7 @@ def make_plan(job: Job, device: Device, free_bytes: int | None = None, *, servin
     With `free_bytes`, the live device's free memory, the budget is for tuning one layer there, unless `serving`
     asks for the budget beside the whole model. Without it, the budget follows from the device's size.
     """
-    problems, tokens = job.problems(), job.tokens(device)
+    problems, tokens = job.problems(device), job.tokens(device)
     if device.kind == "cpu" or (free_bytes is not None and not serving):
         budget = tuning_budget(job, device, free_bytes)
     else:

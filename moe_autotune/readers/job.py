@@ -22,7 +22,7 @@ from moe_autotune.readers.presets import local_path
 from moe_autotune.readers.quantization import DTYPES, online_quantization
 from moe_autotune.readers.settings import MODEL, OWN_SETTINGS
 from moe_autotune.readers.user_values import Origin, UserValues, Value, gather
-from moe_autotune.readers.values import parse_text
+from moe_autotune.readers.values import parse_text, parse_word
 
 
 def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = DEFAULT_ENGINE.name) -> Job:
@@ -71,6 +71,7 @@ def _as_served(model: Model, user: UserValues) -> Model:
     if method and method.value != "none":
         found = online_quantization(method.value, method.name)
         changed = replace(model, precision=found.precision, per_channel=found.per_channel or model.per_channel)
+        changed = replace(changed, checkpoint=found.checkpoint)
         sources = {**model.sources, "precision": "--quantization"}
         return replace(changed, sources=sources, checkpoint_bytes=None, least_other_bytes=0)
     if dtype and dtype.value != "auto" and DTYPES[dtype.value] is not model.precision:
@@ -93,6 +94,9 @@ def _deployment(user: UserValues, engine: Engine) -> Deployment:
     for switch, keys in engine.flags.implied.items():
         values[switch] = any(map(user.get, keys))
     _refuse_foreign_settings(user, engine)
+    experts = user.get("quantization_config", {}).get("moe")
+    if isinstance(experts, Mapping) and experts.get("activation"):
+        values["moe_input_quantization"] = parse_word(experts["activation"], "--quantization-config.moe.activation")
     if user.get("optimization_level") == 0 or user.get("disable_flashinfer_autotune"):
         values.setdefault("enable_flashinfer_autotune", False)
     return engine.deployment(**values)

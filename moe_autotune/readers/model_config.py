@@ -13,6 +13,7 @@ from moe_autotune.readers.activations import find_activation, has_expert_biases
 from moe_autotune.readers.moe_layers import find_moe_layers
 from moe_autotune.readers.other_weights import least_other_bytes
 from moe_autotune.readers.quantization import find_quantization, is_left_wide
+from moe_autotune.readers.routers import find_router
 from moe_autotune.readers.values import count_or_none, flag_name, key_name, parse_count, parse_number, printable
 
 
@@ -90,16 +91,19 @@ def resolve_model(
     if "precision" not in given:
         found = find_quantization(config, sibling, layers)
         fields = {"precision": found.precision, "per_channel": found.per_channel, **fields}
+        fields["checkpoint"] = found.checkpoint
         sources["precision"] = found.source
         notes += found.notes
     if config.get("zero_expert_num"):
         notes.append("Some tokens go to zero-compute experts, so the routed experts see fewer rows than planned.")
-    architectures = config.get("architectures")
+    architectures = document.get("architectures") or config.get("architectures")
     model = Model(
         **{**fields, "num_moe_layers": len(layers)},
         name=printable(name),
         has_bias=has_expert_biases(config),
         architecture=printable(str(architectures[0])) if isinstance(architectures, list) and architectures else "",
+        family=printable(str(config.get("model_type", ""))),
+        router=find_router(config),
         num_shared_experts=_shared_experts(config, fields["intermediate_size"]),
         max_model_len=_context_length(config),
         sources=sources,

@@ -4,14 +4,15 @@ import re
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from moe_autotune.errors import InputError
 from moe_autotune.formats import Precision
 from moe_autotune.formats.fp8_block import FP8_BLOCK
-from moe_autotune.readers.values import key_name, shown
+from moe_autotune.planning.checkpoint import Checkpoint
+from moe_autotune.readers.values import count_or_none, key_name, shown
 
 DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), Precision.BF16),
@@ -38,6 +39,7 @@ class Quantization:
     source: str
     per_channel: bool = False
     notes: tuple[str, ...] = ()
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
 
 def find_quantization(config: Mapping[str, Any], sibling: Mapping[str, Any], layers: Sequence[int]) -> Quantization:
@@ -50,10 +52,27 @@ def find_quantization(config: Mapping[str, Any], sibling: Mapping[str, Any], lay
     found = None if all(skipped) else _declared(config, declared, samples[1])
     if found is None:
         return _unquantized(config, "The quantization config leaves the routed experts out." if declared else None)
+    found = replace(found, checkpoint=_checkpoint(found.checkpoint, declared, layers[len(layers) // 2]))
     if any(skipped):
         note = f"Some layers' experts are left unquantized. The plan is for the {found.precision} ones."
         return replace(found, notes=(*found.notes, note))
     return found
+
+
+def _checkpoint(experts: Checkpoint, declared: Mapping[str, Any], layer: int) -> Checkpoint:
+    """What the experts' own entry said, with what the whole declaration says."""
+    is_modelopt = "quant_algo" in declared and "quant_method" not in declared
+    stems = [f"{prefix}layers.{layer}.{container}" for prefix in _PREFIXES for container in _CONTAINERS]
+    shared = [f"{stem}{name}.down_proj" for stem in stems for name in ("shared_expert", "shared_experts")]
+    cache = _section(declared.get("kv_cache_scheme"))
+    return replace(
+        experts,
+        method="modelopt" if is_modelopt else key_name(declared.get("quant_method", "")),
+        is_mixed="quantized_layers" in declared,
+        quantizes_shared_experts=not _is_ignored(declared, shared),
+        has_fp8_cache=key_name(declared.get("kv_cache_quant_algo")) == "fp8" or str(cache.get("num_bits")) == "8",
+        config=declared,
+    )
 
 
 def is_left_wide(config: Mapping[str, Any], sibling: Mapping[str, Any], layer: int, module: str) -> bool:
@@ -78,7 +97,9 @@ def online_quantization(method: str, name: str) -> Quantization:
     """What an engine's `--quantization` makes of an unquantized checkpoint."""
     if method not in _ONLINE_METHODS:
         raise _unknown(name, method)
-    return Quantization(_ONLINE_METHODS[method], name, per_channel=method in ("fp8_per_channel", "w8a8_fp8"))
+    per_channel = method in ("fp8_per_channel", "w8a8_fp8")
+    checkpoint = Checkpoint(method="online", dynamic_inputs=True)
+    return Quantization(_ONLINE_METHODS[method], name, per_channel, checkpoint=checkpoint)
 
 
 def _unquantized(config: Mapping[str, Any], note: str | None) -> Quantization:
@@ -131,19 +152,29 @@ def _modelopt(algorithm: object, key: str) -> Quantization:
         ("int4|^w4a(16|8)", Precision.INT4),
     ):
         if re.search(pattern, name):
-            notes = _weight_only(precision) if "w4a16" in name else ()
-            return Quantization(precision, key, precision is Precision.FP8 and "per_channel" in name, notes)
+            per_channel = precision is Precision.FP8 and "per_channel" in name
+            return Quantization(precision, key, per_channel, checkpoint=Checkpoint(weights_only="w4a16" in name))
     raise _unknown(key, algorithm)
 
 
 def _compressed_tensors(group: Mapping[str, Any]) -> Quantization:
-    weights, key = _section(group.get("weights")), "config_groups"
-    kind, strategy = (key_name(weights.get("type", "int")), str(weights.get("num_bits"))), weights.get("strategy")
+    weights, inputs = _section(group.get("weights")), _section(group.get("input_activations"))
+    checkpoint = Checkpoint(
+        weights_only=not inputs,
+        dynamic_inputs=inputs.get("dynamic") is True,
+        group_size=_group_size(weights.get("group_size")),
+        has_zero_points=weights.get("symmetric") is False,
+    )
+    return replace(_compressed_weights(weights), checkpoint=checkpoint)
+
+
+def _compressed_weights(weights: Mapping[str, Any]) -> Quantization:
+    key, strategy = "config_groups", weights.get("strategy")
+    kind = (key_name(weights.get("type", "int")), str(weights.get("num_bits")))
     if kind == ("int", "4"):
         return Quantization(Precision.INT4, key)
     if kind == ("float", "4") and str(weights.get("group_size")) in ("16", "32"):
-        precision = Precision.NVFP4 if str(weights["group_size"]) == "16" else Precision.MXFP4
-        return Quantization(precision, key, notes=() if group.get("input_activations") else _weight_only(precision))
+        return Quantization(Precision.NVFP4 if str(weights["group_size"]) == "16" else Precision.MXFP4, key)
     if kind == ("float", "8") and strategy == "block":
         return _block_fp8(weights.get("block_structure"), "block_structure")
     if kind == ("float", "8") and strategy in (None, "tensor", "channel"):
@@ -151,17 +182,26 @@ def _compressed_tensors(group: Mapping[str, Any]) -> Quantization:
     raise _unknown(key, f"{kind[0]}{kind[1]} by {strategy}")
 
 
+def _group_size(value: object) -> int:
+    """-1 where a whole row shares a scale."""
+    return count_or_none(value) or -1
+
+
 def _by_method(declared: Mapping[str, Any]) -> Quantization:
     method = key_name(declared.get("quant_method"))
     if method == "fp8" and "weight_block_size" in declared:
         return _block_fp8(declared["weight_block_size"], "weight_block_size")
     if method in ("fp8", "fbgemm_fp8"):
-        return Quantization(Precision.FP8, "quant_method", per_channel=method == "fbgemm_fp8")
+        checkpoint = Checkpoint(dynamic_inputs=declared.get("activation_scheme") != "static")
+        return Quantization(Precision.FP8, "quant_method", method == "fbgemm_fp8", checkpoint=checkpoint)
     if method in ("mxfp4", "nvfp4"):
         return Quantization(Precision(method), "quant_method")
     bits = declared.get("bits", declared.get("w_bit"))
     if re.match("awq|gptq|auto_?round|moe_wna16", method) and str(bits) == "4":
-        return Quantization(Precision.INT4, "quant_method")
+        has_zero_points = declared.get("zero_point") is True or declared.get("sym") is False
+        group_size = _group_size(declared.get("group_size", declared.get("q_group_size", 128)))
+        checkpoint = Checkpoint(group_size=group_size, has_zero_points=has_zero_points)
+        return Quantization(Precision.INT4, "quant_method", checkpoint=checkpoint)
     raise _unknown("quant_method", f"{method}, {bits} bits" if bits else declared.get("quant_method"))
 
 
@@ -169,12 +209,6 @@ def _block_fp8(block: object, key: str) -> Quantization:
     if re.findall(r"[1-9]\d*", str(block)) != [str(FP8_BLOCK)] * 2:
         raise _unknown(key, block)
     return Quantization(Precision.FP8_BLOCK, key)
-
-
-def _weight_only(precision: Precision) -> tuple[str, ...]:
-    if precision is not Precision.NVFP4:
-        return ()
-    return ("Only the weights are NVFP4, so engines may run a weight-only kernel that is not modelled.",)
 
 
 def _unknown(key: str, value: object) -> InputError:

@@ -169,6 +169,8 @@ VLLM = (
     Setting("kv_offloading_size", _is_given, "GIB"),
     Setting("enable_sleep_mode", parse_switch),
     Setting("enable_cumem_allocator", parse_switch),
+    Setting("enable_lora", parse_switch),
+    Setting("quantization_config", parse_mapping, "JSON"),
 )
 SGLANG = (
     Setting("ep_size", _ranks, "N", "EP ranks, among those of --tp-size.", ("expert_parallel_size",)),
@@ -179,6 +181,8 @@ SGLANG = (
     Setting("disable_shared_experts_fusion", parse_switch, "", "The shared expert runs apart."),
     Setting("enforce_shared_experts_fusion", parse_switch, "", "The shared expert runs in the MoE kernel."),
     Setting("disable_flashinfer_autotune", parse_switch),
+    Setting("enable_two_batch_overlap", parse_switch),
+    Setting("enable_single_batch_overlap", parse_switch),
     Setting("max_prefill_tokens", parse_count, "N"),
 )
 OWN_SETTINGS = {"vllm": VLLM, "sglang": SGLANG}  # those that only one engine has

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from moe_autotune.planning.kernel import KernelChoice
 from moe_autotune.planning.plan import BackendPlan, Plan
 from moe_autotune.planning.remedies import Remedy
 from moe_autotune.records import to_record
@@ -28,6 +29,8 @@ def plan_record(plan: Plan, remedies: Sequence[Remedy], notes: Sequence[str]) ->
     record = {
         "verdict": plan.verdict,
         "engine": job.deployment.engine,
+        "reasons": [{"kind": "refused", "reason": plan.kernels.refusal}] if plan.kernels.refusal else [],
+        "kernel": _kernel_record(plan.kernels),
         "gpu": _picked(plan.device, ("name", "arch", "sm_count", "memory_bytes")),
         "model": {**_picked(job.model, _MODEL_KEYS), "activation": activation.name, "gated": activation.gated},
         "shard": {**_picked(plan.problems[0], _SHARD_KEYS), "problems": shares},
@@ -42,6 +45,12 @@ def plan_record(plan: Plan, remedies: Sequence[Remedy], notes: Sequence[str]) ->
         "ignored": job.ignored,
     }
     return to_record(record)
+
+
+def _kernel_record(choice: KernelChoice) -> dict[str, Any]:
+    keys = ("name", "experts_class", "backend", "hidden_size", "intermediate_size", "fp8_block")
+    chosen = _picked(choice.chosen, keys) if choice.chosen else dict.fromkeys(keys)
+    return {**chosen, "alternatives": [kernel.name for kernel in choice.alternatives]}
 
 
 def _backend_record(backend: BackendPlan) -> dict[str, Any]:

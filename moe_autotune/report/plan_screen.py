@@ -83,7 +83,7 @@ def _shard(plan: Plan) -> str:
     sizes = [f"{name}{size}" for name, size in (("EP", largest.ep_size), ("TP", largest.tp_size)) if size > 1]
     text = f"{plan.job.engine.title} on {plan.device.name}, {' x '.join(sizes) or 'unsplit'}: "
     text += f"{largest.num_local_experts} experts of intermediate size {largest.intermediate_size} per GPU"
-    layout = plan.job.deployment.layout(plan.job.model)
+    layout = plan.job.layout(plan.device)
     extras = {"redundant": layout.redundant_experts, "fused shared": layout.fused_shared_experts}
     if added := " and ".join(f"{count} {kind}" for kind, count in extras.items() if count):
         text += f" ({largest.num_experts} in all, with {added})"

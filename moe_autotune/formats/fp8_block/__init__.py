@@ -3,6 +3,7 @@
 from moe_autotune.formats.format import Format
 
 FP8_BLOCK = 128
+LEAST_FP8_BLOCK = 32  # engines cut blocks down to this for a TP shard: FP8 tensor cores multiply no fewer at once
 
 FORMAT = Format(
     weight_bits=8,

@@ -3,6 +3,7 @@
 from moe_autotune.backends.flashinfer_cutlass.padding import sglang_refusal
 from moe_autotune.planning.engine import CutlassUse, Engine, Flags, Tables
 from moe_autotune.planning.sglang.deployment import SglangDeployment
+from moe_autotune.planning.sglang.kernels import KERNEL_NAMES, find_kernel
 
 ENGINE = Engine(
     name=SglangDeployment.engine,
@@ -13,10 +14,14 @@ ENGINE = Engine(
         idle=(
             *("enable_eplb", "decode_context_parallel_size", "uses_plugin"),
             *("kv_transfer_config", "kv_offloading_size", "enable_cumem_allocator", "enable_sleep_mode"),
+            "enable_lora",
         ),
+        implied={"overlaps_batches": ("enable_two_batch_overlap", "enable_single_batch_overlap")},
         counterparts={"enable_expert_parallel": "Use --ep-size N", "all2all_backend": "Use --moe-a2a-backend"},
     ),
     backend_flag=SglangDeployment.backend_flag,
+    kernel_names=KERNEL_NAMES,
+    find_kernel=find_kernel,
     no_autotune_flag="--disable-flashinfer-autotune",
     expert_parallel_advice="A larger --ep-size",
     triton_backend="sglang_triton",

@@ -1,4 +1,4 @@
-"""How SGLang 1.0 shards a MoE layer and gathers tokens for it (its `srt/arg_groups` and `models/deepseek_v2.py`)."""
+"""How SGLang 1.0 shards a MoE layer and gathers tokens for it (its `srt/arg_groups`)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,6 +8,8 @@ from moe_autotune.device import Device
 from moe_autotune.errors import InputError, LayoutError
 from moe_autotune.planning.deployment import MOST_ADVISED_RANKS, Deployment, Layout, Tokens
 from moe_autotune.planning.model import Model
+from moe_autotune.planning.sglang.fusion import Serving, fuses_shared_experts
+from moe_autotune.planning.sglang.runners import find_runner
 from moe_autotune.units import GIB
 
 A2A_BACKENDS = (
@@ -16,7 +18,6 @@ A2A_BACKENDS = (
 )
 UNCHUNKED = -1  # as a batch limit: prompts are not chunked
 
-_FUSED_BY_DEFAULT = ("DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
 _CHUNK_BELOW_GIB = ((20, 2048), (60, 4096), (160, 8192))
 
 
@@ -32,6 +33,7 @@ class SglangDeployment(Deployment):
     max_prefill_tokens: int = 16384
     disable_shared_experts_fusion: bool = False
     enforce_shared_experts_fusion: bool = False
+    overlaps_batches: bool = False
 
     engine = "sglang"
     backend_flag = "--moe-runner-backend"
@@ -58,7 +60,7 @@ class SglangDeployment(Deployment):
     def dense_tp_size(self) -> int:
         return self.tensor_parallel_size // self._attn_dp_size
 
-    def layout(self, model: Model) -> Layout:
+    def layout(self, model: Model, device: Device | None) -> Layout:
         redundant = self.num_redundant_experts or 0
         if (model.num_experts + redundant) % self._ep_size:
             raise LayoutError(
@@ -70,20 +72,18 @@ class SglangDeployment(Deployment):
             ep_size=self._ep_size,
             tp_size=self.tensor_parallel_size // self._ep_size // self.moe_dp_size,
             redundant_experts=redundant,
-            fused_shared_experts=model.num_shared_experts if self._fuses(model) else 0,
+            fused_shared_experts=model.num_shared_experts if self._fuses(model, device) else 0,
         )
 
-    def _may_fuse(self, model: Model) -> bool:
-        return model.num_shared_experts > 0 and self._ep_size == 1 and not self.disable_shared_experts_fusion
-
-    def _fuses(self, model: Model) -> bool:
-        by_default = (
-            model.architecture in _FUSED_BY_DEFAULT
-            and (model.num_experts, model.num_shared_experts) == (256, 1)
-            # Four-bit checkpoints mostly keep their shared experts at a higher precision.
-            and not model.precision.facts.is_four_bit
+    def _fuses(self, model: Model, device: Device | None) -> bool:
+        serving = Serving(
+            runner=find_runner(self.moe_backend, self.moe_a2a_backend, model, device),
+            a2a=self.moe_a2a_backend,
+            ep_size=self._ep_size,
+            is_enforced=self.enforce_shared_experts_fusion,
+            overlaps_batches=self.overlaps_batches,
         )
-        return self._may_fuse(model) and (by_default or self.enforce_shared_experts_fusion)
+        return not self.disable_shared_experts_fusion and fuses_shared_experts(model, serving)
 
     def tokens(self, model: Model, device: Device | None) -> Tokens:
         memory_gib = device.memory_bytes / GIB if device and device.is_gpu else 80
@@ -117,17 +117,12 @@ class SglangDeployment(Deployment):
                 ep = tp // self.moe_dp_size
                 yield replace(self, tensor_parallel_size=tp, ep_size=ep), f"--tp-size {tp} --ep-size {ep}"
 
-    def notes(self, model: Model) -> list[str]:
+    def notes(self, model: Model, device: Device | None) -> list[str]:
         notes = []
-        if self._fuses(model):
+        if self._fuses(model, device):
             notes.append(
                 "SGLang fuses the shared expert into this layer, which adds an expert and a top-k slot. "
                 "If its log says that fusion is off, add --disable-shared-experts-fusion."
-            )
-        elif self._may_fuse(model):
-            notes.append(
-                "The shared expert is taken to run apart. If SGLang's log says that it is fused, add "
-                "--enforce-shared-experts-fusion."
             )
         if self.moe_a2a_backend != "none":
             notes.append(f"{self.moe_a2a_backend} sets EP to --tp-size. Its own buffers are not modelled.")

@@ -3,6 +3,7 @@
 from moe_autotune.backends.flashinfer_cutlass.padding import vllm_refusal
 from moe_autotune.planning.engine import CutlassUse, Engine, Flags, Tables
 from moe_autotune.planning.vllm.deployment import VllmDeployment
+from moe_autotune.planning.vllm.kernels import KERNEL_NAMES, find_kernel
 
 ENGINE = Engine(
     name=VllmDeployment.engine,
@@ -16,6 +17,8 @@ ENGINE = Engine(
         },
     ),
     backend_flag=VllmDeployment.backend_flag,
+    kernel_names=KERNEL_NAMES,
+    find_kernel=find_kernel,
     no_autotune_flag="--no-enable-flashinfer-autotune",
     expert_parallel_advice="--enable-expert-parallel",
     triton_backend="vllm_triton",

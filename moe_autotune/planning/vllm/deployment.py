@@ -39,6 +39,10 @@ class VllmDeployment(Deployment):
     uses_plugin: bool = False  # ours, which MOE_AUTOTUNE_CACHE turns on
     has_kv_connector: bool = False
     enable_cumem_allocator: bool = False
+    enable_lora: bool = False
+    moe_input_quantization: str | None = None  # --quantization-config.moe.activation
+    use_deep_gemm: bool | None = None  # VLLM_USE_DEEP_GEMM and VLLM_MOE_USE_DEEP_GEMM, where either is set
+    use_flashinfer_int4: bool = False  # VLLM_USE_FLASHINFER_MOE_INT4
 
     engine = "vllm"
     backend_flag = "--moe-backend"
@@ -58,7 +62,7 @@ class VllmDeployment(Deployment):
 
     @property
     def plugin_backend(self) -> str | None:
-        return PLUGIN_BACKEND if self.uses_plugin and not self._batched else None
+        return PLUGIN_BACKEND if self.uses_plugin and not self.is_batched else None
 
     @property
     def bars_expandable_segments(self) -> bool:
@@ -82,14 +86,21 @@ class VllmDeployment(Deployment):
         return self.tensor_parallel_size * self.data_parallel_size * self.prefill_context_parallel_size
 
     @property
-    def _dispatches(self) -> bool:
-        return self.enable_expert_parallel and self.data_parallel_size > 1
+    def sends_tokens(self) -> bool:
+        """Whether ranks have tokens of their own for each other's experts."""
+        return self.senders > 1
 
     @property
-    def _batched(self) -> bool:
-        return self._dispatches and self.all2all_backend in _BATCHED
+    def is_batched(self) -> bool:
+        return self.sends_tokens and self.all2all_backend in _BATCHED
 
-    def layout(self, model: Model) -> Layout:
+    @property
+    def is_sequence_parallel(self) -> bool:
+        """Whether TP ranks take a part of the tokens each into the MoE layer."""
+        is_split = self.tensor_parallel_size > 1 and self.data_parallel_size > 1
+        return is_split and self.enable_expert_parallel and self.all2all_backend in _SEQUENCE_PARALLEL
+
+    def layout(self, model: Model, device: Device | None) -> Layout:
         if not self.enable_expert_parallel:
             return Layout(ep_size=1, tp_size=self._ranks)
         fewest = -model.num_experts % self._ranks if self.enable_eplb else 0
@@ -110,11 +121,11 @@ class VllmDeployment(Deployment):
         batch, text = limit, f"{limit:,} batched tokens" + ("" if self.max_num_batched_tokens else " (the default)")
         if length and seqs * length < limit:
             batch, text = seqs * length, f"{seqs:,} sequences of {length:,} tokens"
-        if self._batched:
+        if self.is_batched:
             rows = limit * self._ranks
             text = f"rows per expert: {limit:,} batched tokens x EP{self._ranks}"
             return Tokens(serving=rows, profile_run=rows, batch_limit=limit, explanation=text, per_expert=True)
-        multiple = tp if self._dispatches and self.all2all_backend in _SEQUENCE_PARALLEL else 1
+        multiple = tp if self.is_sequence_parallel else 1
         if batch % multiple:
             text += f", rounded up to a multiple of TP{tp} for sequence parallelism,"
         return Tokens(
@@ -140,7 +151,7 @@ class VllmDeployment(Deployment):
             limit = 16384
         elif device and device.is_gpu and (device.memory_bytes < 70 * GIB or device.arch in (80, 121)):
             limit, seqs = 2048, 256
-        if self._batched:
+        if self.is_batched:
             limit = 256
         if self.performance_mode == "throughput":
             limit, seqs = 2 * limit, 2 * seqs
@@ -163,7 +174,7 @@ class VllmDeployment(Deployment):
             if not self.enable_expert_parallel:
                 yield replace(wider, enable_expert_parallel=True), f"{flags} --enable-expert-parallel"
 
-    def notes(self, model: Model) -> list[str]:
+    def notes(self, model: Model, device: Device | None) -> list[str]:
         notes = []
         if limit := self.max_num_batched_tokens:
             refuses = f"vLLM refuses to start with --max-num-batched-tokens {limit}"
@@ -171,7 +182,7 @@ class VllmDeployment(Deployment):
                 notes.append(f"{refuses}, which is below --max-num-seqs. Lower that too.")
             if not self.enable_chunked_prefill and limit < (self.max_model_len or model.max_model_len or 0):
                 notes.append(f"{refuses}, which is below the context length. Add --enable-chunked-prefill.")
-        if self._batched:
+        if self.is_batched:
             notes.append(
                 f"With {self.all2all_backend}, vLLM runs batched kernels, which are not planned. "
                 "Its figures are an estimate: as many padded rows through the ordinary kernels."

@@ -1,0 +1,108 @@
+"""The MoE runner that SGLang picks (its `srt/arg_groups/model_overrides/`), and what it refuses.
+
+These rules were read from the source. Unlike vLLM's, they cannot be run without a GPU.
+"""
+
+import math
+
+from moe_autotune.device import Device, Family
+from moe_autotune.errors import suggestion
+from moe_autotune.formats import Precision
+from moe_autotune.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK
+from moe_autotune.planning import scratch
+from moe_autotune.planning.deployment import Deployment
+from moe_autotune.planning.kernel import Kernel, Refusal
+from moe_autotune.planning.model import Model
+from moe_autotune.planning.sglang.deployment import SglangDeployment
+from moe_autotune.planning.sglang.runners import TRTLLM_RUNNERS, find_runner
+from moe_autotune.problem import Problem
+from moe_autotune.units import round_up
+
+KERNEL_NAMES = ("triton", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_mxfp4", "deep_gemm", "marlin")
+_UNCHECKED_NAMES = (
+    *("flashinfer_trtllm_routed", "experimental_sgl_trtllm", "flashinfer_cutedsl", "flashinfer_megamoe", "cutlass"),
+    *("humming", "experimental_sgl_marlin", "lora_cutedsl", "lora_triton", "lora_marlin", "hpc_ops", "gluon"),
+)
+_TUNED_BY = {"triton": "sglang_triton", "flashinfer_cutlass": "flashinfer_cutlass"}
+_SCRATCH = {
+    **dict.fromkeys((*TRTLLM_RUNNERS, "flashinfer_mxfp4"), scratch.fused_activation),
+    "deep_gemm": scratch.deep_gemm,
+}
+
+
+def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: Device) -> Kernel | Refusal:
+    """What SGLang runs for that shard under the deployment's own --moe-runner-backend."""
+    assert isinstance(deployment, SglangDeployment)
+    name = find_runner(deployment.moe_backend, deployment.moe_a2a_backend, model, device)
+    if name not in (*KERNEL_NAMES, *_UNCHECKED_NAMES):
+        hint = suggestion(name, KERNEL_NAMES)
+        return Refusal(f"SGLang has no --moe-runner-backend {name[:60]} for NVIDIA GPUs. {hint}")
+    if reason := _objection(name, deployment, model, problem, device):
+        return Refusal(f"SGLang's {name} runner {reason}.")
+    checked = _is_known_to_run(name, model, problem, device)
+    pads = name in (*TRTLLM_RUNNERS, "flashinfer_mxfp4") or problem.precision is Precision.MXFP4
+    shard = round_up(problem.intermediate_size, 128 if pads else 1)
+    return Kernel(
+        name=name,
+        experts_class="",
+        problem=problem,
+        device=device,
+        hidden_size=round_up(problem.hidden_size, 256 if problem.precision is Precision.MXFP4 else 1),
+        intermediate_size=shard,
+        scratch=_SCRATCH.get(name, scratch.two_buffers),
+        fp8_block=math.gcd(FP8_BLOCK, shard) if problem.format.block_scaled else None,
+        backend=_TUNED_BY.get(name) if checked else None,
+        is_monolithic=name == "flashinfer_trtllm",
+        checked=checked,
+    )
+
+
+def _objection(name: str, deployment: SglangDeployment, model: Model, problem: Problem, device: Device) -> str | None:
+    if name in TRTLLM_RUNNERS and device.family is not Family.BLACKWELL:
+        return "needs a data-centre Blackwell GPU. Remove --moe-runner-backend"
+    if name in ("deep_gemm", "flashinfer_mxfp4") and not device.has_tma:
+        return "needs a Hopper GPU or a later one. Remove --moe-runner-backend"
+    multiplies_in_fp8 = name == "triton" and problem.format.is_fp8
+    if (multiplies_in_fp8 or name == "flashinfer_cutlass") and (lack := device.lacks(problem.precision)):
+        return f"{lack}. Use another checkpoint, or another runner"
+    if name == "flashinfer_cutlass":
+        if model.precision.quantized and (model.checkpoint.method not in ("", "modelopt") or not _is_modelopt(model)):
+            return "takes unquantized checkpoints, and ModelOpt's FP8 and NVFP4. Remove --moe-runner-backend"
+        if problem.ep_size not in (1, deployment.tensor_parallel_size):
+            return f"needs --ep-size to be 1 or --tp-size ({deployment.tensor_parallel_size}), not {problem.ep_size}"
+    if name == "cutlass" and problem.format.is_fp8 and problem.ep_size > 1:
+        return "takes FP8 only with --ep-size 1"
+    return _block_objection(name, problem, device)
+
+
+def _is_modelopt(model: Model) -> bool:
+    """Whether ModelOpt writes checkpoints of that precision for this runner."""
+    return model.precision in (Precision.FP8, Precision.NVFP4)
+
+
+def _block_objection(name: str, problem: Problem, device: Device) -> str | None:
+    shard = problem.intermediate_size
+    if not problem.format.block_scaled or shard % FP8_BLOCK == 0 or name in TRTLLM_RUNNERS:
+        return None
+    refines = name == "triton" or (name == "deep_gemm" and device.has_fp4)
+    is_whole = (shard * problem.tp_size) % FP8_BLOCK == 0 and problem.hidden_size % FP8_BLOCK == 0
+    if refines and is_whole and shard % LEAST_FP8_BLOCK == 0:
+        return None
+    return f"cannot cut FP8 blocks of {FP8_BLOCK} to fit expert shards of {shard}. Use a larger --ep-size"
+
+
+def _is_known_to_run(name: str, model: Model, problem: Problem, device: Device) -> bool:
+    """Other pairs of runner and precision may start too, or fall back to another runner."""
+    precision = problem.precision
+    if name == "triton":
+        return not problem.format.is_four_bit
+    if name == "flashinfer_cutlass":
+        return device.has_tma or model.architecture.startswith("NemotronH")
+    if name in TRTLLM_RUNNERS:
+        is_default = name == find_runner("auto", "none", model, device)
+        return is_default or (precision in (Precision.FP8_BLOCK, Precision.NVFP4) and name == "flashinfer_trtllm")
+    if name == "deep_gemm":
+        return precision is Precision.FP8_BLOCK
+    if name == "flashinfer_mxfp4":
+        return precision is Precision.MXFP4
+    return name == "marlin" and problem.format.is_four_bit
