@@ -30,6 +30,10 @@ def read_text(path: Path, max_bytes: int) -> str:
             data = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from None
+    return decode_text(data, path, max_bytes)
+
+
+def decode_text(data: bytes, path: object, max_bytes: int) -> str:
     if len(data) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {format_bytes(max_bytes)}. Is it the right file?")
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")

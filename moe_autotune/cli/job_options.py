@@ -4,6 +4,8 @@ Click cannot parse them: a pasted line holds flags that we do not know, with dot
 values. So a command's own options are picked out for click, and the readers take the rest.
 """
 
+import select
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from moe_autotune.readers import settings as table
 from moe_autotune.readers.command_line import find_launcher, is_flag, read_words
 from moe_autotune.readers.job import read_job
 from moe_autotune.readers.presets import list_presets
+from moe_autotune.readers.sources import STANDARD_INPUT, read_standard_input
 from moe_autotune.readers.values import flag_name, shown
 
 _SECTIONS = {
@@ -27,6 +30,7 @@ _SECTIONS = {
     "vLLM only": table.VLLM,
     "SGLang only": table.SGLANG,
 }
+_PIPE_WAIT_S = 2
 _SETTINGS = f"{__name__}.settings"
 
 
@@ -51,7 +55,7 @@ class JobCommand(click.Command):
             raise InputError(f"{shown(extra[1])} follows the model, {shown(extra[0])}, with no flag before it.")
         if extra:
             settings["model"] = loose.pop()
-        ctx.meta[_SETTINGS] = settings
+        ctx.meta[_SETTINGS] = _with_standard_input(settings, is_implied=self.needs_job)
         return super().parse_args(ctx, [*own, "--", *loose] if loose else own)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -131,6 +135,29 @@ def _refuse_strays(ctx: click.Context, settings: Iterable[str], words: list[str]
         if not (table.find_setting(name) or table.find_negated_switch(name)):
             refuse_foreign_flags(ctx, [name], in_serve_command=name in serve_flags)
             table.refuse_typo(name, others=long_options)
+
+
+def _with_standard_input(settings: dict[str, Any], *, is_implied: bool) -> dict[str, Any]:
+    """With `-` replaced by what standard input holds. If nothing names a model, a pipe may need no `-`."""
+    keys = {name: setting.key for name in settings if (setting := table.find_setting(name))}
+    for name, key in keys.items():
+        source, _, choice = str(settings[name]).partition("#")
+        if key in ("model", "config") and source == STANDARD_INPUT:
+            return {**settings, name: read_standard_input(choice)}
+    names_model = set(keys.values()) & {"model", "config", "server_args", "hf_config_path", "num_experts"}
+    if is_implied and not names_model and _is_piped_in():
+        return {**settings, "model": read_standard_input()}
+    return settings
+
+
+def _is_piped_in() -> bool:
+    """Not for a terminal, nor for a pipe that a parent process left open and never writes to."""
+    try:
+        if sys.stdin is None or sys.stdin.isatty() or not select.select([sys.stdin], [], [], _PIPE_WAIT_S)[0]:
+            return False
+        return bool(sys.stdin.buffer.peek(1))  # type: ignore[union-attr]
+    except (OSError, ValueError):
+        return False
 
 
 def _help_row(setting: table.Setting) -> tuple[str, str]:

@@ -47,13 +47,17 @@ def split_line(line: object, name: str) -> list[str]:
         raise InputError(
             f"{name} must be a line of flags, or a list of them, of up to {MAX_LINE_CHARACTERS:,} characters."
         )
-    text = re.sub(r"(?m)(^|[^\S\n])#\s.*$|^#.*$", "", line.translate(_TYPOGRAPHY).replace("\xa0", " "))
+    text = re.sub(r"(?m)(^|[^\S\n])#\s.*$|^#.*$", "", plain_typography(line))
     lexer = shlex.shlex(re.sub(r"\\(\s|$)", " ", text), posix=True, punctuation_chars=";&|")
     lexer.whitespace_split, lexer.commenters = True, ""
     try:
         return list(lexer)
     except ValueError:
         raise InputError(f"{name} has a quote that is never closed. Close it.") from None
+
+
+def plain_typography(text: str) -> str:
+    return text.translate(_TYPOGRAPHY).replace("\xa0", " ")
 
 
 def is_flag(word: str) -> bool:

@@ -21,3 +21,8 @@ def find_preset(kind: str, name: str) -> Path | None:
 def local_path(name: str, base_dir: Path) -> Path:
     """Where a name leads if it is a path and not a preset."""
     return base_dir / os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
+def is_file(path: Path) -> bool:
+    """As `Path.is_file`, which raises on a name that is too long."""
+    return os.path.isfile(path)  # noqa: PTH113

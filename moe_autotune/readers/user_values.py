@@ -3,23 +3,25 @@
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from moe_autotune.environment import ALLOCATOR_VARIABLES
 from moe_autotune.errors import InputError, suggestion
-from moe_autotune.files import exists
 from moe_autotune.readers.allocator import parse_allocator
 from moe_autotune.readers.command_line import SERVE_WORDS, ServeWords, read_words, split_line
-from moe_autotune.readers.documents import load_yaml
-from moe_autotune.readers.presets import find_preset, local_path
+from moe_autotune.readers.documents import only_mapping
 from moe_autotune.readers.privacy import is_kept_variable, without_secrets
 from moe_autotune.readers.settings import find_negated_switch, find_setting, refuse_typo
+from moe_autotune.readers.sources import Source, open_config, open_in_place_of_model
 from moe_autotune.readers.values import builtin, key_name, parse_mapping, parse_switch, parse_text, printable, shown
 from moe_autotune.variables import CACHE_VARIABLE
 
 MAX_NESTING = 6  # files and lines that name one another
 MAX_KEYS = 1000
+
+Documents = list[Any] | None  # None for a script
 
 # vLLM's flags that hold several settings, and those of them that we read.
 _GROUPS = {
@@ -48,14 +50,15 @@ class Origin:
     where: str = ""  # as in " in job.yaml"
     depth: int = 0
 
-    def inner(self, file: Path | None = None) -> "Origin":
+    def inner(self, source: Source | None = None) -> "Origin":
         if self.depth >= MAX_NESTING:
             raise InputError(
                 f"Configs name one another in a circle, or over {MAX_NESTING} deep{self.where}. Merge them."
             )
-        if file is None:
+        if source is None:
             return Origin(self.base_dir, self.where, self.depth + 1)
-        return Origin(file.parent, f" in {file}", self.depth + 1)
+        base_dir = source.path.parent if source.path else self.base_dir
+        return Origin(base_dir, f" in {source.name}", self.depth + 1)
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,12 @@ class UserValues:
     variables: dict[str, str] = field(default_factory=dict)  # those that may steer an engine; never a secret
     assignments: dict[str, str] = field(default_factory=dict)  # every variable, as `NAME=VALUE` with secrets hidden
     command: tuple[str, ...] = ()  # from `vllm serve` or its like on, with secrets hidden
+    substituted: set[str] = field(default_factory=set)  # the variables that a script or manifest filled in
+
+    @property
+    def essence(self) -> object:
+        """What two serve commands share if they start the same deployment, as a leader and its workers do."""
+        return {key: each.value for key, each in self.values.items()}, self.variables
 
     @property
     def serve_words(self) -> tuple[str, ...]:
@@ -102,21 +111,20 @@ class UserValues:
         self.ignored += other.ignored
         self.variables |= other.variables
         self.assignments |= other.assignments
+        self.substituted |= other.substituted
         self.command = other.command or self.command
 
 
 def gather(settings: Mapping[str, Any], origin: Origin) -> UserValues:
     """A mapping's own keys overrule its `env` and `server_args`, which overrule the files that it names."""
-    own, user = _parse(settings, origin), UserValues()
-    model = own.get("model")
-    if isinstance(model, str) and (path := _job_file(model, origin.base_dir)):
-        del own.values["model"]
-        user.overrule(gather(load_yaml(path), origin.inner(path)))
-    if config := own.values.pop("config", None):
-        path = local_path(config.value, origin.base_dir)
-        path = path if exists(path) and not path.is_dir() else find_preset("jobs", config.value) or path
-        below, user = user, gather(load_yaml(path), origin.inner(path))
-        user.overrule(below)
+    if len(settings) > MAX_KEYS:
+        raise InputError(f"There are over {MAX_KEYS:,} settings{origin.where}, the limit. Is it the right file?")
+    settings = dict(settings)
+    sources = _take_sources(settings, origin)
+    own = _parse(settings, origin)
+    user = UserValues()
+    for source, documents in sources:
+        user.overrule(_from_source(source, documents, own, origin))
     if line := own.values.pop("server_args", None):
         user.overrule(_from_line(line, origin))
     if variables := own.values.pop("env", None):
@@ -125,12 +133,11 @@ def gather(settings: Mapping[str, Any], origin: Origin) -> UserValues:
         if found := own.values.pop(group, None):
             user.overrule(_from_group(found, keys, origin))
     user.overrule(own)
+    user.ignored = [name for name in user.ignored if name not in user.substituted]
     return user
 
 
 def _parse(settings: Mapping[str, Any], origin: Origin) -> UserValues:
-    if len(settings) > MAX_KEYS:
-        raise InputError(f"There are over {MAX_KEYS:,} settings{origin.where}, the limit. Is it the right file?")
     user = UserValues()
     for key, value in settings.items():
         if key == SERVE_WORDS and isinstance(value, ServeWords):
@@ -160,13 +167,60 @@ def _check_unknown(key: str, value: object, origin: Origin) -> None:
             raise InputError(f"{printable(inner)} is under {key}{origin.where}. Settings belong at the top level.")
 
 
-def _job_file(name: str, base_dir: Path) -> Path | None:
-    """The job that stands where a model is expected, if it is one."""
-    path = local_path(name, base_dir)
-    if not name.lower().endswith((".yaml", ".yml")):
-        return find_preset("jobs", name)
-    keys = {setting.key for key in load_yaml(path) if (setting := find_setting(key))}
-    return path if keys & {"model", "server_args", "config", "gpu"} else None
+def _take_sources(settings: dict[str, Any], origin: Origin) -> list[tuple[Source, Documents]]:
+    """Take out the config, and then the file that stands where a model is expected, if it holds more than a model."""
+    sources = []
+    keys = {name: setting.key for name in settings if (setting := find_setting(name))}
+    for name in (name for name, key in keys.items() if key == "config" and settings[name] is not None):
+        value = settings.pop(name)
+        if not isinstance(value, Source):
+            value = open_config(parse_text(value, name + origin.where), origin.base_dir)
+        sources.append((value, value.documents()))
+    for name in (name for name, key in keys.items() if key == "model"):
+        source = settings[name]
+        if isinstance(source, str | PathLike):
+            source = open_in_place_of_model(str(source), origin.base_dir)
+        if not isinstance(source, Source):
+            continue
+        documents = source.documents()
+        if not _is_model(documents, source):
+            sources.append((source, documents))
+            del settings[name]
+        elif documents and not source.path:
+            settings[name] = documents[0]
+    return sources
+
+
+def _is_model(documents: Documents, source: Source) -> bool:
+    if documents is None or _has_containers(documents):
+        return False
+    settings = map(find_setting, only_mapping(documents, source.name))
+    return not {setting.key for setting in settings if setting} & {"model", "server_args", "config", "gpu"}
+
+
+def _has_containers(documents: list[Any]) -> bool:
+    mappings = (document for document in documents if isinstance(document, dict))
+    return any("apiVersion" in mapping or isinstance(mapping.get("services"), dict) for mapping in mappings)
+
+
+def _from_source(source: Source, documents: Documents, own: UserValues, origin: Origin) -> UserValues:
+    origin = origin.inner(source)
+    if documents is not None and not _has_containers(documents):
+        return gather(only_mapping(documents, source.name), origin)
+    # Here, because most plans need no reader of scripts.
+    from moe_autotune.readers.launch.choice import command_settings, find_commands, several_servers
+    from moe_autotune.readers.launch.search import Search
+
+    variables = own.values.get("env")
+    pinned = {name: _variable_text(value) for name, value in _variables(variables).items()} if variables else {}
+    search = Search(origin.base_dir, pinned, own.get("engine"))
+    commands = find_commands(source, documents, search)
+    user, *others = (gather(command_settings(command, source, own.values), origin) for command in commands)
+    if any(other.essence != user.essence for other in others):
+        raise several_servers(source, commands)
+    user.substituted |= search.usage.names - set(user.variables)
+    user.ignored += map(printable, search.findings.unread)
+    return user
 
 
 def _from_line(line: Value, origin: Origin) -> UserValues:
@@ -180,11 +234,8 @@ def _from_line(line: Value, origin: Origin) -> UserValues:
 
 
 def _from_variables(variables: Value) -> UserValues:
-    content = variables.value
-    if isinstance(content, list):  # as in Docker Compose
-        content = dict(parse_text(item, variables.name).partition("=")[::2] for item in content)
     user = UserValues()
-    values = {name.strip(): value for name, value in parse_mapping(content, variables.name).items()}
+    values = _variables(variables)
     # PyTorch 2.11 reads only the first of its variables that is set, even to nothing.
     names = set(map(str.upper, values))
     allocator_variable = next((name for name in ALLOCATOR_VARIABLES if name in names), None)
@@ -202,6 +253,13 @@ def _from_variables(variables: Value) -> UserValues:
         elif name not in _VERIFIED_VARIABLES:
             user.ignored.append(printable(typed))
     return user
+
+
+def _variables(variables: Value) -> dict[str, Any]:
+    content = variables.value
+    if isinstance(content, list):  # as in Docker Compose
+        content = dict(parse_text(item, variables.name).partition("=")[::2] for item in content)
+    return {name.strip(): value for name, value in parse_mapping(content, variables.name).items()}
 
 
 def _variable_text(value: object) -> str:

@@ -1,0 +1,314 @@
+"""Follows a shell script's variables, functions and branches to the commands that start a server."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from moe_autotune.readers.command_line import find_launcher, plain_typography
+from moe_autotune.readers.launch import shell_syntax as syntax
+from moe_autotune.readers.launch.serve_command import Findings, Mounts, ServeCommand
+from moe_autotune.readers.launch.shell_conditions import TEST_PROGRAMS, is_question, negated, outcome
+from moe_autotune.readers.launch.shell_words import UNKNOWN, UNKNOWN_OUTPUT, Expander, Usage, Value, unknown
+from moe_autotune.readers.launch.wrappers import inner_script, reaching_variables, script_file
+from moe_autotune.readers.values import printable
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
+_DECLARERS = ("export", "declare", "typeset", "local", "readonly")
+# These may name a server without starting it.
+_BYSTANDERS = ("echo", "printf", "logger", "grep", "pgrep", "pkill", "killall", "sed", "awk", "trap", "pip", ":")
+_NOTHING = syntax.Group([])
+_ENVIRONMENT_SCRIPT = re.compile(r"(activate|conda\.sh|bashrc|profile)$")
+
+
+@dataclass
+class Shell:
+    """One shell's state. A variable that was set by a branch that may not run has an unknown value."""
+
+    findings: Findings
+    usage: Usage
+    pinned: Mapping[str, str]  # the user's values, which no assignment changes
+    mounts: Mounts = field(default_factory=Mounts)
+    names: tuple[str, ...] = ()  # the container's
+    folder: str = UNKNOWN_OUTPUT
+    variables: dict[str, Value] = field(default_factory=dict)
+    exported: set[str] = field(default_factory=set)
+    functions: dict[str, syntax.Node] = field(default_factory=dict)
+    arguments: list[str] = field(default_factory=list)
+    shadowed: dict[str, Value | None] = field(default_factory=dict)  # by the running function's `local`
+    has_returned: bool | None = False
+    exports_all: bool = False
+    line: int = 0
+    is_inner: bool = False  # its lines are not those of the user's file
+
+    def read(self, script: str) -> None:
+        self.usage.spend(len(script))
+        self.variables |= self.pinned
+        self._follow(syntax.parse_script(_as_typed(script)))
+
+    def start(self, words: list[str], assigned: Mapping[str, str]) -> None:
+        """Follow a program's start, with these variables beside the exported ones."""
+        variables = {name: value for name, value in self.variables.items() if name in self.exported}
+        environment = {name: value for name, value in (variables | dict(assigned)).items() if isinstance(value, str)}
+        if inner := inner_script(words) or script_file(words, self.mounts):
+            self._inner(reaching_variables(inner.wrapper, environment), inner.arguments).read(inner.text)
+        elif launcher := find_launcher(words):
+            arguments = words[launcher.end :]
+            if not arguments or {"--help", "-h"} & set(arguments) or {"pull", "tag"} & set(words[: launcher.end]):
+                return
+            environment = reaching_variables(words[: launcher.end], environment)
+            names = self.names or (str(self.line),)
+            self.findings.commands.append(
+                ServeCommand([*launcher.program, *arguments], environment, names, self.mounts)
+            )
+
+    def _follow(self, node: syntax.Node) -> bool | None:
+        """Whether it succeeds, or None if only running it would tell."""
+        self.usage.spend(len(self.variables) // 10)
+        match node:
+            case syntax.Command():
+                return self._command(node)
+            case syntax.Chain():
+                return self._chain(node)
+            case syntax.Group():
+                shell = self._copy() if node.is_subshell else self
+                return shell._sequence(node.body)
+            case syntax.If():
+                self._branch(self._follow(node.condition), node.then, node.otherwise)
+            case syntax.For():
+                self._for(node)
+            case syntax.Case():
+                self._case(node)
+            case syntax.Function():
+                self.functions[node.name] = node.body
+        return None
+
+    def _sequence(self, nodes: list[syntax.Node]) -> bool | None:
+        result = None
+        for index, node in enumerate(nodes):
+            if self.has_returned is None:
+                self.has_returned = False
+                self._follow_any([syntax.Group(nodes[index:]), _NOTHING])
+                self.has_returned = None
+            if self.has_returned is not False:
+                return None
+            result = self._follow(node)
+        return result
+
+    def _chain(self, chain: syntax.Chain) -> bool | None:
+        left = self._follow(chain.left)
+        if left is None and not is_question(chain.left, self.functions):
+            left = True  # as in `cd DIR && export NAME=VALUE`
+        goes_on = left if chain.operator == "&&" else negated(left)
+        if goes_on is None:
+            self._branch(None, chain.right, _NOTHING)
+            return None
+        return self._follow(chain.right) if goes_on else left
+
+    def _branch(self, condition: bool | None, then: syntax.Node, otherwise: syntax.Node) -> None:
+        if condition is None:
+            self._follow_any([then, otherwise])
+        else:
+            self._follow(then if condition else otherwise)
+
+    def _for(self, loop: syntax.For) -> None:
+        for item in self._words(loop.items):
+            self._assign(loop.name, item)
+            self._branch(None if UNKNOWN.search(item) else True, loop.body, _NOTHING)
+
+    def _case(self, case: syntax.Case) -> None:
+        subject = self._expander().text(case.subject)
+        if UNKNOWN.search(subject):
+            self._follow_any([*(body for _, body in case.branches), _NOTHING])
+            return
+        for patterns, body in case.branches:
+            if any(map(partial(fnmatch.fnmatchcase, subject), self._words(patterns))):
+                self._follow(body)
+                return
+
+    def _follow_any(self, branches: list[syntax.Node]) -> None:
+        """One of them runs, and we cannot tell which."""
+        shells = [self._copy() for _ in branches]
+        for shell, branch in zip(shells, branches, strict=True):
+            shell._follow(branch)
+            self.exported |= shell.exported
+            self.functions |= shell.functions
+        returns = {shell.has_returned for shell in shells}
+        self.has_returned = returns.pop() if len(returns) == 1 else None
+        for name in {name: None for shell in shells for name in shell.variables}:
+            values = [shell.variables.get(name) for shell in shells]
+            first = values[0]
+            if first is not None and values.count(first) == len(values):
+                self.variables[name] = first
+            else:
+                self.variables[name] = unknown(name + "[@]" if any(map(_holds_flags, values)) else name)
+
+    def _command(self, command: syntax.Command) -> bool | None:
+        self.line = self.line if self.is_inner else command.line
+        words = list(command.words)
+        if words[0] == "!" and words[1:]:
+            return negated(self._command(replace(command, words=words[1:])))
+        if words[0] in _DECLARERS:
+            self._declare(words)
+            return None
+        assignments = []
+        while words and (isinstance(words[0], syntax.Array) or _ASSIGNMENT.fullmatch(words[0])):
+            assignments.append(words.pop(0))
+        raw = [word for word in words if isinstance(word, str)]
+        expanded = [*map(self._expander().text, raw)] if raw[:1] == ["[["] else self._words(raw)
+        shell = self._copy() if expanded else self
+        names = [shell._assignment(word) for word in assignments]
+        assigned = {name: str(shell.variables[name]) for name in names}
+        return self._program(expanded, assigned) if expanded else True
+
+    def _program(self, words: list[str], assigned: dict[str, str]) -> bool | None:
+        program, *arguments = words
+        if program in TEST_PROGRAMS:
+            return outcome(arguments, self.variables)
+        if program in ("true", "false", "getopts"):
+            return None if program == "getopts" and self.arguments else program == "true"
+        builtins: dict[str, Callable[[list[str]], None]] = {
+            "eval": self._eval,
+            "source": self._source,
+            ".": self._source,
+            "set": self._set,
+            "unset": self._unset,
+            "shift": self._shift,
+            "read": self._read_input,
+            "return": self._return,
+        }
+        if program in self.functions:
+            self._call(self.functions[program], arguments, assigned)
+        elif program in builtins:
+            builtins[program](arguments)
+        elif program not in _BYSTANDERS:
+            self.start(words, assigned)
+        return None
+
+    def _call(self, body: syntax.Node, arguments: list[str], assigned: dict[str, str]) -> None:
+        shell = self._copy() if assigned else self
+        shell.variables |= assigned
+        shell.exported |= set(assigned)
+        outer = shell.arguments, shell.shadowed
+        shell.arguments, shell.shadowed = arguments, {}
+        shell._follow(body)
+        for name, value in shell.shadowed.items():
+            shell.variables.pop(name, None)
+            if value is not None:
+                shell.variables[name] = value
+        shell.arguments, shell.shadowed = outer
+        shell.has_returned = False
+
+    def _return(self, arguments: list[str]) -> None:
+        self.has_returned = True
+
+    def _eval(self, arguments: list[str]) -> None:
+        self._read_inside(" ".join(arguments))
+
+    def _source(self, arguments: list[str]) -> None:
+        name = "".join(arguments[:1])
+        if _ENVIRONMENT_SCRIPT.search(name):
+            return
+        if (text := self.mounts.text(name)) is None:
+            self.findings.unread.append(f"source {printable(name)}")
+        else:
+            self._read_inside(text)
+
+    def _set(self, arguments: list[str]) -> None:
+        if arguments[:1] == ["--"]:
+            self.arguments = arguments[1:]
+        for word in arguments:
+            if re.fullmatch(r"[-+][a-z]*a[a-z]*", word):
+                self.exports_all = word.startswith("-")
+
+    def _unset(self, names: list[str]) -> None:
+        for name in set(names) - set(self.pinned):
+            self.variables.pop(name, None)
+
+    def _shift(self, arguments: list[str]) -> None:
+        count = "".join(arguments)
+        self.arguments = self.arguments[int(count) if re.fullmatch("[0-9]{1,3}", count) else 1 :]
+
+    def _read_input(self, arguments: list[str]) -> None:
+        for name in filter(str.isidentifier, arguments):
+            self._assign(name, unknown(name))
+
+    def _declare(self, words: list[str | syntax.Array]) -> None:
+        exports = words[0] == "export" or "-x" in words
+        for word in words[1:]:
+            if words[0] == "local":
+                target = word.target if isinstance(word, syntax.Array) else word
+                name = target.partition("=")[0]
+                self.shadowed.setdefault(name, self.variables.get(name))
+            if isinstance(word, syntax.Array) or _ASSIGNMENT.fullmatch(word):
+                names = [self._assignment(word)]
+            else:  # as in `export "NAME=VALUE"` and `export NAME`
+                names = [self._declared(text) for text in self._words([word])]
+            self.exported |= set(names if exports else ())
+
+    def _declared(self, text: str) -> str:
+        name, equals, value = text.partition("=")
+        if equals:
+            self._assign(name, value)
+        elif UNKNOWN.search(name):
+            self.findings.unread.append(f"export {printable(name)}")
+        return name
+
+    def _assignment(self, word: str | syntax.Array) -> str:
+        """Carry it out, and return the variable's name."""
+        if isinstance(word, syntax.Array):
+            name = word.target.rstrip("+=")
+            earlier = self.variables.get(name, []) if word.target.endswith("+=") else []
+            self._assign(name, [*_as_list(earlier), *self._words(word.items)])
+            return name
+        target, _, raw = word.partition("=")
+        name = target.removesuffix("+")
+        start = " ".join(_as_list(self.variables.get(name, ""))) if target.endswith("+") else ""
+        value = start + self._expander().text(raw)
+        # No name of its own says what is missing, so the user is asked for this one.
+        is_nameless = re.fullmatch(r"\S*(\$\(\.\.\.\)|\$\{\d+\})\S*", value[:300])
+        self._assign(name, unknown(name) if is_nameless else value)
+        return name
+
+    def _assign(self, name: str, value: Value) -> None:
+        self.usage.spend(len(value) // 10)
+        self.variables[name] = self.pinned.get(name, value)
+        if self.exports_all:
+            self.exported.add(name)
+
+    def _read_inside(self, script: str) -> None:
+        was_inner, self.is_inner = self.is_inner, True
+        self.read(script)
+        self.is_inner, self.has_returned = was_inner, False
+
+    def _words(self, raw_words: Sequence[str]) -> list[str]:
+        expander = self._expander()
+        return [word for raw in raw_words for word in expander.words(raw)]
+
+    def _expander(self) -> Expander:
+        return Expander(self.variables, self.usage, self.arguments, self.folder)
+
+    def _copy(self) -> "Shell":
+        return replace(
+            self, variables=dict(self.variables), exported=set(self.exported), functions=dict(self.functions)
+        )
+
+    def _inner(self, environment: dict[str, str], arguments: list[str]) -> "Shell":
+        variables: dict[str, Value] = dict(environment)
+        shell = replace(self, variables=variables, exported=set(environment), functions={})
+        return replace(shell, arguments=arguments, exports_all=False, is_inner=True)
+
+
+def _as_typed(script: str) -> str:
+    """A line from a web page, with its dashes and quotes made plain. In a script, they are in comments and messages."""
+    is_from_page = not script.startswith("#!") and re.search(r"\s[\u2013\u2014][a-z]|\xa0|[\s=]\u2018\{", script)
+    return plain_typography(script) if is_from_page else script
+
+
+def _holds_flags(value: Value | None) -> bool:
+    return isinstance(value, list) or bool(re.search(r"^-|\s|\[@\]", value or ""))
+
+
+def _as_list(value: Value) -> list[str]:
+    return [value] if isinstance(value, str) else value

@@ -1,0 +1,68 @@
+"""The words that come before a server's program: shells, `env`, Docker and their like."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from moe_autotune.readers.command_line import find_launcher
+from moe_autotune.readers.launch.serve_command import Mounts
+
+_SHELL = re.compile(r"(--entrypoint=)?(\S*/)?(ba|da|z|a)?sh")
+_COMMAND_OPTION = re.compile(r"-[a-z]*c[a-z]*")
+_FRESH_STARTS = ("docker", "podman", "nerdctl", "ssh")
+_ASSIGNMENT = re.compile(r"(?:--env=|-e(?=[A-Z]))?([A-Za-z_]\w*)=(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class InnerScript:
+    wrapper: list[str]  # the words before it
+    text: str
+    arguments: list[str]
+
+
+def inner_script(words: list[str]) -> InnerScript | None:
+    """The string that `sh -c` runs, or a whole serve command that is handed to ssh, tmux or the like."""
+    has_shell = False
+    for index, word in enumerate(words):
+        if has_shell and _COMMAND_OPTION.fullmatch(word):
+            text, _, *arguments = [*(word for word in words[index + 1 :] if word != "--"), "", ""]
+            return InnerScript(words[:index], text, arguments[:-2])
+        is_variable = word.startswith("--env=") or words[index - 1] in ("-e", "--env", "env")
+        if _is_serve_line(word) and not is_variable:
+            return InnerScript(words[:index], word.removeprefix("--wrap="), [])
+        if word == "serve" or word.startswith("--model"):  # what follows is the engine's
+            break
+        has_shell = has_shell or bool(_SHELL.fullmatch(word))
+    return None
+
+
+def script_file(words: list[str], mounts: Mounts) -> InnerScript | None:
+    """The script that the words run, if we have it."""
+    for index, word in enumerate(words[:4]):
+        follows_shell = index and _SHELL.fullmatch(words[index - 1])
+        if (word.endswith(".sh") or follows_shell) and (text := mounts.text(word)):
+            # A script that ends in `exec "$@"` hands on the serve command, and may set variables for it.
+            return InnerScript(words[:index], text, words[index + 1 :])
+    return None
+
+
+def reaching_variables(wrapper: list[str], exported: Mapping[str, str]) -> dict[str, str]:
+    """The variables that a program gets after these words. In a container, only those that are named for it."""
+    variables = dict(exported)
+    outside = variables
+    for previous, word in zip(["", *wrapper], wrapper, strict=False):
+        if word.rpartition("/")[2] in _FRESH_STARTS:
+            outside, variables = variables, {}
+        elif assignment := _ASSIGNMENT.fullmatch(word):
+            is_option_value = previous.startswith("--") and "=" not in previous and not assignment[1].isupper()
+            if not is_option_value:  # as in `--ulimit memlock=-1`
+                variables[assignment[1]] = assignment[2]
+        elif previous in ("-e", "--env") and word in outside:
+            variables[word] = outside[word]
+    return variables
+
+
+def _is_serve_line(word: str) -> bool:
+    words = re.sub(r"[;&|\"']|^--wrap=", " ", word).split()
+    starts = (words[index : index + 2] for index in range(len(words) - 1))
+    return any(find_launcher(pair) for pair in starts if not pair[0].startswith("--"))
