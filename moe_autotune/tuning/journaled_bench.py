@@ -12,6 +12,7 @@ from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.finals import interleave
 from moe_autotune.tuning.journal import Journal
 from moe_autotune.workers.cluster import Slot
+from moe_autotune.workers.outside_signals import tells_of_outside_signal
 
 
 class BenchError(MoeAutotuneError):
@@ -101,29 +102,35 @@ class JournaledBench:
         if (trials := self._recall(key)) is None:
             trials = run()
             if any(trial.failure is Failure.HANG for trial in trials):
-                key = {**key, "limit_s": self._limit_s}  # so that a longer limit gives it another chance
+                key = self._hang_key(key)
             self._journal.add(key, trials)
         return trials
 
+    def _hang_key(self, key: dict[str, Any]) -> dict[str, Any]:
+        """So that a longer limit gives the tactic another chance, as does a line from before hangs had to recur."""
+        return {**key, "limit_s": self._limit_s, "attempts": 2}
+
     def _recall(self, key: dict[str, Any], *, count: bool = True) -> tuple[Trial, ...] | None:
-        for each in (key, {**key, "limit_s": self._limit_s}):
+        for each in (key, self._hang_key(key)):
             trials = self._journal.find(each)
-            # Running out of memory says more about that moment than about the tactic.
-            if trials and _complete(key, trials) and all(t.failure is not Failure.OUT_OF_MEMORY for t in trials):
-                if count:
-                    self._journal.count_reuse(each)
-                    self._recalled_failures += [each] if trials[0].failure else []
-                return trials
+            if not trials or not _complete(key, trials) or any(map(_is_of_the_moment, trials)):
+                continue
+            if count:
+                self._journal.count_reuse(each)
+                self._recalled_failures += [each] if trials[0].failure else []
+            return trials
         return None
 
     def _call(self, method: str, *args: Any) -> Any:
-        """Running out of memory is tried once more, which is in a fresh worker."""
-        try:
-            return self._call_once(method, *args)
-        except (WorkerError, BenchError) as error:
-            if error.failure is not Failure.OUT_OF_MEMORY:
-                raise
-        return self._call_once(method, *args)
+        """A hang, or running out of memory, counts only if it recurs in a fresh worker."""
+        met: set[Failure] = set()
+        while True:
+            try:
+                return self._call_once(method, *args)
+            except (WorkerError, BenchError) as error:
+                if error.failure in met or error.failure not in (Failure.OUT_OF_MEMORY, Failure.HANG):
+                    raise
+                met.add(error.failure)
 
     def _call_once(self, method: str, *args: Any) -> Any:
         try:
@@ -136,6 +143,11 @@ class JournaledBench:
             if error.failure is Failure.UNAVAILABLE:
                 raise BenchError(error) from None
             raise
+
+
+def _is_of_the_moment(trial: Trial) -> bool:
+    """Whether its failure says more about that moment than about the tactic."""
+    return trial.failure is Failure.OUT_OF_MEMORY or tells_of_outside_signal(trial.reason)
 
 
 def _complete(key: dict[str, Any], trials: tuple[Trial, ...]) -> bool:

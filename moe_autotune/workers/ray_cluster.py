@@ -20,8 +20,8 @@ _CONNECT_S, _ACTOR_START_S = 10, 180
 _CALLS_AT_ONCE = 64  # a bench and its compilers, with room for the calls that close them
 
 
-class Host:
-    """The actor. It runs no kernel itself, so that no tactic can kill it."""
+class DeviceActor:
+    """Holds one device. It runs no kernel itself, so that no tactic can kill it."""
 
     def __init__(self) -> None:
         self._workers: dict[str, ProcessWorker] = {}
@@ -40,11 +40,11 @@ class Host:
 
 
 class RayWorker:
-    """A `Worker` whose process is a child of a `Host`."""
+    """A `Worker` whose process is a child of a `DeviceActor`."""
 
-    def __init__(self, host: Any, build: Callable[[], object], *, unset: tuple[str, ...] = ()) -> None:
-        self._host, self._name, self._closed = host, secrets.token_hex(8), False
-        _fetch(host.open.remote(self._name, build, unset))
+    def __init__(self, actor: Any, build: Callable[[], object], *, unset: tuple[str, ...] = ()) -> None:
+        self._actor, self._name, self._closed = actor, secrets.token_hex(8), False
+        _fetch(actor.open.remote(self._name, build, unset))
 
     def start(self) -> None:
         self._use("start")
@@ -54,11 +54,11 @@ class RayWorker:
 
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(MoeAutotuneError):  # its host is lost, and it has died with it
-            _fetch(self._host.use.remote(self._name, "close"))
+        with contextlib.suppress(MoeAutotuneError):  # its actor is lost, and it has died with it
+            _fetch(self._actor.use.remote(self._name, "close"))
 
     def _use(self, action: str, *args: Any, **options: Any) -> Any:
-        failure, answer = _fetch(self._host.use.remote(self._name, action, *args, **options))
+        failure, answer = _fetch(self._actor.use.remote(self._name, action, *args, **options))
         if self._closed:
             raise WorkerClosedError
         if failure:
@@ -76,11 +76,11 @@ def ray_cluster(address: str, device_kind: str | None) -> Iterator[Cluster]:
         gpu_count = 0 if device_kind == "cpu" else int(ray.available_resources().get("GPU", 0))
         if not gpu_count and (device_kind == "cuda" or (not device_kind and ray.cluster_resources().get("GPU"))):
             raise InputError(f"The Ray cluster at {address} has no free GPU. Free one, or pass --device cpu.")
-        actor = ray.remote(Host).options
+        with_options = ray.remote(DeviceActor).options
         placements = [{"num_gpus": 1, "num_cpus": 0}] * gpu_count or _whole_nodes()
-        hosts = [actor(max_concurrency=_CALLS_AT_ONCE, **placement).remote() for placement in placements]
+        actors = [with_options(max_concurrency=_CALLS_AT_ONCE, **placement).remote() for placement in placements]
         # Ray shows each actor only its own GPU.
-        cluster = probe_cluster([Slot("cuda:0" if gpu_count else "cpu", _worker_maker(host)) for host in hosts])
+        cluster = probe_cluster([Slot("cuda:0" if gpu_count else "cpu", _worker_maker(actor)) for actor in actors])
         on_cpu = () if gpu_count or device_kind else ("The Ray cluster has no GPU, so this tunes its CPUs' tactics.",)
         yield replace(cluster, notes=cluster.notes + on_cpu)
     finally:
@@ -124,9 +124,9 @@ def _whole_nodes() -> list[dict[str, Any]]:
     ]
 
 
-def _worker_maker(host: Any) -> Callable[..., RayWorker]:
-    _fetch(host.__ray_ready__.remote(), _ACTOR_START_S)
-    return functools.partial(RayWorker, host)
+def _worker_maker(actor: Any) -> Callable[..., RayWorker]:
+    _fetch(actor.__ray_ready__.remote(), _ACTOR_START_S)
+    return functools.partial(RayWorker, actor)
 
 
 def _fetch(reference: Any, limit_s: float | None = None) -> Any:

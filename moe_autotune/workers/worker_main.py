@@ -42,19 +42,32 @@ def _die_with_parent() -> None:
     sys.exit("the parent is already gone")
 
 
+def _was_resumed() -> bool:
+    """Whether the process was paused and let go on since the last time of asking."""
+    if signal.SIGCONT not in signal.sigpending():
+        return False
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCONT])  # which discards it
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+    return True
+
+
 def main() -> None:
     _die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a library could turn a KeyboardInterrupt into an error of its own
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])  # it still resumes us, and stays there to be seen
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is an expected outcome, and its core would be huge
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)
     try:
         target = connection.recv()()
-        connection.send((None, None))
+        connection.send((None, None, False))
         while True:
             method, args = connection.recv()
-            connection.send((None, getattr(target, method)(*args)))
+            _was_resumed()  # a pause between calls spoils nothing
+            answer = getattr(target, method)(*args)
+            connection.send((None, answer, _was_resumed()))
     except Exception as error:  # the worker boundary: whatever went wrong is the parent's to record
-        connection.send(classify(error))
+        connection.send((*classify(error), False))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from tests.tuning.sabotage import sabotage
 
 
 def tuned(tmp_path, cap=2, **faults):
-    limit_s = 8 if "hang" in faults.values() else 120
+    limit_s = 5 if "hang" in faults.values() else 120
     path = tune_on_cpu(TINY, CPU, "cpu", tmp_path, cap, functools.partial(sabotage, **faults), trial_limit_s=limit_s)
     return TacticCache.load(path).backends["cpu"]
 
@@ -29,7 +29,7 @@ def test_a_segfault_a_hang_and_a_nan_each_cost_one_tactic(tmp_path):
     assert [winner.params["gemm"] for winner in result.winners] == ["loop", "loop"]
     assert reasons(result) == {
         "native": "crash: Segmentation fault",
-        "grouped_mm": "hang: no answer in 8 s",
+        "grouped_mm": "hang: no answer in 5 s",
         "upcast": "wrong result: at 1 tokens, 1 of 1 rows hold NaN or infinity, or were never written",
     }
 

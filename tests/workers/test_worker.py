@@ -1,9 +1,12 @@
 import contextlib
 import functools
+import os
+import signal
 import subprocess
 import sys
 import threading
 
+import psutil
 import pytest
 import torch
 
@@ -45,6 +48,33 @@ def test_each_fault_is_named_and_the_process_is_replaced(worker, call, failure, 
     assert caught.value.failure is failure
     assert not is_running(first)
     assert worker.call("pid") != first
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGSTOP])
+def test_a_signal_from_outside_costs_only_another_try(worker, tmp_path, number):
+    assert worker.call("meet", number, tmp_path / "marks", limit_s=1 if number == signal.SIGSTOP else 60) == 2
+
+
+def test_so_does_one_that_ends_only_the_compiler(worker, tmp_path):
+    assert worker.call("meet_in_compiler", tmp_path / "marks") == "compiled"
+
+
+def test_a_call_that_was_paused_is_made_again_in_the_same_process(worker, tmp_path):
+    pid, marks = worker.call("pid"), tmp_path / "marks"
+
+    def resume():
+        wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+        os.kill(pid, signal.SIGCONT)
+
+    threading.Thread(target=resume).start()
+    assert worker.call("meet", signal.SIGSTOP, marks, limit_s=60) == 2
+    assert (worker.call("meet", signal.SIGSTOP, marks), worker.call("pid")) == (3, pid)
+
+
+def test_endless_signals_are_no_tactics_fault_either(worker, tmp_path):
+    with pytest.raises(WorkerError, match=r"something outside .*Terminated") as caught:
+        worker.call("meet", signal.SIGTERM, tmp_path / "marks", 99)
+    assert caught.value.failure is Failure.UNAVAILABLE
 
 
 def test_torchs_own_errors_count_as_out_of_memory():

@@ -43,3 +43,18 @@ class Troublemaker:
 
     def start_compiler(self):
         return subprocess.Popen(["sleep", "3600"]).pid
+
+    def meet(self, number, marks, times=1):
+        """Get a signal in the first calls, as from a scheduler. Each call adds a line to `marks`."""
+        with marks.open("a") as file:
+            file.write("called\n")
+        calls = len(marks.read_text().split())
+        if calls <= times:
+            os.kill(os.getpid(), number)
+        return calls
+
+    def meet_in_compiler(self, marks):
+        if not marks.exists():
+            marks.touch()
+            subprocess.run(["sh", "-c", "kill -TERM $$"], check=True)
+        return "compiled"
