@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("source", metavar="SWEEP.yaml")
 @click.option("-o", "--output", "folder", type=Path, metavar="DIR", default="results", help="For results and journals.")
-@click.option("--baseline", type=Path, metavar="OLD", help="An earlier sweep's folder. Exit 1 on a regression.")
+@click.option("--baseline", type=Path, metavar="OLD", help="An earlier sweep's folder. Exit 1 unless all pass.")
 @click.option("--dry-run", is_flag=True, help="Only plan, for the file's `gpu` if it names one. Writes nothing.")
 @cluster_options
 @json_option
@@ -60,16 +60,21 @@ def sweep(
     note(f"Wrote results.csv, results.json and report.html in {folder}")
     if comparison and comparison.regressions:
         raise MoeAutotuneError(f"{len(comparison.regressions)} of {comparison.compared} cases regressed.")
+    if comparison and comparison.too_noisy:
+        raise MoeAutotuneError(
+            f"{len(comparison.too_noisy)} of {comparison.compared} cases are too noisy to judge. "
+            "Run the noisier sweep again on a quiet machine, with --fresh."
+        )
     if not any(row.status == "ok" for row in results.rows):
         raise MoeAutotuneError("No case ran. The results give each one's reason.")
 
 
 def _run(spec: "Sweep", cluster: "Cluster", folder: Path | None, old: list[Row] | None, fresh: bool) -> SweepResults:
-    """Plan, and given a folder, measure. The files are rewritten after each series."""
+    """Plan, and measure if there is a folder to write to."""
     from moe_autotune.cli.progress import shown_progress
-    from moe_autotune.files import write_atomically
-    from moe_autotune.report.sweep_page import status_counts, sweep_page
+    from moe_autotune.report.sweep_page import status_counts
     from moe_autotune.sweeps.measure import run_series
+    from moe_autotune.sweeps.results_folder import record_sweep
     from moe_autotune.sweeps.series import plan_sweep
     from moe_autotune.tuning.tuner import Tuner
 
@@ -83,12 +88,7 @@ def _run(spec: "Sweep", cluster: "Cluster", folder: Path | None, old: list[Row] 
     note(f"{spec.name}, on {cluster.environment.device.name}. {status_counts(results.rows)}")
     with shown_progress() as progress:
         tuner = Tuner(cluster, folder, progress, fresh=fresh)
-        for finished in run_series(series, spec.settings, tuner):
-            if any(rows[row.case] != row for row in finished) or finished is series[-1].rows:
-                rows |= {row.case: row for row in finished}
-                results = SweepResults(spec.name, cluster.environment, tuple(rows.values()))
-                results.save(folder)
-                write_atomically(folder / "report.html", sweep_page(results))
+        results = record_sweep(results, run_series(series, spec.settings, tuner), folder)
     note(f"{tuner.trials_run:,} trials run, {tuner.trials_reused:,} reused from the journal.")
     return results
 
@@ -103,5 +103,6 @@ def _print(results: SweepResults, comparison: Comparison | None) -> None:
             f"Against the baseline: {comparison.compared:,} cases compared, {comparison.unmatched:,} not in this sweep."
         ]
         lines += [f"  faster: {line}" for line in comparison.improvements]
+        lines += [f"  TOO NOISY TO JUDGE: {line}" for line in comparison.too_noisy]
         lines += [f"  REGRESSION: {line}" for line in comparison.regressions]
         screen.print("\n".join(lines), soft_wrap=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,11 +25,25 @@ class Routing:
 
     def __str__(self) -> str:
         if self.trace:
-            return f"trace of {len(self.trace)} tokens ({digest(self.trace)})"
+            return self._trace_name
         return "balanced" if self.exponent is None else f"power-law:{self.exponent:g}"
 
+    @cached_property
+    def _trace_name(self) -> str:
+        """Hashed once: a sweep names its routing in every row."""
+        return f"trace of {len(self.trace)} tokens ({digest(self.trace)})"
+
+    @cached_property
+    def _first_of_each_kind(self) -> list[int]:
+        """The positions in the trace that can be the first to be wrong for a problem."""
+        first: dict[tuple[int, int, int], int] = {}
+        for position, ids in enumerate(self.trace):
+            first.setdefault((len(ids), len(set(ids)), max(ids)), position)
+        return list(first.values())
+
     def check(self, problem: Problem) -> None:
-        for number, ids in enumerate(self.trace, 1):
+        for position in self._first_of_each_kind:
+            number, ids = position + 1, self.trace[position]
             if len(ids) != problem.top_k or len(set(ids)) != len(ids) or max(ids) >= problem.num_experts:
                 raise InputError(
                     f"Token {number} of the routing trace has experts {list(ids)}, but this model takes "
@@ -41,7 +56,9 @@ def route(problem: Problem, routing: Routing, tokens: int, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     if routing.trace:
         start = int(torch.randint(len(routing.trace), (), generator=generator))
-        ids = torch.tensor(routing.trace)[(start + torch.arange(tokens)) % len(routing.trace)]
+        length = len(routing.trace)
+        needed = [routing.trace[(start + step) % length] for step in range(min(tokens, length))]
+        ids = torch.tensor(needed)[torch.arange(tokens) % length]
     elif routing.exponent is None:
         ids = _balanced(problem, tokens, generator)
     else:

@@ -50,6 +50,7 @@ class Row:
     over_roofline: float | None = None
     estimated_bytes: int | None = None
     measured_bytes: int | None = None
+    samples: int | None = None  # the timings behind `latency_us`
     rejections: tuple[Rejection, ...] = ()  # in its bucket; not in the CSV
 
     @property
@@ -115,7 +116,8 @@ def _csv_rows(text: str) -> list[dict[str, Any]]:
     names = [key_name(name) for name in header]
     rows = [dict(zip(names, (cell.strip().removeprefix("'") for cell in line), strict=False)) for line in lines]
     if delimiter == ";":  # which spreadsheets use where the decimal mark is a comma
-        return [row | {name: row[name].replace(",", ".") for name in ("latency_us", "spread_us")} for row in rows]
+        for row in rows:
+            row |= {name: cell.replace(",", ".") for name, cell in row.items() if name.endswith("_us")}
     return rows
 
 
@@ -127,6 +129,8 @@ def _timed_row(record: dict[str, Any]) -> Row:
         status="ok",
         latency_us=parse_number(record["latency_us"], "latency_us"),
         spread_us=parse_number(record["spread_us"] or 0, "spread_us"),
+        default_latency_us=parse_number(record.get("default_latency_us") or 0, "default_latency_us") or None,
+        samples=parse_count(record.get("samples") or 0, "samples", least=0) or None,
     )
 
 

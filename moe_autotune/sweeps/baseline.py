@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from moe_autotune.report.sweep_results import Row
 from moe_autotune.units import format_latency
 
-_LEAST_CHANGE = 0.05  # clocks and temperature move whole runs by a few percent, which no spread within a run shows
-_SPREADS = 2.0
+_LEAST_CHANGE = 1.05  # clocks and temperature move whole runs by a few percent, which no spread within a run shows
+_MOST_HIDDEN = 1.25  # a case passes only if its timings rule out a slowdown of this much
+_MEDIAN_OVER_MEAN = math.sqrt(math.pi / 2)  # the ratio of their standard errors, for normal noise
 
 
 @dataclass(frozen=True)
@@ -17,22 +18,45 @@ class Comparison:
     regressions: tuple[str, ...]
     improvements: tuple[str, ...]
     unmatched: int  # cases that ran in the baseline and are not in this sweep
+    too_noisy: tuple[str, ...]  # neither a pass nor a regression
 
 
 def compare(rows: Iterable[Row], baseline: Iterable[Row]) -> Comparison:
-    """A case regresses if it is slower beyond the noise of both runs, or no longer runs."""
+    """A case regresses if it is slower beyond the uncertainty of both medians, or no longer runs."""
     before = {row.case: row for row in baseline if row.latency_us}
     pairs = [(before[row.case], row) for row in rows if row.case in before]
-    regressions: list[str] = []
-    improvements: list[str] = []
+    regressions, improvements, too_noisy = [], [], []
     for old, new in pairs:
         if not (old.latency_us and new.latency_us):
             regressions.append(f"{new.case}: no longer runs ({new.reason})")
             continue
-        noise_us = max(_LEAST_CHANGE * old.latency_us, _SPREADS * math.hypot(old.spread_us or 0, new.spread_us or 0))
-        if abs(change_us := new.latency_us - old.latency_us) > noise_us:
-            (regressions if change_us > 0 else improvements).append(
-                f"{new.case}: {format_latency(old.latency_us)} to {format_latency(new.latency_us)} "
-                f"({change_us / old.latency_us:+.0%}; the noise is {noise_us / old.latency_us:.0%})"
-            )
-    return Comparison(len(pairs), tuple(regressions), tuple(improvements), len(before) - len(pairs))
+        ratio = new.latency_us / old.latency_us
+        doubt = math.exp(min(math.hypot(_uncertainty(old), _uncertainty(new)), 50))
+        least, most = ratio / doubt, ratio * doubt
+        line = (
+            f"{new.case}: {format_latency(old.latency_us)} to {format_latency(new.latency_us)} "
+            f"({ratio - 1:+.0%}; the timings allow {least - 1:+.0%} to {most - 1:+.0%})"
+        )
+        if ratio > _LEAST_CHANGE and least > 1:
+            regressions.append(line)
+        elif ratio < 1 / _LEAST_CHANGE and most < 1:
+            improvements.append(line)
+        elif most > _MOST_HIDDEN:
+            too_noisy.append(line)
+    unmatched = len(before) - len(pairs)
+    return Comparison(len(pairs), tuple(regressions), tuple(improvements), unmatched, tuple(too_noisy))
+
+
+def _uncertainty(row: Row) -> float:
+    """Half of a 95% interval for the logarithm of the median: noise scales with a latency, so ratios are compared."""
+    count = max(row.samples or _likely_samples(row), 2)
+    relative_spread = (row.spread_us or 0) / (row.latency_us or 1)
+    student_t = 2 + 3.5 / (count - 1)  # a little above the exact value, from 4 samples up
+    return student_t * _MEDIAN_OVER_MEAN * relative_spread / math.sqrt(count)
+
+
+def _likely_samples(row: Row) -> int:
+    """For results without the count. They had 4 to 32 rounds, until 0.4 s were spent; half of that allows for stalls."""
+    latency_us = row.latency_us or 1
+    round_us = latency_us + (row.default_latency_us or latency_us)
+    return int(min(max(200_000 / round_us, 4), 32))

@@ -102,6 +102,7 @@ def _time_row(row: Row, workload: Workload, result: BackendResult, bench: Journa
         tactic=str(tuned),
         latency_us=latency_us,
         spread_us=trials[-1].spread_us,
+        samples=len(trials[-1].samples_us),
         default_latency_us=trials[0].latency_us,
         gain=trials[0].latency_us / latency_us,
         tflop_per_s=work.flops / latency_us / 1e6,

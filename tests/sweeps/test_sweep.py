@@ -69,17 +69,18 @@ def test_names_stay_text_in_the_table_and_the_page(swept):
     assert all(words in text for words in (NAME, "roofline", "top bucket", "does not divide"))
 
 
-@pytest.mark.parametrize(("factor", "status"), [(1, 0), (0.001, 1)])
-def test_a_rerun_measures_nothing_and_a_faster_baseline_fails_it(swept, tmp_path, factor, status):
+@pytest.mark.parametrize(
+    ("factor", "spread", "status", "words"),
+    [(1e6, 0, 0, "faster"), (1e-6, 0, 1, "REGRESSION"), (1, 100, 1, "TOO NOISY TO JUDGE")],
+)
+def test_a_rerun_measures_nothing_and_is_judged_by_its_baseline(swept, tmp_path, factor, spread, status, words):
     before = json.loads((swept / "out" / "results.json").read_text())
-    old = [
-        {**row, "latency_us": factor * row["latency_us"], "spread_us": 0} if row["tokens"] == 2500 else row
-        for row in before["rows"]
-        if row["status"] == "ok"
-    ]
+    (row,) = (row for row in before["rows"] if (row["status"], row["tokens"]) == ("ok", 2500))
+    assert row["samples"] >= 4
+    old = [{**row, "latency_us": factor * row["latency_us"], "spread_us": spread * row["latency_us"]}]
     (tmp_path / "results.json").write_text(json.dumps({**before, "rows": old}))
     result = run_cli("sweep", swept / "sweep.yaml", "-o", swept / "out", "--baseline", tmp_path)
-    assert (result.exit_code, result.stdout.count("REGRESSION")) == (status, status)
+    assert (result.exit_code, result.stdout.count(f"  {words}: ")) == (status, 1)
     assert "\n0 trials run" in result.stderr
     assert rows(swept) == before["rows"]
 
