@@ -56,7 +56,7 @@ def _uncertainty(row: Row) -> float:
 
 
 def _likely_samples(row: Row) -> int:
-    """For results without the count. They had 4 to 32 rounds, until 0.4 s were spent; half of that allows for stalls."""
+    """Results without the count had 4 to 32 rounds, until 0.4 s were spent. Half of that allows for stalls."""
     latency_us = row.latency_us or 1
     round_us = latency_us + (row.default_latency_us or latency_us)
     return int(min(max(200_000 / round_us, 4), 32))
