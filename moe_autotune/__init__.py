@@ -1,5 +1,6 @@
 """A memory-bounded autotuner for Mixture-of-Experts layers. Importing this package loads no torch."""
 
+from moe_autotune.api import plan, tune
 from moe_autotune.cache import TacticCache
 from moe_autotune.errors import CacheError, InputError, MoeAutotuneError, StaleCacheError
 from moe_autotune.formats import Precision
@@ -16,4 +17,6 @@ __all__ = [
     "StaleCacheError",
     "Tactic",
     "TacticCache",
+    "plan",
+    "tune",
 ]

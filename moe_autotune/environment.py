@@ -1,27 +1,18 @@
 """The environment: the device, library versions and kernel source that a measurement depends on."""
 
-import hashlib
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moe_autotune.device import Device
+from moe_autotune.versions import installed_versions
 
 if TYPE_CHECKING:
     import torch
 
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-_DISTRIBUTIONS = {
-    "torch": ("torch",),
-    "triton": ("triton", "pytorch-triton"),
-    "flashinfer": ("flashinfer-python",),
-    "vllm": ("vllm",),
-    "sglang": ("sglang",),
-}
-_KERNEL_FOLDERS = {"cpu_kernels": "cpu", "triton_kernels": "triton"}
 
 
 @dataclass(frozen=True)
@@ -30,21 +21,6 @@ class Environment:
 
     device: Device
     versions: Mapping[str, str]
-
-
-def installed_versions() -> dict[str, str]:
-    """The version of each installed library that a backend uses, and a digest of each family of our kernels."""
-    versions = {}
-    for library, distributions in _DISTRIBUTIONS.items():
-        if found := next((d for name in distributions for d in metadata.distributions(name=name)), None):
-            versions[library] = found.version
-    for name, folder in _KERNEL_FOLDERS.items():
-        digest = hashlib.sha256()
-        for path in sorted((Path(__file__).parent / "kernels" / folder).glob("*")):
-            if path.suffix in (".py", ".c"):
-                digest.update(path.read_text(encoding="utf-8").encode())
-        versions[name] = digest.hexdigest()[:12]
-    return versions
 
 
 def describe_device(device: "torch.device | str") -> Device:

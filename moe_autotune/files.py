@@ -2,8 +2,10 @@
 
 import codecs
 import contextlib
+import itertools
 import os
 import secrets
+import shutil
 from pathlib import Path
 
 from moe_autotune.errors import InputError
@@ -59,6 +61,20 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def keep_copy(path: Path) -> Path:
+    """Copy a file that is about to be replaced to a name beside it that nothing has, and return that."""
+    names = (path.with_name(f"{path.name}.kept-{number}") for number in itertools.count(1))
+    copy = next(name for name in names if not os.path.lexists(name))
+    try:
+        if os.access(path, os.R_OK) and not path.is_dir():
+            shutil.copy2(path, copy)
+        else:
+            path.rename(copy)
+    except OSError as error:
+        raise write_error(copy, error) from None
+    return copy
 
 
 def write_error(path: Path, error: OSError) -> InputError:

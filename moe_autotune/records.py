@@ -15,6 +15,9 @@ from typing import Any, TypeVar
 from moe_autotune.errors import InputError
 
 T = TypeVar("T")
+# For a dataclass field's `metadata`. A new field that is left out at its default changes no older record or digest.
+NOT_RECORDED = {"recorded": "never"}
+RECORDED_IF_SET = {"recorded": "if set"}
 _SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,20})(\.[0-9]+)?(e[+-]?[0-9]{1,2})?")
 _type_hints = functools.cache(typing.get_type_hints)
 
@@ -22,7 +25,8 @@ _type_hints = functools.cache(typing.get_type_hints)
 def to_record(value: Any) -> Any:
     """Plain dicts, lists and scalars for `json.dumps`."""
     if dataclasses.is_dataclass(value):
-        return {field.name: to_record(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        fields = [field for field in dataclasses.fields(value) if _is_recorded(value, field)]
+        return {field.name: to_record(getattr(value, field.name)) for field in fields}
     if isinstance(value, Mapping):
         return {key: to_record(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -47,7 +51,15 @@ def plain_number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
+def _is_recorded(owner: Any, field: "dataclasses.Field[Any]") -> bool:
+    if field.metadata == RECORDED_IF_SET:
+        return getattr(owner, field.name) != field.default
+    return field.metadata != NOT_RECORDED
+
+
 def _convert(kind: Any, value: Any, where: str) -> Any:
+    if kind is Any:
+        return value
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if {int, float, bool} & {kind, *arguments}:
         value = plain_number(value)
@@ -73,7 +85,7 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
 
 def _convert_fields(kind: Any, record: dict[str, Any], where: str) -> Any:
     hints = _type_hints(kind)
-    fields = {field.name: field for field in dataclasses.fields(kind)}
+    fields = {field.name: field for field in dataclasses.fields(kind) if field.metadata != NOT_RECORDED}
     for name in record.keys() - fields.keys():
         raise InputError(f"{where}.{name:.60} is not a known field".lstrip("."))
     for name, field in fields.items():

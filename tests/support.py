@@ -13,19 +13,22 @@ from moe_autotune.buckets import bucket_ladder
 from moe_autotune.cache import BackendResult, TacticCache, Winner
 from moe_autotune.cli.main import cli
 from moe_autotune.device import Device
-from moe_autotune.environment import Environment, installed_versions
+from moe_autotune.environment import Environment
 from moe_autotune.planning.buckets import plan_buckets
+from moe_autotune.planning.engines import ENGINES
 from moe_autotune.problem import Problem
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.units import GIB
+from moe_autotune.versions import installed_versions
 from moe_autotune.workers.cluster import Cluster, Slot
 from moe_autotune.workers.worker import ProcessWorker
 
 TINY = Problem(num_experts=16, top_k=4, hidden_size=64, intermediate_size=32)
 TINY_FLAGS = ("--num-experts", "16", "--top-k", "4", "--hidden-size", "64", "--intermediate-size", "32")
 DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
+TRITON_BACKENDS = {name: engine.triton_backend for name, engine in ENGINES.items()}
 
 CPU = Device(name="a processor", has_bf16_arithmetic=True)
 H100 = Device(name="NVIDIA H100 80GB HBM3", arch=90, sm_count=132, memory_bytes=int(79.18 * GIB))

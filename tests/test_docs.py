@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_autotune.cache.folder import store_results
+from moe_autotune.cache.store import store_results
 from moe_autotune.readers.job import read_job
 from moe_autotune.sweeps.sweep_file import read_sweep
 from tests.support import H100, made_up_cache, run_cli

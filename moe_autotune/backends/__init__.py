@@ -1,33 +1,30 @@
-"""The backends. Each is a folder with a torch-free `space.py` and a `runner.py` that is imported on demand."""
+"""The backends. Each has a `Space` that needs no torch, and a `Runner` that is imported on demand."""
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING
 
 from moe_autotune.backends.space import Space
 from moe_autotune.device import Device
-from moe_autotune.errors import InputError, suggestion
 from moe_autotune.problem import Problem
+from moe_autotune.registry import BACKEND_GROUP, Registry
 
 if TYPE_CHECKING:
     import torch
 
     from moe_autotune.backends.runner import Runner
 
-# Each backend's folder, and the prefix of its two classes.
-_CLASS_PREFIXES = {
-    "cpu": "Cpu",
-    "triton": "Triton",
-    "flashinfer_cutlass": "Cutlass",
-    "vllm_triton": "VllmTriton",
-    "sglang_triton": "SglangTriton",
+_OURS = {
+    "cpu": f"{__name__}.cpu.space:CpuSpace",
+    "triton": f"{__name__}.triton.space:TritonSpace",
+    "flashinfer_cutlass": f"{__name__}.flashinfer_cutlass.space:CutlassSpace",
+    "vllm_triton": f"{__name__}.vllm_triton.space:VllmTritonSpace",
+    "sglang_triton": f"{__name__}.sglang_triton.space:SglangTritonSpace",
 }
-BACKENDS = tuple(_CLASS_PREFIXES)
+BACKENDS: Registry[Space] = Registry("backend", BACKEND_GROUP, Space, _OURS)  # type: ignore[type-abstract]
 
 
 def space_class(backend: str) -> type[Space]:
-    if backend not in BACKENDS:
-        raise InputError(f"Unknown backend {backend!r:.60}. {suggestion(backend, BACKENDS)}")
-    return getattr(importlib.import_module(f"{__name__}.{backend}.space"), f"{_CLASS_PREFIXES[backend]}Space")
+    return BACKENDS[backend]
 
 
 def make_space(backend: str, problem: Problem, device: Device) -> Space:
@@ -35,5 +32,5 @@ def make_space(backend: str, problem: Problem, device: Device) -> Space:
 
 
 def make_runner(space: Space, device: "torch.device") -> "Runner":
-    module = importlib.import_module(f"{__name__}.{space.name}.runner")
-    return getattr(module, f"{_CLASS_PREFIXES[space.name]}Runner")(space, device)
+    runner_class = pkgutil.resolve_name(space.runner)
+    return runner_class(space, device)

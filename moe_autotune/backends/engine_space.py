@@ -11,6 +11,7 @@ from moe_autotune.formats import Precision
 from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.tactic import Params, Tactic
 from moe_autotune.units import ceil_div, format_bytes, round_up
+from moe_autotune.versions import release
 
 DOWN = "down_"  # the prefix of parameters that only the second GEMM takes
 
@@ -174,7 +175,7 @@ class EngineTritonSpace(Space):
     def caveats(self, versions: Mapping[str, str]) -> list[str]:
         (engine,) = self.engines
         installed = versions.get(engine, self.engine_release)
-        if f"{installed}.".startswith(f"{self.engine_release}."):
+        if release(installed)[:2] == release(self.engine_release)[:2]:
             return []
         return [f"Its byte counts follow {engine} {self.engine_release}, and are only an estimate for {installed}."]
 

@@ -34,7 +34,11 @@ class Runner(ABC, Generic[SpaceT]):
         return self.space.candidates(tokens)
 
     def cannot_run(self, tactic: Tactic) -> str | None:
-        """Why this machine cannot run a tactic that `Space.rejects` admits. Asked before serving a cache."""
+        """Why a tactic that `Space.rejects` admits cannot be from this installation. Its cache is then refused."""
+        return None
+
+    def missing_tool(self, tactic: Tactic) -> str | None:
+        """What this machine lacks to run a sound tactic. The default then serves in its place."""
         return None
 
     def workspace_bytes(self, tokens: int) -> int:

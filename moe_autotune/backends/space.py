@@ -49,6 +49,7 @@ class Space(ABC):
     device: Device
 
     name: ClassVar[str]
+    runner: ClassVar[str]  # its `Runner`, as "module:Class"
     device_kind: ClassVar[str] = "cuda"
     depends_on: ClassVar[tuple[str, ...]]  # keys of `Environment.versions`; a change in one makes results stale
     engine_workspace_tensors: ClassVar[int] = 1  # how many allocations make up `engine_workspace_bytes`

@@ -1,70 +1,32 @@
-"""The tactic cache and its versioned JSON file. docs/formats.md describes the format."""
+"""The tactic cache: each backend's winners for one problem in one environment."""
 
-import json
 import os
+import statistics
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from moe_autotune.backends import make_space, space_class
 from moe_autotune.backends.space import Space
-from moe_autotune.buckets import MAX_TOKENS
+from moe_autotune.buckets import MAX_TOKENS, bucket_index
+from moe_autotune.cache.cache_file import CacheFile, damage_error
+from moe_autotune.cache.result import BackendResult, Winner
 from moe_autotune.environment import Environment
 from moe_autotune.errors import CacheError, InputError
-from moe_autotune.files import read_text, write_atomically
 from moe_autotune.problem import Problem
-from moe_autotune.records import from_record, plain_number, to_record
-from moe_autotune.tactic import Params, Tactic
-from moe_autotune.units import MIB
-
-FORMAT = "moe-autotune cache"
-FORMAT_VERSION = 1
-MAX_CACHE_BYTES = 16 * MIB
+from moe_autotune.records import NOT_RECORDED, from_record
+from moe_autotune.tactic import Tactic
+from moe_autotune.versions import OUR_KERNELS, installed_versions
 
 
-@dataclass(frozen=True, kw_only=True)
-class Winner:
-    """The tactic for batches above the bucket before, up to `tokens`."""
+class Unread(NamedTuple):
+    """A backend's results that this release cannot use, most likely because a later one wrote them."""
 
-    tokens: int
-    params: Params
-    latency_us: float
-    spread_us: float = 0.0  # the standard deviation of the samples, estimated robustly
-    default_params: Params
-    default_latency_us: float
-    roofline_us: float | None = None  # at the device's measured bandwidth and GEMM rate
-    workspace_bytes: int = 0  # estimated
-    peak_bytes: int | None = None  # measured
-
-    @property
-    def gain(self) -> float:
-        return self.default_latency_us / self.latency_us
-
-
-@dataclass(frozen=True)
-class Rejection:
-    """A tactic that was tried and may not win."""
-
-    tokens: int
-    params: Params
+    record: Any
     reason: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class BackendResult:
-    """What one backend's tuning found."""
-
-    winners: tuple[Winner, ...]
-    piece_tokens: int  # larger batches run in pieces
-    limited_by: str = "tune_max_num_tokens"  # why the buckets end where they do
-    settings: Mapping[str, str] = field(default_factory=dict)  # how it was tuned: routing, effort, seed
-    rejections: tuple[Rejection, ...] = ()
-
-    @property
-    def buckets(self) -> tuple[int, ...]:
-        return tuple(winner.tokens for winner in self.winners)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,12 +37,13 @@ class TacticCache:
     environment: Environment
     recommended: str  # the backend that `lookup` answers for
     backends: Mapping[str, BackendResult]
+    unread: Mapping[str, Unread] = field(default_factory=dict, compare=False, repr=False, metadata=NOT_RECORDED)
 
     def __post_init__(self) -> None:
         if self.recommended not in self.backends:
             raise InputError(f"the recommended backend, {self.recommended!r:.60}, has no results")
         for backend, result in self.backends.items():
-            _check_result(self.space(backend), result)
+            _check_result(self.space(backend), result, self.environment)
         # `bucket_index` without its call: dropping the top edge clamps larger batches to the top bucket.
         self._edges: tuple[int, ...]
         self._tactics: tuple[Tactic, ...]
@@ -97,59 +60,87 @@ class TacticCache:
         return self.backends[self.recommended].buckets
 
     def tactics(self, backend: str) -> tuple[Tactic, ...]:
-        """A backend's winners, in bucket order."""
+        """A backend's winners, in bucket order. The default stands in for one that our kernels no longer take."""
+        if backend in self.unread:
+            raise CacheError(f"The cache's {backend} results cannot be read: {self.unread[backend].reason}.")
         if backend not in self.backends:
             raise CacheError(f"The cache has no {backend} results, only {', '.join(self.backends)}. Tune that backend.")
-        return tuple(Tactic(backend, winner.params) for winner in self.backends[backend].winners)
+        space = self.space(backend)
+        winners = self.backends[backend].winners
+        return tuple(space.default(w.tokens) if _objection(space, w) else Tactic(backend, w.params) for w in winners)
 
     def space(self, backend: str) -> Space:
         return make_space(backend, self.problem, self.environment.device)
 
-    def differences(self, problem: Problem, environment: Environment, backend: str | None = None) -> list[str]:
-        """Each field that makes a backend's results invalid for that problem and environment; empty if valid."""
-        return self.problem_differences(problem) + self.environment_differences(environment, backend)
-
-    def problem_differences(self, problem: Problem) -> list[str]:
-        names = [name for name in vars(problem) if getattr(problem, name) != getattr(self.problem, name)]
-        return [_difference(name, getattr(self.problem, name), getattr(problem, name)) for name in names]
-
-    def environment_differences(self, environment: Environment, backend: str | None = None) -> list[str]:
-        libraries = space_class(backend or self.recommended).depends_on
-        tuned, here = (_validity_fields(side, libraries) for side in (self.environment, environment))
-        return [_difference(name, tuned[name], here[name]) for name in tuned if tuned[name] != here[name]]
+    def only(self, backend: str) -> "TacticCache":
+        """The cache cut down to one backend, which is then the recommended one."""
+        return replace(self, recommended=backend, backends={backend: self.backends[backend]}, unread={})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "TacticCache":
-        """Read a cache file. Raises `CacheError`, naming the file, if it is missing or damaged."""
+        """Read a cache file. Raises `CacheError`, naming the file, if it is missing or no backend can be read."""
         path = Path(path)
-        if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
-            raise CacheError(f"{path} is a folder. Give a *.cache.json file in it, or use TunedMoE.from_folder.")
-        try:
-            text = read_text(path, MAX_CACHE_BYTES)
-        except InputError as error:
-            raise CacheError(str(error)) from None
-        try:
-            record = json.loads(text)
-            if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
-                raise CacheError(f"{path} is not a moe-autotune cache. Give a file that `moe-autotune tune` wrote.")
-            if (version := plain_number(record.pop("version", None))) != FORMAT_VERSION:
-                raise CacheError(
-                    f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}. "
-                    "Upgrade moe-autotune, or tune again."
-                )
-            return from_record(cls, record)
-        except CacheError:
-            raise
-        except (ValueError, RecursionError) as error:
-            reason = str(error).rstrip(".")
-            raise CacheError(f"{path} is damaged: {reason}. Run `moe-autotune tune` again to rebuild it.") from None
+        file = CacheFile.load(path)
+        if file.recommended not in file.backends:
+            raise damage_error(path, f"the recommended backend, {file.recommended!r:.60}, has no results")
+        backends, unread = read_backends(file)
+        if not backends:
+            raise damage_error(path, unread[file.recommended].reason)
+        return cls(
+            problem=file.problem,
+            environment=file.environment,
+            recommended=file.recommended if file.recommended in backends else recommend(backends),
+            backends=backends,
+            unread=unread,
+        )
 
     def save(self, path: Path) -> None:
-        record = {"format": FORMAT, "version": FORMAT_VERSION, **to_record(self)}
-        write_atomically(path, json.dumps(record, indent=1, allow_nan=False) + "\n")
+        unread = {name: each.record for name, each in self.unread.items()}
+        backends = dict(sorted({**unread, **self.backends}.items()))
+        file = CacheFile(
+            problem=self.problem, environment=self.environment, recommended=self.recommended, backends=backends
+        )
+        file.save(path)
 
 
-def _check_result(space: Space, result: BackendResult) -> None:
+def read_backends(file: CacheFile) -> tuple[dict[str, BackendResult], dict[str, Unread]]:
+    """The results that this release can use, and the others."""
+    backends, unread = {}, {}
+    for name, record in file.backends.items():
+        try:
+            space = make_space(name, file.problem, file.environment.device)
+            result = from_record(BackendResult, record, f"backends.{name}")
+            _check_result(space, result, file.environment)
+        except (ValueError, RecursionError) as error:
+            unread[name] = Unread(record, str(error).rstrip("."))
+        else:
+            backends[name] = result
+    return backends, unread
+
+
+def recommend(backends: Mapping[str, BackendResult]) -> str:
+    """The backend with the lowest geometric-mean latency over the sizes that all cover, among those we serve.
+
+    One backend serves every bucket, because each lays the weights out differently.
+    """
+    names = [name for name in backends if space_class(name).serves] or list(backends)
+    sizes = min((backends[name].buckets for name in names), key=lambda buckets: buckets[-1])
+
+    def mean_latency_us(name: str) -> float:
+        result = backends[name]
+        winners = [result.winners[bucket_index(result.buckets, tokens)] for tokens in sizes]
+        return statistics.geometric_mean(winner.latency_us for winner in winners)
+
+    return min(names, key=mean_latency_us)
+
+
+def has_other_kernels(backend: str, tuned: Mapping[str, str], installed: Mapping[str, str]) -> bool:
+    """Whether the backend runs kernels of ours whose source differs between the two sets of versions."""
+    families = [name for name in space_class(backend).depends_on if name in OUR_KERNELS]
+    return any(tuned.get(name) != installed.get(name) for name in families)
+
+
+def _check_result(space: Space, result: BackendResult, environment: Environment) -> None:
     if reason := space.unsupported():
         raise InputError(f"it has results for {space.name}, which {reason}")
     buckets = result.buckets
@@ -160,15 +151,15 @@ def _check_result(space: Space, result: BackendResult) -> None:
     for winner in result.winners:
         if min(winner.latency_us, winner.default_latency_us) <= 0:
             raise InputError(f"{space.name}'s latencies at {winner.tokens} tokens must be above zero")
-        if reason := space.rejects(Tactic(space.name, winner.params), winner.tokens):
-            raise InputError(f"unknown {space.name} tactic at {winner.tokens} tokens: {reason}")
+    objections = [reason for winner in result.winners if (reason := _objection(space, winner))]
+    if not objections:
+        return
+    # Another release of our kernels may have taken tactics that this one does not. That costs only their buckets.
+    has_some_left = len(objections) < len(buckets)
+    if not (has_some_left and has_other_kernels(space.name, environment.versions, installed_versions())):
+        raise InputError(objections[0])
 
 
-def _validity_fields(environment: Environment, libraries: tuple[str, ...]) -> dict[str, object]:
-    device = environment.device
-    versions = {library: environment.versions.get(library, "none") for library in libraries}
-    return {"device": device.name, "arch": device.arch, "sm_count": device.sm_count, **versions}
-
-
-def _difference(name: str, tuned: object, here: object) -> str:
-    return f"{name}: tuned for {tuned}, but here it is {here}"
+def _objection(space: Space, winner: Winner) -> str | None:
+    reason = space.rejects(Tactic(space.name, winner.params), winner.tokens)
+    return reason and f"unknown {space.name} tactic at {winner.tokens} tokens: {reason}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from moe_autotune import api
 from moe_autotune.cli.output import note
 
 if TYPE_CHECKING:
@@ -32,19 +33,8 @@ def cluster_options(command: Command) -> Command:
 @contextlib.contextmanager
 def open_cluster(device: str | None, ray_address: str | None) -> Iterator["Cluster"]:
     """Imports torch. While it is open, a scheduler's SIGTERM stops the run as Ctrl-C does."""
-    import torch
-
-    from moe_autotune.workers.cluster import local_cluster
-    from moe_autotune.workers.ray_cluster import ray_cluster
-
-    with contextlib.ExitStack() as stack:
-        cluster = (
-            local_cluster(device) if ray_address is None else stack.enter_context(ray_cluster(ray_address, device))
-        )
+    with api.open_cluster(device, ray_address, note) as cluster, contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        if cluster.environment.device.kind == "cuda":
-            torch.set_num_threads(1)  # search's small sums; the cores are for the compilers
-        for message in cluster.notes:
-            note(message)
+            earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, earlier_handler)
         yield cluster

@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from moe_autotune.cli.output import json_option, print_json
-from moe_autotune.export.provenance import ENGINES, Export
+from moe_autotune.export.exporter import export_engines
+from moe_autotune.export.provenance import Export
 from moe_autotune.export.writer import Exported, export_caches
 from moe_autotune.readers.values import key_name
 from moe_autotune.records import to_record
@@ -16,7 +17,9 @@ _MOST_FILES_LISTED = 8
 
 @click.command()
 @click.argument("caches", metavar="CACHE...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--engine", required=True, type=click.Choice(ENGINES, case_sensitive=False), help="Who loads the files.")
+@click.option(
+    "--engine", required=True, type=click.Choice(export_engines(), case_sensitive=False), help="Who loads the files."
+)
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), metavar="DIR", help="Where to write.")
 @click.option("--backend", metavar="NAME", help="Export only this backend. By default, all that the engine runs.")
 @click.option(

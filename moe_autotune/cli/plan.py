@@ -5,17 +5,12 @@ from pathlib import Path
 
 import click
 
+from moe_autotune.api import plan_job
 from moe_autotune.cli.job_options import JobCommand
 from moe_autotune.cli.output import json_option, note, print_json
-from moe_autotune.environment import installed_versions
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.notes import find_notes
-from moe_autotune.planning.plan import make_plan
-from moe_autotune.planning.remedies import find_remedies
 from moe_autotune.planning.verdict import Verdict
-from moe_autotune.readers.gpus import find_live_gpu
 from moe_autotune.report.plan_plot import write_plan_plot
-from moe_autotune.report.plan_record import plan_record
 from moe_autotune.report.plan_screen import plan_screen
 
 _WIDTH = 110
@@ -41,14 +36,13 @@ def plan(job: Job, as_json: bool, plot: Path | None) -> None:
       moe-autotune plan --gpu B200 vllm serve nvidia/GLM-5.2-NVFP4 -pcp 4 -ep
       moe-autotune plan --config job.yaml
     """
-    device, free_bytes = (job.gpu, None) if job.gpu else find_live_gpu()
-    made = make_plan(job, device, free_bytes, serving=True)
-    remedies, notes = find_remedies(made), find_notes(made, installed_versions())
+    result = plan_job(job)
+    made, remedies, notes = result.plan, result.remedies, result.notes
     if plot:
         write_plan_plot(made, plot)
         note(f"Wrote {plot}")
     if as_json:
-        print_json(plan_record(made, remedies, notes))
+        print_json(result.to_dict())
     else:
         columns = shutil.get_terminal_size((_WIDTH, 0)).columns
         click.echo(plan_screen(made, remedies, notes, min(max(columns, 60), _WIDTH)))

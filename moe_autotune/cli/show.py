@@ -1,14 +1,20 @@
 """`moe-autotune show`."""
 
+import dataclasses
+from collections import defaultdict
 from pathlib import Path
 
 import click
 
-from moe_autotune.cache import TacticCache
-from moe_autotune.cache.folder import cache_paths
+from moe_autotune.cache.selection import CacheSet, Results
 from moe_autotune.cli.output import console, json_option, note, print_json
+from moe_autotune.cli.visible_gpu import visible_gpu
+from moe_autotune.export.stored import Stored
+from moe_autotune.export.verification import Verifier
 from moe_autotune.files import write_atomically
 from moe_autotune.records import to_record
+from moe_autotune.report.standing import Standing, Standings
+from moe_autotune.versions import installed_versions
 
 
 @click.command()
@@ -17,19 +23,51 @@ from moe_autotune.records import to_record
 @click.option("--html", "page", type=Path, metavar="FILE", help="Also write a self-contained page with plots.")
 @json_option
 def show(sources: tuple[str, ...], rejections: bool, page: Path | None, as_json: bool) -> None:
-    """Print a cache, or each cache in a folder."""
-    caches = {path: TacticCache.load(path) for source in sources for path in cache_paths(source)}
+    """Print a cache, or each cache in a folder, and mark results that would not serve here."""
+    found = CacheSet.load(*sources)
+    caches = {results.path: results.cache for results in found.results if results.path}
+    damage = list(found.damage.values())
+    if not caches:
+        raise damage[0]
+    standings = _standings(found)
     if page:
         from moe_autotune.report.cache_page import cache_page
 
         if page.suffix.lower() not in (".html", ".htm"):  # or a slip would overwrite a cache
             page /= "report.html"
-        write_atomically(page, cache_page(list(caches.values())))
+        write_atomically(page, cache_page([(cache, standings[path]) for path, cache in caches.items()]))
         note(f"Wrote {page}")
     if as_json:
-        print_json({"caches": [{"path": str(path), **to_record(cache)} for path, cache in caches.items()]})
-        return
-    from moe_autotune.report.cache_screen import print_cache
+        records = [{"path": str(path), **to_record(caches[path]), "standing": standings[path]} for path in caches]
+        print_json({"caches": records, **({"error": str(damage[0])} if damage else {})})
+    else:
+        from moe_autotune.report.cache_screen import print_cache
 
-    for path, cache in caches.items():
-        print_cache(console(), cache, path, rejections=rejections)
+        for path, cache in caches.items():
+            print_cache(console(), cache, path, standings[path], rejections=rejections)
+    if damage:
+        raise damage[0]
+
+
+def _standings(found: CacheSet) -> dict[Path | None, Standings]:
+    on_cpu = Verifier(stored=Stored(Path(), found, ()), versions=installed_versions())
+    on_gpu = dataclasses.replace(on_cpu, gpu=visible_gpu(found))
+    standings: dict[Path | None, Standings] = defaultdict(dict)
+    for results in found.results:
+        verifier = on_gpu if results.cache.environment.device.is_gpu else on_cpu
+        standings[results.path][results.backend] = _standing(results, verifier)
+        for name, unread in results.cache.unread.items():
+            standings[results.path][name] = Standing("unread", (unread.reason,))
+    return standings
+
+
+def _standing(results: Results, verifier: Verifier) -> Standing:
+    here = verifier.environment_for(results)
+    if differences := results.staleness(here):
+        return Standing("stale", tuple(differences))
+    served = verifier.served(results.backend, results.problem)
+    if served and served is not results and served.cache.environment.device == results.cache.environment.device:
+        return Standing("superseded", (f"{served.path} serves in its place",))
+    if warning := results.warning(here):
+        return Standing("other_kernels", (warning,))
+    return Standing("valid")

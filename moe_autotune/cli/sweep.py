@@ -34,8 +34,9 @@ def sweep(
     as_json: bool,
 ) -> None:
     """Tune and time every combination in a file or preset, into results.csv, results.json and report.html."""
-    from moe_autotune.sweeps.series import plan_sweep, preset_cluster
+    from moe_autotune.sweeps.series import plan_sweep
     from moe_autotune.sweeps.sweep_file import read_sweep
+    from moe_autotune.workers.cluster import preset_cluster
 
     spec = read_sweep(source)
     old = read_latencies(baseline) if baseline and not dry_run else None

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from moe_autotune import api
 from moe_autotune.cli.cluster_options import cluster_options, open_cluster
 from moe_autotune.cli.job_options import job_options
 from moe_autotune.cli.output import console, json_option, note, print_json
-from moe_autotune.errors import MoeAutotuneError
 from moe_autotune.planning.job import Job
 
 if TYPE_CHECKING:
@@ -24,37 +24,56 @@ if TYPE_CHECKING:
 @click.option("--seed", metavar="N", help="For the weights and the routing; 0 by default.")
 @click.option("--deny", metavar="RULE", multiple=True, help="Leave out tactics: [BACKEND:]NAME=VALUE[,...].")
 @click.option("--trial-timeout", metavar="TIME", help="A trial that takes longer has hung; 2m by default.")
+@click.option("--dry-run", is_flag=True, help="Say what would be tuned, and write nothing. With --gpu it needs none.")
 @cluster_options
 @json_option
 def tune(
-    job: Job, folder: Path, device: str | None, ray_address: str | None, fresh: bool, as_json: bool, **options: Any
+    job: Job,
+    folder: Path,
+    device: str | None,
+    ray_address: str | None,
+    fresh: bool,
+    dry_run: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Find the fastest correct tactic for each bucket, and write a cache. The same command resumes."""
     # Here, because they import torch, which --help should not wait for.
     from moe_autotune.cli.progress import shown_progress
     from moe_autotune.report.cache_screen import print_cache
-    from moe_autotune.tuning.settings_reader import read_settings
-    from moe_autotune.tuning.tasks import plan_tasks
-    from moe_autotune.tuning.tuner import Tuner
 
-    settings = read_settings({name: value for name, value in options.items() if value}, Path())
-    with open_cluster(device, ray_address) as cluster:
-        tuning = plan_tasks(job, cluster)
-        tuning.require_some()
-        for line in tuning.described():
-            note(line)
-        with shown_progress() as progress:
-            outcome = Tuner(cluster, folder, progress, fresh=fresh).run(tuning.tasks, settings)
-    tuned = {cache.problem for cache in outcome.caches.values()}
-    if missing := [problem for problem in job.problems() if problem not in tuned]:
-        raise MoeAutotuneError(f"No backend could be tuned for {missing[0]}. The lines above say why.")
+    if dry_run:
+        _dry_run(job, options, device, ray_address, as_json)
+        return
+    with open_cluster(device, ray_address) as cluster, shown_progress() as progress:
+        outcome = api.tune_job(job, options, cluster, folder, progress, fresh=fresh)
     if as_json:
         print_json(_record(outcome))
         return
     screen = console()
     for path, cache in outcome.caches.items():
-        print_cache(screen, cache, path)
+        print_cache(screen, cache, path, {})
     screen.print(f"{outcome.trials_run:,} trials run, {outcome.trials_reused:,} reused from the journal.")
+
+
+def _dry_run(job: Job, options: dict[str, Any], device: str | None, ray_address: str | None, as_json: bool) -> None:
+    from moe_autotune.tuning.settings_reader import read_settings
+    from moe_autotune.workers.cluster import preset_cluster
+
+    read_settings({key: value for key, value in options.items() if value is not None}, Path())  # it may refuse them
+    say = note if as_json else click.echo
+    if job.gpu and not device and not ray_address:
+        tuning = api.tuning_tasks(job, preset_cluster(job.gpu), say)
+    else:
+        with open_cluster(device, ray_address) as cluster:
+            tuning = api.tuning_tasks(job, cluster, say)
+    say("This was a dry run: nothing was measured or written.")
+    if as_json:
+        tasks = [
+            {"backend": task.space.name, "problem": task.space.problem, "buckets": task.plan.buckets}
+            for task in tuning.tasks
+        ]
+        print_json({"dry_run": True, "device": tuning.plan.device.name, "tasks": tasks, "skipped": tuning.skipped})
 
 
 def _record(outcome: "Outcome") -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`moe-autotune verify`."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,12 +8,14 @@ import click
 
 from moe_autotune.cli.job_options import optional_job_options
 from moe_autotune.cli.output import json_option, print_json
-from moe_autotune.device import Device
-from moe_autotune.environment import describe_device, installed_versions
-from moe_autotune.export.verification import Results, Verifier
+from moe_autotune.cli.visible_gpu import visible_gpu
+from moe_autotune.export.stored import Stored
+from moe_autotune.export.verification import Verifier
+from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
 from moe_autotune.planning.job import Job
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.settings import parse_backends
+from moe_autotune.versions import installed_versions
 
 _LABEL_WIDTH = 11
 
@@ -40,23 +43,28 @@ def verify(
 ) -> None:
     """Check results before a deployment relies on them. Run it in the serving image.
 
-    Exits 1, with reasons, if they are stale, damaged, for another shape or colliding, or if they leave a rank or a
-    reachable batch size uncovered.
+    Exits 1, with reasons, if they are stale, damaged, for another shape or colliding, if they leave a rank or a
+    batch size within the cap uncovered, or if the server would not read them.
     """
-    results = Results.load(path)
-    job = job_for("sglang" if results.engine == "sglang" else "vllm") if job_for else None
-    device = read_gpu(gpu, Path()) if gpu else (job and job.gpu) or _visible_gpu(results)
-    backends = parse_backends(backends, "--backend") or (job.backends if job else ())
-    verifier = Verifier(results=results, versions=installed_versions(), job=job, gpu=device, backends=backends)
+    stored = Stored.load(path)
+    job = job_for(ENGINES.get(stored.engine or "", DEFAULT_ENGINE).name) if job_for else None
+    verifier = Verifier(
+        stored=stored,
+        versions=installed_versions(),
+        job=job,
+        gpu=read_gpu(gpu, Path()) if gpu else (job and job.gpu) or visible_gpu(stored.caches),
+        backends=parse_backends(backends, "--backend") or (job.backends if job else ()),
+        variables={**os.environ, **(job.variables if job else {})},
+    )
     found = verifier.failures()
     failures = [failure for failure in found if not (allow_untuned_sizes and failure.kind == "size")]
     notes = [*verifier.notes(), *(failure.reason for failure in found if failure not in failures)]
     covered = verifier.covered()
     if as_json:
-        valid = [{"backend": c.recommended, "problem": c.problem, "top_bucket": c.buckets[-1]} for c in covered]
+        valid = [{"backend": c.backend, "problem": c.problem, "top_bucket": c.top_tokens} for c in covered]
         print_json({"ok": not failures, "failures": failures, "valid": valid, "notes": notes})
     else:
-        rows = [("valid", f"{c.recommended} to {c.buckets[-1]:,} tokens: {c.problem}") for c in covered]
+        rows = [("valid", f"{c.backend} to {c.top_tokens:,} tokens: {c.problem}") for c in covered]
         for label, text in [
             *rows,
             *(("note", text) for text in notes),
@@ -66,11 +74,3 @@ def verify(
         click.echo("Verification failed." if failures else "Verification passed.")
     if failures:
         raise SystemExit(1)
-
-
-def _visible_gpu(results: Results) -> Device | None:
-    if not any(cache.environment.device.is_gpu for cache in results.caches):
-        return None
-    import torch  # here, since --gpu spares the wait
-
-    return describe_device("cuda") if torch.cuda.is_available() else None

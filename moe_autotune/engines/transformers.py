@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import cache_paths
+from moe_autotune.cache.selection import CacheSet, choose
 from moe_autotune.engines import transformers_weights as layouts
+from moe_autotune.environment import current_environment
 from moe_autotune.errors import CacheError, UnavailableError
 from moe_autotune.kernels.weights import hidden_dtype
 from moe_autotune.problem import Activation, Problem
@@ -127,15 +128,18 @@ class _Experts:
 
     def _tuned_problem(self, local: Problem, module: Any) -> Problem:
         """The tuned problem whose share is `local`. A module cannot say how the whole layer was split."""
-        problems = []
-        with contextlib.suppress(CacheError):  # `from_folder` reports whatever is missing or damaged
-            for path in cache_paths(self._source):
-                with contextlib.suppress(CacheError):
-                    cache = TacticCache.load(path)
-                    if _BACKENDS[module.down_proj.device.type] in cache.backends:
-                        problems.append(cache.problem)
-        split = getattr(module, "_is_expert_parallel", False)
-        return next((p for p in problems if _share_of(p) == local and (p.ep_size > 1) == split), local)
+        device = module.down_proj.device
+        backend = _BACKENDS[device.type]
+        try:
+            caches = CacheSet.load(self._source)
+        except CacheError:  # `from_folder` reports it
+            return local
+        is_split = getattr(module, "_is_expert_parallel", False)
+        problems = [p for p in caches.problems(backend) if _share_of(p) == local and (p.ep_size > 1) == is_split]
+        candidates = [results for problem in problems for results in caches.candidates(problem, backend)]
+        if chosen := choose(candidates, current_environment(device)):
+            return chosen.problem
+        return problems[0] if problems else local  # for an error that says what is stale
 
 
 def _obstacle(module: Any, gate: layouts.Gate | None) -> str | None:

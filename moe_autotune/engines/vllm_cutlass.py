@@ -13,13 +13,13 @@ from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_COLUMNS, SC
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, CallForm, call_forms
 from moe_autotune.backends.flashinfer_cutlass.library import call_with_workspace, profile_ids
 from moe_autotune.buckets import bucket_index, even_pieces
-from moe_autotune.cache import TacticCache
-from moe_autotune.cache.folder import cache_paths
+from moe_autotune.cache.selection import CacheSet, choose
 from moe_autotune.engines.vllm_log import logger
 from moe_autotune.environment import current_environment
 from moe_autotune.errors import CacheError, MoeAutotuneError
+from moe_autotune.planning import vllm
 from moe_autotune.records import digest
-from moe_autotune.runtime.tactic_table import TacticTable, tuned_table
+from moe_autotune.runtime.tactic_table import TacticTable, runnable_table, tuned_table
 from moe_autotune.units import format_bytes, round_up
 from moe_autotune.variables import CACHE_VARIABLE, EXPORT_SUBFOLDER
 
@@ -48,7 +48,7 @@ class TunedCall:
         self._original = original
         self._warned: set[str] = set()
         # Read now, while all ranks start together, and not at first use, when a new tune may have replaced a file.
-        self._caches = list(self._read_caches(Path(source).expanduser()))
+        self._caches = self._read_caches(Path(source).expanduser())
         self._servings: dict[CallForm, _Serving | None] = {}
         self._agreed: set[CallForm] = set()
         self._workspace: torch.Tensor | None = None
@@ -75,43 +75,32 @@ class TunedCall:
             call_with_workspace(self._original, {**piece, **ours, "profile_ids": profile_ids(tactic)})
         return [arguments["output"]]
 
-    def _read_caches(self, source: Path) -> Iterator[TacticCache]:
+    def _read_caches(self, source: Path) -> CacheSet:
         try:
-            paths = cache_paths(source / EXPORT_SUBFOLDER if (source / EXPORT_SUBFOLDER).is_dir() else source)
+            caches = CacheSet.load(source / EXPORT_SUBFOLDER if (source / EXPORT_SUBFOLDER).is_dir() else source)
         except (CacheError, OSError) as error:
             self._warn(f"moe-autotune cannot use {CACHE_VARIABLE}: {error}")
-            return
-        for path in paths:
-            try:
-                if BACKEND in (cache := TacticCache.load(path)).backends:
-                    yield cache
-            except CacheError as error:  # one damaged file must not stop the others from serving
-                self._warn(f"moe-autotune skips a cache: {error}")
+            return CacheSet.of()
+        for damage in caches.damage.values():
+            self._warn(f"moe-autotune skips a cache: {damage}")
+        return caches
 
     def _choose(self, form: CallForm, device: torch.device) -> _Serving | None:
         """A function of the caches, the environment and the form alone, and so the same on every rank."""
         here, deterministic = current_environment(device), torch.are_deterministic_algorithms_enabled()
-        matches = [
-            cache
-            for cache in self._caches
-            if form in call_forms(cache.problem, "vllm") and cache.problem.deterministic >= deterministic
-        ]
-        # Of the valid ones, prefer one that may fuse finalize, as vLLM's own call does.
-        matches.sort(
-            key=lambda cache: (
-                len(cache.environment_differences(here, BACKEND)),
-                cache.problem.deterministic,
-                cache.environment != here,
-            )
-        )
+        caller = vllm.ENGINE.cutlass.caller
+        problems = [problem for problem in self._caches.problems(BACKEND) if form in call_forms(problem, caller)]
+        problems = [problem for problem in problems if problem.deterministic >= deterministic]
+        problems.sort(key=lambda problem: problem.deterministic)  # vLLM's own call may fuse finalize
+        served = [problem for problem in problems if choose(self._caches.candidates(problem, BACKEND), here)]
         try:
-            if not matches:
+            if not problems:
                 raise CacheError(f"{CACHE_VARIABLE} has no {BACKEND} results for {_describe(form, deterministic)}")
-            table = tuned_table(matches[0], here, BACKEND)
+            results = self._caches.find((served or problems)[0], here, BACKEND)
+            table = tuned_table(results, here.device)
             runner = make_runner(table.space, device)
             runner.prepare()
-            for reason in filter(None, map(runner.cannot_run, table.tactics)):
-                raise CacheError(reason)
+            table, _ = runnable_table(table, runner)  # FlashInfer's tactics need no tool of their own
         except MoeAutotuneError as error:
             self._warn(f"moe-autotune leaves this MoE layer to vLLM, with its full workspace. {error}")
             return None

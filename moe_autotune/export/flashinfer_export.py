@@ -1,29 +1,59 @@
 """Exporting CUTLASS tactics to FlashInfer's tuner, alone or inside vLLM or SGLang, and checking such an export."""
 
 import contextlib
-import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, engine_refusal
-from moe_autotune.backends.flashinfer_cutlass.space import release
+from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND
 from moe_autotune.cache import TacticCache
-from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem
-from moe_autotune.environment import installed_versions
+from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem, first_release_stem
+from moe_autotune.cache.selection import CacheSet
 from moe_autotune.errors import InputError
+from moe_autotune.export.exporter import Caches, Collision, Exporter
+from moe_autotune.export.flashinfer_advice import FILE_NAME, STORE_NAME, Written, switches
 from moe_autotune.export.flashinfer_files import ANY_VALUE, ManagedStore, SingleFile, TunerFile, find_tuner_files
-from moe_autotune.export.flashinfer_keys import Key, flashinfer_version, tuner_entries
+from moe_autotune.export.flashinfer_keys import Key, cutlass_use, flashinfer_version, tuner_entries
 from moe_autotune.export.provenance import Export
-from moe_autotune.formats import Precision
+from moe_autotune.planning.engines import ENGINES
+from moe_autotune.problem import Problem
 from moe_autotune.variables import CACHE_VARIABLE, EXPORT_SUBFOLDER
-
-FILE_NAME = "flashinfer_autotune.json"
-STORE_NAME = "flashinfer_store"
+from moe_autotune.versions import installed_versions, release
 
 _STORE_FROM = (0, 7, 0)
 # CUTLASS ids depend on none of these, but FlashInfer ignores a file that leaves one out.
 _OTHER_LIBRARIES = ("cuda", "cublas", "cudnn", "cudnn_frontend", "cutlass_dsl")
+
+
+class CutlassExporter(Exporter):
+    name = BACKEND
+    merges = True
+
+    @classmethod
+    def engines(cls) -> tuple[str, ...]:
+        return *ENGINES, "flashinfer"
+
+    @property
+    def folder_variable(self) -> str | None:
+        return CACHE_VARIABLE if _has_plugin(self.engine) else None
+
+    def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
+        return export_flashinfer(caches, self.engine, folder, merge_into=merge_into)
+
+    def refusal(self, problem: Problem) -> str | None:
+        return engine_refusal(problem, self.engine)
+
+    def collisions(self, caches: Caches) -> list[Collision]:
+        return flashinfer_collisions(caches, self.engine)
+
+    def damage(self, caches: Caches, folder: Path) -> list[str]:
+        return check_flashinfer(caches, self.engine, folder)
+
+
+def engine_refusal(problem: Problem, engine: str) -> str | None:
+    """Why that engine never makes this problem's call, or None."""
+    reason = cutlass_use(engine).refusal(problem)
+    return reason and f"{ENGINES[engine].title} cannot run {problem} with FlashInfer CUTLASS and our tactics: {reason}"
 
 
 def export_flashinfer(
@@ -40,10 +70,11 @@ def export_flashinfer(
     targets = _merge_targets(merge_into, caches, engine) if merge_into else []
     single, store = _own_file(folder, caches[0]), _own_store(folder, caches[0])
     files = [path for own in (single, store) if own for path in own.write(_entries(caches, engine))]
-    if engine == "vllm":
+    if _has_plugin(engine):
         for cache in caches:
             files.append(_plugin_path(folder, cache))
             cache.save(files[-1])
+        _remove_other_caches(folder / EXPORT_SUBFOLDER, files)
     # The same entries for every rank, since vLLM discards files that differ in size.
     merged = _entries(caches, engine, [key for target in targets for key in target.stored_keys()])
     for target in targets:
@@ -58,7 +89,7 @@ def export_flashinfer(
         )
     elif not targets and release(version := flashinfer_version(caches[0])) >= _STORE_FROM:
         notes.append(f"No managed store was written, because that needs FlashInfer {version} installed here.")
-    environment, flags, advice = _activation(caches, engine, folder, has_store=bool(store), merged=bool(targets))
+    environment, flags, advice = switches(engine, Written(caches, folder, bool(store), bool(targets)))
     return Export(backend=BACKEND, files=tuple(files), environment=environment, flags=flags, notes=(*advice, *notes))
 
 
@@ -72,7 +103,7 @@ def check_flashinfer(caches: Sequence[TacticCache], engine: str, folder: Path) -
         files: list[TunerFile] = [SingleFile.load(folder / FILE_NAME)]
         if (folder / STORE_NAME).is_dir():
             files += [each for each in find_tuner_files(folder / STORE_NAME) if not _mismatch(each, caches[0])]
-        for cache in caches if engine == "vllm" else ():
+        for cache in caches if _has_plugin(engine) else ():
             if TacticCache.load(path := _plugin_path(folder, cache)).tactics(BACKEND) != cache.tactics(BACKEND):
                 reasons.append(f"{path} no longer has the exported tactics")
     except (InputError, KeyError) as error:
@@ -85,14 +116,36 @@ def check_flashinfer(caches: Sequence[TacticCache], engine: str, folder: Path) -
     return reasons
 
 
-def flashinfer_collisions(caches: Sequence[TacticCache], engine: str = "flashinfer") -> list[str]:
-    """The pairs of problems that need different ids under one key, in one environment."""
-    keyed = [(cache, tuner_entries(cache, engine)) for cache in caches if BACKEND in cache.backends]
-    return [
-        f"FlashInfer's keys cannot tell [{first.problem}] from [{second.problem}]. Export each to a folder of its own"
-        for (first, ours), (second, theirs) in itertools.combinations(keyed, 2)
-        if _identity(first) == _identity(second) and any(theirs.get(key, id_) != id_ for key, id_ in ours.items())
-    ]
+def flashinfer_collisions(caches: Sequence[TacticCache], engine: str) -> list[Collision]:
+    """The problems that need different ids under one key, in one environment."""
+    holders: dict[object, tuple[TacticCache, int]] = {}
+    collisions = []
+    for cache in caches:
+        place = tuple(_identity(cache).values())
+        rivals = []
+        for key, tactic_id in tuner_entries(cache, engine).items():
+            first, held_id = holders.setdefault((place, key), (cache, tactic_id))
+            if held_id != tactic_id:
+                rivals.append(first)
+        if rivals:
+            reason = (
+                f"FlashInfer's keys cannot tell [{rivals[0].problem}] from [{cache.problem}]. "
+                "Export each to a folder of its own"
+            )
+            collisions.append(Collision(rivals[0], cache, reason))
+    return collisions
+
+
+def _has_plugin(engine: str) -> bool:
+    return engine in ENGINES and ENGINES[engine].has_plugin
+
+
+def _remove_other_caches(folder: Path, written: Sequence[Path]) -> None:
+    """The plugin reads the whole folder, so one that an earlier export left could serve in place of ours."""
+    replaced = {TacticCache.load(path).problem for path in written if path.parent == folder}
+    for results in CacheSet.load(folder).results:
+        if results.path and results.path not in written and results.problem in replaced:
+            results.path.unlink(missing_ok=True)
 
 
 def _with_results(caches: Sequence[TacticCache]) -> list[TacticCache]:
@@ -105,9 +158,10 @@ def _refusals(caches: Sequence[TacticCache], engine: str) -> list[str]:
     reasons = [reason for cache in caches if (reason := engine_refusal(cache.problem, engine))]
     if len(places := {"{gpu} with FlashInfer {flashinfer_version}".format(**_identity(c)) for c in caches}) > 1:
         reasons.append(f"One FlashInfer export cannot serve {' and '.join(sorted(places))}. Export each on its own")
-    if engine == "sglang" and len({cache.problem.deterministic for cache in caches}) > 1:
-        reasons.append("SGLang is deterministic in all layers or in none. Export only caches of one kind")
-    return reasons + flashinfer_collisions(caches, engine)
+    if cutlass_use(engine).fused_finalize_variable and len({cache.problem.deterministic for cache in caches}) > 1:
+        title = ENGINES[engine].title
+        reasons.append(f"{title} is deterministic in all layers or in none. Export only caches of one kind")
+    return reasons + [collision.reason for collision in flashinfer_collisions(caches, engine)]
 
 
 def _entries(caches: Sequence[TacticCache], engine: str, known_keys: Sequence[str] = ()) -> dict[Key, int]:
@@ -127,9 +181,11 @@ def _mismatch(file: TunerFile, cache: TacticCache) -> str | None:
 
 
 def _merge_targets(path: Path, caches: Sequence[TacticCache], engine: str) -> list[TunerFile]:
-    if engine == "vllm" and any(cache.problem.deterministic for cache in caches):
+    always_fuses = engine in ENGINES and not cutlass_use(engine).fused_finalize_variable
+    if always_fuses and any(cache.problem.deterministic for cache in caches):
+        title = ENGINES[engine].title
         raise InputError(
-            "vLLM's own call always fuses finalize, so deterministic tactics need the plugin: do not merge."
+            f"{title}'s own call always fuses finalize, so deterministic tactics need the plugin: do not merge."
         )
     if not (found := find_tuner_files(path.absolute())):
         raise InputError(f"{path} holds no FlashInfer autotune file or store. Start the engine once, so that it tunes.")
@@ -161,42 +217,10 @@ def _own_store(folder: Path, cache: TacticCache) -> ManagedStore | None:
 
 
 def _plugin_path(folder: Path, cache: TacticCache) -> Path:
-    return folder / EXPORT_SUBFOLDER / (file_stem(cache.problem, cache.environment) + CACHE_SUFFIX)
-
-
-def _activation(
-    caches: Sequence[TacticCache], engine: str, folder: Path, *, has_store: bool, merged: bool
-) -> tuple[Mapping[str, str], tuple[str, ...], list[str]]:
-    """The variables, flags and advice that make the export take effect."""
-    deterministic = any(cache.problem.deterministic for cache in caches)
-    environment, advice = {}, []
-    if engine == "vllm":
-        if not merged:
-            environment[CACHE_VARIABLE] = str(folder)
-            advice.append(f"{CACHE_VARIABLE} turns on the plugin, so install moe-autotune beside vLLM on every node.")
-            if has_store and not deterministic and all(c.problem.tp_size == c.problem.ep_size == 1 for c in caches):
-                environment["VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"] = str(folder / STORE_NAME)
-                advice.append("On one GPU the store alone delivers the tactics, though not the smaller workspace.")
-            advice.append(f"Never put {FILE_NAME} in place of vLLM's own file: it would then tune no other operator.")
-        # Left alone, vLLM gives gpt-oss the kernel for bf16 input, which Blackwell does not have.
-        has_mxfp4 = any(cache.problem.precision is Precision.MXFP4 for cache in caches)
-        mxfp8_input = ("--quantization-config.moe.activation", "mxfp8") if has_mxfp4 else ()
-        return environment, ("--moe-backend", BACKEND, *mxfp8_input), advice
-    if engine == "sglang":
-        environment["SGLANG_FLASHINFER_MOE_FUSED_FINALIZE"] = "0" if deterministic else "1"
-        if not deterministic:
-            advice.append("These tactics need fused finalize. To keep SGLang's default, tune with --deterministic.")
-        if not merged:
-            advice.append(
-                "Not in effect yet: SGLang names its store after a hash of its settings. Start it once with these "
-                "settings, then export again with --merge-into ~/.cache/sglang/flashinfer/autotune "
-                "(or the same folder under SGLANG_CACHE_DIR)."
-            )
-        return environment, ("--moe-runner-backend", BACKEND), advice
-    advice.append(f"Call under flashinfer.autotune(False, cache={str(folder / FILE_NAME)!r}).")
-    if has_store:
-        environment["FLASHINFER_AUTOTUNE_CACHE_DIR"] = str(folder / STORE_NAME)
-        advice.append("Or set the variable and call under flashinfer.autotune_v2(mode='replay').")
-    if deterministic:
-        advice.append("Pass use_fused_finalize=False, as these tactics were tuned.")
-    return environment, (), advice
+    """In an export that 0.1.0 wrote, it has the name of that time."""
+    earlier = folder / EXPORT_SUBFOLDER / (first_release_stem(cache.problem, cache.environment) + CACHE_SUFFIX)
+    return (
+        earlier
+        if earlier.exists()
+        else earlier.with_name(file_stem(cache.problem, cache.environment.device) + CACHE_SUFFIX)
+    )

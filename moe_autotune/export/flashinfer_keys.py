@@ -4,11 +4,14 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, CallForm, call_forms
-from moe_autotune.backends.flashinfer_cutlass.space import STAGES, release
+from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, Caller, CallForm, call_forms
+from moe_autotune.backends.flashinfer_cutlass.space import STAGES
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_index, bucket_ladder
 from moe_autotune.cache import TacticCache
+from moe_autotune.planning.engine import CutlassUse
+from moe_autotune.planning.engines import ENGINES
 from moe_autotune.problem import Problem
+from moe_autotune.versions import release
 
 RUNNER = "MoERunner"
 Key = tuple[object, ...]  # FlashInfer stores its `str`
@@ -16,6 +19,16 @@ Key = tuple[object, ...]  # FlashInfer stores its `str`
 _OPTIONS_IN_KEYS_FROM = (0, 6, 18)
 _RANKS_IN_KEYS_BEFORE = (0, 7, 2)
 _KEY_TOKENS = re.compile(r"\('trtllm::fused_moe::gemm[12]', 'MoERunner', \(\((\d{1,9}), ")
+_DIRECT_USE = CutlassUse(  # by a program that calls FlashInfer itself
+    caller=Caller(),
+    refusal=lambda problem: None,
+    keeps_default_cap=False,
+    may_set_alltoall=True,
+    keeps_second_output=False,
+    fused_finalize_variable=None,
+    store_variable="FLASHINFER_AUTOTUNE_CACHE_DIR",
+    store_folder=None,
+)
 
 
 class Dtype(str):
@@ -25,6 +38,10 @@ class Dtype(str):
         return f"torch.{self}"
 
 
+def cutlass_use(engine: str) -> CutlassUse:
+    return ENGINES[engine].cutlass if engine in ENGINES else _DIRECT_USE
+
+
 def tuner_entries(cache: TacticCache, engine: str, known_keys: Iterable[str] = ()) -> dict[Key, int]:
     """The id for each key that the engine can look up. Sizes above the cache's top bucket repeat its tactic.
 
@@ -32,15 +49,16 @@ def tuner_entries(cache: TacticCache, engine: str, known_keys: Iterable[str] = (
     """
     result, version = cache.backends[BACKEND], flashinfer_version(cache)
     sizes = set(bucket_ladder(DEFAULT_TUNE_MAX_NUM_TOKENS))
-    if engine != "vllm":  # which always leaves FlashInfer's default cap
+    use = cutlass_use(engine)
+    if not use.keeps_default_cap:
         sizes.update(result.buckets)
         sizes.update(int(match[1]) for match in map(_KEY_TOKENS.match, known_keys) if match)
     entries: dict[Key, int] = {}
-    for form, tokens, stage in itertools.product(call_forms(cache.problem, engine), sorted(sizes), STAGES):
+    for form, tokens, stage in itertools.product(call_forms(cache.problem, use.caller), sorted(sizes), STAGES):
         tactic_id = int(result.winners[bucket_index(result.buckets, tokens)].params[stage])
         biases = [shape[:2] if form.has_bias else (0,) for shape in (form.fc1_shape, form.fc2_shape)]
         shapes = ((tokens, form.input_width), form.fc1_shape, biases[0], form.fc2_shape, biases[1])
-        for options in _key_options(form, cache.problem, engine, release(version)):
+        for options in _key_options(form, cache.problem, use, release(version)):
             entries[f"trtllm::fused_moe::{stage}", RUNNER, shapes, options] = tactic_id
     return entries
 
@@ -49,7 +67,7 @@ def flashinfer_version(cache: TacticCache) -> str:
     return cache.environment.versions.get("flashinfer", "unknown")
 
 
-def _key_options(form: CallForm, problem: Problem, engine: str, version: tuple[int, ...]) -> Iterator[Key]:
+def _key_options(form: CallForm, problem: Problem, use: CutlassUse, version: tuple[int, ...]) -> Iterator[Key]:
     """What `MoERunner.get_cache_key_extras` may return in that version."""
     if version < _OPTIONS_IN_KEYS_FROM:
         yield ()
@@ -58,7 +76,7 @@ def _key_options(form: CallForm, problem: Problem, engine: str, version: tuple[i
     if version < _RANKS_IN_KEYS_BEFORE:
         ranks = itertools.product(range(form.tp_size), problem.ep_ranks)
         layouts = [(form.tp_size, tp_rank, form.ep_size, ep_rank, 1, 0) for tp_rank, ep_rank in ranks]
-    alltoall_choices = (False, True) if engine != "vllm" and form.ep_size > 1 else (False,)
+    alltoall_choices = (False, True) if use.may_set_alltoall and form.ep_size > 1 else (False,)
     humming = min_latency = packed_weights = False
     pdl = True  # from sm90 on
     for layout, alltoall in itertools.product(layouts, alltoall_choices):

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from moe_autotune.cache import TacticCache
-from moe_autotune.cache.tactic_cache import MAX_CACHE_BYTES
+from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
 from moe_autotune.errors import CacheError, InputError
 from moe_autotune.files import read_text, write_atomically
 from moe_autotune.records import from_record, to_record
 
-ENGINES = ("vllm", "sglang", "flashinfer")
 PROVENANCE_NAME = "moe-autotune-export.json"
 FORMAT = "moe-autotune export"
 FORMAT_VERSION = 1
@@ -38,13 +37,12 @@ class Provenance:
     files: Mapping[str, str]  # each Triton table's path within the folder, and its `content_digest`
 
     def __post_init__(self) -> None:
-        if self.engine not in ENGINES:
+        if not self.engine.isidentifier():
             raise InputError(f"engine cannot be {self.engine!r:.60}")
         if not self.caches:
             raise InputError("it lists no caches")
         for name in self.files:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise InputError(f"the file {name!r:.100} lies outside the export")
+            check_inside(name)
 
     @classmethod
     def load(cls, folder: Path) -> "Provenance":
@@ -67,12 +65,22 @@ class Provenance:
         write_atomically(folder / PROVENANCE_NAME, json.dumps(record, indent=1, allow_nan=False) + "\n")
 
 
+def check_inside(name: str) -> None:
+    """Refuse a path that text from a file has steered out of the export."""
+    if Path(name).is_absolute() or ".." in Path(name).parts or not name.isprintable():
+        raise InputError(f"the file {name!r:.100} lies outside the export")
+
+
+def text_digest(text: str) -> str:
+    values = json.loads(text)
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
+
+
 def content_digest(path: Path) -> str:
     """A digest of a JSON file's values and their order, whatever its layout. Raises `InputError`."""
     read_text(path, MAX_CACHE_BYTES)  # refuses a missing or oversized file
     try:
         # As strictly as the engines read it: they raise on a byte order mark.
-        values = json.loads(path.read_text(encoding="utf-8"))
+        return text_digest(path.read_text(encoding="utf-8"))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON that an engine can read: {error}. Export again.") from None
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]

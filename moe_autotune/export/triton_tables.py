@@ -4,103 +4,146 @@ import importlib.util
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from itertools import combinations, pairwise
+from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
 from moe_autotune.backends.engine_space import Config, EngineTritonSpace, down_config, up_config
 from moe_autotune.buckets import MAX_TOKENS, bucket_ladder
 from moe_autotune.cache import TacticCache
+from moe_autotune.device import Device
+from moe_autotune.errors import InputError
+from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.provenance import Export
-from moe_autotune.files import read_text, write_atomically
+from moe_autotune.files import read_text
+from moe_autotune.planning.engine import Engine
+from moe_autotune.planning.engines import ENGINES
+from moe_autotune.problem import Problem
 from moe_autotune.tactic import Tactic
 from moe_autotune.units import MIB
 
-TRITON_BACKENDS = {"vllm": "vllm_triton", "sglang": "sglang_triton"}
-_FOLDER_VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
-_BACKEND_FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
-_BUNDLED_FOLDERS = {
-    "vllm": "model_executor/layers/fused_moe/configs",
-    "sglang": "srt/layers/moe/moe_runner/triton_utils/configs",
-}
 _MAX_TABLE_BYTES = 4 * MIB
+_MAX_NAME_BYTES = 255
 
 Table = dict[int, Config]
 
 
-def _table_path(cache: TacticCache, engine: str) -> str:
-    """Where the engine looks for the cache's first GEMM, within the exported folder."""
-    name = _space(cache, engine).table_name()
-    return f"configs/{_version_folder(cache)}/{name}" if engine == "sglang" else name
+class _TableExporter(Exporter):
+    """For the engine that names this backend as its Triton kernel's."""
+
+    @classmethod
+    def engines(cls) -> tuple[str, ...]:
+        return tuple(name for name, engine in ENGINES.items() if engine.triton_backend == cls.name)
+
+    @property
+    def _engine(self) -> Engine:
+        return ENGINES[self.engine]
+
+    @property
+    def folder_variable(self) -> str:
+        return self._engine.tables.folder_variable
+
+    def tables(self, caches: Caches) -> dict[str, str]:
+        return {path: text for cache in caches for path, text in table_texts(cache, self._engine).items()}
+
+    def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
+        notes = [note for cache in caches for note in _notes(cache, self._engine)]
+        return Export(
+            backend=self.name,
+            files=tuple(folder / path for path in self.tables(caches)),
+            environment={self.folder_variable: str(folder)},
+            flags=(self._engine.backend_flag, "triton"),
+            notes=tuple(dict.fromkeys(notes)),
+        )
+
+    def collisions(self, caches: Caches) -> list[Collision]:
+        """A table's name holds no hidden size, top-k, EP size or activation."""
+        holders: dict[str, TacticCache] = {}
+        collisions = []
+        for cache in caches:
+            name = _space(cache, self._engine).table_name()
+            first = holders.setdefault(name, cache)
+            if first is not cache:
+                reason = (
+                    f"[{_origin(first)}] and [{_origin(cache)}] collide: {self.engine} reads {name} for both. "
+                    "Export each cache file to a folder of its own"
+                )
+                collisions.append(Collision(first, cache, reason))
+        return collisions
+
+    def misreading(self, cache: TacticCache, problem: Problem, device: Device) -> str | None:
+        tuned = _space(cache, self._engine)
+        served = type(tuned)(problem, device)
+        if served.unsupported() or served.table_name() != tuned.table_name():
+            return None
+        return f"The engine would load {tuned.table_name()}, which was tuned for [{cache.problem}]"
 
 
-def table_texts(cache: TacticCache, engine: str) -> dict[str, str]:
+class VllmTables(_TableExporter):
+    name = "vllm_triton"
+    ignored_under = ("VLLM_BATCH_INVARIANT",)
+
+
+class SglangTables(_TableExporter):
+    name = "sglang_triton"
+    ignored_under = ("--enable-deterministic-inference",)
+
+
+def table_texts(cache: TacticCache, engine: Engine) -> dict[str, str]:
     """Each file for one cache, by its path within the exported folder."""
-    rows, path = _rows(cache, engine), _table_path(cache, engine)
+    name = _table_name(cache, engine)
+    path = f"configs/{_version_folder(cache)}/{name}" if engine.tables.by_triton_version else name
+    rows = _rows(cache, engine)
     texts = {path: _table_text(rows, up_config)}
-    if engine == "sglang":  # without it the second GEMM would take the first one's USE_TMA, which was never timed
+    if engine.tables.has_down_table:  # without it the second GEMM would take the first one's USE_TMA, untimed
         texts[_down_name(path)] = _table_text(rows, down_config)
     return texts
 
 
-def table_collisions(caches: Sequence[TacticCache]) -> list[str]:
-    """The pairs of caches that need one file name, which holds no hidden size, top-k, EP size or activation."""
-    named = [
-        (_space(cache, engine).table_name(), engine, cache)
-        for engine, backend in TRITON_BACKENDS.items()
-        for cache in caches
-        if backend in cache.backends
-    ]
-    return [
-        f"[{_origin(first)}] and [{_origin(second)}] collide: {engine} reads {name} for both. "
-        "Export each cache file to a folder of its own"
-        for (name, engine, first), (*other, second) in combinations(named, 2)
-        if other == [name, engine]
-    ]
+def _table_name(cache: TacticCache, engine: Engine) -> str:
+    """It holds the device's name, which is text from a file."""
+    name = _space(cache, engine).table_name()
+    if "/" in name or not name.isprintable() or len(_down_name(name).encode()) > _MAX_NAME_BYTES:
+        raise InputError(
+            f"The cache's device name, {cache.environment.device.name!r:.60}, cannot be part of a file's name. "
+            "Tune again on the serving GPU."
+        )
+    return name
 
 
 def _origin(cache: TacticCache) -> str:
     return f"{cache.problem} on {cache.environment.device.name}"
 
 
-def export_tables(caches: Sequence[TacticCache], engine: str, folder: Path) -> Export:
-    """Write each cache's tables. The caller has checked for `table_collisions`."""
-    texts = {folder / path: text for cache in caches for path, text in table_texts(cache, engine).items()}
-    for path, text in texts.items():
-        write_atomically(path, text)
-    return Export(
-        backend=TRITON_BACKENDS[engine],
-        files=tuple(texts),
-        environment={_FOLDER_VARIABLES[engine]: str(folder)},
-        flags=(_BACKEND_FLAGS[engine], "triton"),
-        notes=tuple(dict.fromkeys(note for cache in caches for note in _notes(cache, engine))),
-    )
-
-
-def _notes(cache: TacticCache, engine: str) -> list[str]:
+def _notes(cache: TacticCache, engine: Engine) -> list[str]:
     space = _space(cache, engine)
     cap = cache.backends[space.name].buckets[-1]
     notes = [f"Batches above {cap:,} tokens keep the engine's own choice."]
     if _bundled_root(engine) is None:
         notes.append(
-            f"{engine} is not installed here, so that choice is its built-in default. Export where it is installed "
-            "to keep the rows of any table that it bundles."
+            f"{engine.name} is not installed here, so that choice is its built-in default. Export where it is "
+            "installed to keep the rows of any table that it bundles."
         )
-    if engine == "sglang":
-        notes.append("SGLANG_MOE_CONFIG_DIR hides SGLang's bundled tables: export a draft model's to this folder too.")
+    if engine.tables.hides_bundled:
+        notes.append(
+            f"{engine.tables.folder_variable} hides {engine.title}'s bundled tables: export a draft model's to this "
+            "folder too."
+        )
     elif _bundled_table(cache, engine, _down_name(space.table_name())):
-        notes.append("vLLM bundles a table for this shape's second GEMM, which stays in use and was not timed.")
+        notes.append(
+            f"{engine.title} bundles a table for this shape's second GEMM, which stays in use and was not timed."
+        )
     notes.append("Batch-invariant and deterministic modes ignore these tables.")
     return notes
 
 
-def _rows(cache: TacticCache, engine: str) -> dict[int, Tactic]:
+def _rows(cache: TacticCache, engine: Engine) -> dict[int, Tactic]:
     """Rows whose nearest key gives each batch its own bucket's winner, and above the cap the engine's choice.
 
     The engine takes the nearest key where we take the next bucket up. A key on both sides of every change makes
     the two agree, so that no tactic serves a size outside the bucket that it was checked for.
     """
-    backend = TRITON_BACKENDS[engine]
+    backend = engine.triton_backend
     tuned = dict(zip(cache.backends[backend].buckets, cache.tactics(backend), strict=True))
     cap = max(tuned)
     default, landmarks = _engine_choice(cache, engine)
@@ -117,7 +160,7 @@ def _rows(cache: TacticCache, engine: str) -> dict[int, Tactic]:
     return dict(sorted(rows.items()))
 
 
-def _engine_choice(cache: TacticCache, engine: str) -> tuple[Callable[[int], Tactic], list[int]]:
+def _engine_choice(cache: TacticCache, engine: Engine) -> tuple[Callable[[int], Tactic], list[int]]:
     """What the engine uses without us, and sizes between which that never changes and then changes back."""
     space = _space(cache, engine)
     up = _bundled_table(cache, engine, space.table_name())
@@ -134,12 +177,12 @@ def _nearest(table: Table, tokens: int) -> Config | None:
     return table[min(table, key=lambda key: abs(key - tokens))] if table else None
 
 
-def _bundled_table(cache: TacticCache, engine: str, name: str) -> Table:
+def _bundled_table(cache: TacticCache, engine: Engine, name: str) -> Table:
     """The installed engine's own table of that name, read without importing the engine; empty if it has none."""
     if (root := _bundled_root(engine)) is None:
         return {}
     folders = [root]
-    if engine == "sglang":  # this Triton's folder, then the newest that has the table
+    if engine.tables.by_triton_version:  # this Triton's folder, then the newest that has the table
         newest_first = sorted(root.glob("triton_*"), key=lambda folder: _numbers(folder.name), reverse=True)
         folders = [root / _version_folder(cache), *newest_first]
     for folder in folders:
@@ -149,9 +192,9 @@ def _bundled_table(cache: TacticCache, engine: str, name: str) -> Table:
     return {}
 
 
-def _bundled_root(engine: str) -> Path | None:
-    spec = importlib.util.find_spec(engine)
-    return Path(spec.origin).parent / _BUNDLED_FOLDERS[engine] if spec and spec.origin else None
+def _bundled_root(engine: Engine) -> Path | None:
+    spec = importlib.util.find_spec(engine.name)
+    return Path(spec.origin).parent / engine.tables.bundled_folder if spec and spec.origin else None
 
 
 def _table_text(rows: dict[int, Tactic], config: Callable[[Config], Config]) -> str:
@@ -172,7 +215,7 @@ def _down_name(name: str) -> str:
     return name.removesuffix(".json") + "_down.json"
 
 
-def _space(cache: TacticCache, engine: str) -> EngineTritonSpace:
-    space = cache.space(TRITON_BACKENDS[engine])
+def _space(cache: TacticCache, engine: Engine) -> EngineTritonSpace:
+    space = cache.space(engine.triton_backend)
     assert isinstance(space, EngineTritonSpace)
     return space

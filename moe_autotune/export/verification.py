@@ -1,193 +1,205 @@
 """Whether caches, or an export of them, will serve a deployment in this installation."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
-from moe_autotune.backends import make_space, space_class
-from moe_autotune.backends.engine_space import EngineTritonSpace
-from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND as CUTLASS
-from moe_autotune.backends.flashinfer_cutlass.call_forms import engine_refusal
-from moe_autotune.cache import TacticCache
-from moe_autotune.cache.folder import cache_paths
+from moe_autotune.backends import space_class
+from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
+from moe_autotune.cache.selection import Results, choose, problem_differences
 from moe_autotune.device import Device
 from moe_autotune.environment import Environment, describe_device
-from moe_autotune.errors import CacheError, InputError
-from moe_autotune.export.flashinfer_export import check_flashinfer, flashinfer_collisions
-from moe_autotune.export.provenance import PROVENANCE_NAME, Provenance, content_digest
-from moe_autotune.export.triton_tables import table_collisions
-from moe_autotune.export.writer import by_backend
-from moe_autotune.files import exists
+from moe_autotune.export.delivery import unconfirmed, undelivered
+from moe_autotune.export.exporter import EXPORTERS, Exporter, exporters_for
+from moe_autotune.export.stored import Stored
+from moe_autotune.planning.engines import ENGINES
 from moe_autotune.planning.job import Job, all_shares
 from moe_autotune.problem import Problem
 
 
 @dataclass(frozen=True)
 class Failure:
-    kind: str  # damaged, backend, shape, rank, stale, collision or size
+    kind: str  # damaged, backend, unread, shape, rank, stale, collision or size
     reason: str
 
 
-@dataclass(frozen=True)
-class Results:
-    """What a cache, a folder of caches or an export holds."""
+class _Need(NamedTuple):
+    """What must have valid results."""
 
-    caches: tuple[TacticCache, ...]  # each cut down to one backend
-    engine: str | None  # set for an export
-    damage: tuple[Failure, ...]
-
-    @classmethod
-    def load(cls, path: Path) -> "Results":
-        """Raises `CacheError` if nothing can be read. Damage beside something readable is a failure instead."""
-        folder = path.parent if path.name == PROVENANCE_NAME else path
-        if exists(folder / PROVENANCE_NAME):
-            provenance = Provenance.load(folder)
-            damage = [Failure("damaged", reason) for reason in _export_damage(provenance, folder)]
-            return cls(provenance.caches, provenance.engine, tuple(damage))
-        caches, errors = [], []
-        for each in cache_paths(path):
-            try:
-                caches += by_backend(TacticCache.load(each))
-            except CacheError as error:
-                errors.append(error)
-        if not caches:
-            raise errors[0]
-        return cls(tuple(caches), None, tuple(Failure("damaged", str(error)) for error in errors))
+    backend: str
+    problem: Problem
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verifier:
     """Checks results against what a server will have. Without a job, against the problems that they hold."""
 
-    results: Results
+    stored: Stored
     versions: Mapping[str, str]
     job: Job | None = None
     gpu: Device | None = None  # None leaves the GPU unchecked
     backends: tuple[str, ...] = ()  # empty for the one that the deployment names, or else all that apply
+    variables: Mapping[str, str] = field(default_factory=dict)  # the server's environment
 
     def failures(self) -> list[Failure]:
-        failures = [*self.results.damage, *self._engine_failures()]
-        for backend, problem in self._needs():
-            failures += self._check(backend, problem)
+        failures = [Failure("damaged", reason) for reason in self.stored.damage]
+        failures += self._engine_failures()
+        for exporter in self._exporters_to_switch_on():
+            reasons = undelivered(exporter, self.stored, self.variables, self.job.ignored if self.job else ())
+            failures += [Failure("unread", reason) for reason in reasons]
+        for need in self._needs:
+            results = self.served(*need)
+            failures += self._size_failures(results) if results else self._misses(need)
+        failures += self._collisions()
         return list(dict.fromkeys(failures))
 
-    def covered(self) -> list[TacticCache]:
+    def covered(self) -> list[Results]:
         """The valid results that the deployment would use."""
-        return [cache for need in self._needs() if (cache := self._valid_cache(*need))]
+        return [results for need in self._needs if (results := self.served(*need))]
 
-    def notes(self) -> Iterator[str]:
-        """What could not be checked."""
-        if self.gpu is None and any(cache.environment.device.is_gpu for cache in self.results.caches):
-            yield "No GPU is visible, so only the libraries were checked. Pass --gpu to check the GPU too."
+    def notes(self) -> list[str]:
+        """What could not be checked, and what holds only in part."""
+        notes: list[str | None] = []
+        if self.gpu is None and any(each.cache.environment.device.is_gpu for each in self._all):
+            notes.append("No GPU is visible, so only the libraries were checked. Pass --gpu to check the GPU too.")
         if self.job is None:
-            yield "No model was given, so neither the shape nor the reachable sizes were checked."
-        elif self.results.engine == self.job.deployment.engine and self.job.deployment.moe_backend == "auto":
-            yield f"Without {self.job.deployment.backend_flag}, the engine may choose a backend that was not tuned."
+            notes.append("No model was given, so neither the shape nor the reachable sizes were checked.")
+        elif self.stored.engine == self.job.engine.name and self.job.deployment.moe_backend == "auto":
+            notes.append(f"Without {self.job.engine.backend_flag}, the engine may choose a backend that was not tuned.")
+        notes += [unconfirmed(exporter, self.stored, self.variables) for exporter in self._exporters_to_switch_on()]
+        for results in self.covered():
+            notes += [results.warning(self.environment_for(results)), self._size_note(results)]
+        for each in self._all:
+            notes += [f"{each.path} has {name} results that this release cannot read." for name in each.cache.unread]
+        return [note for note in dict.fromkeys(notes) if note]
 
-    def _engine_failures(self) -> Iterator[Failure]:
-        if self.job is None:
-            return
-        deployment = self.job.deployment
-        for problem in self.job.problems() if deployment.backend == CUTLASS else ():
-            if reason := engine_refusal(problem, deployment.engine):
-                yield Failure("backend", f"{reason}.")
-        if self.results.engine in (None, "flashinfer"):
-            return
-        if deployment.engine != self.results.engine:
-            yield Failure("backend", f"The export is for {self.results.engine}. Export again for {deployment.engine}.")
-        elif deployment.moe_backend != "auto" and not deployment.backend:
-            flag = f"{deployment.backend_flag} {deployment.moe_backend}"
-            yield Failure("backend", f"With {flag} nothing reads the export. Use the flag that `export` printed.")
+    def served(self, backend: str, problem: Problem) -> Results | None:
+        """What a server would take. With no GPU to go by, each cache stands on the one that it was tuned on."""
+        candidates = self.stored.caches.candidates(problem, backend)
+        chosen = (choose(candidates, self.environment_for(each)) for each in candidates)
+        return next(filter(None, chosen), None)
 
-    def _needs(self) -> list[tuple[str, Problem]]:
-        """Each backend and problem that must have valid results."""
-        caches = [cache for cache in self.results.caches if self._applies(cache.recommended)] or self.results.caches
+    def environment_for(self, results: Results) -> Environment:
+        tuned = results.cache.environment.device
+        device = self.gpu or (tuned if tuned.is_gpu else self._this_cpu)
+        return Environment(device, self.versions)
+
+    @cached_property
+    def _this_cpu(self) -> Device:
+        return describe_device("cpu")
+
+    @property
+    def _all(self) -> list[Results]:
+        return self.stored.caches.results
+
+    @cached_property
+    def _needs(self) -> list[_Need]:
+        relevant = [each for each in self._all if self._applies(each.backend)] or self._all
         if self.job is None:
             needs = [
-                (backend, problem)
-                for cache in caches
-                for backend in self.backends or [cache.recommended]
-                for problem in all_shares(cache.problem)
+                _Need(backend, problem)
+                for each in relevant
+                for backend in self.backends or [each.backend]
+                for problem in all_shares(each.problem)
             ]
-        else:
-            problems, named = self.job.problems(), self.job.deployment.backend
-            held = [cache.recommended for cache in caches if cache.problem in problems] or [caches[0].recommended]
-            backends = self.backends or ([named] if named else held)
-            needs = [(backend, problem) for backend in backends for problem in problems]
-        return list(dict.fromkeys(needs))
+            return list(dict.fromkeys(needs))
+        problems = self.job.problems()
+        named = self.job.deployment.backend
+        held = [each.backend for each in relevant if each.problem in problems] or [relevant[0].backend]
+        backends = dict.fromkeys(self.backends or ([named] if named else held))
+        return [_Need(backend, problem) for backend in backends for problem in problems]
 
     def _applies(self, backend: str) -> bool:
         """A folder may also hold results for another engine, or for a CPU."""
         space = space_class(backend)
-        if self.job and space.engines and self.job.deployment.engine not in space.engines:
+        if self.job and space.engines and self.job.engine.name not in space.engines:
             return False
         return not (self.gpu and space.device_kind == "cpu")
 
-    def _check(self, backend: str, problem: Problem) -> Iterator[Failure]:
-        caches = [cache for cache in self.results.caches if cache.recommended == backend]
-        if cache := self._valid_cache(backend, problem):
-            for other in caches:
-                if other.problem != problem and not self._staleness(other):
-                    pair = sorted((cache, other), key=caches.index)
-                    reasons = table_collisions(pair) + flashinfer_collisions(pair)
-                    yield from (Failure("collision", f"{reason}.") for reason in reasons)
-            yield from self._size_failures(cache)
-        elif not caches:
-            yield Failure("backend", f"There are no {backend} results. Tune with --backend {backend}.")
-        elif stale := [self._staleness(cache) for cache in caches if cache.problem == problem]:
-            yield _mismatch("stale", f"The {backend} results for {problem} are stale", min(stale, key=len))
-        elif any(problem in all_shares(cache.problem) for cache in caches):
-            ranks = f"{problem.ep_ranks[0]} to {problem.ep_ranks[-1]}"
-            yield Failure("rank", f"EP ranks {ranks} have no {backend} results: {problem}. Tune again, to the end.")
-        else:
-            closest = min((cache.problem_differences(problem) for cache in caches), key=len)
-            yield _mismatch("shape", f"The {backend} results are for another shape", closest)
-            yield from self._wrong_tables(caches, problem)
+    def _exporters_to_switch_on(self) -> list[Exporter]:
+        if self.job is None or self.stored.engine != self.job.engine.name:
+            return []
+        needed = {need.backend for need in self._needs}
+        return [exporter for name, exporter in exporters_for(self.job.engine.name).items() if name in needed]
 
-    def _valid_cache(self, backend: str, problem: Problem) -> TacticCache | None:
-        fitting = [cache for cache in self.results.caches if (cache.recommended, cache.problem) == (backend, problem)]
-        return max((c for c in fitting if not self._staleness(c)), key=lambda c: c.buckets[-1], default=None)
-
-    def _staleness(self, cache: TacticCache) -> list[str]:
-        tuned = cache.environment.device
-        device = self.gpu or (tuned if tuned.is_gpu else describe_device("cpu"))
-        return cache.environment_differences(Environment(device, self.versions))
-
-    def _size_failures(self, cache: TacticCache) -> Iterator[Failure]:
+    def _engine_failures(self) -> Iterator[Failure]:
         if self.job is None:
             return
-        reachable, top = self.job.tokens(cache.environment.device).serving, cache.buckets[-1]
-        if reachable > top:
-            short_of_memory = cache.backends[cache.recommended].limited_by == "memory"
-            fix = "with more free memory" if short_of_memory else "with --tune-max-num-tokens auto"
+        deployment, engine = self.job.deployment, self.job.engine
+        if exporter := exporters_for(engine.name).get(deployment.backend or ""):
+            for reason in filter(None, map(exporter.refusal, self.job.problems())):
+                yield Failure("backend", f"{reason}.")
+        if self.stored.engine not in ENGINES:
+            return
+        if self.stored.engine != engine.name:
+            yield Failure("backend", f"The export is for {self.stored.engine}. Export again for {engine.name}.")
+        elif deployment.moe_backend != "auto" and not deployment.backend:
+            flag = f"{engine.backend_flag} {deployment.moe_backend}"
+            yield Failure("backend", f"With {flag} nothing reads the export. Use the flag that `export` printed.")
+
+    def _misses(self, need: _Need) -> Iterator[Failure]:
+        backend, problem = need
+        caches = self.stored.caches
+        if candidates := caches.candidates(problem, backend):
+            differences = min((each.staleness(self.environment_for(each)) for each in candidates), key=len)
+            yield _mismatch("stale", f"The {backend} results for {problem} are stale", differences)
+        elif any(caches.candidates(share, backend) for share in all_shares(problem)):
+            ranks = f"{problem.ep_ranks[0]} to {problem.ep_ranks[-1]}"
+            yield Failure("rank", f"EP ranks {ranks} have no {backend} results: {problem}. Tune again, to the end.")
+        elif self.job and (others := [each for each in self._all if each.backend == backend]):
+            closest = min((problem_differences(each.problem, problem) for each in others), key=len)
+            yield _mismatch("shape", f"The {backend} results are for another shape", closest)
+            yield from self._misreadings(others, problem)
+        else:
+            yield Failure("backend", f"There are no {backend} results for {problem}. Tune with --backend {backend}.")
+
+    def _misreadings(self, others: list[Results], problem: Problem) -> Iterator[Failure]:
+        exporter = exporters_for(self.stored.engine or "").get(others[0].backend)
+        if exporter is None:
+            return
+        for each in others:
+            if reason := exporter.misreading(each.cache, problem, self.environment_for(each).device):
+                yield Failure("collision", f"{reason}. Give this deployment an export of its own.")
+
+    def _collisions(self) -> Iterator[Failure]:
+        """Between what the deployment uses and anything else that would be exported with it."""
+        needs = set(self._needs)
+        for backend in dict.fromkeys(need.backend for need in self._needs if need.backend in EXPORTERS):
+            exporter_class = EXPORTERS[backend]
+            served = (self.served(backend, problem) for problem in self.stored.caches.problems(backend))
+            caches = [results.cache.only(backend) for results in served if results]
+            caches.sort(key=lambda cache: (backend, cache.problem) not in needs)  # a collision names the first holder
+            for collision in exporter_class(exporter_class.engines()[-1]).collisions(caches):
+                if (backend, collision.first.problem) in needs:
+                    yield Failure("collision", f"{collision.reason}.")
+
+    def _size_failures(self, results: Results) -> Iterator[Failure]:
+        """`tune` goes as far as its cap, so with the same arguments that is how far the results must go."""
+        if self.job is None:
+            return
+        cap = max(self.job.tune_max_num_tokens or MAX_TOKENS, DEFAULT_TUNE_MAX_NUM_TOKENS)
+        if results.top_tokens < min(self._reachable_tokens(results), cap):
+            is_short_of_memory = results.cache.backends[results.backend].limited_by == "memory"
+            fix = "with more free memory" if is_short_of_memory else "with --tune-max-num-tokens auto"
             yield Failure(
                 "size",
-                f"Up to {reachable:,} tokens reach the kernel, but {cache.recommended} is tuned only to {top:,}. "
-                f"Tuning this deployment {fix} covers the rest, and --allow-untuned-sizes accepts it.",
+                f"{self._untuned_sizes(results)} Tuning this deployment {fix} covers the rest, and "
+                "--allow-untuned-sizes accepts it.",
             )
 
-    def _wrong_tables(self, caches: Sequence[TacticCache], problem: Problem) -> Iterator[Failure]:
-        """An exported table's name leaves out much of the shape, so the engine may load it all the same."""
-        for cache in caches if self.results.engine else ():
-            tuned = cache.space(cache.recommended)
-            served = make_space(cache.recommended, problem, self.gpu or cache.environment.device)
-            if not (isinstance(tuned, EngineTritonSpace) and isinstance(served, EngineTritonSpace)):
-                return
-            if not served.unsupported() and tuned.table_name() == served.table_name():
-                reason = f"The engine would load {tuned.table_name()}, which was tuned for [{cache.problem}]."
-                yield Failure("collision", f"{reason} Give this deployment an export of its own.")
+    def _size_note(self, results: Results) -> str | None:
+        if self._reachable_tokens(results) <= results.top_tokens or any(self._size_failures(results)):
+            return None
+        return f"{self._untuned_sizes(results)} Give tune and verify --tune-max-num-tokens auto to cover the rest."
+
+    def _untuned_sizes(self, results: Results) -> str:
+        reachable, top = self._reachable_tokens(results), results.top_tokens
+        return f"Up to {reachable:,} tokens reach the kernel, but {results.backend} is tuned only to {top:,}."
+
+    def _reachable_tokens(self, results: Results) -> int:
+        return self.job.tokens(results.cache.environment.device).serving if self.job else 0
 
 
 def _mismatch(kind: str, what: str, differences: list[str]) -> Failure:
     return Failure(kind, "\n  ".join([f"{what}:", *differences]) + "\nTune this deployment in the serving image.")
-
-
-def _export_damage(provenance: Provenance, folder: Path) -> Iterator[str]:
-    for name, digest in provenance.files.items():
-        try:
-            if content_digest(folder / name) != digest:
-                yield f"{folder / name} has changed since it was exported. Export again, with --overwrite."
-        except InputError as error:
-            yield str(error).replace("Check the path.", "Export again.")
-    if cutlass := [cache for cache in provenance.caches if cache.recommended == CUTLASS]:
-        yield from (f"{reason}. Export again." for reason in check_flashinfer(cutlass, provenance.engine, folder))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.device import Device
 from moe_autotune.planning.deployment import Deployment
 from moe_autotune.planning.kernel import Kernel, Refusal
@@ -25,6 +26,7 @@ class Tables:
 class CutlassUse:
     """How an engine calls FlashInfer's CUTLASS kernel, and where it keeps what FlashInfer's tuner finds."""
 
+    caller: Caller
     refusal: Callable[[Problem], str | None]  # why it would not run a problem with our tactics
     keeps_default_cap: bool  # whether it always leaves the tuner's cap at FlashInfer's default
     may_set_alltoall: bool  # whether calls under EP can pass `enable_alltoall`

@@ -1,5 +1,6 @@
 """A job: everything that a user asks for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +27,8 @@ class Job:
     backends: tuple[str, ...] = ()  # empty for all
     deterministic: bool = False
     ignored: tuple[str, ...] = ()  # the names of engine flags and variables that were given but not read
+    variables: Mapping[str, str] = field(default_factory=dict, hash=False)  # those given that may steer the engine
+    serve_words: tuple[str, ...] = ()  # the serve command as it was written, if one was
 
     @property
     def engine(self) -> Engine:

@@ -39,6 +39,8 @@ def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str
         backends=user.get("backend", ()),
         deterministic=user.get("deterministic", False),
         ignored=tuple(dict.fromkeys(user.ignored)),
+        variables=user.variables,
+        serve_words=user.serve_words,
     )
     job.problems()  # a layout that cannot be is bad input, whatever the job is used for
     return job

@@ -6,15 +6,17 @@ from moe_autotune.cache import TacticCache
 from moe_autotune.report.latency_chart import Point, latency_chart
 from moe_autotune.report.page import element, environment_line, page, rejections_part, table
 from moe_autotune.report.phrases import result_heading, result_notes, winner_cells
+from moe_autotune.report.standing import Standings, standing_lines
 
 
-def cache_page(caches: Sequence[TacticCache]) -> str:
-    return page("Tuned MoE tactics", (part for cache in caches for part in _cache_parts(cache)))
+def cache_page(caches: Sequence[tuple[TacticCache, Standings]]) -> str:
+    return page("Tuned MoE tactics", (part for each in caches for part in _cache_parts(*each)))
 
 
-def _cache_parts(cache: TacticCache) -> Iterator[str]:
+def _cache_parts(cache: TacticCache, standings: Standings) -> Iterator[str]:
     yield element("h2", str(cache.problem))
     yield environment_line(cache.environment)
+    yield from (element("p", line) for line in standing_lines(standings))
     yield latency_chart(
         {
             name: [Point(w.tokens, w.latency_us, w.default_latency_us, w.roofline_us) for w in result.winners]

@@ -12,16 +12,21 @@ from moe_autotune.backends import space_class
 from moe_autotune.cache import Rejection, TacticCache
 from moe_autotune.readers.values import printable
 from moe_autotune.report.phrases import WORD_COLUMNS, params_text, result_heading, result_notes, winner_cells
+from moe_autotune.report.standing import Standings, standing_lines
 
 _MOST_PARAMS_IN_FULL = 3
 
 
-def print_cache(screen: Console, cache: TacticCache, path: Path, *, rejections: bool = False) -> None:
+def print_cache(
+    screen: Console, cache: TacticCache, path: Path, standings: Standings, *, rejections: bool = False
+) -> None:
     libraries = dict.fromkeys(name for backend in cache.backends for name in space_class(backend).depends_on)
     versions = ", ".join(f"{name} {cache.environment.versions.get(name, 'none')}" for name in libraries)
     screen.print(f"Cache    {path}", style="bold", soft_wrap=True)
     screen.print(f"Problem  {printable(str(cache.problem))}", soft_wrap=True)
     screen.print(f"Device   {printable(cache.environment.device.name)}; {printable(versions)}", soft_wrap=True)
+    for line in standing_lines(standings):
+        screen.print(line, style="bold yellow", soft_wrap=True)
     for name, result in cache.backends.items():
         brief = len(result.winners[0].params) > _MOST_PARAMS_IN_FULL
         screen.print(f"\n{result_heading(cache, name)}", style="bold")

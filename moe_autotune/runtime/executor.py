@@ -15,7 +15,9 @@ from moe_autotune.backends.runner import Packed
 from moe_autotune.buckets import even_pieces
 from moe_autotune.kernels.weights import Batch
 from moe_autotune.records import from_record, to_record
+from moe_autotune.runtime.layer_weights import freed_error
 from moe_autotune.runtime.tactic_table import TacticTable
+from moe_autotune.runtime.workspace import workspace_lock
 
 
 class _ThreadState(threading.local):
@@ -32,7 +34,7 @@ class Executor:
         self._piece_tokens = table.buckets[-1]
         self._routing_dtypes = self.runner.routing_dtypes()
         self._thread = _ThreadState()
-        self._lock = threading.Lock()  # two threads would otherwise interleave their steps in one workspace
+        self._lock = threading.Lock()  # runners need not be safe for threads
         with self._on_device():
             self.runner.prepare()
 
@@ -42,6 +44,9 @@ class Executor:
         if not self._is_on_device():  # entering a guard in every call would cost a decode step microseconds
             with self._on_device():
                 return self.run(hidden, ids, weights, packed, workspace, first_expert)
+        for name, tensor in packed.items():
+            if not tensor.untyped_storage().nbytes():
+                raise freed_error(name)
         tokens = hidden.shape[0]
         if 0 < tokens <= self._piece_tokens:  # and so would slicing four tensors
             hidden = hidden.contiguous()
@@ -67,12 +72,12 @@ class Executor:
     ) -> None:
         # Converted here and not for the whole batch, so that the copies are bounded too.
         if ids.dtype not in self._routing_dtypes:
-            ids = ids.int()
+            ids = ids.clamp(-1, self.table.problem.num_experts).int()  # or 2**32 + 1 would become expert 1
         if weights.dtype not in self._routing_dtypes:
             weights = weights.float()
         batch = Batch(hidden, ids.contiguous(), weights.contiguous())
         tactic = self.table.tactics[bisect_left(self.table.buckets, tokens)]
-        with self._lock:
+        with workspace_lock(workspace), self._lock:
             self.runner.run(tactic, packed, batch, out, workspace, first_expert)
 
     def _is_on_device(self) -> bool:

@@ -1,21 +1,23 @@
 """`TunedMoE`."""
 
+import operator
 import os
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_autotune.cache import TacticCache
-from moe_autotune.cache.folder import find_cache
-from moe_autotune.environment import Environment, current_environment
+from moe_autotune.cache.selection import CacheSet
+from moe_autotune.environment import current_environment
 from moe_autotune.errors import CacheError, InputError
-from moe_autotune.kernels.weights import ExpertWeights, Projection, check_weights, hidden_dtype
+from moe_autotune.kernels.weights import Projection, hidden_dtype
 from moe_autotune.problem import Problem
 from moe_autotune.runtime.executor import executor_for, table_text, tuned_moe
-from moe_autotune.runtime.tactic_table import TacticTable, default_table, tuned_table
+from moe_autotune.runtime.layer_weights import LayerWeights, expert_weights
+from moe_autotune.runtime.tactic_table import TacticTable, default_table, runnable_table, tuned_table
+from moe_autotune.runtime.workspace import PickledWorkspace, checked_workspace, new_workspace
 
 _ID_DTYPES = (torch.int32, torch.int64)
 
@@ -25,7 +27,8 @@ class TunedMoE(nn.Module):
 
     `gate_up` is [e, 2I, H] with the gate rows first ([e, I, H] when ungated) and `down` is [e, H, I], for the e
     local experts. Quantized weights and biases come as a `Projection`. The layer stays on their device and in
-    their dtype, and adds nothing to a state dict.
+    their dtype, and adds nothing to a state dict. Given a module's parameters, it follows them when they are
+    loaded again or replaced.
 
     ep_rank: which slice of the experts these are; required under expert parallelism.
     backend: one of the cache's backends, if not the recommended one.
@@ -47,27 +50,27 @@ class TunedMoE(nn.Module):
         consume: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(cache, TacticCache | _Search):
+        if not isinstance(cache, TacticCache | _Folder):
             raise InputError(f"cache is a {type(cache).__name__}. Pass TacticCache.load(path), or use from_folder.")
-        self.problem = problem = cache.problem
-        weights = ExpertWeights(_projection("gate_up", gate_up), _projection("down", down))
-        check_weights(problem, weights)
-        if ep_rank is None and problem.ep_size > 1:
-            raise InputError(
-                f"The experts are split over {problem.ep_size} ranks. Pass ep_rank to say which these are."
-            )
-        self._first_expert = problem.first_expert(ep_rank or 0)
-        self._device, self._dtype = weights.gate_up.weight.device, hidden_dtype(problem)
+        self.problem = cache.problem
+        weights = expert_weights(self.problem, gate_up, down)
+        self._first_expert = _first_expert(self.problem, ep_rank)
+        self._dtype = hidden_dtype(self.problem)
+        self._device = weights.gate_up.weight.device
         if self._device.type not in ("cpu", "cuda"):
             raise InputError(f"The weights are on {self._device}. Load them onto a CPU or a CUDA device first.")
 
         table = self._choose_table(cache, backend, fallback)
         self._table = table_text(table)
         runner = executor_for(self._table, self._device).runner
-        self.backend, self.piece_tokens = runner.space.name, table.buckets[-1]
-        self.workspace = self._checked_workspace(workspace, runner.workspace_bytes(self.piece_tokens))
-        with torch.no_grad():
-            self._packed = dict(runner.pack(weights, consume=consume))
+        self.backend = runner.space.name
+        self.piece_tokens = table.buckets[-1]
+        workspace_bytes = runner.workspace_bytes(self.piece_tokens)
+        if workspace is None:
+            self.workspace = new_workspace(workspace_bytes, self._device)
+        else:
+            self.workspace = checked_workspace(workspace, workspace_bytes, self._device)
+        self.set_weights(gate_up, down, consume=consume)
 
     @classmethod
     def from_folder(
@@ -79,8 +82,16 @@ class TunedMoE(nn.Module):
         **options: Any,
     ) -> "TunedMoE":
         """As the constructor, with the cache in a folder (or file) that fits the problem and this machine."""
-        search: Any = _Search(problem, lambda here: find_cache(folder, problem, here, options.get("backend")))
-        return cls(search, gate_up, down, **options)
+        source: Any = _Folder(folder, problem)
+        return cls(source, gate_up, down, **options)
+
+    def set_weights(self, gate_up: Tensor | Projection, down: Tensor | Projection, *, consume: bool = False) -> None:
+        """Serve these weights from now on. A CUDA graph that was captured earlier must be captured again."""
+        weights = expert_weights(self.problem, gate_up, down)
+        if (device := weights.gate_up.weight.device) != self._device:
+            raise InputError(f"The weights are on {device}, and this layer stays on {self._device}. Move them there.")
+        runner = executor_for(self._table, self._device).runner
+        self._weights = LayerWeights(self.problem, weights, runner.pack, consume=consume)
 
     def forward(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """[T, H] from hidden [T, H], global expert ids [T, k] and their weights [T, k].
@@ -89,14 +100,18 @@ class TunedMoE(nn.Module):
         rank's partial sum.
         """
         self._check_batch(hidden, topk_ids, topk_weights)
+        is_compiling = torch.compiler.is_compiling()
+        if not is_compiling:
+            self._weights.refresh()
+        packed = self._weights.packed
         # Through the operator, a backward pass fails loudly where it would otherwise lose gradients silently.
-        tracked = (hidden.requires_grad or topk_weights.requires_grad) and torch.is_grad_enabled()
-        if tracked or torch.compiler.is_compiling():
-            tensors, names = list(self._packed.values()), ",".join(self._packed)
+        is_tracked = (hidden.requires_grad or topk_weights.requires_grad) and torch.is_grad_enabled()
+        if is_tracked or is_compiling:
+            tensors, names = list(packed.values()), ",".join(packed)
             batch = hidden, topk_ids, topk_weights
             return tuned_moe(*batch, tensors, self.workspace, names, self._table, self._first_expert)
         executor = executor_for(self._table, self._device)
-        return executor.run(hidden, topk_ids, topk_weights, self._packed, self.workspace, self._first_expert)
+        return executor.run(hidden, topk_ids, topk_weights, packed, self.workspace, self._first_expert)
 
     def warm_up(self) -> None:
         """Compile and load every tactic now. Call it once per model, before serving or capturing CUDA graphs."""
@@ -110,36 +125,25 @@ class TunedMoE(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.problem}, backend {self.backend}"
 
-    def _choose_table(self, cache: "TacticCache | _Search", backend: str | None, fallback: bool) -> TacticTable:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "workspace": PickledWorkspace.of(self.workspace)}
+
+    def _choose_table(self, cache: "TacticCache | _Folder", backend: str | None, fallback: bool) -> TacticTable:
         here = current_environment(self._device)
         try:
-            table = tuned_table(cache.find(here) if isinstance(cache, _Search) else cache, here, backend)
+            caches = CacheSet.load(cache.path) if isinstance(cache, _Folder) else CacheSet.of(cache)
+            results = caches.find(self.problem, here, backend)
+            table = tuned_table(results, here.device)
             runner = executor_for(table_text(table), self._device).runner
-            for reason in filter(None, map(runner.cannot_run, table.tactics)):
-                raise CacheError(f"The cache has a tactic that cannot run here: {reason}.")
-            return table
+            table, replacement = runnable_table(table, runner)
         except CacheError as error:
             if not fallback:
                 raise
-            # Attributed to this line, so that Python shows it once however many layers a model has.
-            warnings.warn(f"Using untuned default tactics. {error}", RuntimeWarning, stacklevel=1)
+            _warn(f"Using untuned default tactics. {error}")
             return default_table(self.problem, here, backend)
-
-    def _checked_workspace(self, workspace: Tensor | None, size_bytes: int) -> Tensor:
-        if workspace is None:
-            with torch.inference_mode(False):  # or it could be written only in inference mode
-                return torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
-        if not (
-            isinstance(workspace, Tensor)
-            and (workspace.dtype, workspace.device, workspace.stride()) == (torch.uint8, self._device, (1,))
-            and workspace.storage_offset() % 256 == 0
-            and len(workspace) >= size_bytes
-        ):
-            raise InputError(
-                f"workspace must be a flat, 256-byte aligned uint8 tensor of at least {size_bytes:,} bytes on "
-                f"{self._device}. Pass the `workspace` of a layer with the same cache, or leave it out."
-            )
-        return workspace
+        for message in filter(None, (results.warning(here), replacement)):
+            _warn(message)
+        return table
 
     def _check_batch(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
         problem = self.problem
@@ -164,16 +168,23 @@ class TunedMoE(nn.Module):
             raise InputError(f"hidden, topk_ids and topk_weights must all be on {self._device}, with the weights.")
 
 
-class _Search:
+class _Folder:
     """Takes a cache's place until the weights say which device to find one for."""
 
-    def __init__(self, problem: Problem, find: Callable[[Environment], TacticCache]) -> None:
+    def __init__(self, path: str | os.PathLike[str], problem: Problem) -> None:
+        self.path = path
         self.problem = problem
-        self.find = find
 
 
-def _projection(name: str, given: Tensor | Projection) -> Projection:
-    projection = Projection(given) if isinstance(given, Tensor) else given
-    if not isinstance(projection, Projection) or not all(isinstance(t, Tensor) for t in projection.tensors().values()):
-        raise InputError(f"{name} must be a tensor, or a Projection of tensors.")
-    return Projection(**{field: tensor.detach() for field, tensor in projection.tensors().items()})
+def _first_expert(problem: Problem, ep_rank: int | None) -> int:
+    if ep_rank is None and problem.ep_size > 1:
+        raise InputError(f"The experts are split over {problem.ep_size} ranks. Pass ep_rank to say which these are.")
+    try:
+        return problem.first_expert(0 if ep_rank is None else operator.index(ep_rank))
+    except TypeError:
+        raise InputError(f"ep_rank is {ep_rank!r:.60}; it must be a whole number.") from None
+
+
+def _warn(message: str) -> None:
+    # Attributed to this line, so that Python shows it once however many layers a model has.
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,12 +1,12 @@
-"""The table: which backend and tactic serve each batch size, from a cache or from the defaults."""
+"""The tactic table: which backend and tactic serve each batch size, from a cache or from the defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moe_autotune.backends import BACKENDS, make_space, space_class
+from moe_autotune.backends.runner import Runner
 from moe_autotune.backends.space import Space
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS, bucket_index, bucket_ladder
-from moe_autotune.cache import TacticCache
-from moe_autotune.cache.folder import stale_error
+from moe_autotune.cache.selection import Results
 from moe_autotune.device import Device
 from moe_autotune.environment import Environment
 from moe_autotune.errors import CacheError, InputError
@@ -29,23 +29,35 @@ class TacticTable:
         return make_space(self.tactics[0].backend, self.problem, self.device)
 
 
-def tuned_table(cache: TacticCache, environment: Environment, backend: str | None) -> TacticTable:
-    """Raises `CacheError` unless the cache has results that are valid here for a backend that we serve."""
-    backend = backend or cache.recommended
-    if backend not in cache.backends or not space_class(backend).serves:
+def tuned_table(results: Results, device: Device) -> TacticTable:
+    """For results that `cache.selection` chose. Raises `CacheError` if their backend is tuned only for export."""
+    cache, backend = results.cache, results.backend
+    space = cache.space(backend)
+    if not space.serves:
         raise CacheError(
             f"TunedMoE cannot run {backend} from a cache that holds {', '.join(cache.backends)}. "
             f"Tune with --backend set to one of {', '.join(_served_backends())}."
         )
-    if differences := cache.environment_differences(environment, backend):
-        raise stale_error("The cache", differences)
-    result, space = cache.backends[backend], cache.space(backend)
-    piece, tuned = result.piece_tokens, cache.tactics(backend)
+    result, tuned = cache.backends[backend], cache.tactics(backend)
+    piece = result.piece_tokens
     buckets = (*(tokens for tokens in result.buckets if tokens < piece), piece)
     tactics = [tuned[bucket_index(result.buckets, tokens)] for tokens in buckets]
     if space.rejects(tactics[-1], piece):  # a tiny-batch tactic, under a tiny cap
         tactics[-1] = space.default(piece)
-    return TacticTable(cache.problem, environment.device, buckets, tuple(tactics))
+    return TacticTable(cache.problem, device, buckets, tuple(tactics))
+
+
+def runnable_table(table: TacticTable, runner: Runner) -> tuple[TacticTable, str | None]:
+    """The table with the default wherever this machine lacks a tool for the winner, and then a warning."""
+    for objection in filter(None, map(runner.cannot_run, table.tactics)):
+        raise CacheError(f"The cache has a tactic that cannot run here: {objection}.")
+    tactics, warning = [], None
+    for tokens, tactic in zip(table.buckets, table.tactics, strict=True):
+        reason = runner.missing_tool(tactic)
+        tactics.append(runner.space.default(tokens) if reason else tactic)
+        if reason and not warning:
+            warning = f"Default tactics replace those that cannot run here: {reason.rstrip('.')}."
+    return replace(table, tactics=tuple(tactics)), warning
 
 
 def default_table(problem: Problem, environment: Environment, backend: str | None) -> TacticTable:
@@ -55,7 +67,8 @@ def default_table(problem: Problem, environment: Environment, backend: str | Non
         space = make_space(name, problem, environment.device)
         reason = space.unsupported() or space.unavailable(environment.versions)
         if space.serves and not reason:
-            buckets = bucket_ladder(piece_tokens(space, DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS, budget_bytes=2**63))
+            piece = piece_tokens(space, DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS, budget_bytes=2**63)
+            buckets = bucket_ladder(piece)
             return TacticTable(problem, environment.device, buckets, tuple(map(space.default, buckets)))
         reasons.append(f"\n  {name}: {reason or 'is tuned only for export'}")
     raise InputError(f"No backend can run {problem} on {environment.device.name}:{''.join(reasons)}")

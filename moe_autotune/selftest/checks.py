@@ -11,7 +11,7 @@ import torch
 from moe_autotune.backends import make_runner, make_space
 from moe_autotune.backends.space import Space
 from moe_autotune.cache import TacticCache
-from moe_autotune.cache.folder import find_cache
+from moe_autotune.cache.selection import CacheSet
 from moe_autotune.device import Device
 from moe_autotune.environment import current_environment, describe_device
 from moe_autotune.errors import CacheError, MoeAutotuneError, UnavailableError
@@ -62,7 +62,7 @@ def cpu_kernels() -> Finding:
         weights, batch = synthetic_weights(problem), synthetic_batch(problem, 19)
         workspace = torch.empty(runner.workspace_bytes(19), dtype=torch.uint8)
         for tactic in runner.space.listing(19):
-            if not runner.cannot_run(tactic):
+            if not runner.missing_tool(tactic):
                 out, count = torch.full_like(batch.hidden, torch.nan), count + 1
                 runner.run(tactic, runner.pack(weights), batch, out, workspace, 0)
                 if reason := mismatch(problem, out, reference_moe(problem, weights, batch)):
@@ -198,6 +198,6 @@ def _check_layer(layer: TunedMoE, pool: CheckPool, batch: Batch, graphs: bool) -
 
 def _tuned_cache(problem: Problem, folder: Path, device: str) -> TacticCache:
     try:
-        return find_cache(folder, problem, current_environment(device))
+        return CacheSet.load(folder).find(problem, current_environment(device)).cache
     except CacheError:
         raise UnavailableError("the tuning step left no cache") from None

@@ -10,7 +10,7 @@ from dataclasses import replace
 from moe_autotune.backends.space import Space
 from moe_autotune.buckets import bucket_index, even_pieces
 from moe_autotune.cache import BackendResult
-from moe_autotune.cache.folder import store_results
+from moe_autotune.cache.store import store_results
 from moe_autotune.errors import UnavailableError
 from moe_autotune.measure.bench import Workload
 from moe_autotune.measure.roofline import layer_work

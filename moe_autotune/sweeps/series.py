@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moe_autotune.device import Device
-from moe_autotune.environment import Environment, installed_versions
 from moe_autotune.errors import InputError
 from moe_autotune.measure.routing import Routing
 from moe_autotune.planning.buckets import tuning_bytes
@@ -21,11 +19,6 @@ class Series:
     rows: tuple[Row, ...]  # each `planned`, or `skipped` with its reason
     routing: Routing
     task: Task | None = None  # None if every row is skipped
-
-
-def preset_cluster(gpu: Device) -> Cluster:
-    """An idle GPU of that kind with this machine's libraries, to plan for. Nothing can run on it."""
-    return Cluster(environment=Environment(gpu, installed_versions()), slots=(), free_bytes=gpu.memory_bytes)
 
 
 def plan_sweep(sweep: Sweep, cluster: Cluster) -> list[Series]:

@@ -3,27 +3,37 @@
 import json
 import os
 import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.cache.folder import file_stem, locked
+from moe_autotune.backends import BACKENDS, space_class
+from moe_autotune.cache.folder import file_stem, first_release_stem, locked
+from moe_autotune.cache.store import caches_for
 from moe_autotune.environment import Environment
 from moe_autotune.errors import InputError
-from moe_autotune.files import write_error
+from moe_autotune.files import exists, write_error
 from moe_autotune.measure.trial import Trial
 from moe_autotune.problem import Problem
 from moe_autotune.records import from_record, to_record
 
-JOURNAL_VERSION = 1
+JOURNAL_VERSION = 2
 MAX_LINE_BYTES = 2**22
+# Version 1 hid the versions in the file's name, so a journal that has no cache beside it is found by guessing them.
+_FIRST_RELEASE_KERNELS = {"cpu_kernels": "b590185f296f", "triton_kernels": "614aa7c697bd"}
+_FIRST_RELEASE_LIBRARIES = ("torch", "triton", "flashinfer", "vllm", "sglang")
 
 
 class Journal:
-    """Trials by key, for one problem in one environment. Threads and processes may share the file."""
+    """Trials by key, for one problem on one device. Threads and processes may share the file.
+
+    Each line names the versions that its backend depends on, and is reused only where those are installed.
+    """
 
     def __init__(self, folder: Path, problem: Problem, environment: Environment, *, fresh: bool = False) -> None:
         """With `fresh`, earlier lines are not reused; they stay in the file, where later ones override them."""
-        self._stem = file_stem(problem, environment)
+        self._stem = file_stem(problem, environment.device)
+        self._versions = environment.versions
         self.path = folder / f"{self._stem}.jsonl"
         self._results: dict[str, Any] = {}
         self._run: set[str] = set()
@@ -31,7 +41,9 @@ class Journal:
         self._lock = threading.Lock()
         self.damaged_lines = 0
         with locked(self.path):  # also shows at once, and not after the first trial, if the folder is unusable
-            if self.path.exists() and not fresh:
+            if not exists(self.path):
+                self._append(list(self._first_release_lines(problem, environment)))
+            if exists(self.path) and not fresh:
                 self._read()
 
     @property
@@ -59,37 +71,73 @@ class Journal:
         self._reused.add(_canonical(to_record(key)))
 
     def add(self, key: dict[str, Any], trials: tuple[Trial, ...]) -> None:
-        record = to_record({"version": JOURNAL_VERSION, "scope": self._stem, "key": key, "trials": trials})
-        line = json.dumps(record, separators=(",", ":")).encode() + b"\n"
+        line = self._line(to_record(key), to_record(trials), self._versions)
         with self._lock, locked(self.path):
-            try:
-                self._append(line)
-            except OSError as error:
-                raise write_error(self.path, error) from None
-            self._results[_canonical(record["key"])] = record["trials"]
-            self._run.add(_canonical(record["key"]))
+            self._append([line])
+            self._results[_canonical(line["key"])] = line["trials"]
+            self._run.add(_canonical(line["key"]))
 
-    def _append(self, line: bytes) -> None:
-        with self.path.open("a+b") as file:
-            size = file.seek(0, os.SEEK_END)
-            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" + line if torn else line)
+    def _line(self, key: Mapping[str, Any], trials: Any, versions: Mapping[str, str]) -> dict[str, Any]:
+        needed = _needed_versions(key, versions)
+        return {"version": JOURNAL_VERSION, "scope": self._stem, "versions": needed, "key": key, "trials": trials}
+
+    def _append(self, lines: list[dict[str, Any]]) -> None:
+        if not lines:
+            return
+        text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
+        try:
+            with self.path.open("a+b") as file:
+                size = file.seek(0, os.SEEK_END)
+                torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                file.write(b"\n" + text if torn else text)
+        except OSError as error:
+            raise write_error(self.path, error) from None
 
     def _read(self) -> None:
-        try:
-            with self.path.open("rb") as file:
-                while line := file.readline(MAX_LINE_BYTES):
-                    self._take(line)
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror}. Choose another folder.") from None
+        for line in self._lines(self.path, JOURNAL_VERSION):
+            if line.get("versions") == _needed_versions(line["key"], self._versions):
+                self._results[_canonical(line["key"])] = line["trials"]
 
-    def _take(self, line: bytes) -> None:
+    def _first_release_lines(self, problem: Problem, here: Environment) -> Iterator[dict[str, Any]]:
+        """The lines of the folder's version 1 journals, in today's form. Their files stay as they are."""
+        folder = self.path.parent
+        libraries = {name: here.versions[name] for name in _FIRST_RELEASE_LIBRARIES if name in here.versions}
+        guesses = [file.environment.versions for file in caches_for(folder, problem, here).values()]
+        guesses += [{**libraries, **_FIRST_RELEASE_KERNELS}, here.versions]
+        by_stem = {first_release_stem(problem, Environment(here.device, versions)): versions for versions in guesses}
+        for stem, versions in by_stem.items():
+            path = folder / f"{stem}.jsonl"
+            if exists(path):
+                yield from (self._line(line["key"], line["trials"], versions) for line in self._lines(path, 1))
+
+    def _lines(self, path: Path, version: int) -> Iterator[dict[str, Any]]:
+        """Those of that format version that were written to a file of this name."""
         try:
-            record = json.loads(line)
-            if record["version"] == JOURNAL_VERSION and record["scope"] == self._stem:
-                self._results[_canonical(record["key"])] = record["trials"]
-        except (ValueError, KeyError, TypeError, RecursionError):
-            self.damaged_lines += bool(line.strip())
+            with path.open("rb") as file:
+                while text := file.readline(MAX_LINE_BYTES):
+                    line = _parse(text)
+                    if line is None:
+                        self.damaged_lines += bool(text.strip())
+                    elif (line["version"], line["scope"]) == (version, path.stem):
+                        yield line
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Choose another folder.") from None
+
+
+def _needed_versions(key: Mapping[str, Any], versions: Mapping[str, str]) -> dict[str, str | None]:
+    backend = key.get("backend")
+    is_known = isinstance(backend, str) and backend in BACKENDS
+    libraries = space_class(str(backend)).depends_on if is_known else versions
+    return {library: versions.get(library) for library in libraries}
+
+
+def _parse(text: bytes) -> dict[str, Any] | None:
+    try:
+        line = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    is_whole = isinstance(line, dict) and line.keys() >= {"version", "scope", "key", "trials"}
+    return line if is_whole and isinstance(line["key"], dict) else None
 
 
 def _canonical(key: object) -> str:

@@ -1,5 +1,6 @@
 """How far a run has come, and how long the rest will take."""
 
+import logging
 import threading
 import time
 
@@ -46,6 +47,13 @@ class Progress:
 
     def note(self, message: str) -> None:
         """Something that the user should read."""
+
+
+class LoggedProgress(Progress):
+    """For Python callers: notes go to the logger `moe_autotune`."""
+
+    def note(self, message: str) -> None:
+        logging.getLogger("moe_autotune").info("%s", message)
 
 
 class Share:

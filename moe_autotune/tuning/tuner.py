@@ -8,7 +8,7 @@ from pathlib import Path
 
 from moe_autotune.backends.space import Space
 from moe_autotune.cache import BackendResult, TacticCache
-from moe_autotune.cache.folder import store_results
+from moe_autotune.cache.store import store_results
 from moe_autotune.errors import UnavailableError
 from moe_autotune.problem import Problem
 from moe_autotune.tuning.backend_tuner import tune_backend
@@ -75,7 +75,14 @@ class Tuner:
                 outcome.dropped[space] = str(error)
                 self.progress.note(f"Skipping {space.name}: {error}")
                 continue
-            path, cache = store_results(self.folder, space.problem, self.cluster.environment, {space.name: result})
+            path, cache = store_results(
+                self.folder,
+                space.problem,
+                self.cluster.environment,
+                {space.name: result},
+                allows=lambda tactic: not settings.denies(tactic),
+                note=self.progress.note,
+            )
             outcome.caches[path] = cache
         outcome.trials_run, outcome.trials_reused = self.trials_run, self.trials_reused
         return outcome

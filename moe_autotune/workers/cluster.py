@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from moe_autotune.device import Device
 from moe_autotune.environment import Environment, current_environment
 from moe_autotune.errors import InputError, MoeAutotuneError
 from moe_autotune.measure.trial import WorkerError
 from moe_autotune.units import format_bytes
+from moe_autotune.versions import installed_versions
 from moe_autotune.workers.machine_limits import free_host_bytes, usable_cores
 from moe_autotune.workers.worker import ProcessWorker, Worker
 
@@ -76,6 +78,11 @@ def local_cluster(device_kind: str | None) -> Cluster:
     cluster = gather([Slot("cpu")], [Probe("cpu").read()])
     note = "No CUDA device was found, so this tunes the CPU's tactics. The results are valid for this CPU only."
     return cluster if device_kind else replace(cluster, notes=(note,))
+
+
+def preset_cluster(gpu: Device) -> Cluster:
+    """An idle GPU of that kind with this machine's libraries, to plan for. Nothing can run on it."""
+    return Cluster(environment=Environment(gpu, installed_versions()), slots=(), free_bytes=gpu.memory_bytes)
 
 
 def compiling_slot() -> Slot:

@@ -4,7 +4,10 @@ import multiprocessing
 import pytest
 
 from moe_autotune import CacheError, StaleCacheError, TacticCache
-from moe_autotune.cache.folder import cache_paths, find_cache, recommend, store_results
+from moe_autotune.cache.folder import cache_paths
+from moe_autotune.cache.selection import CacheSet
+from moe_autotune.cache.store import store_results
+from moe_autotune.cache.tactic_cache import recommend
 from tests.support import CPU, H100, TINY, made_up_cache
 
 WIDER = dataclasses.replace(TINY, hidden_size=256, intermediate_size=128)
@@ -37,20 +40,20 @@ def test_the_right_cache_is_found_and_a_miss_explains_the_closest(tmp_path):
     caches = [made_up_cache(problem, CPU, "cpu") for problem in (TINY, WIDER)]
     paths = [store(tmp_path, cache) for cache in caches]
     here = caches[0].environment
-    assert find_cache(tmp_path, WIDER, here) == caches[1]
+    assert CacheSet.load(tmp_path).find(WIDER, here).cache == caches[1]
     with pytest.raises(
         StaleCacheError, match=f"{paths[1].name} does not match:\n  top_k: tuned for 4, but here it is 2\n"
     ):
-        find_cache(tmp_path, dataclasses.replace(WIDER, top_k=2), here)
+        CacheSet.load(tmp_path).find(dataclasses.replace(WIDER, top_k=2), here)
 
 
 def test_a_damaged_cache_stops_only_its_own_problem_and_tuning_rebuilds_it(tmp_path):
     tiny, wider = (made_up_cache(problem, CPU, "cpu") for problem in (TINY, WIDER))
     store(tmp_path, tiny)
     store(tmp_path, wider).write_text("{")
-    assert find_cache(tmp_path, TINY, tiny.environment) == tiny
+    assert CacheSet.load(tmp_path).find(TINY, tiny.environment).cache == tiny
     with pytest.raises(CacheError, match="is damaged"):
-        find_cache(tmp_path, WIDER, tiny.environment)
+        CacheSet.load(tmp_path).find(WIDER, tiny.environment)
     assert TacticCache.load(store(tmp_path, wider)) == wider
 
 

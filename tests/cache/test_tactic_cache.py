@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from moe_autotune import Activation, CacheError, Tactic, TacticCache
 from moe_autotune.buckets import bucket_index
-from moe_autotune.cache.tactic_cache import MAX_CACHE_BYTES
+from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
+from moe_autotune.cache.selection import problem_differences, staleness
 from moe_autotune.environment import Environment
 from tests.support import CPU, H100, TINY, made_up_cache
 
@@ -103,11 +104,11 @@ def test_any_value_in_any_field_loads_or_is_a_cache_error(path, data, value):
 )
 def test_each_difference_in_the_problem_is_named(change):
     ((name, value),) = change.items()
-    differences = CACHE.differences(dataclasses.replace(TINY, **change), CACHE.environment)
+    differences = problem_differences(TINY, dataclasses.replace(TINY, **change))
     assert differences == [f"{name}: tuned for {getattr(TINY, name)}, but here it is {value}"]
 
 
-def test_the_device_the_libraries_and_the_kernel_source_count_but_unrelated_libraries_do_not():
+def test_the_device_and_the_backends_libraries_count_but_no_other_library_and_not_our_kernels():
     versions = {**CACHE.environment.versions, "torch": "9", "cpu_kernels": "edited", "vllm": "9"}
-    differences = CACHE.differences(TINY, Environment(dataclasses.replace(CPU, name="other"), versions))
-    assert [line.partition(":")[0] for line in differences] == ["device", "torch", "cpu_kernels"]
+    differences = staleness("cpu", CACHE.environment, Environment(dataclasses.replace(CPU, name="other"), versions))
+    assert [line.partition(":")[0] for line in differences] == ["device", "torch"]

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.cache.folder import store_results
-from moe_autotune.environment import Environment, installed_versions
+from moe_autotune.cache.store import store_results
+from moe_autotune.environment import Environment
 from moe_autotune.export.provenance import PROVENANCE_NAME, Provenance
 from moe_autotune.problem import Problem
+from moe_autotune.versions import installed_versions
 from tests.support import H100, made_up_cache, run_cli
 
 PROBLEM = Problem(num_experts=8, top_k=2, hidden_size=256, intermediate_size=128)

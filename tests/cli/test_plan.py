@@ -189,7 +189,7 @@ def test_a_backend_that_vllm_refuses_is_not_advised():
 
 
 def test_without_a_preset_the_live_gpu_gives_the_budget(monkeypatch):
-    monkeypatch.setattr("moe_autotune.cli.plan.find_live_gpu", lambda: (H100, 60 * GIB))
+    monkeypatch.setattr("moe_autotune.readers.gpus.find_live_gpu", lambda: (H100, 60 * GIB))
     budget = ask("qwen3-30b-a3b")["budget"]
     assert budget["source"] == "live_device" and 3 * GIB < budget["bytes"] < 6 * GIB
 

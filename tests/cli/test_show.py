@@ -36,7 +36,7 @@ def test_the_page_is_self_contained_and_keeps_names_as_text(tmp_path):
     run_cli("show", saved(tmp_path), "--html", tmp_path / "page")
     tags, text = parse_page(tmp_path / "page" / "report.html")
     assert "svg" in tags and not tags & {"script", "link", "img"}
-    assert text.count("<script>alert(1)</script>") == 2
+    assert text.count("<script>alert(1)</script>") == 3
     assert all(label in text for label in ("cpu, tuned", "cpu, default", "roofline", "gemm=upcast"))
 
 

@@ -12,10 +12,9 @@ from moe_autotune.backends.engine_space import down_config, up_config
 from moe_autotune.buckets import bucket_ladder
 from moe_autotune.cache import TacticCache
 from moe_autotune.environment import describe_device
-from moe_autotune.export.triton_tables import TRITON_BACKENDS
 from moe_autotune.tactic import Tactic
 from tests.rehearsal.scenario import failed_trials
-from tests.support import run_cli
+from tests.support import TRITON_BACKENDS, run_cli
 
 pytestmark = pytest.mark.gpu
 

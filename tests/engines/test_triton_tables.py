@@ -12,11 +12,12 @@ from moe_autotune.backends import make_space
 from moe_autotune.backends.engine_space import down_config, up_config
 from moe_autotune.buckets import bucket_index
 from moe_autotune.cache import TacticCache
-from moe_autotune.export.triton_tables import TRITON_BACKENDS, table_texts
+from moe_autotune.export.triton_tables import table_texts
 from moe_autotune.export.writer import export_caches
+from moe_autotune.planning.engines import ENGINES
 from moe_autotune.problem import Problem
 from tests.engines import cpu_engines
-from tests.support import B200, H100, made_up_cache, run_cli, tune_on_cpu
+from tests.support import B200, H100, TRITON_BACKENDS, made_up_cache, run_cli, tune_on_cpu
 
 H200 = dataclasses.replace(H100, name="NVIDIA H200")
 TINY = Problem(num_experts=4, top_k=2, hidden_size=64, intermediate_size=64, ep_size=2)
@@ -123,4 +124,4 @@ def test_sglangs_folder_is_named_in_numbers_only_after_the_triton_that_tuned(ver
     cache = made_up_cache(TINY, H100, "sglang_triton")
     cache = dataclasses.replace(cache, environment=dataclasses.replace(cache.environment, versions={"triton": version}))
     stem = f"configs/{folder}/E=2,N=64,device_name=NVIDIA_H100_80GB_HBM3"
-    assert list(table_texts(cache, "sglang")) == [f"{stem}.json", f"{stem}_down.json"]
+    assert list(table_texts(cache, ENGINES["sglang"])) == [f"{stem}.json", f"{stem}_down.json"]

@@ -1,11 +1,13 @@
 """Files that earlier releases wrote must open whole. Never edit them; a new version gets a new folder."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from moe_autotune import TacticCache
+from moe_autotune.environment import Environment
 from moe_autotune.measure.bench import Workload
 from moe_autotune.measure.routing import Routing
 from moe_autotune.records import to_record
@@ -16,6 +18,7 @@ from moe_autotune.workers.cluster import Slot
 from tests.support import run_cli
 
 VERSION_1 = Path(__file__).parent / "version_1"
+VERSION_2 = Path(__file__).parent / "version_2"  # only the journal has one
 
 
 def holds(loaded, stored):
@@ -35,11 +38,17 @@ def test_a_cache_opens_whole(path):
     assert run_cli("show", path).exit_code == 0
 
 
-def test_a_journal_is_found_by_its_name_and_answers_the_tuner(tmp_path):
-    (path,) = VERSION_1.glob("*.jsonl")
-    cache = TacticCache.load(path.with_suffix(".cache.json"))
-    (tmp_path / path.name).write_bytes(path.read_bytes())
-    journal = Journal(tmp_path, cache.problem, cache.environment)
+@pytest.mark.parametrize(
+    ("folder", "kept", "changes"),
+    [(VERSION_1, "*.jsonl", {}), (VERSION_1, "E16*", {"vllm": "99.0"}), (VERSION_2, "*.jsonl", {"vllm": "99.0"})],
+)
+def test_a_journal_is_found_by_its_name_and_answers_the_tuner(tmp_path, folder, kept, changes):
+    (path,) = folder.glob("*.jsonl")
+    cache = TacticCache.load(next(VERSION_1.glob("E16*.cache.json")))
+    for each in folder.glob(kept):
+        shutil.copy(each, tmp_path)
+    here = Environment(cache.environment.device, {**cache.environment.versions, **changes})
+    journal = Journal(tmp_path, cache.problem, here)
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     assert {line["key"]["step"] for line in lines} == {"screen", "compare", "verify", "roofline"}
     assert all(holds(to_record(journal.find(line["key"])), line["trials"]) for line in lines)

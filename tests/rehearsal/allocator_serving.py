@@ -13,7 +13,7 @@ import torch
 from moe_autotune.backends import make_runner
 from moe_autotune.backends.vllm_triton.runner import VllmTritonRunner
 from moe_autotune.backends.vllm_triton.space import VllmTritonSpace
-from moe_autotune.cache.folder import store_results
+from moe_autotune.cache.store import store_results
 from moe_autotune.engines.vllm_cutlass import TunedCall
 from moe_autotune.environment import current_environment
 from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, gemm_sizes, hidden_dtype, projection_layout

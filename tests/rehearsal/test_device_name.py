@@ -11,11 +11,10 @@ from moe_autotune.backends import make_runner
 from moe_autotune.cache import TacticCache
 from moe_autotune.environment import describe_device
 from moe_autotune.export.flashinfer_export import FILE_NAME
-from moe_autotune.export.triton_tables import TRITON_BACKENDS
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.presets import list_presets
 from tests.rehearsal.scenario import NAME, output_of, small_problem
-from tests.support import made_up_cache, run_cli
+from tests.support import TRITON_BACKENDS, made_up_cache, run_cli
 
 pytestmark = pytest.mark.rehearsal
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from moe_autotune import TacticCache
-from moe_autotune.cache.folder import find_cache
+from moe_autotune.cache.selection import CacheSet
 from moe_autotune.environment import Environment
 from moe_autotune.errors import StaleCacheError
 from moe_autotune.tuning.journal import Journal
@@ -122,7 +122,7 @@ def test_a_real_h100_takes_neither_the_cache_nor_the_journal(bf16, tmp_path):
     problem, here = bf16.cache.problem, bf16.cache.environment
     real = Environment(H100, here.versions)
     with pytest.raises(StaleCacheError, match=NAME):
-        find_cache(bf16.folder, problem, real)
+        CacheSet.load(bf16.folder).find(problem, real)
 
     lines = journal_lines(bf16.folder)
     key = json.loads(lines[0])["key"]

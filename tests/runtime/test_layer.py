@@ -159,7 +159,7 @@ def test_a_stale_or_missing_cache_is_an_error_by_default(tmp_path):
         layer_for(stale())
     with pytest.raises(CacheError, match="holds no"):
         TunedMoE.from_folder(tmp_path, TINY, *WEIGHTS)
-    with pytest.raises(CacheError, match="cannot run triton from a cache that holds cpu"):
+    with pytest.raises(CacheError, match="tuned for cpu, but triton is wanted"):
         layer_for(backend="triton")
 
 

@@ -9,6 +9,7 @@ from moe_autotune.environment import Environment
 from moe_autotune.errors import InputError
 from moe_autotune.measure.trial import Trial
 from moe_autotune.tuning.journal import Journal
+from moe_autotune.versions import installed_versions
 from tests.support import CPU, TINY
 from tests.tuning.scripted import Script
 
@@ -71,8 +72,25 @@ def test_a_full_disk_loses_only_the_trial_in_flight(tmp_path):
 
 def test_another_environments_trials_are_not_reused_even_from_a_renamed_file(tmp_path):
     other = dataclasses.replace(HERE, versions={"torch": "2.14.0"})
-    write(tmp_path, [0]).path.rename(Journal(tmp_path, TINY, other).path)
-    assert found(tmp_path, [0], other) == []
+    elsewhere = dataclasses.replace(HERE, device=dataclasses.replace(CPU, name="another processor"))
+    path = write(tmp_path, [0]).path
+    Journal(tmp_path, TINY, elsewhere).path.write_bytes(path.read_bytes())
+    assert found(tmp_path, [0], other) == found(tmp_path, [0], elsewhere) == []
+
+
+def test_a_trial_is_reused_whenever_its_own_backends_libraries_are_unchanged(tmp_path, monkeypatch):
+    def tune_with(**changes):
+        monkeypatch.setattr("tests.tuning.scripted.installed_versions", lambda: {**installed_versions(), **changes})
+        script = Script()
+        script.tune(tmp_path)
+        return script.outcome.trials_run
+
+    first = tune_with()
+    assert first > 0
+    assert tune_with(vllm="99.0", triton_kernels="edited") == 0
+    assert len(list(tmp_path.glob("E*.json*"))) == 2
+    assert tune_with(torch="99.0") == tune_with(cpu_kernels="edited") == first
+    assert tune_with() == 0
 
 
 @pytest.mark.parametrize(

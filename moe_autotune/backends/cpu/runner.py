@@ -24,12 +24,12 @@ class CpuRunner(Runner[CpuSpace]):
         except UnavailableError as error:
             self._native_failure = str(error)
 
-    def cannot_run(self, tactic: Tactic) -> str | None:
+    def missing_tool(self, tactic: Tactic) -> str | None:
         return self._native_failure if tactic.params["gemm"] == "native" else None
 
     def candidates(self, tokens: int) -> Candidates:
         offered = self.space.candidates(tokens)
-        stage = tuple(params for params in offered.stages[0] if not self.cannot_run(offered.default.changed(params)))
+        stage = tuple(params for params in offered.stages[0] if not self.missing_tool(offered.default.changed(params)))
         return dataclasses.replace(offered, stages=(stage,))
 
     def notes(self, tokens: int) -> list[str]:

@@ -12,6 +12,7 @@ _INDEX_BYTES_PER_ROW = 96  # the sort and its inverse: a dozen int64 arrays at m
 
 class CpuSpace(Space):
     name = "cpu"
+    runner = f"{__package__}.runner:CpuRunner"
     device_kind = "cpu"
     depends_on = ("torch", "cpu_kernels")
 

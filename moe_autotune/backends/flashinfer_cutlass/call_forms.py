@@ -11,9 +11,7 @@ from moe_autotune.backends.flashinfer_cutlass.call import (
 from moe_autotune.backends.flashinfer_cutlass.padding import (
     least_padded,
     padded,
-    sglang_refusal,
     tactics_carry_over,
-    vllm_refusal,
 )
 from moe_autotune.backends.flashinfer_cutlass.space import CutlassSpace
 from moe_autotune.formats import Precision
@@ -41,18 +39,27 @@ class CallForm(NamedTuple):
     use_mxfp8_act_scaling: bool
 
 
-def call_forms(problem: Problem, engine: str) -> list[CallForm]:
-    """The forms that the engine's call may take."""
-    kernels = [] if engine == "sglang" else [padded(problem)]
-    if engine != "vllm" and tactics_carry_over(problem) and least_padded(problem) not in kernels:
+class Caller(NamedTuple):
+    """The habits of whoever makes the call. The defaults allow for any program that calls FlashInfer itself."""
+
+    pads_fully: bool = True  # whether it may pad as we do
+    pads_least: bool = True  # whether it may pad only as far as the kernel needs
+    knows_tanh_gelu: bool = True
+    always_quantizes_input: bool = False  # said of NVFP4
+
+
+def call_forms(problem: Problem, caller: Caller) -> list[CallForm]:
+    """The forms that the call may take."""
+    kernels = [padded(problem)] if caller.pads_fully else []
+    if caller.pads_least and tactics_carry_over(problem) and least_padded(problem) not in kernels:
         kernels.append(least_padded(problem))
-    return [form for kernel in kernels for form in _padded_call_forms(kernel, engine)]
+    return [form for kernel in kernels for form in _padded_call_forms(kernel, caller)]
 
 
-def _padded_call_forms(kernel: Problem, engine: str) -> list[CallForm]:
+def _padded_call_forms(kernel: Problem, caller: Caller) -> list[CallForm]:
     operands = OPERANDS[kernel.precision]
     experts, hidden, per_item = kernel.num_local_experts, kernel.hidden_size, operands.weights_per_item
-    activation_types = ACTIVATION_TYPES if engine == "flashinfer" else ENGINE_ACTIVATION_TYPES
+    activation_types = ACTIVATION_TYPES if caller.knows_tanh_gelu else ENGINE_ACTIVATION_TYPES
     form = CallForm(
         input_dtype=operands.input_dtype,
         input_width=hidden,
@@ -69,15 +76,6 @@ def _padded_call_forms(kernel: Problem, engine: str) -> list[CallForm]:
     )
     if kernel.precision is not Precision.NVFP4:
         return [form]
-    # The GEMMs, and so the ids, are the same whoever quantizes the input. vLLM always does; SGLang may.
+    # The GEMMs, and so the ids, are the same whoever quantizes the input.
     quantized = form._replace(input_dtype="uint8", input_width=hidden // 2)
-    return [quantized] if engine == "vllm" else [form, quantized]
-
-
-def engine_refusal(problem: Problem, engine: str) -> str | None:
-    """Why that engine never makes this problem's call, or None."""
-    if engine == "vllm" and (reason := vllm_refusal(problem)):
-        return f"vLLM cannot run {problem} with FlashInfer CUTLASS: {reason}"
-    if engine == "sglang" and (reason := sglang_refusal(problem)):
-        return f"SGLang's FlashInfer CUTLASS runner cannot take results for {problem}: {reason}"
-    return None
+    return [quantized] if caller.always_quantizes_input else [form, quantized]

@@ -1,6 +1,5 @@
 """What FlashInfer's CUTLASS MoE runs, its tactics and its memory. Needs neither FlashInfer nor torch."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -25,6 +24,7 @@ from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.problem import Problem
 from moe_autotune.tactic import Tactic
 from moe_autotune.units import round_up
+from moe_autotune.versions import release
 
 STAGES = ("gemm1", "gemm2")
 FALLBACK_ID = -1  # the first tactic of its stage
@@ -38,6 +38,7 @@ class CutlassSpace(Space):
     """A tactic is the pair of ids that `cutlass_fused_moe` takes as `profile_ids`."""
 
     name = "flashinfer_cutlass"
+    runner = f"{__package__}.runner:CutlassRunner"
     depends_on = ("flashinfer",)
     engines = ("vllm", "sglang")
     first_use_note = (
@@ -188,8 +189,3 @@ class CutlassSpace(Space):
         if arch == 100 and problem.precision is Precision.FP8:
             caveats.append("For fp8 on sm100, CUTLASS's own scratch (about 1 MiB of the workspace) is a lower bound.")
         return caveats
-
-
-def release(version: str) -> tuple[int, ...]:
-    """A version's first three numbers, for comparing."""
-    return tuple(int(number) for number in re.findall(r"\d{1,9}", version)[:3])

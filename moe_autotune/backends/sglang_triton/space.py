@@ -21,6 +21,7 @@ _MOST_EARLY_LAUNCH_ROWS = 512  # of a GEMM's input, up to which its kernel lets 
 
 class SglangTritonSpace(EngineTritonSpace):
     name = "sglang_triton"
+    runner = f"{__package__}.runner:SglangTritonRunner"
     depends_on = ("triton", "sglang")
     engines = ("sglang",)
     engine_release = "1.0"

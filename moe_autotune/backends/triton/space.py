@@ -21,6 +21,7 @@ _LEADERS = 3
 
 class TritonSpace(Space):
     name = "triton"
+    runner = f"{__package__}.runner:TritonRunner"
     depends_on = ("torch", "triton", "triton_kernels")
     compiles = True
 

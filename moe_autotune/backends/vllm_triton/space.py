@@ -14,6 +14,7 @@ _TMA_MAJOR_VERSIONS = (9, 10)  # where it reads block FP8 with TMA, unless the r
 
 class VllmTritonSpace(EngineTritonSpace):
     name = "vllm_triton"
+    runner = f"{__package__}.runner:VllmTritonRunner"
     depends_on = ("triton", "vllm")
     engines = ("vllm",)
     engine_release = "0.35"

@@ -1,5 +1,6 @@
 """SGLang 1.0."""
 
+from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.backends.flashinfer_cutlass.padding import sglang_refusal
 from moe_autotune.planning.engine import CutlassUse, Engine, Flags, Tables
 from moe_autotune.planning.sglang.deployment import SglangDeployment
@@ -33,6 +34,7 @@ ENGINE = Engine(
         has_down_table=True,
     ),
     cutlass=CutlassUse(
+        caller=Caller(pads_fully=False, knows_tanh_gelu=False),
         refusal=sglang_refusal,
         keeps_default_cap=False,
         may_set_alltoall=True,

@@ -1,5 +1,6 @@
 """vLLM 0.35."""
 
+from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.backends.flashinfer_cutlass.padding import vllm_refusal
 from moe_autotune.planning.engine import CutlassUse, Engine, Flags, Tables
 from moe_autotune.planning.vllm.deployment import VllmDeployment
@@ -30,6 +31,7 @@ ENGINE = Engine(
         has_down_table=False,
     ),
     cutlass=CutlassUse(
+        caller=Caller(pads_least=False, knows_tanh_gelu=False, always_quantizes_input=True),
         refusal=vllm_refusal,
         keeps_default_cap=True,
         may_set_alltoall=False,

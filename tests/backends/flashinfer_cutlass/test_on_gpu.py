@@ -8,11 +8,12 @@ from moe_autotune.backends import make_runner, make_space
 from moe_autotune.backends.flashinfer_cutlass.packing import swizzle_scales
 from moe_autotune.backends.flashinfer_cutlass.workspace import EXACT_ARCHS, EXACT_VERSION
 from moe_autotune.engines.vllm_cutlass import TunedCall
-from moe_autotune.environment import describe_device, installed_versions
+from moe_autotune.environment import describe_device
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.units import GIB
+from moe_autotune.versions import installed_versions
 from tests.flashinfer_stand_in import PRECISIONS
 from tests.flashinfer_stand_in.layers import ACTIVATIONS, BACKEND, problem_of
 from tests.support import made_up_cache

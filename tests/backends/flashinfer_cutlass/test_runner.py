@@ -10,6 +10,7 @@ import torch
 from moe_autotune import Activation, CacheError, Problem, Tactic
 from moe_autotune.backends import make_runner, make_space
 from moe_autotune.backends.flashinfer_cutlass import packing
+from moe_autotune.cache.selection import problem_differences, staleness
 from moe_autotune.errors import UnavailableError
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
@@ -168,7 +169,8 @@ def test_caches_are_keyed_on_version_architecture_and_options(field):
         here = dataclasses.replace(here, versions={**here.versions, "flashinfer": "0.6.17"})
     if field == "arch":
         here = dataclasses.replace(here, device=dataclasses.replace(H100, arch=100))
-    assert [line.split(":")[0] for line in cache.differences(problem, here)] == [field]
+    differences = problem_differences(cache.problem, problem) + staleness(cache.recommended, cache.environment, here)
+    assert [line.split(":")[0] for line in differences] == [field]
 
 
 @pytest.mark.parametrize(

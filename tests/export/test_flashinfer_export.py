@@ -260,7 +260,10 @@ def test_what_could_not_take_effect_is_refused(engine, problems, complaint, tmp_
 def test_problems_collide_only_where_one_key_needs_two_ids(tmp_path):
     plain, clamped = cache_for(problem_of("bf16")), problem_of("bf16", activation=Activation(limit=10))
     other_ids = made_up_cache(clamped, H100, BACKEND, choose=lambda *_: Tactic(BACKEND, {"gemm1": 9, "gemm2": 99}))
-    assert flashinfer_collisions([plain, cache_for(clamped), cache_for(problem_of("bf16", top_k=1), cap=2)]) == []
+    assert (
+        flashinfer_collisions([plain, cache_for(clamped), cache_for(problem_of("bf16", top_k=1), cap=2)], "flashinfer")
+        == []
+    )
     with pytest.raises(InputError, match="cannot tell"):
         export_flashinfer([plain, other_ids], "vllm", tmp_path)
 

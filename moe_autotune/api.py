@@ -1,0 +1,167 @@
+"""`plan` and `tune` for Python. The commands of those names call what is here.
+
+Every import that takes time is inside a function, so that `import moe_autotune` stays quick.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moe_autotune.cache import TacticCache
+from moe_autotune.errors import InputError, MoeAutotuneError
+
+if TYPE_CHECKING:
+    from moe_autotune.planning.job import Job
+    from moe_autotune.planning.plan import Plan
+    from moe_autotune.planning.remedies import Remedy
+    from moe_autotune.tuning.progress import Progress
+    from moe_autotune.tuning.tasks import Tasks
+    from moe_autotune.tuning.tuner import Outcome
+    from moe_autotune.workers.cluster import Cluster
+
+Model = str | os.PathLike[str] | Mapping[str, Any] | None
+_TUNING_KEYS = ("effort", "time_budget", "trial_timeout", "routing", "seed", "deny")
+
+
+@dataclass(frozen=True, repr=False)
+class PlanResult:
+    """What `plan` found. Only `verdict`, `to_dict` and `str` are public."""
+
+    plan: "Plan"
+    remedies: "list[Remedy]"
+    notes: list[str]
+
+    @property
+    def verdict(self) -> str | None:
+        return self.to_dict()["verdict"]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `plan --json` prints."""
+        from moe_autotune.report.plan_record import plan_record
+
+        return plan_record(self.plan, self.remedies, self.notes)
+
+    def __str__(self) -> str:
+        """What `plan` prints."""
+        import click
+
+        from moe_autotune.report.plan_screen import plan_screen
+
+        return click.unstyle(plan_screen(self.plan, self.remedies, self.notes, 110))
+
+
+def plan(model: Model = None, **settings: Any) -> PlanResult:
+    """Say whether a deployment will start. Keywords are a job file's keys. It needs no GPU, and loads no torch."""
+    return plan_job(_read_job(model, settings))
+
+
+def tune(
+    model: Model = None,
+    *,
+    output: str | os.PathLike[str] = "tuned",
+    device: str | None = None,
+    ray_address: str | None = None,
+    fresh: bool = False,
+    **settings: Any,
+) -> list[TacticCache]:
+    """Tune a deployment's MoE layer, and return the caches written into `output`. The same call resumes.
+
+    Other keywords are a job file's keys, or `effort`, `time_budget`, `trial_timeout`, `routing`, `seed` and `deny`.
+    """
+    from moe_autotune.tuning.progress import LoggedProgress
+
+    options = {key: _plain(settings.pop(key)) for key in _TUNING_KEYS if key in settings}
+    job = _read_job(model, settings)
+    if device not in (None, "cpu", "cuda"):
+        raise InputError(f"device is {device!r:.60}; it must be 'cpu', 'cuda' or None.")
+    progress = LoggedProgress()
+    with open_cluster(device, ray_address, progress.note) as cluster:
+        outcome = tune_job(job, options, cluster, Path(output), progress, fresh=fresh)
+    return list(outcome.caches.values())
+
+
+def plan_job(job: "Job") -> PlanResult:
+    from moe_autotune.planning.notes import find_notes
+    from moe_autotune.planning.plan import make_plan
+    from moe_autotune.planning.remedies import find_remedies
+    from moe_autotune.readers.gpus import find_live_gpu
+    from moe_autotune.versions import installed_versions
+
+    device, free_bytes = (job.gpu, None) if job.gpu else find_live_gpu()
+    made = make_plan(job, device, free_bytes, serving=True)
+    return PlanResult(made, list(find_remedies(made)), list(find_notes(made, installed_versions())))
+
+
+def tuning_tasks(job: "Job", cluster: "Cluster", note: Callable[[str], object]) -> "Tasks":
+    """What `tune_job` would tune, said through `note`. Nothing is allocated or written."""
+    from moe_autotune.tuning.tasks import plan_tasks
+
+    tasks = plan_tasks(job, cluster)
+    tasks.require_some()
+    for line in tasks.described():
+        note(line)
+    return tasks
+
+
+def tune_job(
+    job: "Job", options: Mapping[str, Any], cluster: "Cluster", folder: Path, progress: "Progress", *, fresh: bool
+) -> "Outcome":
+    """Raises `MoeAutotuneError` if some rank's problem got no results."""
+    from moe_autotune.tuning.settings_reader import read_settings
+    from moe_autotune.tuning.tuner import Tuner
+
+    settings = read_settings({key: value for key, value in options.items() if value is not None}, Path())
+    tasks = tuning_tasks(job, cluster, progress.note)
+    outcome = Tuner(cluster, folder, progress, fresh=fresh).run(tasks.tasks, settings)
+    tuned = {cache.problem for cache in outcome.caches.values()}
+    for problem in job.problems():
+        if problem not in tuned:
+            reasons = [f"\n  {space.name}: {why}" for space, why in outcome.dropped.items() if space.problem == problem]
+            raise MoeAutotuneError(f"No backend could be tuned for {problem}:{''.join(reasons)}")
+    return outcome
+
+
+@contextlib.contextmanager
+def open_cluster(device: str | None, ray_address: str | None, note: Callable[[str], object]) -> Iterator["Cluster"]:
+    """The devices to measure on. Imports torch."""
+    import torch
+
+    from moe_autotune.workers.cluster import local_cluster
+    from moe_autotune.workers.ray_cluster import ray_cluster
+
+    with contextlib.ExitStack() as stack:
+        if ray_address is None:
+            cluster = local_cluster(device)
+        else:
+            cluster = stack.enter_context(ray_cluster(ray_address, device))
+        if cluster.environment.device.is_gpu:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)  # search's small sums; the cores are for the compilers
+        for message in cluster.notes:
+            note(message)
+        yield cluster
+
+
+def _read_job(model: Model, settings: Mapping[str, Any]) -> "Job":
+    from moe_autotune.readers.job import read_job
+
+    settings = {key: _plain(value) for key, value in settings.items()}
+    if isinstance(model, str) and _is_command(model):
+        settings["server_args"] = model
+    elif model is not None:
+        settings["model"] = _plain(model)
+    return read_job(settings, Path())
+
+
+def _is_command(text: str) -> bool:
+    return len(text.split()) > 1 and not os.path.exists(text)  # noqa: PTH110 - Path.exists raises on a long name
+
+
+def _plain(value: Any) -> Any:
+    """As a job file would give it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return list(value) if isinstance(value, tuple) else value

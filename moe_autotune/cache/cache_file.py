@@ -1,0 +1,73 @@
+"""A cache's versioned JSON file, before any backend has looked at its part. docs/formats.md describes it."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.environment import Environment
+from moe_autotune.errors import CacheError, InputError
+from moe_autotune.files import read_text, write_atomically
+from moe_autotune.problem import Problem
+from moe_autotune.records import from_record, plain_number, to_record
+from moe_autotune.units import MIB
+
+FORMAT = "moe-autotune cache"
+FORMAT_VERSION = 1
+MAX_CACHE_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheFile:
+    problem: Problem
+    environment: Environment
+    recommended: str
+    backends: Mapping[str, Any]  # each as plain JSON, so that one which we cannot read is written back as it was
+
+    @classmethod
+    def load(cls, path: Path) -> "CacheFile":
+        """Raises `CacheError`, naming the file, if it is missing, damaged or of a later format."""
+        record = _read_object(path)
+        if record.pop("format", None) != FORMAT:
+            raise _foreign_error(path)
+        version = plain_number(record.pop("version", None))
+        if version != FORMAT_VERSION:
+            raise CacheError(
+                f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}. "
+                "Upgrade moe-autotune, or tune again."
+            )
+        try:
+            return from_record(cls, record)
+        except (ValueError, RecursionError) as error:
+            raise damage_error(path, error) from None
+
+    def save(self, path: Path) -> None:
+        record = {"format": FORMAT, "version": FORMAT_VERSION, **to_record(self)}
+        write_atomically(path, json.dumps(record, indent=1) + "\n")
+
+
+def damage_error(path: Path, cause: object) -> CacheError:
+    reason = str(cause).rstrip(".")
+    return CacheError(f"{path} is damaged: {reason}. Run `moe-autotune tune` again to rebuild it.")
+
+
+def _foreign_error(path: Path) -> CacheError:
+    return CacheError(f"{path} is not a moe-autotune cache. Give a file that `moe-autotune tune` wrote.")
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
+        raise CacheError(f"{path} is a folder. Give a *.cache.json file in it, or use TunedMoE.from_folder.")
+    try:
+        text = read_text(path, MAX_CACHE_BYTES)
+    except InputError as error:
+        raise CacheError(str(error)) from None
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damage_error(path, error) from None
+    if not isinstance(record, dict):
+        raise _foreign_error(path)
+    return record

@@ -1,0 +1,85 @@
+"""An exporter: how one backend's results reach an engine. Each kind of file has one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from moe_autotune.cache import TacticCache
+from moe_autotune.device import Device
+from moe_autotune.export.provenance import Export
+from moe_autotune.problem import Problem
+from moe_autotune.registry import EXPORTER_GROUP, Registry
+
+Caches = Sequence[TacticCache]  # each cut down to the exporter's backend
+
+
+class Collision(NamedTuple):
+    """Two caches that the engine cannot tell apart."""
+
+    first: TacticCache
+    second: TacticCache
+    reason: str
+
+
+class Exporter(ABC):
+    name: ClassVar[str]  # of its backend
+    merges: ClassVar[bool] = False  # whether it takes --merge-into
+
+    def __init__(self, engine: str) -> None:
+        self.engine = engine
+
+    @classmethod
+    @abstractmethod
+    def engines(cls) -> tuple[str, ...]:
+        """The values of --engine that load its files."""
+
+    @abstractmethod
+    def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
+        """Write whatever `tables` leaves out, and say how to switch it all on. Refuse before the first write."""
+
+    def tables(self, caches: Caches) -> dict[str, str]:
+        """JSON files by their paths within the export. They are written, guarded and verified for the exporter."""
+        return {}
+
+    @property
+    def folder_variable(self) -> str | None:
+        """The variable that must name the export's folder, if the engine can find it in no other way."""
+        return None
+
+    @property
+    def ignored_under(self) -> tuple[str, ...]:
+        """The variables and flags that, switched on, make the engine pass over the export."""
+        return ()
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why the engine would never run this problem with the backend."""
+        return None
+
+    def collisions(self, caches: Caches) -> list[Collision]:
+        return []
+
+    def misreading(self, cache: TacticCache, problem: Problem, device: Device) -> str | None:
+        """How the engine would take the cache's results for another problem."""
+        return None
+
+    def damage(self, caches: Caches, folder: Path) -> list[str]:
+        """What is wrong with the files that `write` wrote."""
+        return []
+
+
+_OURS = {
+    "vllm_triton": "moe_autotune.export.triton_tables:VllmTables",
+    "sglang_triton": "moe_autotune.export.triton_tables:SglangTables",
+    "flashinfer_cutlass": "moe_autotune.export.flashinfer_export:CutlassExporter",
+}
+EXPORTERS: Registry[Exporter] = Registry("exporter", EXPORTER_GROUP, Exporter, _OURS)  # type: ignore[type-abstract]
+
+
+def exporters_for(engine: str) -> dict[str, Exporter]:
+    """By their backends."""
+    return {name: EXPORTERS[name](engine) for name in EXPORTERS if engine in EXPORTERS[name].engines()}
+
+
+def export_engines() -> list[str]:
+    return list(dict.fromkeys(engine for name in EXPORTERS for engine in EXPORTERS[name].engines()))

@@ -1,0 +1,79 @@
+"""The variables, flags and advice that make an export of CUTLASS tactics take effect."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND
+from moe_autotune.cache import TacticCache
+from moe_autotune.export.flashinfer_keys import cutlass_use
+from moe_autotune.formats import Precision
+from moe_autotune.planning.engine import Engine
+from moe_autotune.planning.engines import ENGINES
+from moe_autotune.variables import CACHE_VARIABLE
+
+FILE_NAME = "flashinfer_autotune.json"
+STORE_NAME = "flashinfer_store"
+
+
+class Written(NamedTuple):
+    caches: Sequence[TacticCache]
+    folder: Path
+    has_store: bool
+    is_merged: bool  # into the engine's own files
+
+    @property
+    def is_deterministic(self) -> bool:
+        return any(cache.problem.deterministic for cache in self.caches)
+
+
+class Switches(NamedTuple):
+    environment: dict[str, str]
+    flags: tuple[str, ...]
+    advice: list[str]
+
+
+def switches(engine: str, written: Written) -> Switches:
+    if engine in ENGINES:
+        return _for_engine(ENGINES[engine], written)
+    environment = {}
+    advice = [f"Call under flashinfer.autotune(False, cache={str(written.folder / FILE_NAME)!r})."]
+    if written.has_store:
+        environment[str(cutlass_use(engine).store_variable)] = str(written.folder / STORE_NAME)
+        advice.append("Or set the variable and call under flashinfer.autotune_v2(mode='replay').")
+    if written.is_deterministic:
+        advice.append("Pass use_fused_finalize=False, as these tactics were tuned.")
+    return Switches(environment, (), advice)
+
+
+def _for_engine(engine: Engine, written: Written) -> Switches:
+    use = engine.cutlass
+    has_mxfp4 = any(cache.problem.precision is Precision.MXFP4 for cache in written.caches)
+    result = Switches({}, (engine.backend_flag, BACKEND, *(use.mxfp4_flags if has_mxfp4 else ())), [])
+    if use.fused_finalize_variable:
+        result.environment[use.fused_finalize_variable] = "0" if written.is_deterministic else "1"
+        if not written.is_deterministic:
+            result.advice.append(
+                f"These tactics need fused finalize. To keep {engine.title}'s default, tune with --deterministic."
+            )
+    if written.is_merged:
+        return result
+    if engine.has_plugin:
+        _add_plugin(engine, written, result)
+    else:
+        result.advice.append(
+            f"Not in effect yet: {engine.title} names its store after a hash of its settings. Start it once with "
+            f"these settings, then export again with --merge-into {use.store_folder}."
+        )
+    return result
+
+
+def _add_plugin(engine: Engine, written: Written, result: Switches) -> None:
+    title, store_variable = engine.title, engine.cutlass.store_variable
+    result.environment[CACHE_VARIABLE] = str(written.folder)
+    result.advice.append(f"{CACHE_VARIABLE} turns on the plugin, so install moe-autotune beside {title} on every node.")
+    is_on_one_gpu = all(cache.problem.tp_size == cache.problem.ep_size == 1 for cache in written.caches)
+    if store_variable and written.has_store and is_on_one_gpu and not written.is_deterministic:
+        result.environment[store_variable] = str(written.folder / STORE_NAME)
+        result.advice.append("On one GPU the store alone delivers the tactics, though not the smaller workspace.")
+    result.advice.append(f"Never put {FILE_NAME} in place of {title}'s own file: it would then tune no other operator.")

@@ -1,0 +1,50 @@
+"""What `verify` is pointed at: a cache, a folder of caches or an export."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from moe_autotune.cache.selection import CacheSet
+from moe_autotune.errors import CacheError, InputError
+from moe_autotune.export.exporter import export_engines, exporters_for
+from moe_autotune.export.provenance import PROVENANCE_NAME, Provenance, content_digest
+from moe_autotune.files import exists
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    caches: CacheSet
+    damage: tuple[str, ...]
+    export: Provenance | None = None
+
+    @property
+    def engine(self) -> str | None:
+        """Set for an export."""
+        return self.export.engine if self.export else None
+
+    @classmethod
+    def load(cls, path: Path) -> "Stored":
+        """Raises `CacheError` if nothing can be read. Damage beside something readable is kept instead."""
+        folder = path.parent if path.name == PROVENANCE_NAME else path
+        if exists(folder / PROVENANCE_NAME):
+            export = Provenance.load(folder)
+            if export.engine not in export_engines():
+                raise CacheError(f"{folder} is an export for {export.engine}, which this release does not know.")
+            return cls(folder, CacheSet.of(*export.caches), tuple(_export_damage(export, folder)), export)
+        caches = CacheSet.load(path)
+        if not caches.results:
+            raise next(iter(caches.damage.values()))
+        return cls(path, caches, tuple(map(str, caches.damage.values())))
+
+
+def _export_damage(export: Provenance, folder: Path) -> Iterator[str]:
+    for name, digest in export.files.items():
+        try:
+            if content_digest(folder / name) != digest:
+                yield f"{folder / name} has changed since it was exported. Export again, with --overwrite."
+        except InputError as error:
+            yield str(error).replace("Check the path.", "Export again.")
+    for backend, exporter in exporters_for(export.engine).items():
+        if own := [cache for cache in export.caches if cache.recommended == backend]:
+            yield from (f"{reason}. Export again." for reason in exporter.damage(own, folder))

@@ -1,0 +1,60 @@
+"""Writing tables into an export's folder without replacing a file that no export wrote."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from moe_autotune.errors import InputError
+from moe_autotune.export.provenance import check_inside, content_digest, text_digest
+from moe_autotune.files import exists, read_text, write_atomically
+from moe_autotune.units import MIB
+
+# The digests of tables that an export set out to write. It outlives one that is stopped, as by a full disk.
+_UNFINISHED_NAME = ".moe-autotune-export.unfinished"
+
+
+class TableFolder:
+    def __init__(self, folder: Path, texts: Mapping[str, str], earlier: Mapping[str, str]) -> None:
+        """`texts` holds the new tables, and `earlier` the digests of the last export's, each by its path."""
+        for name in texts:
+            check_inside(name)
+        self._folder = folder
+        self._texts = texts
+        self._earlier = earlier
+        self._unfinished_path = folder / _UNFINISHED_NAME
+        self.digests = {name: text_digest(text) for name, text in texts.items()}
+
+    def refuse_strangers(self) -> None:
+        for name in self._texts:
+            if os.path.lexists(self._folder / name) and not self._is_ours(name):
+                raise InputError(
+                    f"{self._folder / name} exists, and is not as an earlier export left it. "
+                    "Pass --overwrite to replace it, or choose another folder."
+                )
+
+    def write(self) -> None:
+        """Write the new tables, and remove ours that are not among them."""
+        if self._texts:
+            write_atomically(self._unfinished_path, " ".join([*self._unfinished(), *self.digests.values()]))
+        for name, text in self._texts.items():
+            write_atomically(self._folder / name, text)
+        for name in self._earlier.keys() - self._texts.keys():
+            if self._is_ours(name):  # SGLang would go on reading the folder of an earlier Triton
+                with contextlib.suppress(OSError):
+                    (self._folder / name).unlink()
+
+    def finish(self) -> None:
+        """Once the export's record is saved."""
+        with contextlib.suppress(OSError):
+            self._unfinished_path.unlink()
+
+    def _is_ours(self, name: str) -> bool:
+        try:
+            digest = content_digest(self._folder / name)
+        except InputError:
+            return False
+        return digest in (self._earlier.get(name), self.digests.get(name)) or digest in self._unfinished()
+
+    def _unfinished(self) -> list[str]:
+        return read_text(self._unfinished_path, MIB).split() if exists(self._unfinished_path) else []
