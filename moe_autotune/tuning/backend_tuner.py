@@ -23,34 +23,49 @@ _MOST_REJECTIONS = 2000  # keeps an exhaustive search's cache readable; the jour
 
 def tune_backend(assignment: Assignment, plan: BucketPlan, slots: Sequence[Slot]) -> BackendResult:
     """Raises `UnavailableError` if not even the first bucket has a tactic that works."""
-    name, known = assignment.space.name, list[Fault]()
+    name = assignment.space.name
+    known: list[Fault] = []
     while True:
         tuners = _run_on_devices(assignment, slots, known)
         if broken := _broken(tuners):
             assignment.progress.note(f"{name}: going on without {broken.slot.device}, after {broken.stop}")
             slots = [slot for slot in slots if slot is not broken.slot]
             continue
-        tuners = tuners[: next((index + 1 for index, tuner in enumerate(tuners) if tuner.stop), len(tuners))]
+        tuners = _up_to_first_stop(tuners)
         winners = [winner for tuner in tuners for winner in tuner.winners]
         if not winners:
             raise UnavailableError(str(tuners[0].stop))
         faults = list(dict.fromkeys(fault for tuner in tuners for fault in tuner.faults))
-        # Above the top bucket everything failed, which says more about the size than about a tactic.
-        known = [
-            fault for fault in faults if fault.discredits and (fault.tokens <= winners[-1].tokens or fault in known)
-        ]
-        if not {fault.tactic for fault in known} & {Tactic(name, winner.params) for winner in winners}:
+        known = _discrediting(faults, known, top_tokens=winners[-1].tokens)
+        discredited = {fault.tactic for fault in known}
+        if not any(Tactic(name, winner.params) in discredited for winner in winners):
             return _result(assignment, plan, tuners, winners, faults)
+
+
+def _up_to_first_stop(tuners: list[DeviceTuner]) -> list[DeviceTuner]:
+    """The buckets must have no gap."""
+    for count, tuner in enumerate(tuners, 1):
+        if tuner.stop:
+            return tuners[:count]
+    return tuners
+
+
+def _discrediting(faults: list[Fault], known: list[Fault], top_tokens: int) -> list[Fault]:
+    """Above the top bucket everything failed, which says more about the size than about a tactic."""
+    counted = [fault for fault in faults if fault.tokens <= top_tokens or fault in known]
+    return [fault for fault in counted if fault.discredits]
 
 
 def _run_on_devices(assignment: Assignment, slots: Sequence[Slot], faults: list[Fault]) -> list[DeviceTuner]:
     buckets = assignment.buckets
-    parts = even_pieces(len(buckets), ceil_div(len(buckets), len(slots)))
+    most_per_device = ceil_div(len(buckets), len(slots))
+    parts = even_pieces(len(buckets), most_per_device)
     tuners = [DeviceTuner(assignment, slot, buckets[part], faults) for slot, part in zip(slots, parts, strict=False)]
     with ThreadPoolExecutor(len(tuners)) as threads, contextlib.ExitStack() as closing:
         for tuner in tuners:
             closing.callback(tuner.close)  # on Ctrl-C, this ends the calls that the threads are waiting in
-        for finished in as_completed([threads.submit(tuner.run) for tuner in tuners]):
+        runs = [threads.submit(tuner.run) for tuner in tuners]
+        for finished in as_completed(runs):
             finished.result()
     return tuners
 
@@ -69,8 +84,12 @@ def _broken(tuners: list[DeviceTuner]) -> DeviceTuner | None:
 def _result(
     assignment: Assignment, plan: BucketPlan, tuners: list[DeviceTuner], winners: list[Winner], faults: list[Fault]
 ) -> BackendResult:
-    name, top_tokens, note = assignment.space.name, winners[-1].tokens, assignment.progress.note
-    limited_by, piece_tokens, settings = plan.limited_by, plan.piece_tokens, assignment.settings.described()
+    name = assignment.space.name
+    note = assignment.progress.note
+    top_tokens = winners[-1].tokens
+    limited_by = plan.limited_by
+    piece_tokens = plan.piece_tokens
+    settings = assignment.settings.described()
     for message in tuners[-1].notes:
         note(f"{name}: {message}")
     if stop := tuners[-1].stop:
@@ -80,15 +99,22 @@ def _result(
     if cut_short := sorted({tokens for tuner in tuners for tokens in tuner.cut_short}):
         settings["cut_short"] = " ".join(map(str, cut_short))
         note(f"{name}: time ran out in {len(cut_short)} of {len(winners)} buckets. Run again to search further.")
-    if (noise := statistics.median(winner.spread_us / winner.latency_us for winner in winners)) > _NOISY:
+    noise = statistics.median(winner.spread_us / winner.latency_us for winner in winners)
+    if noise > _NOISY:
         note(f"{name}: timings vary by {noise:.0%}. If something else is using the device, tune again with --fresh.")
     if assignment.cpu_threads:
         settings["cpu_threads"] = str(assignment.cpu_threads)
-    faults = sorted(faults, key=lambda fault: (fault.failure is Failure.PRUNED, fault.tokens))[:_MOST_REJECTIONS]
     return BackendResult(
         winners=tuple(winners),
         piece_tokens=piece_tokens,
         limited_by=limited_by,
         settings=settings,
-        rejections=tuple(Rejection(f.tokens, f.tactic.params, f"{f.failure}: {f.reason}") for f in faults),
+        rejections=_rejections(faults),
     )
+
+
+def _rejections(faults: list[Fault]) -> tuple[Rejection, ...]:
+    """Real faults first, since the list may be cut."""
+    faults = sorted(faults, key=lambda fault: (fault.failure is Failure.PRUNED, fault.tokens))
+    kept = faults[:_MOST_REJECTIONS]
+    return tuple(Rejection(fault.tokens, fault.tactic.params, f"{fault.failure}: {fault.reason}") for fault in kept)

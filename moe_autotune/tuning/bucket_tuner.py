@@ -21,7 +21,8 @@ from moe_autotune.tuning.settings import Settings
 
 _MOST_DEFAULTS_TRIED = 6
 # A tactic that is this slow, and this far behind, would spend seconds on losing each larger bucket too.
-_HOPELESS_US, _HOPELESS_RATIO = 250_000, 1.5
+_HOPELESS_US = 250_000
+_HOPELESS_RATIO = 1.5
 
 
 class BucketError(MoeAutotuneError):
@@ -29,7 +30,8 @@ class BucketError(MoeAutotuneError):
 
     def __init__(self, tokens: int, failure: Failure, reason: str) -> None:
         super().__init__(f"{failure}: {reason}")
-        self.tokens, self.failure = tokens, failure
+        self.tokens = tokens
+        self.failure = failure
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,20 @@ class Bucket:
     candidates: Candidates
     winner: Winner  # the default, until something beats it
 
+    @property
+    def tokens(self) -> int:
+        return self.sizes[-1]
+
 
 class BucketTuner:
     def __init__(
         self, space: Space, bench: JournaledBench, pruner: Pruner, settings: Settings, faults: list[Fault]
     ) -> None:
         """`faults` holds what is known to have failed, and gains what fails here."""
-        self._space, self._bench, self._pruner, self._settings = space, bench, pruner, settings
+        self._space = space
+        self._bench = bench
+        self._pruner = pruner
+        self._settings = settings
         self._faults = faults
         self._excluded = {fault.tactic for fault in faults if fault.discredits}
         self._experience = Experience()
@@ -70,14 +79,14 @@ class BucketTuner:
     def open_bucket(self, sizes: tuple[int, ...], candidates: Candidates) -> Bucket:
         """Time and verify the default; where it fails or is denied, the first candidate that works takes its place."""
         tokens = sizes[-1]
-        changes = filter(None, itertools.chain(*itertools.zip_longest(*candidates.stages)))
-        offered = itertools.chain([candidates.default], map(candidates.default.changed, changes))
+        allowed = (tactic for tactic in _possible_defaults(candidates) if self._allows(tactic, tokens))
         error = BucketError(tokens, Failure.ERROR, "every tactic is denied, or failed at another size")
-        for tactic in itertools.islice((t for t in offered if self._allows(t, tokens)), _MOST_DEFAULTS_TRIED):
+        for tactic in itertools.islice(allowed, _MOST_DEFAULTS_TRIED):
             timed = self._bench.screen(tactic, tokens, None)
             verified = timed if timed.failure else self._bench.verify(tactic, sizes)
             if not verified.failure:
-                return Bucket(sizes, replace(candidates, default=tactic), self._winner(tactic, timed, verified, tokens))
+                winner = self._winner(tactic, timed, verified, tokens)
+                return Bucket(sizes, replace(candidates, default=tactic), winner)
             self._record(tactic, tokens, verified)
             error = BucketError(tokens, verified.failure, verified.reason)
             if verified.failure is Failure.OUT_OF_MEMORY:
@@ -86,8 +95,10 @@ class BucketTuner:
 
     def tune(self, bucket: Bucket, budget: BuildBudget, deadline_s: float) -> Winner:
         """The search stops at the deadline. What it found by then is still compared and verified."""
-        tokens, default = bucket.winner.tokens, bucket.candidates.default
-        challengers = finalists(self._search(bucket, budget, deadline_s), default)
+        tokens = bucket.tokens
+        default = bucket.candidates.default
+        latencies_us = self._search(bucket, budget, deadline_s)
+        challengers = finalists(latencies_us, default)
         if not challengers:
             return bucket.winner
         baseline, *others = self._bench.compare([default, *challengers], tokens)
@@ -109,7 +120,8 @@ class BucketTuner:
         return replace(winner, default_params=default.params, default_latency_us=baseline.latency_us)
 
     def _search(self, bucket: Bucket, budget: BuildBudget, deadline_s: float) -> dict[Tactic, float]:
-        tokens, default = bucket.winner.tokens, bucket.candidates.default
+        tokens = bucket.tokens
+        default = bucket.candidates.default
         best_us = bucket.winner.latency_us
 
         def measure(tactics: Sequence[Tactic]) -> Iterator[float | None]:
@@ -144,7 +156,8 @@ class BucketTuner:
 
     def _record(self, tactic: Tactic, tokens: int, trial: Trial) -> None:
         if trial.failure:
-            self._faults.append(fault := Fault(tokens, tactic, trial.failure, trial.reason))
+            fault = Fault(tokens, tactic, trial.failure, trial.reason)
+            self._faults.append(fault)
             if fault.discredits:
                 self._excluded.add(tactic)
 
@@ -159,3 +172,11 @@ class BucketTuner:
             workspace_bytes=self._space.workspace_bytes(tokens),
             peak_bytes=verified.peak_bytes,
         )
+
+
+def _possible_defaults(candidates: Candidates) -> Iterator[Tactic]:
+    """The default, then each stage's first change to it, then each stage's second, and so on."""
+    yield candidates.default
+    for changes in itertools.zip_longest(*candidates.stages):
+        for change in filter(None, changes):
+            yield candidates.default.changed(change)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from moe_autotune.backends.space import Space
 from moe_autotune.cache import Winner
 from moe_autotune.measure.bench import Workload
-from moe_autotune.measure.roofline import layer_work
+from moe_autotune.measure.roofline import Roofline, layer_work
 from moe_autotune.measure.trial import Failure
 from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.bucket_tuner import Bucket, BucketError, BucketTuner, Fault
@@ -43,25 +43,30 @@ class Assignment:
     def ends(self, tokens: int) -> tuple[int, ...]:
         """The smallest and the largest batch that a bucket serves."""
         index = self.buckets.index(tokens)
-        return tuple(sorted({self.buckets[index - 1] + 1 if index else 1, tokens}))
+        smallest = self.buckets[index - 1] + 1 if index else 1
+        return tuple(sorted({smallest, tokens}))
 
     def cost(self, tokens: int) -> float:
         """A bucket's rough share of the time. On a GPU that goes on compiling, and on a CPU on the kernels."""
-        fixed_tokens = 16384 if self.space.device.kind == "cuda" else 128
-        return (tokens + fixed_tokens) / sum(bucket + fixed_tokens for bucket in self.buckets)
+        fixed_tokens = 16384 if self.space.device.is_gpu else 128
+        total = sum(bucket + fixed_tokens for bucket in self.buckets)
+        return (tokens + fixed_tokens) / total
 
     @property
     def opening_share(self) -> float:
         """The part of a bucket's time that goes on its default."""
-        return 0.05 if self.space.device.kind == "cuda" else 0.3
+        return 0.05 if self.space.device.is_gpu else 0.3
 
 
 class DeviceTuner:
     """After `run`, `winners` covers the first of its buckets, and `stop` says why, if that is not all of them."""
 
     def __init__(self, assignment: Assignment, slot: Slot, buckets: tuple[int, ...], faults: list[Fault]) -> None:
-        self._assignment, self.slot, self._buckets = assignment, slot, buckets
-        self._lock, self._closed = threading.Lock(), False
+        self._assignment = assignment
+        self.slot = slot
+        self._buckets = buckets
+        self._lock = threading.Lock()
+        self._closed = False
         self._workers = contextlib.ExitStack()
         self._known_faults = faults
         self.faults: list[Fault] = []
@@ -96,14 +101,16 @@ class DeviceTuner:
 
     @contextlib.contextmanager
     def _bench(self, max_tokens: int) -> Iterator[tuple[JournaledBench, Pruner]]:
-        job, settings = self._assignment, self._assignment.settings
+        job = self._assignment
+        settings = job.settings
         workload = Workload(job.space, max_tokens, settings.routing, settings.seed)
         with self._lock:
             if self._closed:
                 raise WorkerClosedError
             bench = JournaledBench(self.slot, workload, job.journal, settings.trial_limit_s, job.cpu_threads)
             self._workers.callback(bench.close)
-            pruner = self._workers.enter_context(contextlib.closing(Pruner(job.space, self.slot, settings)))
+            pruner = Pruner(job.space, self.slot, settings)
+            self._workers.callback(pruner.close)
         try:
             yield bench, pruner
         finally:
@@ -117,25 +124,36 @@ class DeviceTuner:
         try:
             # Every default comes first, so that the cache is complete whenever the time runs out.
             buckets = self._open_buckets(sizes, bench, pruner, tuner)
-            offered = {bucket.winner.tokens: bucket.candidates for bucket in buckets}
-            budget = BuildBudget(job.space, offered, job.settings.max_trials)
-            for bucket in buckets:
-                budget.spend([bucket.candidates.default], bucket.sizes[0])
-            winners = []
-            for index, bucket in enumerate(buckets):
-                for ahead in buckets[index : index + 2]:
-                    if time.monotonic() < job.deadline_s and not _begun(ahead, bench):
-                        tokens = ahead.winner.tokens
-                        pruner.prepare(budget.leaders(ahead.candidates, tokens), tokens, later=True)
-                with self._step("tuning", sizes[index], 1 - job.opening_share):
-                    winners.append(tuner.tune(bucket, budget, self._search_deadline_s(sizes[index:])))
+            winners = self._search_buckets(buckets, bench, pruner, tuner)
         finally:
-            self.faults, self.cut_short = faults, tuner.cut_short
-        roofline, settings = bench.roofline(), job.settings
-        works = (layer_work(job.space.problem, settings.routing, tokens, settings.seed) for tokens in sizes)
-        return [
-            replace(winner, roofline_us=roofline.latency_us(work)) for winner, work in zip(winners, works, strict=True)
-        ]
+            self.faults = faults
+            self.cut_short = tuner.cut_short
+        roofline = bench.roofline()
+        return [self._with_roofline(winner, roofline) for winner in winners]
+
+    def _search_buckets(
+        self, buckets: list[Bucket], bench: JournaledBench, pruner: Pruner, tuner: BucketTuner
+    ) -> list[Winner]:
+        job = self._assignment
+        offered = {bucket.tokens: bucket.candidates for bucket in buckets}
+        budget = BuildBudget(job.space, offered, job.settings.max_trials)
+        for bucket in buckets:
+            budget.spend([bucket.candidates.default], bucket.sizes[0])
+        winners = []
+        for index, bucket in enumerate(buckets):
+            for ahead in buckets[index : index + 2]:
+                if time.monotonic() < job.deadline_s and not _begun(ahead, bench):
+                    leaders = budget.leaders(ahead.candidates, ahead.tokens)
+                    pruner.prepare(leaders, ahead.tokens, later=True)
+            with self._step("tuning", bucket.tokens, 1 - job.opening_share):
+                deadline_s = self._search_deadline_s(buckets[index:])
+                winners.append(tuner.tune(bucket, budget, deadline_s))
+        return winners
+
+    def _with_roofline(self, winner: Winner, roofline: Roofline) -> Winner:
+        job = self._assignment
+        work = layer_work(job.space.problem, job.settings.routing, winner.tokens, job.settings.seed)
+        return replace(winner, roofline_us=roofline.latency_us(work))
 
     def _open_buckets(
         self, sizes: tuple[int, ...], bench: JournaledBench, pruner: Pruner, tuner: BucketTuner
@@ -145,8 +163,9 @@ class DeviceTuner:
 
         def compile_ahead(defaults: Iterable[Tactic]) -> None:
             for tokens, default in zip(sizes, defaults, strict=True):
-                for size in () if bench.has_screened(default, tokens) else job.ends(tokens):
-                    pruner.prepare([default], size)
+                if not bench.has_screened(default, tokens):
+                    for size in job.ends(tokens):
+                        pruner.prepare([default], size)
 
         if not job.space.engines:  # while the bench is being built; an engine's default is known only after that
             compile_ahead(map(job.space.default, sizes))
@@ -159,11 +178,15 @@ class DeviceTuner:
                 buckets.append(tuner.open_bucket(job.ends(tokens), candidates))
         return buckets
 
-    def _search_deadline_s(self, remaining: tuple[int, ...]) -> float:
-        job, now_s = self._assignment, time.monotonic()
+    def _search_deadline_s(self, remaining: list[Bucket]) -> float:
+        """For the first of the remaining buckets."""
+        job = self._assignment
         if job.deadline_s == math.inf:
             return math.inf
-        return now_s + _SEARCH_SHARE * (job.deadline_s - now_s) * job.cost(remaining[0]) / sum(map(job.cost, remaining))
+        costs = [job.cost(bucket.tokens) for bucket in remaining]
+        now_s = time.monotonic()
+        own_s = (job.deadline_s - now_s) * costs[0] / sum(costs)
+        return now_s + _SEARCH_SHARE * own_s
 
     @contextlib.contextmanager
     def _step(self, doing: str, tokens: int, share: float) -> Iterator[None]:
@@ -171,13 +194,13 @@ class DeviceTuner:
         job.progress.status(f"{job.space.name}: {doing} {format_tokens(tokens)}")
         trials_before = job.journal.trials_run
         yield
-        job.share.finish_step(
-            (doing, tokens), share * job.cost(tokens), measured=job.journal.trials_run > trials_before
-        )
+        measured = job.journal.trials_run > trials_before
+        job.share.finish_step((doing, tokens), share * job.cost(tokens), measured=measured)
 
 
 def _begun(bucket: Bucket, bench: JournaledBench) -> bool:
     """Whether an earlier run searched this bucket, so that compiling for it again would be wasted."""
-    candidates = bucket.candidates
-    leaders = (candidates.default.changed(change) for stage in candidates.stages for change in stage[:2])
-    return any(t != candidates.default and bench.has_screened(t, bucket.winner.tokens) for t in leaders)
+    default = bucket.candidates.default
+    changes = [change for stage in bucket.candidates.stages for change in stage[:2]]
+    challengers = {default.changed(change) for change in changes} - {default}
+    return any(bench.has_screened(tactic, bucket.tokens) for tactic in challengers)

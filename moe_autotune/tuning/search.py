@@ -14,6 +14,7 @@ from moe_autotune.tuning.surrogate import Surrogate
 # Times a batch of tactics in order, so that their compilation can overlap. It yields a latency in microseconds,
 # infinity for a tactic that failed, or None for one dropped without timing. Stopping short ends the search.
 Measure = Callable[[Sequence[Tactic]], Iterator[float | None]]
+Stage = Sequence[Params]
 
 _BATCH = 4
 _WHOLE_STAGE_BATCH = 32
@@ -48,7 +49,8 @@ def search(
     allowance: Allowance | None = None,
 ) -> dict[Tactic, float]:
     """The latency of each tactic that ran, in at most `max_trials` timings; None tries every stage whole."""
-    experience, allowance = experience or Experience(), allowance or Allowance()
+    experience = experience or Experience()
+    allowance = allowance or Allowance()
     return _Search(candidates, measure, max_trials or math.inf, allows, experience, allowance).run()
 
 
@@ -67,46 +69,77 @@ class _Search:
     stopped: bool = False
 
     def run(self) -> dict[Tactic, float]:
-        stages, leaders = self.candidates.stages, self.experience.leaders
-        # With several stages, whole tactics from next door would add to the n1 + n2 of an exhaustive search.
-        whole = [] if self.max_trials == math.inf else leaders[: 1 if self.candidates.opaque else _NEIGHBOUR_LEADERS]
-        self._time([self.candidates.default, *whole], self.max_trials)
+        self._time([self.candidates.default, *self._neighbours()], self.max_trials)
+        stages = self.candidates.stages
         for index, stage in enumerate(stages):
-            left = self.max_trials - self.trials
-            later = sum(min(len(other), left / (len(stages) - index)) for other in stages[index + 1 :])
-            long_stages = sum(len(other) > LEADERS_PER_STAGE for other in stages[index:])
-            builds = (self.allowance.builds - self.builds) / max(long_stages, 1)
-            self._search_stage(stage, self.max_trials - later, self.builds + builds)
-        ran = {tactic: latency for tactic, latency in self.latencies_us.items() if latency < math.inf}
-        self.experience.leaders = sorted(ran, key=ran.__getitem__) or leaders
+            until_trials = self.max_trials - self._trials_for_later(stages[index:])
+            until_builds = self.builds + self._share_of_builds(stages[index:])
+            self._search_stage(stage, until_trials, until_builds)
+        ran = {tactic: latency_us for tactic, latency_us in self.latencies_us.items() if latency_us < math.inf}
+        if ran:
+            self.experience.leaders = sorted(ran, key=ran.__getitem__)
         return ran
 
-    def _search_stage(self, changes: Sequence[Params], until_trials: float, until_builds: float) -> None:
+    def _neighbours(self) -> list[Tactic]:
+        """The best tactics of the bucket below."""
+        if self.max_trials == math.inf:  # they would add to the n1 + n2 trials of an exhaustive search
+            return []
+        count = 1 if self.candidates.opaque else _NEIGHBOUR_LEADERS
+        return self.experience.leaders[:count]
+
+    def _trials_for_later(self, stages_left: Sequence[Stage]) -> float:
+        """Each stage after the first keeps an even share of the trials, or as many as it has candidates."""
+        even_share = (self.max_trials - self.trials) / len(stages_left)
+        return sum(min(len(stage), even_share) for stage in stages_left[1:])
+
+    def _share_of_builds(self, stages_left: Sequence[Stage]) -> float:
+        long_stages = sum(len(stage) > LEADERS_PER_STAGE for stage in stages_left)
+        return (self.allowance.builds - self.builds) / max(long_stages, 1)
+
+    def _search_stage(self, stage: Stage, until_trials: float, until_builds: float) -> None:
         base = min(self.latencies_us, key=self.latencies_us.__getitem__, default=self.candidates.default)
-        changes = [c for c in changes if _key(c) not in self.experience.failed and self.allows(base.changed(c))]
         room = until_trials - self.trials
+        changes = [change for change in stage if self._is_open(base, change)]
         if self.candidates.opaque:
             changes = self._by_experience(changes, room)
         tactics = [base.changed(change) for change in changes]
-        modelled = not self.candidates.opaque and len(tactics) > room
-        surrogate = Surrogate(changes) if modelled else None
-        positions = {tactic: index for index, tactic in enumerate(tactics)}
+        needs_model = not self.candidates.opaque and len(tactics) > room
+        surrogate = Surrogate(changes) if needs_model else None
+        self._time_stage(tactics, surrogate, until_trials, until_builds)
+        for change, tactic in zip(changes, tactics, strict=True):
+            if tactic in self.latencies_us:
+                self.experience.timed[_key(change)] += 1
+            if tactic in self.failed and base not in self.failed:
+                self.experience.failed.add(_key(change))
+
+    def _is_open(self, base: Tactic, change: Params) -> bool:
+        return _key(change) not in self.experience.failed and self.allows(base.changed(change))
+
+    def _time_stage(
+        self, tactics: list[Tactic], surrogate: Surrogate | None, until_trials: float, until_builds: float
+    ) -> None:
+        """First in the stage's own order, and then, if there is a surrogate, in the order that it gives."""
+        room = until_trials - self.trials
         is_short_of_builds = until_builds - self.builds < room
-        prior_until = self.trials + min(room / 2, LEADERS_PER_STAGE if is_short_of_builds else _MOST_FROM_PRIOR)
+        from_prior = LEADERS_PER_STAGE if is_short_of_builds else _MOST_FROM_PRIOR
+        prior_until = self.trials + min(room / 2, from_prior)
         most_proposals = len(self.latencies_us) + _PROPOSALS_PER_TRIAL * room
+        positions = {tactic: index for index, tactic in enumerate(tactics)}
         while not self.stopped and self.trials + 1 <= until_trials and len(self.latencies_us) < most_proposals:
             if surrogate and self.trials >= prior_until:
-                known_us = {positions[t]: us for t, us in self.latencies_us.items() if t in positions}
-                ranked = (tactics[index] for index in surrogate.ranking(known_us))
+                order = surrogate.ranking(self._known_us(positions))
+                ranked = (tactics[index] for index in order)
                 batch = self._affordable(ranked, until_trials - self.trials, until_builds - self.builds)
             else:
-                batch = list(islice(self._untried(tactics), _BATCH if modelled else _WHOLE_STAGE_BATCH))
+                size = _BATCH if surrogate else _WHOLE_STAGE_BATCH
+                batch = list(islice(self._untried(tactics), size))
             if not batch:
                 break
             self._time(batch, until_trials)
-        self.experience.timed.update(_key(c) for c, t in zip(changes, tactics, strict=True) if t in self.latencies_us)
-        if base not in self.failed:
-            self.experience.failed.update(_key(c) for c, t in zip(changes, tactics, strict=True) if t in self.failed)
+
+    def _known_us(self, positions: dict[Tactic, int]) -> dict[int, float]:
+        timed = [tactic for tactic in self.latencies_us if tactic in positions]
+        return {positions[tactic]: self.latencies_us[tactic] for tactic in timed}
 
     def _untried(self, tactics: Iterable[Tactic]) -> Iterator[Tactic]:
         return (tactic for tactic in tactics if tactic not in self.latencies_us)
@@ -133,14 +166,23 @@ class _Search:
 
     def _by_experience(self, changes: list[Params], room: float) -> list[Params]:
         """Labels cannot be modelled. Take those that led next door, then those that earlier buckets tried least."""
-        names = dict.fromkeys(name for change in changes for name in change)
-        led = dict.fromkeys(_key({name: t.params[name] for name in names}) for t in self.experience.leaders)
-        place = {key: index for index, key in enumerate(led) if index < room / 3}
-        return sorted(changes, key=lambda c: (place.get(_key(c), math.inf), self.experience.timed[_key(c)]))
+        names = {name for change in changes for name in change}
+        places: dict[frozenset[object], int] = {}
+        for leader in self.experience.leaders:
+            if len(places) < room / 3:
+                own_values = {name: leader.params[name] for name in names}
+                places.setdefault(_key(own_values), len(places))
+
+        def rank(change: Params) -> tuple[float, int]:
+            key = _key(change)
+            return places.get(key, math.inf), self.experience.timed[key]
+
+        return sorted(changes, key=rank)
 
     def _time(self, tactics: Sequence[Tactic], until_trials: float) -> None:
         batch = [tactic for tactic in dict.fromkeys(tactics) if self.allows(tactic)]
-        batch = batch[: int(min(until_trials - self.trials, len(batch)))]
+        count = min(until_trials - self.trials, len(batch))
+        batch = batch[: int(count)]
         for tactic, latency_us in zip(batch, self.measure(batch), strict=False):
             self.latencies_us[tactic] = math.inf if latency_us is None else latency_us
             self.trials += latency_us is not None

@@ -61,6 +61,7 @@ def test_the_layer_verify_and_show_take_the_same_one_of_several(tmp_path):
     assert [each["top_bucket"] for each in json.loads(run_cli("verify", tmp_path, "--json").stdout)["valid"]] == [64]
     shown = json.loads(run_cli("show", tmp_path, "--json").stdout)["caches"]
     assert [each["standing"]["cpu"]["state"] for each in shown] == ["stale", *["superseded"] * 3, "valid"]
+    assert run_cli("show", tmp_path).exit_code == run_cli("verify", tmp_path).exit_code == 0
     assert "STALE: the cpu results would not serve here. torch: tuned for 1.0" in run_cli("show", tmp_path).stdout
 
 
