@@ -2,6 +2,8 @@
 
 import torch
 
+from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, Inputs, Rounding
+from moe_autotune.formats.rounding import round_groups_through_e4m3
 from moe_autotune.kernels.weights import Projection, codec_of
 from moe_autotune.problem import Problem
 
@@ -13,12 +15,26 @@ def quantize_weight(problem: Problem, weight: torch.Tensor) -> dict[str, torch.T
     return codec_of(problem).quantize(weight)
 
 
-def dequantize_weight(problem: Problem, projection: Projection, expert: int) -> torch.Tensor:
+def dequantize_weight(
+    problem: Problem, projection: Projection, expert: int, rounding: Rounding = DEFAULT_ROUNDING
+) -> torch.Tensor:
     """One local expert's real values, float32 [rows, K]."""
+    codec = codec_of(problem)
     stored = {name: tensor[expert] for name, tensor in projection.tensors().items() if name in _PER_EXPERT}
-    return codec_of(problem).dequantize(stored)
+    if rounding.requantizes_weights:
+        return codec.dequantize(codec.requantize(stored))
+    return codec.dequantize(stored)
 
 
-def round_input(problem: Problem, projection: Projection, values: torch.Tensor) -> torch.Tensor:
+def round_input(
+    problem: Problem, projection: Projection, values: torch.Tensor, rounding: Rounding = DEFAULT_ROUNDING
+) -> torch.Tensor:
     """Float32 [rows, K] as a quantized GEMM sees it. Each row is rounded on its own."""
-    return codec_of(problem).round_input(values, projection.input_scale)
+    if rounding.inputs is Inputs.UNQUANTIZED:
+        return values
+    if rounding.inputs is Inputs.PER_TOKEN:
+        return round_groups_through_e4m3(values, values.shape[-1])
+    codec = codec_of(problem)
+    if rounding.inputs is Inputs.OF_FORMAT:
+        return codec.round_input(values, projection.input_scale)
+    return codec.round_input_as(rounding.inputs, values)

@@ -3,7 +3,6 @@
 import torch
 
 from moe_autotune.formats.rounding import spread
-from moe_autotune.kernels.quantization import quantize_weight
 from moe_autotune.kernels.weights import (
     Batch,
     ExpertWeights,
@@ -24,15 +23,16 @@ _INPUT_AMAX = {"gate_up": 5.9371, "down": 79.313}
 def synthetic_weights(problem: Problem, device: torch.device | str = "cpu", seed: int = 0) -> ExpertWeights:
     """Weights that keep unit-variance inputs near unit size, made one expert at a time to bound memory."""
     generator = torch.Generator(device).manual_seed(seed)
+    codec = codec_of(problem)
     projections = []
     for gemm, (rows, depth) in gemm_sizes(problem).items():
         layout = projection_layout(problem, rows, depth)
         tensors = {name: torch.empty(shape, dtype=dtype, device=device) for name, (shape, dtype) in layout.items()}
         for expert in range(problem.num_local_experts):
-            for name, tensor in quantize_weight(problem, _matrix(rows, depth, generator)).items():
+            for name, tensor in codec.synthesize(_matrix(rows, depth, generator), generator).items():
                 tensors[name][expert] = tensor
         if "input_scale" in tensors:
-            tensors["input_scale"].fill_(codec_of(problem).calibrated_scale(_INPUT_AMAX[gemm]))
+            tensors["input_scale"].fill_(codec.calibrated_scale(_INPUT_AMAX[gemm]))
         if "bias" in tensors:
             tensors["bias"].normal_(std=0.5, generator=generator)
         projections.append(Projection(**tensors))

@@ -62,6 +62,7 @@ class Projection:
     | fp8_block | e4m3 [e, rows, K] | fp32 [e, rows/128, K/128] | |
     | nvfp4 | uint8 [e, rows, K/2], low nibble first | e4m3 [e, rows, K/16] | global_scale, input_scale |
     | mxfp4 | uint8 [e, rows, K/2], low nibble first | uint8 exponents [e, rows, K/32] | |
+    | int4 | int32 [e, rows, K/8], low nibble first, 8 for zero | bf16 [e, rows, K/group size] | |
     """
 
     weight: torch.Tensor
@@ -84,8 +85,6 @@ class ExpertWeights(NamedTuple):
 
 
 def codec_of(problem: Problem) -> Codec:
-    if problem.format.codec is None:
-        raise InputError(f"{problem.precision} models can be planned, but their weights cannot be run.")
     codec_class = pkgutil.resolve_name(problem.format.codec)
     return codec_class(problem.format, problem.per_channel)
 

@@ -1,12 +1,13 @@
 """The problem: one rank's share of one MoE layer, which is what a tactic is tuned for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 
 from moe_autotune.errors import InputError, suggestion
-from moe_autotune.formats import Precision
+from moe_autotune.formats import Precision, int4
 from moe_autotune.formats.format import Format
+from moe_autotune.records import RECORDED_IF_SET
 from moe_autotune.units import ceil_div
 
 MAX_EXPERTS = 2**16
@@ -75,6 +76,8 @@ class Problem:
     tp_size: int = 1
     num_local_experts: int = 0  # 0 takes the largest rank's count
     deterministic: bool = False  # only tactics whose output is the same, bit for bit, on every run
+    # How many int4 weights share a scale: 0 is the format's own 32, and -1 a whole row.
+    int4_group_size: int = field(default=0, metadata=RECORDED_IF_SET)
 
     def __post_init__(self) -> None:
         try:
@@ -104,6 +107,16 @@ class Problem:
             )
         if self.per_channel and self.precision is not Precision.FP8:
             raise InputError(f"Per-channel scales need precision fp8, not {self.precision}.")
+        if self.int4_group_size:
+            self._settle_int4_group_size()
+
+    def _settle_int4_group_size(self) -> None:
+        if self.precision is not Precision.INT4:
+            raise InputError(f"int4_group_size needs precision int4, not {self.precision}.")
+        if self.int4_group_size != int4.WHOLE_ROW:
+            self._require("int4_group_size", MAX_WIDTH)
+        is_default = self.int4_group_size == int4.FORMAT.scale_group  # 32 and 0 must give one cache key
+        object.__setattr__(self, "int4_group_size", 0 if is_default else int(self.int4_group_size))
 
     def _require(self, name: str, most: int) -> None:
         value = getattr(self, name)
@@ -115,7 +128,7 @@ class Problem:
 
     @property
     def format(self) -> Format:
-        return self.precision.facts
+        return int4.with_group_size(self.int4_group_size) if self.int4_group_size else self.precision.facts
 
     @property
     def gated(self) -> bool:
@@ -170,6 +183,7 @@ class Problem:
         local = f" ({self.num_local_experts} local, EP{self.ep_size})" if self.ep_size > 1 else ""
         split = f" (TP{self.tp_size})" if self.tp_size > 1 else ""
         options = {"per-channel scales": self.per_channel, "biases": self.has_bias, "deterministic": self.deterministic}
+        options[f"group size {self.int4_group_size}"] = bool(self.int4_group_size)
         return (
             f"{self.num_experts} experts{local}, top {self.top_k}, hidden {self.hidden_size}, "
             f"intermediate {self.intermediate_size}{split}, {self.precision}, {self.activation}"

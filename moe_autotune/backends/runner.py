@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import torch
 
 from moe_autotune.backends.space import Candidates, Compiled, Space
+from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding
 from moe_autotune.kernels.weights import Batch, ExpertWeights
 from moe_autotune.tactic import Tactic
 
@@ -28,6 +29,10 @@ class Runner(ABC, Generic[SpaceT]):
 
     def prepare(self) -> None:
         """One-off work that may take many minutes, before any other method. Raises `UnavailableError`."""
+
+    def roundings(self) -> tuple[Rounding, ...]:
+        """How the kernel may round, the likeliest first. Its output is right if it matches the reference under one."""
+        return (DEFAULT_ROUNDING,)
 
     def candidates(self, tokens: int) -> Candidates:
         """As `Space.candidates`, but from the installed library where only it knows them."""

@@ -13,7 +13,7 @@ class Format:
     scale_group: int = 0  # how many neighbours in a row share a scale; 0 where it is the whole row or a block
     block_scaled: bool = False  # whether a square block of weights shares a scale
     tolerance: float  # a kernel's allowed error against the reference, relative and in the 2-norm
-    codec: str | None  # the class that handles its tensors, as "module:Class"; None if it can only be planned
+    codec: str  # the class that handles its tensors, as "module:Class"
 
     @property
     def bytes_per_weight(self) -> float:

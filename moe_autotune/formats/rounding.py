@@ -50,7 +50,15 @@ def round_through_e4m3(values: torch.Tensor, scale: torch.Tensor) -> torch.Tenso
     return to_e4m3(values / scale).float() * scale
 
 
-def round_groups_through_e4m3(values: torch.Tensor, group: int) -> torch.Tensor:
+def round_groups_through_e4m3(values: torch.Tensor, group: int, *, power_of_two: bool = False) -> torch.Tensor:
     """With a scale for each run of `group`, found from the values themselves."""
     scales = group_amax(values, group) / E4M3_MAX
+    if power_of_two:
+        scales = next_power_of_two(scales)
     return round_through_e4m3(values, spread(scales, group, values.shape[-1]))
+
+
+def next_power_of_two(scales: torch.Tensor) -> torch.Tensor:
+    """For positive float32. It works on the bits, since a GPU's `log2` and `exp2` need not be exact."""
+    mantissa_mask = 2**23 - 1
+    return ((scales.view(torch.int32) + mantissa_mask) & ~mantissa_mask).view(torch.float32)

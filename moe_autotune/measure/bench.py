@@ -62,7 +62,7 @@ class Bench:
         """The weights, then the arena: once, for the largest bucket, so that nothing fragments."""
         problem, device, tokens = self._problem, self._device, self._workload.max_tokens
         weights = synthetic_weights(problem, device, self._workload.seed)
-        self._pool = CheckPool(problem, weights, self._first_expert, self._workload.seed)
+        self._pool = CheckPool(problem, weights, self._first_expert, self._workload.seed, self._runner.roundings())
         self._packed = self._runner.pack(weights, consume=True)
         del weights
         self._release_cached()

@@ -150,7 +150,9 @@ def tune(problem: Problem, backend: str, cap: int, budget_s: float, folder: Path
 def served_layer(problem: Problem, folder: Path, device: str, *, graphs: bool) -> Finding:
     """`TunedMoE` from the cache at, between and above its buckets; with `graphs`, replayed on new inputs."""
     cache, weights = _tuned_cache(problem, folder, device), synthetic_weights(problem, device)
-    pool = CheckPool(problem, weights, first_expert=0, seed=0)
+    runner = make_runner(cache.space(cache.recommended), torch.device(device))
+    runner.prepare()
+    pool = CheckPool(problem, weights, first_expert=0, seed=0, rounding=runner.roundings())
     layer = TunedMoE(cache, *weights, ep_rank=0, consume=True)
     layer.warm_up()
     sizes = (1, 3, cache.buckets[-1], 2 * layer.piece_tokens + 1)

@@ -10,11 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_autotune.backends import BACKENDS, make_runner, make_space
+from moe_autotune.backends.runner import Runner
 from moe_autotune.buckets import bucket_index
 from moe_autotune.cache import TacticCache
 from moe_autotune.environment import Environment, current_environment
 from moe_autotune.errors import InputError, UnavailableError, suggestion
 from moe_autotune.formats import Precision
+from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING
 from moe_autotune.kernels.reference import activate
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import Batch, ExpertWeights
@@ -56,13 +58,20 @@ def contender_unavailable(
     return None
 
 
-def make_contender(name: str, problem: Problem, weights: ExpertWeights, cache: TacticCache | None = None) -> Contender:
-    """With the cache's winners if it has any for this contender, and else as shipped. It may rearrange the weights."""
+def _prepared_runner(name: str, problem: Problem, device: torch.device) -> Runner | None:
+    """None for `grouped_mm`, which is no backend."""
     if name == "grouped_mm":
-        return lambda *call: functools.partial(_grouped_mm_moe, problem, weights, *call)
-    device = weights.gate_up.weight.device
+        return None
     runner = make_runner(make_space(name, problem, current_environment(device).device), device)
     runner.prepare()
+    return runner
+
+
+def _contender(runner: Runner | None, problem: Problem, weights: ExpertWeights, cache: TacticCache | None) -> Contender:
+    """With the cache's winners if it has any for this contender, and else as shipped. It may rearrange the weights."""
+    if runner is None:
+        return lambda *call: functools.partial(_grouped_mm_moe, problem, weights, *call)
+    name, device = runner.space.name, runner.device
     packed = runner.pack(weights, consume=True)
 
     def bind(batch: Batch, out: Tensor, first_expert: int) -> Call:
@@ -95,8 +104,10 @@ def time_contender(
         raise UnavailableError(f"{name} {reason}")
     first_expert, stopwatch = problem.first_expert(problem.ep_ranks[0]), make_stopwatch(device)
     weights = synthetic_weights(problem, device)
-    pool = CheckPool(problem, weights, first_expert, seed=0)
-    contender = make_contender(name, problem, weights, cache)
+    runner = _prepared_runner(name, problem, device)
+    roundings = runner.roundings() if runner else (DEFAULT_ROUNDING,)
+    pool = CheckPool(problem, weights, first_expert, seed=0, rounding=roundings)
+    contender = _contender(runner, problem, weights, cache)
     for tokens in sizes:
         batch = synthetic_batch(problem, tokens, device)
         rows, out = pool.fill(batch, draw=0), torch.full_like(batch.hidden, torch.nan)

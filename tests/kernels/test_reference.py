@@ -125,7 +125,7 @@ def test_the_tolerance_is_tighter_than_input_quantization(precision, monkeypatch
     problem = problem_of(precision)
     weights, batch = synthetic_weights(problem), synthetic_batch(problem, 251)
     expected = reference_moe(problem, weights, batch)
-    monkeypatch.setattr(reference, "round_input", lambda problem, projection, values: values)
+    monkeypatch.setattr(reference, "round_input", lambda problem, projection, values, rounding: values)
     assert "relative error" in mismatch(problem, reference_moe(problem, weights, batch), expected)
 
 

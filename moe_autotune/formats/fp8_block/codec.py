@@ -5,7 +5,15 @@ from torch import Tensor
 
 from moe_autotune.formats.codec import Codec, Layout, Stored
 from moe_autotune.formats.fp8_block import FP8_BLOCK
-from moe_autotune.formats.rounding import E4M3_MAX, group_amax, round_groups_through_e4m3, spread, to_e4m3
+from moe_autotune.formats.kernel_rounding import Inputs
+from moe_autotune.formats.rounding import (
+    E4M3_MAX,
+    group_amax,
+    next_power_of_two,
+    round_groups_through_e4m3,
+    spread,
+    to_e4m3,
+)
 from moe_autotune.units import ceil_div
 
 
@@ -15,9 +23,18 @@ class Fp8BlockCodec(Codec):
         return {"weight": ((experts, rows, depth), torch.float8_e4m3fn), "scale": (blocks, torch.float32)}
 
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
-        by_row = group_amax(weight, FP8_BLOCK)
-        scale = group_amax(by_row.T, FP8_BLOCK).T / E4M3_MAX
-        return {"weight": to_e4m3(weight / self._per_weight(scale, *weight.shape)), "scale": scale}
+        return self._stored(weight, self._least_scale(weight))
+
+    def synthesize(self, weight: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
+        """Scales are powers of two, so that requantizing changes no real value."""
+        scale = next_power_of_two(self._least_scale(weight))
+        # Most blocks would now have the same scale, and one read from the wrong place would not show.
+        spare_bits = torch.randint(6, scale.shape, generator=generator, device=scale.device)
+        return self._stored(weight, scale * 2**spare_bits)
+
+    def requantize(self, stored: Stored) -> Stored:
+        weight = self.dequantize(stored)
+        return self._stored(weight, next_power_of_two(self._least_scale(weight)))
 
     def dequantize(self, stored: Stored) -> Tensor:
         weight = stored["weight"]
@@ -25,6 +42,18 @@ class Fp8BlockCodec(Codec):
 
     def round_input(self, values: Tensor, input_scale: Tensor | None) -> Tensor:
         return round_groups_through_e4m3(values, FP8_BLOCK)
+
+    def round_input_as(self, inputs: Inputs, values: Tensor) -> Tensor:
+        if inputs is Inputs.POWER_OF_TWO:
+            return round_groups_through_e4m3(values, FP8_BLOCK, power_of_two=True)
+        return super().round_input_as(inputs, values)
+
+    def _least_scale(self, weight: Tensor) -> Tensor:
+        by_row = group_amax(weight, FP8_BLOCK)
+        return group_amax(by_row.T, FP8_BLOCK).T / E4M3_MAX
+
+    def _stored(self, weight: Tensor, scale: Tensor) -> dict[str, Tensor]:
+        return {"weight": to_e4m3(weight / self._per_weight(scale, *weight.shape)), "scale": scale}
 
     def _per_weight(self, scale: Tensor, rows: int, depth: int) -> Tensor:
         along_rows = spread(scale, FP8_BLOCK, depth)
