@@ -10,9 +10,9 @@ import torch
 
 from moe_autotune.backends.flashinfer_cutlass.workspace import call_bytes
 from moe_autotune.device import Device
-from moe_autotune.problem import Activation, Problem
 from moe_autotune.units import round_up
 from tests.flashinfer_stand_in.numerics import GATED, RELU2, run_layer
+from tests.flashinfer_stand_in.recorded import Case, recorded_sizes
 
 E4M3 = torch.float8_e4m3fn
 # GEMM1's count, and GEMM2's with fused finalize, as the real module gives them.
@@ -45,6 +45,9 @@ class Module:
     wrong_ids: tuple[int, ...] = ()  # these leave the last row unwritten
     unlaunchable_ids: tuple[int, ...] = ()
     extra_workspace_bytes: int = 0
+    # Answer workspace queries with what FlashInfer's own code did. Otherwise our formula stands in for any layer,
+    # which lets a call run but shows nothing about the formula.
+    only_recorded: bool = False
     build_error: Exception | None = None
     computes: bool = True
     capturing: bool = False
@@ -105,17 +108,11 @@ class _Runner:
     def get_workspace_size(
         self, tokens, hidden, inter, experts, top_k, _tp, _tp_rank, ep_size, _rank, _fast, activation
     ):
-        problem = Problem(
-            num_experts=experts,
-            top_k=top_k,
-            hidden_size=hidden,
-            intermediate_size=inter,
-            precision=self.precision,
-            activation=Activation("relu2", gated=False) if activation == RELU2 else Activation(),
-            ep_size=ep_size,
-            deterministic=not self.fused_finalize,
-        )
-        size = call_bytes(problem, self.module.device, tokens) + self.module.extra_workspace_bytes
+        device = self.module.device
+        layer = (hidden, inter, experts, top_k, ep_size, int(activation != RELU2), int(self.fused_finalize))
+        case = Case(self.precision, device.arch, *layer, tokens, device.sm_count)
+        size = recorded_sizes()[case][0] if self.module.only_recorded else call_bytes(case.problem(), device, tokens)
+        size += self.module.extra_workspace_bytes
         if self.precision == "fp8_block":  # its quantized input is sized for the most rows ever seen
             rows = round_up(tokens * top_k, 4)
             self.most_rows = max(self.most_rows, rows)

@@ -57,6 +57,32 @@ def test_verification_catches(monkeypatch, fault):
         bench.verify(tactic, (257, 300))
 
 
+@pytest.mark.parametrize("left_in", ["output", "workspace"])
+def test_a_tactic_cannot_pass_on_what_the_one_before_left_behind(monkeypatch, left_in):
+    def honest(out, result, workspace):
+        out.copy_(result)
+        workspace[: result.nbytes].view(result.dtype).copy_(result.flatten())
+
+    def lazy(out, result, workspace):
+        if left_in == "workspace":
+            out.copy_(workspace[: result.nbytes].view(result.dtype).view_as(out))
+
+    bench, tactic = bench_for(tokens=1)
+    run, results, ways = CpuRunner.run, [], [honest]
+
+    def two_faced(self, tactic, packed, batch, out, workspace, first_expert):
+        if not results:  # that of the check, which both screenings make with the same inputs
+            run(self, tactic, packed, batch, out, workspace, first_expert)
+            results.append(out.clone())
+        ways[-1](out, results[0], workspace)
+
+    monkeypatch.setattr(CpuRunner, "run", two_faced)
+    bench.screen(tactic, 1, None)
+    ways.append(lazy)
+    with pytest.raises(WrongResultError, match="NaN"):
+        bench.screen(tactic, 1, None)
+
+
 def test_zeros_cannot_pass_where_one_token_would_rarely_reach_this_rank(monkeypatch):
     bench, tactic = bench_for(dataclasses.replace(TINY, num_experts=256, ep_size=64, num_local_experts=4), tokens=1)
     spoil(monkeypatch, FAULTS["all zeros"])

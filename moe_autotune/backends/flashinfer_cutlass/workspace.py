@@ -4,6 +4,7 @@ The buffers are those of `getWorkspaceDeviceBufferSizes` and `getProfilerWorkspa
 cutlass_fused_moe_kernels.cuh. Sizes are taken as given: pass a problem that is already padded.
 """
 
+import struct
 from collections.abc import Iterable
 from typing import Literal
 
@@ -34,12 +35,15 @@ def call_bytes(problem: Problem, device: Device, tokens: int) -> int:
     if problem.format.block_scaled:
         depth = max(hidden, intermediate)
         scales = 4 * ceil_div(depth, FP8_BLOCK) * ((rows + 31 * experts) // 32 * 32)
-        return shared + _total([2 * rows * depth, 2 * rows * up, offsets, round_up(rows, 4) * depth + scales])
-    activated = rows * intermediate * problem.format.input_bits // 8
+        inputs = max(2 * rows * hidden, _input_bytes(rows * depth, 16))
+        return shared + _total([inputs, 2 * rows * up, offsets, round_up(rows, 4) * depth + scales])
+    bits = problem.format.input_bits
+    activated = _input_bytes(rows * intermediate, bits)
+    permuted = max(2 * rows * hidden, _input_bytes(rows * hidden, bits))
     if problem.gated or problem.precision.quantized:
-        large = [max(2 * rows * hidden, activated), 2 * rows * max(hidden, up)]
+        large = [max(permuted, activated), 2 * rows * max(hidden, up)]
     else:  # the activation is applied in place
-        large = [2 * rows * hidden, activated]
+        large = [permuted, activated]
     router_weights = 0 if problem.deterministic else 4 * rows
     return (
         shared
@@ -62,8 +66,9 @@ def profiler_bytes(problem: Problem, device: Device, tokens: int, gemm: Literal[
     experts, rows, bits = problem.num_local_experts, tokens * problem.top_k, problem.format.input_bits
     hidden, intermediate, up = problem.hidden_size, problem.intermediate_size, problem.up_size
     buffers = [_PROFILER_ROUTINGS * size for size in (8 * (experts + 1), 4 * rows, 4 * rows, 4 * rows)]
-    buffers += [4 * rows, 4 * rows, 8 * experts, _input_scale_bytes(problem, tokens), rows * intermediate * bits // 8]
-    buffers += [rows * hidden * bits // 8, 2 * rows * up] if gemm == 1 else [2 * hidden, 2 * rows * hidden]
+    buffers += [4 * rows, 4 * rows, 8 * experts, _input_scale_bytes(problem, tokens)]
+    buffers.append(_input_bytes(rows * intermediate, bits))
+    buffers += [_input_bytes(rows * hidden, bits), 2 * rows * up] if gemm == 1 else [2 * hidden, 2 * rows * hidden]
     if problem.has_bias:
         buffers.append(experts * (up if gemm == 1 else hidden) * bits // 8)
     if problem.precision.quantized:
@@ -78,6 +83,12 @@ def profiler_bytes(problem: Problem, device: Device, tokens: int, gemm: Literal[
 
 def _total(buffers: Iterable[int]) -> int:
     return sum(round_up(size, ALIGNMENT) for size in buffers)
+
+
+def _input_bytes(values: int, bits: int) -> int:
+    """FlashInfer multiplies by a float32, so a count above 2**24 loses its last digits."""
+    (rounded,) = struct.unpack("f", struct.pack("f", values))
+    return int(rounded) * bits // 8
 
 
 def _routing_bytes(experts: int, tokens: int) -> int:
