@@ -4,8 +4,11 @@ QUIETLY := --quiet --disable-pip-version-check
 PIP := $(BIN)/python -m pip install $(QUIETLY)
 # One thread each, because the test processes already fill the cores. With no GPU visible, Triton interprets.
 PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not gpu and not rehearsal"
+LOWER_BOUND_TESTS := tests/test_lower_bounds.py tests/report/test_plan_plot.py tests/tuning/test_journal.py \
+	$(patsubst %,tests/cli/test_%.py,main job_options foreign_flags show) tests/sweeps/test_sweep.py \
+	$(patsubst %,tests/readers/test_%.py,documents yaml_numbers nvml hub)
 
-.PHONY: demo test test-oldest-triton test-gpu rehearse lint
+.PHONY: demo test test-oldest-triton test-lower-bounds test-gpu rehearse lint
 
 # The cap and the time budget keep it under two minutes on two slow cores.
 demo: .venv/core-installed
@@ -18,6 +21,12 @@ test: .venv/tests-installed
 # Triton's compiler and launcher change with each release, so our kernels are also tested on the oldest supported.
 test-oldest-triton: .venv/tests-installed .venv/oldest-triton
 	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(PYTEST) tests/kernels/triton
+
+# The tests that reach each light package, on the lowest release of it that pyproject.toml allows.
+# The newer releases behind them announce pytest plugins that these do not have.
+test-lower-bounds: .venv/tests-installed .venv/lower-bounds
+	TEST_LOWER_BOUNDS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/.venv/lower-bounds \
+		$(PYTEST) -p xdist $(LOWER_BOUND_TESTS)
 
 test-gpu: .venv/tests-installed
 	$(BIN)/python -m pytest -q -m gpu $(ARGS)
@@ -47,6 +56,11 @@ lint: .venv/tests-installed
 
 .venv/oldest-triton: | .venv/core-installed
 	$(PIP) --no-deps --target $@ triton==3.6.0
+
+# The oldest matplotlib was built for NumPy 1.
+.venv/lower-bounds: pyproject.toml | .venv/core-installed
+	rm -rf $@
+	$(PIP) --no-deps --no-compile --target $@ $$($(BIN)/python tests/lower_bounds.py) 'numpy<2'
 
 .venv-rehearsal/installed: pyproject.toml tests/rehearsal/requirements.txt tests/requirements-engines.txt
 	test -x .venv-rehearsal/bin/python || $(PYTHON) -m venv .venv-rehearsal

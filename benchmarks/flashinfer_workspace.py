@@ -11,8 +11,8 @@ import argparse
 import csv
 import importlib.metadata
 import importlib.util
-import re
 import random
+import re
 import subprocess
 import tempfile
 from pathlib import Path

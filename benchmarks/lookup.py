@@ -1,7 +1,11 @@
-"""What one layer call pays to find its tactic: `TacticCache.lookup` beside FlashInfer's `AutoTuner`. Needs no GPU.
+"""What one call of a `TunedMoE` pays before its kernels run, beside FlashInfer's `AutoTuner`. Needs no GPU.
 
-FlashInfer's side is the two `choose_one` calls that `cutlass_fused_moe` makes, on entries loaded from a file. Its own
-runner needs a GPU, so one with no options takes its place, which only shortens the keys.
+Our side is the whole of the layer's call, as a server makes it, with only the backend's `run` left out: checking the
+batch and the weights, allocating the output, finding the tactic, and taking the locks.
+
+FlashInfer's side is the two `choose_one` calls that `cutlass_fused_moe` makes, on entries loaded from a file, and
+none of its other checks. Its own runner needs a GPU, so one with no options takes its place, which only
+shortens the keys.
 
     python benchmarks/lookup.py CACHE
 """
@@ -17,7 +21,10 @@ from typing import Any
 import torch
 
 from moe_autotune import TacticCache
+from moe_autotune.backends import make_runner
 from moe_autotune.cache.folder import cache_paths
+from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
+from moe_autotune.runtime import TunedMoE
 
 TOKENS, BUCKET, TACTIC = 100, 128, 7
 
@@ -54,6 +61,20 @@ def flashinfer_lookup(cache: TacticCache) -> Callable[[int], list[int]]:
     return lookup
 
 
+def layer_call(cache: TacticCache) -> Callable[[int], object]:
+    problem, device = cache.problem, cache.environment.device.kind
+    layer = TunedMoE(cache, *synthetic_weights(problem, device), ep_rank=problem.ep_ranks[0])
+    batch = synthetic_batch(problem, TOKENS, device)
+    runner: Any = type(make_runner(cache.space(layer.backend), torch.device(device)))
+    chosen = []
+    runner.run = lambda _, tactic, *rest: chosen.append(tactic)
+    layer(*batch)
+    if chosen != [cache.lookup(TOKENS)]:
+        raise SystemExit(f"Give a cache whose buckets reach {TOKENS} tokens, or this would time another path.")
+    runner.run = lambda *_: None
+    return lambda _: layer(*batch)
+
+
 def latency_us(lookup: Callable[[int], object]) -> float:
     timer = timeit.Timer("lookup(tokens)", globals={"lookup": lookup, "tokens": TOKENS})
     count, _ = timer.autorange()
@@ -64,10 +85,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cache", help="a cache, or a folder that holds one")
     cache = TacticCache.load(cache_paths(parser.parse_args().cache)[0])
-    ours_us = latency_us(cache.lookup)
-    print(f"TacticCache.lookup  {ours_us:.3f} us, over {len(cache.buckets)} buckets")
+    ours_us = latency_us(layer_call(cache))
+    print(f"TunedMoE, without its kernels  {ours_us:.1f} us, over {len(cache.buckets)} buckets")
     theirs_us = latency_us(flashinfer_lookup(cache))
-    print(f"FlashInfer          {theirs_us:.3f} us, {theirs_us / ours_us:.0f} times as long")
+    print(f"FlashInfer's two lookups       {theirs_us:.1f} us")
 
 
 if __name__ == "__main__":

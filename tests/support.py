@@ -1,6 +1,7 @@
 """What tests in several folders need."""
 
 import functools
+import inspect
 import time
 from html.parser import HTMLParser
 
@@ -37,7 +38,9 @@ B200 = Device(name="NVIDIA B200", arch=100, sm_count=148, memory_bytes=int(178.3
 
 def run_cli(*args):
     """Run a command in this process. An exception that would print a traceback fails the test."""
-    return CliRunner().invoke(cli, [str(arg) for arg in args], catch_exceptions=False)
+    mixes_streams = "mix_stderr" in inspect.signature(CliRunner).parameters  # before click 8.2
+    runner = CliRunner(mix_stderr=False) if mixes_streams else CliRunner()
+    return runner.invoke(cli, [str(arg) for arg in args], catch_exceptions=False)
 
 
 def parse_page(path):

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,15 @@ from moe_autotune.kernels.weights import hidden_dtype
 from moe_autotune.problem import Activation, Problem
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.units import ceil_div
+from moe_autotune.versions import release
 
 NAME = "moe_autotune"
+OLDEST_TRANSFORMERS = "5.7"  # earlier ones let an implementation register, and then refuse its name
 _BACKENDS = {"cpu": "cpu", "cuda": "triton"}  # those that read the weights where they lie
+_ROUTES_WARNING = (
+    "transformers calls these experts with one route in each row, as its all-to-all expert parallelism does. "
+    "The cache is for the model's top-k, so such calls use default tactics."
+)
 
 
 def register(cache_dir: str | os.PathLike[str], *, fallback: bool = False) -> None:
@@ -33,9 +39,15 @@ def register(cache_dir: str | os.PathLike[str], *, fallback: bool = False) -> No
     `fallback` it warns and uses default tactics instead. For inference only.
     """
     try:
+        import transformers
+
+        if release(transformers.__version__) < release(OLDEST_TRANSFORMERS):
+            raise ImportError(f"{transformers.__version__} is installed")
         from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
     except ImportError as error:
-        raise UnavailableError(f"This needs transformers 5 or later ({error}). Install or upgrade it.") from None
+        raise UnavailableError(
+            f"This needs transformers {OLDEST_TRANSFORMERS} or later ({error}). Install or upgrade it."
+        ) from None
     if not fallback:
         cache_paths(cache_dir)  # refuse a wrong path now, not after the model has loaded
     source = Path(cache_dir).absolute()
@@ -71,6 +83,7 @@ class _Experts:
     def __init__(self, source: Path, fallback: bool, stock_forward: Callable[..., Tensor]) -> None:
         self._source, self._fallback, self._stock_forward = source, fallback, stock_forward
         self._workspaces: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
+        self._has_warned_of_routes = False
 
     def __call__(self, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         binding = getattr(module, NAME, None)
@@ -107,15 +120,20 @@ class _Experts:
         device = module.down_proj.device
         problem = self._tuned_problem(_local_problem(module, gate.activation, top_k), module)
         rank = problem.ep_ranks[0]
-        layer = TunedMoE.from_folder(
-            self._source,
-            problem,
-            *layouts.kernel_weights(module, gate.interleaved),
-            ep_rank=rank,
-            backend=_BACKENDS[device.type],
-            workspace=self._workspaces.get((problem, device)),
-            fallback=self._fallback,
-        )
+        is_route_by_route = self._is_route_by_route(problem, device)
+        if is_route_by_route and not self._has_warned_of_routes:
+            self._has_warned_of_routes = True
+            warnings.warn(_ROUTES_WARNING, RuntimeWarning, stacklevel=1)
+        with _without_fallback_warning() if is_route_by_route else contextlib.nullcontext():
+            layer = TunedMoE.from_folder(
+                self._source,
+                problem,
+                *layouts.kernel_weights(module, gate.interleaved),
+                ep_rank=rank,
+                backend=_BACKENDS[device.type],
+                workspace=self._workspaces.get((problem, device)),
+                fallback=self._fallback or is_route_by_route,
+            )
         self._workspaces[problem, device] = layer.workspace
         first, dtype = problem.first_expert(rank), hidden_dtype(problem)
 
@@ -125,6 +143,17 @@ class _Experts:
             return layer(hidden.to(dtype), ids + first if first else ids, weights).to(hidden.dtype)
 
         return call
+
+    def _is_route_by_route(self, problem: Problem, device: torch.device) -> bool:
+        """Whether these experts were tuned for their model's top-k, and are called with one route in each row."""
+        if problem.top_k != 1:
+            return False
+        try:
+            tuned = CacheSet.load(self._source).problems(_BACKENDS[device.type])
+        except CacheError:
+            return False
+        shares = (_share_of(dataclasses.replace(each, top_k=1)) for each in tuned)
+        return problem not in tuned and problem in shares
 
     def _tuned_problem(self, local: Problem, module: Any) -> Problem:
         """The tuned problem whose share is `local`. A module cannot say how the whole layer was split."""
@@ -140,6 +169,14 @@ class _Experts:
         if chosen := choose(candidates, current_environment(device)):
             return chosen.problem
         return problems[0] if problems else local  # for an error that says what is stale
+
+
+@contextlib.contextmanager
+def _without_fallback_warning() -> Iterator[None]:
+    """Its advice to tune again would not help."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using untuned default tactics")
+        yield
 
 
 def _obstacle(module: Any, gate: layouts.Gate | None) -> str | None:

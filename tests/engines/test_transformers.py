@@ -12,7 +12,7 @@ from moe_autotune.cache.store import store_results
 from moe_autotune.engines import transformers as integration
 from moe_autotune.engines.transformers import register
 from moe_autotune.environment import Environment, describe_device
-from moe_autotune.errors import CacheError, StaleCacheError
+from moe_autotune.errors import CacheError, StaleCacheError, UnavailableError
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.problem import Activation, Problem
@@ -165,6 +165,29 @@ def experts_module(problem, weights, act_fn=None, gate=None, **layout):
         Experts._apply_gate = gate
     config = transformers.MixtralConfig(experts_implementation="moe_autotune")
     return use_experts_implementation(Experts, has_gate=problem.gated, has_bias=problem.has_bias, **layout)(config)
+
+
+def test_one_route_in_each_row_is_served_from_a_cache_for_the_models_top_k(tmp_path):
+    problem = problem_of(ep_size=2)
+    store(tmp_path, problem)
+    register(tmp_path)
+    routes = problem_of(num_experts=4, top_k=1)
+    weights, batch = synthetic_weights(routes), synthetic_batch(routes, 9)
+    modules = [experts_module(problem, weights) for _ in range(2)]
+    with pytest.warns(RuntimeWarning, match="one route in each row") as warned:
+        for module in modules:
+            module._is_expert_parallel = True
+            assert mismatch(routes, module(*batch), reference_moe(routes, weights, batch)) is None
+    assert len(warned) == 1
+    another = problem_of(num_experts=4, top_k=1, intermediate_size=16)
+    with pytest.raises(StaleCacheError):
+        experts_module(another, synthetic_weights(another))(*batch)
+
+
+def test_a_transformers_that_would_refuse_our_name_is_refused_first(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.6.2")
+    with pytest.raises(UnavailableError, match=r"5\.7 or later \(5\.6\.2"):
+        register(tmp_path, fallback=True)
 
 
 def clamped_gate(self, values):
