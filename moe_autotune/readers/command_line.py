@@ -123,14 +123,14 @@ def find_launcher(words: Sequence[str]) -> Launcher | None:
     """The words that start an engine, if there are any."""
     found = []  # an image's name may come before the command that it runs
     for index, word in enumerate(words):
-        program = word.rpartition("/")[2]
+        program = "vllm" if word == "vllm.entrypoints.cli.main" else word.rpartition("/")[2]
         if is_vllm_image(word):
             found.append(Launcher("vllm", ("vllm", "serve"), index + 1))
-        elif module := _MODULE.fullmatch(word):
+        elif program in ("vllm", "sglang") and "serve" in words[index + 1 : index + 2]:
+            found.append(Launcher(program, (program, "serve"), index + 2))
+        elif module := _MODULE.fullmatch(program):
             engine = "vllm" if module["vllm"] else "sglang"
             found.append(Launcher(engine, ("python", "-m", word), index + 1))
-        elif program in ("vllm", "sglang") and list(words[index + 1 : index + 2]) == ["serve"]:
-            found.append(Launcher(program, (program, "serve"), index + 2))
     if len(found) > 1 and any(word.startswith("--") for word in words[found[-2].end : found[-1].end]):
         raise InputError("The line starts more than one server. Give one at a time.")
     return found[-1] if found else None

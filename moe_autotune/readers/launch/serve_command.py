@@ -23,6 +23,10 @@ class Mounts:
                 return self.host_paths[mounted] / path.relative_to(mounted)
         return None
 
+    def has(self, name: str) -> bool:
+        path = self.host_path(name)
+        return name in self.texts or bool(path and is_file(path))
+
     def text(self, name: str) -> str | None:
         if (path := self.host_path(name)) and is_file(path):
             return read_text(path, MAX_YAML_BYTES)

@@ -38,6 +38,7 @@ class Shell:
     arguments: list[str] = field(default_factory=list)
     shadowed: dict[str, Value | None] = field(default_factory=dict)  # by the running function's `local`
     has_returned: bool | None = False
+    has_exited: bool = False  # we read on, since it may be for want of an argument that the user gives us
     exports_all: bool = False
     line: int = 0
     is_inner: bool = False  # its lines are not those of the user's file
@@ -58,6 +59,8 @@ class Shell:
             if not arguments or {"--help", "-h"} & set(arguments) or {"pull", "tag"} & set(words[: launcher.end]):
                 return
             environment = reaching_variables(words[: launcher.end], environment)
+            if any(word.startswith("--env-file") for word in words[: launcher.end]):
+                self.findings.unread.append("--env-file")
             names = self.names or (str(self.line),)
             self.findings.commands.append(
                 ServeCommand([*launcher.program, *arguments], environment, names, self.mounts)
@@ -131,7 +134,10 @@ class Shell:
         """One of them runs, and we cannot tell which."""
         shells = [self._copy() for _ in branches]
         for shell, branch in zip(shells, branches, strict=True):
+            shell.has_exited = False
             shell._follow(branch)
+        shells = [shell for shell in shells if not shell.has_exited] or shells
+        for shell in shells:
             self.exported |= shell.exported
             self.functions |= shell.functions
         returns = {shell.has_returned for shell in shells}
@@ -165,7 +171,11 @@ class Shell:
     def _program(self, words: list[str], assigned: dict[str, str]) -> bool | None:
         program, *arguments = words
         if program in TEST_PROGRAMS:
+            has_file = arguments[:1] in (["-f"], ["-e"], ["-r"]) and self.mounts.has("".join(arguments[1:2]))
+            if has_file and len(arguments) <= 3:
+                return True
             return outcome(arguments, self.variables)
+        self.has_exited |= program == "exit"
         if program in ("true", "false", "getopts"):
             return None if program == "getopts" and self.arguments else program == "true"
         builtins: dict[str, Callable[[list[str]], None]] = {

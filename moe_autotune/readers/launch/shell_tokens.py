@@ -11,6 +11,7 @@ _REDIRECTION = re.compile(r"(?:\d{0,3}(<<<|<<-?|>>|[<>]&|>\||[<>])|&>>?)(?!\()[ 
 _OPERATOR = re.compile(r"&&|\|\||;;&?|;&|\|&|[;&|()\n]")
 _ORDINARY = re.compile(r"""[^ \t\n;&|()<>'"`\\$]+""")
 _OPENER = re.compile(r"""\$[({]|[<>]\(|['"`]""")
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-? *['"]?([A-Z_]+)['"]?[^\n)]{0,200}\n""")
 _CLOSERS = {"(": ")", "{": "}", "'": "'", '"': '"', "`": "`"}
 
 
@@ -65,6 +66,8 @@ def closing(text: str, start: int) -> int:
             position += 2
         elif text.startswith(("$(", "${"), position):
             position = closing(text, position + 1)
+        elif opener == "(" and (here_document := _HERE_DOCUMENT.match(text, position)):
+            position = _after_line(text, here_document.end(), here_document[1])
         elif opener in "({" and character in f"'\"`{opener}":
             position = closing(text, position)
         else:

@@ -99,8 +99,11 @@ def test_the_words_and_variables_are_those_that_bash_gives_the_server(tmp_path, 
         'DIR=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)\n. "$DIR/env.sh"\nsource venv/bin/activate\n'
         "vllm serve m -tp $TP",
         'export VLLM_A=1\nif [ "$RANK" = 0 ]; then vllm serve m -tp 2; else vllm serve m -tp 2 --headless; fi',
+        "if [ -f env.sh ]; then . ./env.sh; fi\npython -m vllm.entrypoints.cli.main serve m -tp $TP",
+        "if [ -d /data ]; then export VLLM_A=1 TP=2; else exit 1; fi\nvllm serve m -tp $TP",
+        "PORT=\"$(python3 - <<'PY'\n# It's free\nPY\n)\"\nVLLM_A=1 vllm serve m -tp 2 --port $PORT",
     ],
-    ids=["web page", "docker", "docker shell", "slurm", "ssh", "sourced", "leader and worker"],
+    ids=["page", "docker", "docker shell", "slurm", "ssh", "sourced", "leader", "if sourced", "or exit", "here"],
 )
 def test_however_the_server_is_started(tmp_path, script):
     (tmp_path / "env.sh").write_text("export VLLM_A=1\nTP=2")
