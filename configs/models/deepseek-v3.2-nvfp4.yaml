@@ -1,14 +1,34 @@
 # DeepSeek-V3.2 in NVIDIA's NVFP4.
 hub_ids: [nvidia/DeepSeek-V3.2-NVFP4]
 architectures: [DeepseekV32ForCausalLM]
-num_experts: 256
-num_experts_per_tok: 8
+model_type: deepseek_v32
+vocab_size: 129280
 hidden_size: 7168
+num_hidden_layers: 61
+max_position_embeddings: 163840
+
+n_routed_experts: 256
+num_experts_per_tok: 8
 moe_intermediate_size: 2048
 n_shared_experts: 1
-num_hidden_layers: 61
 first_k_dense_replace: 3
+intermediate_size: 18432
 hidden_act: silu
-max_position_embeddings: 163840
-quantization_config: {quant_algo: NVFP4}
-other_weights: 10.7GiB  # at least
+scoring_func: sigmoid
+topk_method: noaux_tc
+n_group: 8
+num_nextn_predict_layers: 1
+
+num_attention_heads: 128
+q_lora_rank: 1536
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+index_head_dim: 128
+index_n_heads: 64
+
+quantization_config:
+  quant_algo: NVFP4
+  kv_cache_quant_algo: FP8
+  ignore: ['*.indexer*', '*.kv_a_proj*', '*.kv_b_proj', '*.q_a_proj', '*.q_b_proj', model.layers.61*]

@@ -1,12 +1,22 @@
 # gpt-oss-120b. Its family implies a clamped SwiGLU and biases.
 hub_ids: [openai/gpt-oss-120b]
 architectures: [GptOssForCausalLM]
-num_experts: 128
-num_experts_per_tok: 4
-hidden_size: 2880
-moe_intermediate_size: 2880
-num_hidden_layers: 36
 model_type: gpt_oss
+vocab_size: 201088
+hidden_size: 2880
+num_hidden_layers: 36
 max_position_embeddings: 131072
+
+num_local_experts: 128
+num_experts_per_tok: 4
+intermediate_size: 2880
+hidden_act: silu
+swiglu_limit: 7.0
+
+num_attention_heads: 64
+num_key_value_heads: 8
+head_dim: 64
+sliding_window: 128
+sliding_window_pattern: 2
+
 quantization_config: {quant_method: mxfp4}
-other_weights: 2.5GiB  # at least

@@ -1,14 +1,30 @@
 # Kimi K2, released in block FP8.
 hub_ids: [moonshotai/Kimi-K2-Instruct]
 architectures: [DeepseekV3ForCausalLM]
-num_experts: 384
-num_experts_per_tok: 8
+model_type: kimi_k2
+vocab_size: 163840
 hidden_size: 7168
+num_hidden_layers: 61
+max_position_embeddings: 131072
+
+n_routed_experts: 384
+num_experts_per_tok: 8
 moe_intermediate_size: 2048
 n_shared_experts: 1
-num_hidden_layers: 61
 first_k_dense_replace: 1
+intermediate_size: 18432
 hidden_act: silu
-max_position_embeddings: 131072
-quantization_config: {quant_method: fp8, weight_block_size: [128, 128]}
-other_weights: 12.5GiB  # at least
+scoring_func: sigmoid
+topk_method: noaux_tc
+n_group: 1
+
+num_attention_heads: 64
+q_lora_rank: 1536
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+
+quantization_config:
+  quant_method: fp8
+  weight_block_size: [128, 128]

@@ -1,12 +1,22 @@
 # Qwen3-235B-A22B in block FP8.
 hub_ids: [Qwen/Qwen3-235B-A22B-FP8]
 architectures: [Qwen3MoeForCausalLM]
+model_type: qwen3_moe
+vocab_size: 151936
+hidden_size: 4096
+num_hidden_layers: 94
+max_position_embeddings: 40960
+
 num_experts: 128
 num_experts_per_tok: 8
-hidden_size: 4096
 moe_intermediate_size: 1536
-num_hidden_layers: 94
+intermediate_size: 12288
 hidden_act: silu
-max_position_embeddings: 40960
-quantization_config: {quant_method: fp8, weight_block_size: [128, 128]}
-other_weights: 8.1GiB  # at least
+
+num_attention_heads: 64
+num_key_value_heads: 4
+head_dim: 128
+
+quantization_config:
+  quant_method: fp8
+  weight_block_size: [128, 128]

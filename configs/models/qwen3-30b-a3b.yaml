@@ -1,12 +1,20 @@
 # Qwen3-30B-A3B.
 hub_ids: [Qwen/Qwen3-30B-A3B]
 architectures: [Qwen3MoeForCausalLM]
+model_type: qwen3_moe
+vocab_size: 151936
+hidden_size: 2048
+num_hidden_layers: 48
+max_position_embeddings: 40960
+
 num_experts: 128
 num_experts_per_tok: 8
-hidden_size: 2048
 moe_intermediate_size: 768
-num_hidden_layers: 48
+intermediate_size: 6144
 hidden_act: silu
-max_position_embeddings: 40960
+
+num_attention_heads: 32
+num_key_value_heads: 4
+head_dim: 128
+
 dtype: bfloat16
-other_weights: 2.6GiB  # at least

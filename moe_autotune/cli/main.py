@@ -12,7 +12,7 @@ from moe_autotune.cli.output import print_json
 from moe_autotune.errors import InputError, MoeAutotuneError, suggestion
 
 # Each is a module here with a command of the same name, imported on demand so that `plan` starts quickly.
-_COMMANDS = ("plan", "tactics", "tune", "show", "verify", "export", "sweep", "selftest")
+_COMMANDS = ("plan", "layouts", "tactics", "tune", "show", "verify", "export", "sweep", "selftest")
 
 
 class _Commands(click.Group):

@@ -18,16 +18,17 @@ _WIDTH = 110
 
 @click.command(cls=JobCommand, prints_notes=False)
 @json_option
+@click.option("--details", is_flag=True, help="Also show what tuning needs, for each backend. --backend implies it.")
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),
     is_flag=False,
     flag_value="plan.png",
     metavar="[FILE]",
-    help="Also draw memory against tokens, as PNG, SVG or PDF. Default: plan.png.",
+    help="Also draw the memory, as PNG, SVG or PDF. Default: plan.png.",
 )
-def plan(job: Job, as_json: bool, plot: Path | None) -> None:
-    """Say whether a deployment fits, and what to change if not. Needs no GPU.
+def plan(job: Job, as_json: bool, details: bool, plot: Path | None) -> None:
+    """Say whether a server will start, on which kernel, and what to change if not. Needs no GPU.
 
     MODEL is a preset, a config.json, its folder or a hub id. It may also be a job file or a whole server line.
 
@@ -45,6 +46,7 @@ def plan(job: Job, as_json: bool, plot: Path | None) -> None:
         print_json(result.to_dict())
     else:
         columns = shutil.get_terminal_size((_WIDTH, 0)).columns
-        click.echo(plan_screen(made, remedies, notes, min(max(columns, 60), _WIDTH)))
-    if made.verdict in (Verdict.DOES_NOT_FIT, None):
+        width = min(max(columns, 60), _WIDTH)
+        click.echo(plan_screen(made, remedies, notes, width, details=details or bool(job.backends)))
+    if made.verdict is Verdict.DOES_NOT_FIT:
         raise click.exceptions.Exit(1)

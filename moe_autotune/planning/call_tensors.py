@@ -1,14 +1,14 @@
 """What a stock engine's MoE call holds beside its workspace. All of it follows from the shape."""
 
-from moe_autotune.backends.space import Space
 from moe_autotune.formats import Precision
 from moe_autotune.planning.allocator import Allocation
 from moe_autotune.planning.deployment import PLUGIN_BACKEND, Deployment
 from moe_autotune.planning.engines import ENGINES
+from moe_autotune.planning.kernel import CallMemory
 from moe_autotune.units import ceil_div
 
 
-def call_tensors(deployment: Deployment, space: Space, tokens: int, kernel_tokens: int) -> list[Allocation]:
+def call_tensors(deployment: Deployment, space: CallMemory, tokens: int, kernel_tokens: int) -> list[Allocation]:
     """For a call of `tokens`, of which the kernel takes `kernel_tokens` at a time."""
     output_bytes = space.engine_hidden_bytes(tokens)
     routing_bytes = 4 * tokens * space.problem.top_k  # the ids, and as much for their weights
@@ -27,7 +27,7 @@ def call_tensors(deployment: Deployment, space: Space, tokens: int, kernel_token
     return tensors
 
 
-def _input_bytes(deployment: Deployment, space: Space, tokens: int) -> int:
+def _input_bytes(deployment: Deployment, space: CallMemory, tokens: int) -> int:
     """The input, apart from the quantized copy that the kernel reads."""
     precision, is_cutlass = space.problem.precision, space.name == PLUGIN_BACKEND
     travels_quantized = precision.quantized and not (is_cutlass and precision is Precision.FP8_BLOCK)

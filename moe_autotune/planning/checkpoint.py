@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from moe_autotune.formats import Precision
+
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
@@ -19,3 +21,10 @@ class Checkpoint:
     has_fp8_cache: bool = False  # whether it asks for an FP8 KV cache
     # As published: `quantization_config` over `hf_quant_config.json`'s `quantization`. A preset's is cut short.
     config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def bytes_per_weight(self, precision: Precision) -> float:
+        """Scales and zero points included."""
+        if precision is not Precision.INT4 or self.group_size is None:
+            return precision.facts.bytes_per_weight
+        group_bytes = 2.5 if self.has_zero_points else 2
+        return 0.5 + max(group_bytes / self.group_size, 0)

@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from moe_autotune.device import Device
 from moe_autotune.planning.allocator import Allocator, AllocatorOptions
+from moe_autotune.planning.body import Body
 from moe_autotune.planning.model import Model
 
 PLUGIN_BACKEND = "flashinfer_cutlass"  # whose calls our vLLM plugin takes over
-MOST_ADVISED_RANKS = 64
+NODE_GPUS = 8
+
+_WITHOUT_DRAFT_MODEL = ("ngram", "ngram_gpu", "suffix")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,15 @@ class Tokens:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The scheduler's limits on one attention rank, given or by default."""
+
+    batch_tokens: int
+    seqs: int
+    length: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Deployment(ABC):
     """The settings that engines share, under vLLM's names. None stands for the engine's default."""
 
@@ -44,8 +56,20 @@ class Deployment(ABC):
     max_num_batched_tokens: int | None = None
     max_num_seqs: int | None = None
     max_model_len: int | None = None
+    fits_model_len: bool = False  # whether the engine shortens the context to fit its cache
+    allows_long_context: bool = False  # beyond the config's
     num_redundant_experts: int | None = None
     gpu_memory_utilization: float | None = None
+    kv_cache_dtype: str = "auto"
+    kv_cache_memory_bytes: int | None = None
+    mamba_ssm_cache_dtype: str = "auto"
+    cpu_offload_gb: float = 0.0
+    enforce_eager: bool = False
+    language_model_only: bool = False
+    mm_encoder_tp_mode: str = "weights"
+    num_speculative_tokens: int = 0
+    speculative_method: str | None = None
+    speculative_model: str | None = None
     moe_backend: str = "auto"
     enable_flashinfer_autotune: bool = True
     expandable_segments: bool = False
@@ -53,6 +77,8 @@ class Deployment(ABC):
 
     engine: ClassVar[str]  # its name in `planning.engines`
     backend_flag: ClassVar[str]
+    splits_vocabulary_evenly: ClassVar[bool]  # or else pads it until it divides
+    always_runs_shared_experts_apart: ClassVar[bool]
 
     @property
     def backend(self) -> str | None:
@@ -75,11 +101,6 @@ class Deployment(ABC):
         return False
 
     @property
-    def allocator_refusal(self) -> str | None:
-        """Why the engine would not start with its allocator's options."""
-        return None
-
-    @property
     def senders(self) -> int:
         """How many EP ranks quantize tokens of their own and send them to each other. 1 where none do."""
         return 1
@@ -89,22 +110,89 @@ class Deployment(ABC):
         """How many ways weights other than the routed experts are split."""
         return self.tensor_parallel_size
 
+    @property
+    def copies_towers(self) -> bool:
+        return self.mm_encoder_tp_mode == "data"
+
+    @property
+    def has_graphs(self) -> bool:
+        return not self.enforce_eager
+
+    @property
+    def seqs_need_blocks(self) -> bool:
+        """Whether the engine refuses to start without a block of state for each of its sequences."""
+        return False
+
+    @property
+    def tunes_after_cache(self) -> bool:
+        """Whether the engine's own tuner runs in what the KV cache has left of the utilisation's share."""
+        return False
+
+    @property
+    def has_draft(self) -> bool:
+        """Whether speculation runs layers of its own."""
+        speculates = self.num_speculative_tokens or self.speculative_method
+        return bool(speculates) and self.speculative_method not in _WITHOUT_DRAFT_MODEL
+
+    @property
+    def loads_draft_layers(self) -> bool:
+        """Whether those are the checkpoint's own, for multi-token prediction."""
+        return self.has_draft and self.speculative_model is None
+
+    def may_share_contexts(self, body: Body) -> bool:
+        """Whether decode context parallelism is off, and could safely be advised."""
+        return False
+
+    def repairs(self) -> list[tuple[dict[str, Any], str, str]]:
+        """Changes of the engine's own settings that may lift a refusal: the fields, the flags and their effect."""
+        return []
+
+    @property
+    @abstractmethod
+    def num_gpus(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def num_caches(self) -> int:
+        """How many groups of GPUs have requests, and so a KV cache, of their own."""
+
+    @property
+    @abstractmethod
+    def shared_expert_tp_size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def has_all2all_buffers(self) -> bool: ...
+
+    @abstractmethod
+    def memory_share(self, model: Model, device: Device) -> float:
+        """The engine's own measure of how much of the GPU it takes, given or by default."""
+
     @abstractmethod
     def layout(self, model: Model, device: Device | None) -> Layout:
         """The engine's split, or a `LayoutError` where the engine would refuse to start."""
 
     @abstractmethod
+    def limits(self, model: Model, device: Device | None) -> Limits:
+        """The device matters only to the engine's defaults."""
+
+    @abstractmethod
     def tokens(self, model: Model, device: Device | None) -> Tokens:
-        """The token counts. The device matters only to the engine's defaults."""
+        """The device matters only to the engine's defaults."""
 
     @abstractmethod
     def limited_to(self, batch_limit: int) -> tuple[Self, str]:
         """This deployment with another batch limit, and the flags that make the change."""
 
     @abstractmethod
-    def widened(self) -> Iterator[tuple[Self, str]]:
-        """This deployment on ever more GPUs, and the flags that make each change."""
+    def spread_over(self, num_gpus: int, model: Model) -> Iterator[tuple[Self, str]]:
+        """This deployment in each parallel layout of that many GPUs, and the flags that make the change."""
 
     @abstractmethod
     def notes(self, model: Model, device: Device | None) -> list[str]:
         """What the layout assumes, and where the engine runs something other than what is planned."""
+
+
+def divisors(number: int) -> list[int]:
+    """From the largest down."""
+    return [divisor for divisor in range(number, 0, -1) if number % divisor == 0]

@@ -1,12 +1,14 @@
 """An engine: all that differs between vLLM and SGLang. Other code asks this record, and never compares names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.device import Device
-from moe_autotune.planning.deployment import Deployment
+from moe_autotune.planning.body import Layer
+from moe_autotune.planning.deployment import Deployment, Limits
 from moe_autotune.planning.kernel import Kernel, Refusal
+from moe_autotune.planning.kv_cache import Request, Usage
 from moe_autotune.planning.model import Model
 from moe_autotune.problem import Problem
 
@@ -45,6 +47,11 @@ class Flags:
     idle: tuple[str, ...] = ()  # another engine's settings that it has too, but that change nothing in a plan
     implied: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that any of those settings turn on
     counterparts: Mapping[str, str] = field(default_factory=dict)  # what to give in place of another engine's setting
+    variables: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that environment variables set
+    spellings: Mapping[str, str] = field(default_factory=dict)  # its flag for a setting, where that is not vLLM's
+
+    def spelling(self, setting: str) -> str:
+        return self.spellings.get(setting, "--" + setting.replace("_", "-"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +65,10 @@ class Engine:
     backend_flag: str  # picks the MoE kernel
     kernel_names: tuple[str, ...]  # the values of that flag whose rules `find_kernel` knows
     find_kernel: Callable[[Deployment, Model, Problem, Device], Kernel | Refusal]  # `Job.kernels` asks it
+    find_refusals: Callable[[Deployment, Model, Device], list[str]]  # other than of the MoE layer
+    cache_bytes: Callable[[Deployment, Model, Usage], int]  # what is left for the KV cache on one GPU
+    size_request: Callable[[Deployment, Model, Device, Sequence[Layer], Limits], Request]
     no_autotune_flag: str  # turns FlashInfer's tuner off
-    expert_parallel_advice: str  # how to keep experts whole, as the subject of a sentence
     triton_backend: str  # our backend that tunes its Triton kernel
     tables: Tables
     cutlass: CutlassUse

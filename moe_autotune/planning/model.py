@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from moe_autotune.formats import Precision
+from moe_autotune.planning.body import Body
 from moe_autotune.planning.checkpoint import Checkpoint
 from moe_autotune.problem import Activation
 
@@ -40,7 +41,16 @@ class Model:
     num_shared_experts: int = 0  # only those of a routed expert's shape
     max_model_len: int | None = None
     checkpoint_bytes: int | None = None  # known when the weights lie beside the config
-    least_other_bytes: int = 0  # a lower bound on the weights outside the routed experts
+    body: Body = field(default_factory=Body, compare=False, repr=False)
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)  # the key or flag behind each field
     is_preset: bool = False
     notes: tuple[str, ...] = ()  # what had to be assumed
+
+    @property
+    def expert_bytes_per_weight(self) -> float:
+        return self.checkpoint.bytes_per_weight(self.precision)
+
+    @property
+    def dtype_bytes(self) -> int:
+        """Of hidden states, and of the weights that are not quantized."""
+        return 4 if self.precision is Precision.FP32 else 2

@@ -3,24 +3,23 @@
 from collections.abc import Iterator, Mapping
 
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
-from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.reasons import gap_reasons
+from moe_autotune.planning.verdict import Verdict
 from moe_autotune.units import MIB, format_bytes
 
 
 def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
     """Sentences, the gravest first. `versions` are the installed libraries'."""
     job = plan.job
-    notes = [
-        *_overflow(plan),
-        *job.model.notes,
-        *job.deployment.notes(job.model, job.gpu or plan.device),
-        *_backend_choice(plan),
-    ]
-    notes += [*_split_blocks(plan), *_changed_cap(plan), *_static_share(plan), *_unread_memory(plan)]
+    notes = [*_overflow(plan), *_unchecked_kernel(plan), *job.model.notes]
+    notes += job.deployment.notes(job.model, job.gpu or plan.device)
+    notes += [*_gaps(plan), *_draft(plan), *_short_cache(plan), *_changed_cap(plan), *_unread_memory(plan)]
     notes += [*_unmodelled_options(plan), *_small_pieces(plan)]
     for name, backend in plan.supported.items():
         notes += [f"{name}: {caveat}" for caveat in backend.space.caveats(versions)]
+        if backend.engine and (reason := plan.engine_refusal(name)):
+            notes.append(f"{name}: {job.engine.title} cannot run this shard with our tactics: {reason}.")
     return notes
 
 
@@ -36,47 +35,35 @@ def _overflow(plan: Plan) -> Iterator[str]:
     )
 
 
-def _backend_choice(plan: Plan) -> Iterator[str]:
-    deployment, engine = plan.job.deployment, plan.job.engine
-    for name, backend in plan.relevant.items():
-        if backend.engine and (reason := plan.engine_refusal(name)):
-            yield f"{name}: {engine.title} cannot run this shard with our tactics: {reason}."
-    if not plan.deciding or not plan.tunable or deployment.backend in plan.deciding:
+def _unchecked_kernel(plan: Plan) -> Iterator[str]:
+    if plan.kernel and not plan.kernel.checked:
+        yield f"Whether {plan.kernel.name} takes this model on this GPU is not checked, and its workspace is a guess."
+
+
+def _gaps(plan: Plan) -> Iterator[str]:
+    if not plan.is_for_server:
         return
-    if deployment.moe_backend == "auto":
-        choices = " or ".join(plan.choices.values())
-        advice = f" {engine.backend_flag} {choices} settles it." if choices else ""
-        yield f"{engine.title} picks its own kernels, perhaps none of these.{advice}"
-    else:
-        yield (
-            f"{engine.backend_flag} {deployment.moe_backend[:60]} is not planned here, "
-            f"so the verdict is for {' and '.join(plan.deciding)} instead."
-        )
+    yield from (reason.text for reason in gap_reasons(plan.job, plan.memory))
 
 
-def _split_blocks(plan: Plan) -> Iterator[str]:
-    problem, engine = plan.problems[0], plan.job.engine
-    is_split = problem.intermediate_size % FP8_BLOCK and not plan.job.model.intermediate_size % FP8_BLOCK
-    if problem.format.block_scaled and is_split:
-        yield (
-            f"TP{problem.tp_size} cuts the experts' FP8 blocks of {FP8_BLOCK}, so {engine.title} may refuse to "
-            f"start, and its kernels cannot be tuned. {engine.expert_parallel_advice} keeps the blocks whole."
-        )
+def _draft(plan: Plan) -> Iterator[str]:
+    deployment = plan.job.deployment
+    if deployment.has_draft and not (deployment.loads_draft_layers and plan.job.model.body.draft_layers):
+        yield "The draft model is not described here. Only the low end of the KV cache's range allows for it."
 
 
-def _static_share(plan: Plan) -> Iterator[str]:
-    engine = plan.job.engine
-    if engine.fills_memory_first and plan.budget.weight_bytes and plan.budget.bytes:
-        yield (
-            f"{engine.title} gives most of this budget to its KV cache before the first batch. "
-            "With --mem-fraction-static, the budget is what that leaves."
-        )
+def _short_cache(plan: Plan) -> Iterator[str]:
+    if not plan.is_for_server or plan.verdict is Verdict.DOES_NOT_FIT:
+        return
+    request, concurrency = plan.memory.request, plan.memory.concurrency
+    if request and concurrency and concurrency < 1 and request.least_cache_bytes < request.size_bytes:
+        yield f"The KV cache is shorter than the context, so {plan.job.engine.title} cuts the longest request to fit."
 
 
 def _unread_memory(plan: Plan) -> Iterator[str]:
     for name in plan.job.ignored if plan.budget.source != "memory_budget" else ():
-        if name.lstrip("-").replace("_", "-").startswith(("cpu-offload-gb", "kv-cache-memory")):
-            yield f"The budget leaves out {name}, which changes what is free. Give --memory-budget."
+        if name.lstrip("-").replace("_", "-").startswith(("offload-", "num-gpu-blocks", "max-total-tokens")):
+            yield f"The plan leaves out {name}, which changes where memory goes."
 
 
 def _unmodelled_options(plan: Plan) -> Iterator[str]:
@@ -85,18 +72,17 @@ def _unmodelled_options(plan: Plan) -> Iterator[str]:
 
 
 def _small_pieces(plan: Plan) -> Iterator[str]:
-    for engine in plan.deciding.values():
-        if engine.in_pieces and engine.piece_budget_bytes:
-            yield (
-                f"The plugin's pieces are this small only if `tune` was given --memory-budget "
-                f"{engine.piece_budget_bytes // MIB}MiB or less."
-            )
+    if plan.call and plan.call.in_pieces and plan.call.piece_budget_bytes:
+        yield (
+            f"The plugin's pieces are this small only if `tune` was given --memory-budget "
+            f"{plan.call.piece_budget_bytes // MIB}MiB or less."
+        )
 
 
 def _changed_cap(plan: Plan) -> Iterator[str]:
     stock_cap = min(DEFAULT_TUNE_MAX_NUM_TOKENS, plan.tokens.profile_run)
-    for engine in plan.deciding.values():
-        if engine.has_raised_cap and plan.budget.source != "memory_budget":
+    if engine := plan.call:
+        if engine.late_bytes:
             yield (
                 f"The engine tunes after its KV cache has taken most of this budget, and at this cap its tuner keeps "
                 f"{format_bytes(engine.tuner_bytes)}. Give what is free by then as --memory-budget."

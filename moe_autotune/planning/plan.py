@@ -1,7 +1,7 @@
-"""The plan: a job's shard, tokens, budget and buckets on one device, worked out without touching it."""
+"""The plan: a job's kernel, memory, verdict and buckets on one device, worked out without touching it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from moe_autotune.backends import BACKENDS, make_space
@@ -11,8 +11,11 @@ from moe_autotune.planning.buckets import BucketPlan, plan_buckets
 from moe_autotune.planning.budget import Budget, serving_budget, tuning_budget
 from moe_autotune.planning.deployment import PLUGIN_BACKEND, Tokens
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.kernel import KernelChoice
+from moe_autotune.planning.kernel import Kernel, KernelChoice, Refusal
+from moe_autotune.planning.memory import Memory, plan_memory
+from moe_autotune.planning.reasons import Reason, memory_reasons, workspace_reasons
 from moe_autotune.planning.verdict import EnginePlan, Verdict
+from moe_autotune.planning.weights import Stage, find_stages
 from moe_autotune.problem import Problem
 from moe_autotune.units import ceil_div
 
@@ -34,24 +37,88 @@ class BackendPlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What a job needs on one device."""
+    """What a job needs on one device. Each part is worked out when it is first asked for."""
 
     job: Job
     device: Device
     problems: tuple[Problem, ...]  # two for an uneven split, the larger first
     tokens: Tokens
-    budget: Budget
-    backends: Mapping[str, BackendPlan]
     free_bytes: int | None  # with `serving`, as `make_plan` was given them
     serving: bool
+
+    def replanned(self, job: Job) -> "Plan":
+        """The plan of a changed job, in the same circumstances."""
+        return make_plan(job, self.device, self.free_bytes, serving=self.serving)
+
+    @property
+    def is_for_server(self) -> bool:
+        """Whether the device is to hold the whole model, and not one layer for tuning."""
+        return self.device.is_gpu and (self.serving or self.free_bytes is None)
+
+    @cached_property
+    def _kernel_or_refusal(self) -> Kernel | Refusal | None:
+        return self.job.kernel(self.device) if self.device.is_gpu else None
+
+    @property
+    def kernel(self) -> Kernel | None:
+        """What the engine runs. None if it refuses the layer, and on a CPU."""
+        return self._kernel_or_refusal if isinstance(self._kernel_or_refusal, Kernel) else None
 
     @cached_property
     def kernels(self) -> KernelChoice:
         return self.job.kernels(self.device)
 
-    def replanned(self, job: Job) -> "Plan":
-        """The plan of a changed job, in the same circumstances."""
-        return make_plan(job, self.device, self.free_bytes, serving=self.serving)
+    @cached_property
+    def refusals(self) -> list[str]:
+        """Why the engine would not start, whatever the memory."""
+        if not self.device.is_gpu:
+            return []
+        job, layer = self.job, self._kernel_or_refusal
+        others = job.engine.find_refusals(job.deployment, job.model, self.device)
+        return [*others, layer.reason] if isinstance(layer, Refusal) else others
+
+    @cached_property
+    def _stages(self) -> list[Stage]:
+        shard = self.kernel.padded if self.kernel else self.problems[0]
+        fused = self.job.layout(self.device).fused_shared_experts
+        return find_stages(self.job.deployment, self.job.model, shard, fused)
+
+    @cached_property
+    def budget(self) -> Budget:
+        if not self.is_for_server:
+            return tuning_budget(self.job, self.device, self.free_bytes)
+        heaviest = max(self._stages, key=lambda stage: stage.weights_bytes)
+        return serving_budget(self.job, self.device, heaviest, self.free_bytes)
+
+    @cached_property
+    def call(self) -> EnginePlan | None:
+        """What a call of the engine's kernel allocates."""
+        if self.kernel is None:
+            return None
+        budget = self.budget
+        return EnginePlan(self.job, self.kernel.memory, budget.bytes, budget.margin_bytes, self.kernel.keeps_workspace)
+
+    @cached_property
+    def memory(self) -> Memory:
+        """Only where the plan `is_for_server`."""
+        free_bytes = self.device.memory_bytes if self.free_bytes is None else self.free_bytes
+        return plan_memory(self.job, self.device, self._stages, self.call, free_bytes)
+
+    @cached_property
+    def reasons(self) -> list[Reason]:
+        """Why the verdict is not `fits`. A given budget stands for all of the memory but the workspace."""
+        refusals = [Reason("refused", Verdict.DOES_NOT_FIT, text) for text in self.refusals]
+        if self.budget.source == "memory_budget" or not self.is_for_server:
+            return [*refusals, *workspace_reasons(self.call)]
+        return [*refusals, *memory_reasons(self.job, self.budget, self.call, self.memory)]
+
+    @property
+    def verdict(self) -> Verdict:
+        return max((reason.verdict for reason in self.reasons), key=list(Verdict).index, default=Verdict.FITS)
+
+    @cached_property
+    def backends(self) -> Mapping[str, BackendPlan]:
+        return {name: self._plan_backend(name) for name in self.job.backends or BACKENDS}
 
     def bucket_plan(self, problem: Problem, backend: str) -> BucketPlan:
         """The buckets of a backend that is not `unsupported`."""
@@ -60,15 +127,13 @@ class Plan:
     @property
     def relevant(self) -> dict[str, BackendPlan]:
         """The backends that were asked for, or else all but another engine's and another kind of device's."""
-        return {
-            name: backend
-            for name, backend in self.backends.items()
-            if self.job.backends
-            or (
-                backend.space.device_kind == self.device.kind
-                and (self.job.deployment.engine in backend.space.engines or not backend.space.engines)
-            )
-        }
+        if self.job.backends:
+            return dict(self.backends)
+        return {name: backend for name, backend in self.backends.items() if self._concerns(backend.space)}
+
+    def _concerns(self, space: Space) -> bool:
+        is_another_engines = space.engines and self.job.engine.name not in space.engines
+        return space.device_kind == self.device.kind and not is_another_engines
 
     @property
     def supported(self) -> dict[str, BackendPlan]:
@@ -80,48 +145,28 @@ class Plan:
         return self.job.engine.cutlass.refusal(self.problems[0]) if backend == PLUGIN_BACKEND else None
 
     @property
-    def choices(self) -> dict[str, str]:
-        """The planned backends that the engine can be told to run, each with the value that its flag takes."""
-        prefix = f"{self.job.deployment.engine}_"
-        return {
-            name: name.removeprefix(prefix)
-            for name, backend in self.relevant.items()
-            if self.job.deployment.engine in backend.space.engines and backend.engine and not self.engine_refusal(name)
-        }
-
-    @property
-    def deciding(self) -> dict[str, EnginePlan]:
-        """The backends behind the verdict: the one that the engine is told to run, or else each that it might."""
-        engines = {name: backend.engine for name, backend in self.relevant.items() if backend.engine}
-        chosen = self.job.deployment.backend
-        if chosen in engines:
-            return {chosen: engines[chosen]}
-        return {name: engines[name] for name in self.choices} or engines
-
-    @property
     def tunable(self) -> bool:
         """Whether some backend has room for at least one token."""
         return any(backend.largest.buckets for backend in self.supported.values())
-
-    @property
-    def refusal(self) -> str | None:
-        """Why the engine would not start with its allocator's options, whatever the memory."""
-        return self.job.deployment.allocator_refusal
-
-    @property
-    def verdict(self) -> Verdict | None:
-        """The worst verdict of the deciding backends. None if the weights fit but no backend runs the problem."""
-        if not self.budget.shortfall_bytes and not self.supported:
-            return None
-        if not self.tunable or self.refusal:
-            return Verdict.DOES_NOT_FIT
-        return max((engine.verdict for engine in self.deciding.values()), key=list(Verdict).index, default=Verdict.FITS)
 
     @property
     def overflow_tokens(self) -> int:
         """The fewest tokens at which an offset into a GEMM's input or output passes a signed 32-bit index."""
         problem = self.problems[0]
         return ceil_div(2**31 + 1, problem.top_k * max(problem.hidden_size, problem.up_size))
+
+    def _plan_backend(self, name: str) -> BackendPlan:
+        spaces = [make_space(name, problem, self.device) for problem in self.problems]
+        largest, budget = spaces[0], self.budget
+        for space in spaces:
+            if reason := space.unsupported():
+                return BackendPlan(space=largest, unsupported=reason)
+        cap, reach = self.job.tune_max_num_tokens, self.tokens.serving
+        bucket_plans = {space.problem: plan_buckets(space, cap, reach, budget.bytes) for space in spaces}
+        engine = EnginePlan(self.job, largest, budget.bytes, budget.margin_bytes) if largest.engines else None
+        if engine and self.kernel and self.kernel.backend == name:
+            engine = replace(engine, keeps_workspace=self.kernel.keeps_workspace)
+        return BackendPlan(space=largest, bucket_plans=bucket_plans, engine=engine)
 
 
 def make_plan(job: Job, device: Device, free_bytes: int | None = None, *, serving: bool = False) -> Plan:
@@ -130,33 +175,11 @@ def make_plan(job: Job, device: Device, free_bytes: int | None = None, *, servin
     With `free_bytes`, the live device's free memory, the budget is for tuning one layer there, unless `serving`
     asks for the budget beside the whole model. Without it, the budget follows from the device's size.
     """
-    problems, tokens = job.problems(device), job.tokens(device)
-    if device.kind == "cpu" or (free_bytes is not None and not serving):
-        budget = tuning_budget(job, device, free_bytes)
-    else:
-        budget = serving_budget(job, device, free_bytes)
-    backends = {
-        name: _plan_backend(job, [make_space(name, problem, device) for problem in problems], tokens, budget)
-        for name in job.backends or BACKENDS
-    }
     return Plan(
         job=job,
         device=device,
-        problems=problems,
-        tokens=tokens,
-        budget=budget,
-        backends=backends,
+        problems=job.problems(device),
+        tokens=job.tokens(device),
         free_bytes=free_bytes,
         serving=serving,
     )
-
-
-def _plan_backend(job: Job, spaces: list[Space], tokens: Tokens, budget: Budget) -> BackendPlan:
-    largest = spaces[0]
-    if reason := next(filter(None, (space.unsupported() for space in spaces)), None):
-        return BackendPlan(space=largest, unsupported=reason)
-    bucket_plans = {
-        space.problem: plan_buckets(space, job.tune_max_num_tokens, tokens.serving, budget.bytes) for space in spaces
-    }
-    engine = EnginePlan(job, largest, budget.bytes, budget.margin_bytes) if largest.engines else None
-    return BackendPlan(space=largest, bucket_plans=bucket_plans, engine=engine)

@@ -1,158 +1,217 @@
-"""What to change when a plan does not fit. Each change is planned in its turn before it is offered."""
+"""What to change when a plan does not fit. Each remedy is planned in its turn, and offered only if it gives `fits`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
 
-from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
-from moe_autotune.errors import LayoutError
+from moe_autotune.errors import InputError
+from moe_autotune.planning import changes
+from moe_autotune.planning.changes import Change
 from moe_autotune.planning.deployment import PLUGIN_BACKEND
-from moe_autotune.planning.job import Job
+from moe_autotune.planning.layouts import layouts_of
 from moe_autotune.planning.plan import Plan
 from moe_autotune.planning.verdict import Verdict
 from moe_autotune.units import MIB, format_bytes
 
-# The largest that is enough is offered: from the limit up, a segment is reused only for a tensor of nearly its size.
-_SPLIT_SIZES_MIB = (512, 128, 32)
+_GPU_COUNTS = (2, 4, 8, 16, 32, 64)
+_MOST_REMEDIES = 5
+_MOST_STAGES = 2
+_MOST_COMBINED_LAYOUTS = 6
+
+# Each list runs from the least disruptive kind of change to the most.
+_ALONE = (
+    *(changes.expandable_segments, changes.split_limits, changes.lower_caps, changes.default_kernel),
+    *(changes.larger_shares, changes.other_static_shares, changes.fewer_seqs, changes.safe_batches),
+    *(changes.shorter_contexts, changes.context_parallel, changes.fp8_cache, changes.no_engine_tuner),
+)
+_TOGETHER = (
+    *(changes.allocator_options, changes.lower_caps, changes.larger_shares, changes.usual_static_share),
+    changes.smaller_batches,
+    *(changes.fewer_seqs, changes.shorter_contexts, changes.fp8_cache, changes.no_engine_tuner),
+)
 
 
 @dataclass(frozen=True)
 class Remedy:
-    """One change that is enough on its own."""
+    """Changes that are enough together."""
 
-    change: str  # variables and flags, as the engine and `plan` both take them
+    change: str  # variables, then flags, as the engine and `plan` both take them
     effect: str
 
 
 def find_remedies(plan: Plan) -> list[Remedy]:
-    """The ways to `fits`, the least disruptive first."""
-    if plan.verdict in (Verdict.FITS, None):
+    """The ways to `fits`: single changes if any will do, or else several at once, or else more GPUs."""
+    if plan.verdict is Verdict.FITS or not _can_be_sized(plan):
         return []
-    kinds = (_other_backend, _smaller_batches, _plugin)
-    remedies: list[Remedy] = []
-    if plan.tunable:
-        remedies = _same_batches(plan) + [remedy for kind in kinds for remedy in islice(kind(plan), 1)]
-    return remedies or list(islice(_more_gpus(plan), 1))
+    found = list(chain(_single_changes(plan), _plugin(plan)))
+    if not found and _is_curable(plan):
+        found = list(islice(_combined(plan), 1)) or list(islice(_combined_on_more_gpus(plan), 1))
+        # Those give up much at once, so also say how many GPUs would spare that.
+        found += islice(_more_gpus(plan), 1)
+    by_outcome: dict[str, Remedy] = {}
+    for steps in found:
+        changed = _changed(plan, steps)
+        assert changed is not None
+        outcome = repr((changed.job.deployment, changed.job.tune_max_num_tokens))
+        by_outcome.setdefault(outcome, _remedy(changed, steps))
+    return list(by_outcome.values())[:_MOST_REMEDIES]
 
 
-def _deployed(job: Job, **changes: Any) -> Job:
-    return replace(job, deployment=replace(job.deployment, **changes))
+def _is_curable(plan: Plan) -> bool:
+    """A refusal that remains on one GPU, after every repair, remains on any number."""
+    return _repaired(plan, _other_layouts(plan, 1)) is not None
 
 
-def _fits(plan: Plan, job: Job) -> bool:
-    return plan.replanned(job).verdict is Verdict.FITS
+def _can_be_sized(plan: Plan) -> bool:
+    """No change makes `fits` of a model whose weights or cache are unknown."""
+    return plan.budget.source == "memory_budget" or (plan.memory.stage.is_sized and plan.memory.request is not None)
 
 
-def _same_batches(plan: Plan) -> list[Remedy]:
-    """Each kind of allocator option that is enough; or else a smaller tuner buffer, if need be with one of them."""
-    kinds = [list(kind(plan)) for kind in (_expandable_segments, _split_limits, _cumem_allocator)]
-    remedies: list[Remedy] = []
-    for changes in kinds:
-        enough = (remedy for changed, remedy in changes if changed.verdict is Verdict.FITS)
-        remedies += islice(enough, 1)
-    return remedies or list(islice(_with_smaller_tuner(plan, list(chain(*kinds))), 1))
-
-
-def _expandable_segments(plan: Plan) -> Iterator[tuple[Plan, Remedy]]:
-    deployment = plan.job.deployment
-    if deployment.expandable_segments or deployment.bars_expandable_segments:
-        return
-    changed = plan.replanned(_deployed(plan.job, expandable_segments=True))
-    effect = f"no freed segment stays pinned, so {_enough(changed)} is enough"
-    if caveat := plan.job.engine.expandable_segments_caveat:
-        effect += f" ({caveat})"
-    yield changed, Remedy(deployment.allocator_options.assignment(expandable_segments=True), effect)
-
-
-def _split_limits(plan: Plan) -> Iterator[tuple[Plan, Remedy]]:
-    deployment = plan.job.deployment
-    # It can take the place of expandable segments that are refused, if they came from the variable that it replaces.
-    if deployment.expandable_segments and not (plan.refusal and deployment.allocator_options.variable):
-        return
-    for size_mib in _SPLIT_SIZES_MIB:
-        options = deployment.allocator_options.with_max_split(size_mib)
-        changed = plan.replanned(_deployed(plan.job, allocator_options=options, expandable_segments=False))
-        effect = f"only segments under {size_mib} MiB stay pinned, so {_enough(changed)} is enough"
-        yield changed, Remedy(options.assignment(expandable_segments=False), effect)
-
-
-def _cumem_allocator(plan: Plan) -> Iterator[tuple[Plan, Remedy]]:
-    if plan.refusal:
-        changed = plan.replanned(_deployed(plan.job, enable_cumem_allocator=True))
-        yield changed, Remedy("--enable-cumem-allocator", "the KV cache stays out of the expandable segments")
-
-
-def _enough(plan: Plan) -> str:
-    return format_bytes(max((engine.profile_run_enough_bytes for engine in plan.deciding.values()), default=0))
-
-
-def _with_smaller_tuner(plan: Plan, allocators: list[tuple[Plan, Remedy]]) -> Iterator[Remedy]:
-    for job, flag, effect in _smaller_tuners(plan):
-        if _fits(plan, job):
-            yield Remedy(flag, effect)
-    for changed, allocator in allocators:
-        for job, flag, effect in _smaller_tuners(changed):
-            if _fits(plan, job):
-                yield Remedy(f"{allocator.change} {flag}", f"{effect}; and {allocator.effect}")
-
-
-def _smaller_tuners(plan: Plan) -> Iterator[tuple[Job, str, str]]:
+def _changed(plan: Plan, steps: Iterable[Change]) -> Plan | None:
+    """None if the engine has no such layout."""
     job = plan.job
-    # Stock engines have no flag for the cap. Whoever raised it can lower it; others can only turn the tuner off.
-    for engine in plan.deciding.values():
-        if engine.has_raised_cap:
-            for cap in filter(None, (engine.safe_tune_max_num_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)):
-                kept = format_bytes(engine.space.engine_tuner_bytes(cap))
-                effect = f"lower the engine's cap where it was raised; its tuner then keeps {kept}"
-                yield replace(job, tune_max_num_tokens=cap), f"--tune-max-num-tokens {cap}", effect
-    effect = "the engine keeps no tuner buffer, at the price of untuned FlashInfer kernels"
-    yield _deployed(job, enable_flashinfer_autotune=False), job.engine.no_autotune_flag, effect
+    try:
+        for step in steps:
+            job = step.applied(job)
+        return plan.replanned(job)
+    except InputError:
+        return None
 
 
-def _other_backend(plan: Plan) -> Iterator[Remedy]:
-    for name, choice in plan.choices.items():
-        if (engine := plan.backends[name].engine) and _fits(plan, _deployed(plan.job, moe_backend=choice)):
-            effect = f"its workspace is {format_bytes(engine.profile_run_workspace_bytes)}"
-            yield Remedy(f"{plan.job.engine.backend_flag} {choice}", effect)
+def _fits(plan: Plan, steps: Iterable[Change]) -> bool:
+    changed = _changed(plan, steps)
+    return changed is not None and changed.verdict is Verdict.FITS
 
 
-def _smaller_batches(plan: Plan) -> Iterator[Remedy]:
-    if limit := min((engine.safe_max_num_batched_tokens for engine in plan.deciding.values()), default=0):
-        deployment, flags = plan.job.deployment.limited_to(limit)
-        changed = plan.replanned(replace(plan.job, deployment=deployment))
-        if changed.verdict is Verdict.FITS:
-            effect = f"for {changed.tokens.profile_run:,} tokens, {_enough(changed)} is enough"
-            yield Remedy(flags, f"{effect}; long prompts take more steps")
+def _remedy(changed: Plan, steps: Sequence[Change]) -> Remedy:
+    # A later change of the same settings overrules an earlier one.
+    steps = list({frozenset(step.settings): step for step in steps}.values())
+    effects = [step.effect for step in steps]
+    if changed.budget.source != "memory_budget" and changed.memory.kv_cache_tokens:
+        effects.append(f"the KV cache then holds about {round_tokens(changed.memory.kv_cache_tokens):,} tokens")
+    variables_first = sorted((step.text for step in steps), key=lambda text: text.startswith("-"))
+    return Remedy(" ".join(variables_first), "; ".join(effects))
 
 
-def _plugin(plan: Plan) -> Iterator[Remedy]:
-    if not plan.job.engine.has_plugin or PLUGIN_BACKEND not in plan.choices or plan.tokens.per_expert:
+def round_tokens(tokens: int) -> int:
+    """To three digits, which is more than the estimate deserves."""
+    return round(tokens, min(3 - len(str(tokens)), 0))
+
+
+def _single_changes(plan: Plan) -> Iterator[list[Change]]:
+    """The mildest change of each kind that is enough."""
+    if plan.refusals:
+        repairs = list(changes.repairs(plan))
+        kinds = [[each for each in repairs if each.settings.keys() == repair.settings.keys()] for repair in repairs]
+    else:
+        kinds = [list(kind(plan)) for kind in _ALONE]
+    if plan.refusals or plan.budget.shortfall_bytes:
+        kinds.append(_other_layouts(plan, plan.job.deployment.num_gpus))
+    for kind in kinds:
+        yield from islice(([change] for change in kind if _fits(plan, [change])), 1)
+
+
+def _other_layouts(plan: Plan, num_gpus: int) -> list[Change]:
+    is_same = num_gpus == plan.job.deployment.num_gpus
+    effect = "the same GPUs, divided otherwise" if is_same else f"{num_gpus} GPUs"
+    layouts = layouts_of(plan.job, num_gpus)
+    # Whoever asked for expert parallelism keeps it, since other flags may count on it.
+    needs_ep = plan.problems[0].ep_size > 1 and num_gpus > 1
+    usable = [(job, flags) for job, flags in layouts if job != plan.job and (job.layout().ep_size > 1 or not needs_ep)]
+    return [changes.change_to(plan.job, job.deployment, flags, effect) for job, flags in usable]
+
+
+def _repaired(plan: Plan, first: Sequence[Change]) -> list[Change] | None:
+    """Those changes, and then the repairs that each lift a refusal. None if one remains."""
+    steps, current = list(first), _changed(plan, first)
+    if current is None:
+        return None
+    for repair in changes.repairs(current) if current.refusals else ():
+        changed = _changed(plan, [*steps, repair])
+        if changed and len(changed.refusals) < len(current.refusals):
+            steps, current = [*steps, repair], changed
+    return None if current.refusals else steps
+
+
+def _completed(plan: Plan, first: Sequence[Change]) -> list[Change] | None:
+    """Those changes with the fewest and mildest others that give `fits`, if any do."""
+    base = _repaired(plan, first)
+    start = None if base is None else _changed(plan, base)
+    if base is None or start is None:
+        return None
+    kinds = [ladder for kind in _TOGETHER if (ladder := list(kind(start)))]
+    chosen = {index: ladder[-1] for index, ladder in enumerate(kinds)}
+
+    def fits(choice: dict[int, Change]) -> bool:
+        return _fits(plan, [*base, *choice.values()])
+
+    if not fits(chosen):
+        return None
+    for index in reversed(range(len(kinds))):
+        without = {other: change for other, change in chosen.items() if other != index}
+        if fits(without):
+            chosen = without
+    # The context's length is what a deployer would least like to lose, so the later kinds relax first.
+    for index in reversed(list(chosen)):
+        chosen[index] = next(change for change in kinds[index] if fits({**chosen, index: change}))
+    return [*base, *chosen.values()]
+
+
+def _combined(plan: Plan) -> Iterator[list[Change]]:
+    """Several changes on the same GPUs: in the same layout if that can be made to fit."""
+    starts: list[list[Change]] = [[], *([change] for change in changes.default_kernel(plan))]
+    starts += [[layout] for layout in _other_layouts(plan, plan.job.deployment.num_gpus)]
+    for start in starts[:_MOST_COMBINED_LAYOUTS]:
+        if steps := _completed(plan, start):
+            yield steps
+
+
+def _larger_layouts(plan: Plan) -> Iterator[list[Change]]:
+    """The layouts of each larger count of GPUs that could hold the experts."""
+    own_gpus = plan.job.deployment.num_gpus
+    for num_gpus in _GPU_COUNTS if plan.budget.source != "memory_budget" else ():
+        # Twice their memory, since padding may shrink with another layout.
+        has_room = plan.memory.stage.expert_bytes * own_gpus < 2 * num_gpus * plan.device.memory_bytes
+        if num_gpus > own_gpus and has_room:
+            yield _other_layouts(plan, num_gpus)
+
+
+def _more_gpus(plan: Plan) -> Iterator[list[Change]]:
+    """With no other change, and no deep pipeline."""
+    for layout in chain.from_iterable(_larger_layouts(plan)):
+        if layout.applied(plan.job).deployment.pipeline_parallel_size <= _MOST_STAGES and _fits(plan, [layout]):
+            yield [layout]
+
+
+def _holds_weights(plan: Plan, layout: Change) -> bool:
+    changed = _changed(plan, [layout])
+    return changed is not None and not changed.budget.shortfall_bytes
+
+
+def _combined_on_more_gpus(plan: Plan) -> Iterator[list[Change]]:
+    for layouts in _larger_layouts(plan):
+        # A larger share of the GPU may make room for the weights of the most usual layouts. Others must have it.
+        roomy = (layout for layout in layouts[2:] if _holds_weights(plan, layout))
+        for layout in islice(chain(layouts[:2], roomy), _MOST_COMBINED_LAYOUTS):
+            if steps := _completed(plan, [layout]):
+                yield steps
+
+
+def _plugin(plan: Plan) -> Iterator[list[Change]]:
+    """Only for the kernel that the engine runs anyway."""
+    runs_cutlass = plan.kernel is not None and plan.kernel.backend == PLUGIN_BACKEND
+    if not (plan.job.engine.has_plugin and runs_cutlass) or plan.engine_refusal(PLUGIN_BACKEND):
         return
-    served = plan.replanned(_deployed(plan.job, uses_plugin=True, moe_backend=PLUGIN_BACKEND))
-    flag = "" if plan.job.deployment.backend == PLUGIN_BACKEND else f" --moe-backend {PLUGIN_BACKEND}"
+    served = plan.replanned(plan.job.deployed(uses_plugin=True))
     # Pieces shrink the workspace but not the input and output, whose segments may need an allocator option too.
-    starts = [(served, "")]
-    for changed, allocator in chain(_expandable_segments(served), _split_limits(served)):
-        starts.append((changed, f"{allocator.change} "))
-    for start, variable in starts:
-        if start.verdict is Verdict.FITS:
-            engine = start.deciding[PLUGIN_BACKEND]
+    options = chain(changes.expandable_segments(served), changes.split_limits(served))
+    for first in ([], *([option] for option in options)):
+        changed = _changed(served, first)
+        if changed and changed.call and changed.verdict is Verdict.FITS:
             tune = "moe-autotune tune -o DIR"
-            if engine.piece_budget_bytes:
-                tune += f" --memory-budget {engine.piece_budget_bytes // MIB}MiB"
-            workspace = format_bytes(engine.profile_run_workspace_bytes)
+            if changed.call.piece_budget_bytes:
+                tune += f" --memory-budget {changed.call.piece_budget_bytes // MIB}MiB"
+            workspace = format_bytes(changed.call.profile_run_workspace_bytes)
             effect = f"after `{tune}`, our vLLM plugin runs the same batches in pieces, in {workspace}"
-            yield Remedy(f"{variable}MOE_AUTOTUNE_CACHE=DIR{flag}", effect)
-
-
-def _more_gpus(plan: Plan) -> Iterator[Remedy]:
-    for deployment, flags in plan.job.deployment.widened() if plan.budget.source != "memory_budget" else ():
-        try:
-            wider = plan.replanned(replace(plan.job, deployment=deployment))
-        except LayoutError:
-            continue
-        # A shard that the engine's kernels no longer take is no remedy, though nothing is left that does not fit.
-        if wider.verdict in (Verdict.FITS, None) and len(wider.deciding) >= len(plan.deciding):
-            weights, left = format_bytes(wider.budget.weight_bytes), format_bytes(wider.budget.bytes)
-            yield Remedy(flags, f"each GPU holds {weights} of these weights, which leaves {left}")
+            yield [*first, Change({"uses_plugin": True}, "MOE_AUTOTUNE_CACHE=DIR", effect)]
+            return

@@ -14,6 +14,7 @@ from moe_autotune.planning.buckets import plan_buckets
 from moe_autotune.planning.call_tensors import call_tensors
 from moe_autotune.planning.deployment import Tokens
 from moe_autotune.planning.job import Job
+from moe_autotune.planning.kernel import CallMemory
 from moe_autotune.units import ceil_div
 
 _ADVICE_STEP_TOKENS = 256
@@ -24,18 +25,19 @@ class Verdict(StrEnum):
     """From best to worst."""
 
     FITS = "fits"
-    AT_RISK = "at_risk"  # a call fits, but not beside the segments that an earlier one may leave pinned
+    AT_RISK = "at_risk"  # it depends on what cannot be worked out: overheads, pinned segments or unknown layers
     DOES_NOT_FIT = "does_not_fit"
 
 
 @dataclass(frozen=True)
 class EnginePlan:
-    """What a stock engine allocates when it runs one backend. A safe value of 0 means that there is none."""
+    """What a stock engine allocates when it runs one kernel. A safe value of 0 means that there is none."""
 
     job: Job
-    space: Space
+    space: CallMemory
     budget_bytes: int
     margin_bytes: int | None = None  # as in `Budget`
+    keeps_workspace: bool = False  # as in `Kernel`
 
     @cached_property
     def tokens(self) -> Tokens:
@@ -44,7 +46,12 @@ class EnginePlan:
     @property
     def in_pieces(self) -> bool:
         """Whether our plugin runs the calls, in one workspace and without the engine's tuner."""
-        return self.job.deployment.plugin_backend == self.space.name
+        return isinstance(self.space, Space) and self.job.deployment.plugin_backend == self.space.name
+
+    @property
+    def _plugin_space(self) -> Space:
+        assert isinstance(self.space, Space)
+        return self.space
 
     @cached_property
     def piece_budget_bytes(self) -> int | None:
@@ -52,7 +59,7 @@ class EnginePlan:
         whole = self._piece_tokens(_ANY_BUDGET_BYTES)
         tensors = call_tensors(self.job.deployment, self.space, self.tokens.profile_run, whole)
         allocator = self.job.deployment.allocator
-        workspace = Allocation(self.space.workspace_bytes(whole), is_kept=True)
+        workspace = Allocation(self._plugin_space.workspace_bytes(whole), is_kept=True)
         if allocator.enough_bytes(workspace, tensors) <= self.budget_bytes:
             return None
         others_bytes = allocator.enough_bytes(Allocation(0), tensors)
@@ -65,7 +72,8 @@ class EnginePlan:
         return self._piece_tokens(self.piece_budget_bytes or _ANY_BUDGET_BYTES)
 
     def _piece_tokens(self, budget_bytes: int) -> int:
-        piece = plan_buckets(self.space, self.job.tune_max_num_tokens, self.tokens.serving, budget_bytes).piece_tokens
+        cap, reach = self.job.tune_max_num_tokens, self.tokens.serving
+        piece = plan_buckets(self._plugin_space, cap, reach, budget_bytes).piece_tokens
         # The plugin cuts FP4 scales only between whole tiles.
         return max(piece, SCALE_TILE_ROWS) if piece and self.space.problem.format.is_four_bit else piece
 
@@ -77,7 +85,7 @@ class EnginePlan:
     def workspace_bytes(self, tokens: int) -> int:
         """The kernel's own scratch for one call."""
         if self.in_pieces:
-            return self.space.workspace_bytes(self.piece_tokens)
+            return self._plugin_space.workspace_bytes(self.piece_tokens)
         return self.space.engine_workspace_bytes(self._call_tokens(tokens))
 
     def least_bytes(self, tokens: int) -> int:
@@ -89,7 +97,9 @@ class EnginePlan:
         return self.job.deployment.allocator.enough_bytes(self._workspace(tokens), self._tensors(tokens))
 
     def _workspace(self, tokens: int) -> Allocation:
-        return Allocation(self.workspace_bytes(tokens), self.space.engine_workspace_tensors, is_kept=self.in_pieces)
+        # A backend's own figure includes tensors that each call allocates, so none of it counts as safe from pinning.
+        is_kept = self.in_pieces or (self.keeps_workspace and not isinstance(self.space, Space))
+        return Allocation(self.workspace_bytes(tokens), self.space.engine_workspace_tensors, is_kept)
 
     def _tensors(self, tokens: int) -> list[Allocation]:
         tokens = self._call_tokens(tokens)
@@ -100,6 +110,15 @@ class EnginePlan:
     def profile_run_tensor_bytes(self) -> int:
         """The call's input and output, and whatever else it holds beside the workspace."""
         return sum(each.size_bytes for each in self._tensors(self.tokens.profile_run))
+
+    @cached_property
+    def profile_run_held_bytes(self) -> tuple[int, int]:
+        """What the call allocates once and keeps, and what it holds only while it runs."""
+        tensors = self._tensors(self.tokens.profile_run)
+        kept_bytes = sum(each.size_bytes for each in tensors if each.is_kept)
+        if self.in_pieces or self.keeps_workspace:
+            kept_bytes += self.profile_run_workspace_bytes
+        return kept_bytes, self.profile_run_workspace_bytes + self.profile_run_tensor_bytes - kept_bytes
 
     @cached_property
     def profile_run_least_bytes(self) -> int:

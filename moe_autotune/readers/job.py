@@ -20,9 +20,9 @@ from moe_autotune.readers.model import ModelChanges, read_model
 from moe_autotune.readers.model_config import SHAPE_FIELDS, resolve_model
 from moe_autotune.readers.presets import local_path
 from moe_autotune.readers.quantization import DTYPES, online_quantization
-from moe_autotune.readers.settings import MODEL, OWN_SETTINGS
+from moe_autotune.readers.settings import FIT_LENGTH, MODEL, OWN_SETTINGS
 from moe_autotune.readers.user_values import Origin, UserValues, Value, gather
-from moe_autotune.readers.values import parse_text, parse_word
+from moe_autotune.readers.values import parse_switch, parse_text, parse_word
 
 
 def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = DEFAULT_ENGINE.name) -> Job:
@@ -72,17 +72,26 @@ def _as_served(model: Model, user: UserValues) -> Model:
         return model
     if method and method.value != "none":
         found = online_quantization(method.value, method.name)
-        changed = replace(model, precision=found.precision, per_channel=found.per_channel or model.per_channel)
-        changed = replace(changed, checkpoint=found.checkpoint)
-        sources = {**model.sources, "precision": "--quantization"}
-        return replace(changed, sources=sources, checkpoint_bytes=None, least_other_bytes=0)
-    if dtype and dtype.value != "auto" and DTYPES[dtype.value] is not model.precision:
-        sources = {**model.sources, "precision": "--dtype"}
-        return replace(model, precision=DTYPES[dtype.value], sources=sources, checkpoint_bytes=None)
+        return replace(
+            model,
+            precision=found.precision,
+            per_channel=found.per_channel or model.per_channel,
+            checkpoint=found.checkpoint,
+            sources={**model.sources, "precision": "--quantization"},
+            checkpoint_bytes=None,
+        )
+    if dtype and dtype.value != "auto":
+        return _converted(model, DTYPES[dtype.value], "--dtype")
     if model.precision is Precision.FP32:
-        note = "Engines serve a float32 checkpoint at 16 bits unless told otherwise: add --precision bf16."
-        return replace(model, notes=(*model.notes, note))
+        note = "Engines serve a float32 checkpoint in 16 bits, so bf16 is planned. --dtype float32 keeps it."
+        return replace(_converted(model, Precision.BF16, "assumed"), notes=(*model.notes, note))
     return model
+
+
+def _converted(model: Model, precision: Precision, source: str) -> Model:
+    if precision is model.precision:
+        return model
+    return replace(model, precision=precision, sources={**model.sources, "precision": source}, checkpoint_bytes=None)
 
 
 def _deployment(user: UserValues, engine: Engine) -> Deployment:
@@ -96,12 +105,33 @@ def _deployment(user: UserValues, engine: Engine) -> Deployment:
     for switch, keys in engine.flags.implied.items():
         values[switch] = any(map(user.get, keys))
     _refuse_foreign_settings(user, engine)
-    experts = user.get("quantization_config", {}).get("moe")
-    if isinstance(experts, Mapping) and experts.get("activation"):
-        values["moe_input_quantization"] = parse_word(experts["activation"], "--quantization-config.moe.activation")
+    values |= _from_variables(user, engine)
+    values |= {key: value for key, value in _derived(user).items() if key in known}
     if user.get("optimization_level") == 0 or user.get("disable_flashinfer_autotune"):
         values.setdefault("enable_flashinfer_autotune", False)
     return engine.deployment(**values)
+
+
+def _from_variables(user: UserValues, engine: Engine) -> dict[str, bool]:
+    """The switches that the engine's environment variables set. One that is off overrules one that is on."""
+    switches = {}
+    for switch, names in engine.flags.variables.items():
+        if given := [name for name in names if user.variables.get(name)]:
+            switches[switch] = all(parse_switch(user.variables[name], name) for name in given)
+            user.ignored = [name for name in user.ignored if name.upper() not in given]
+    return switches
+
+
+def _derived(user: UserValues) -> dict[str, Any]:
+    """The fields of a deployment that are not simply a setting's value."""
+    values: dict[str, Any] = {"cudagraph_mode": "none"} if user.get("optimization_level") == 0 else {}
+    values |= user.get("compilation_config", {})
+    if user.get("max_model_len") == FIT_LENGTH:
+        values |= {"max_model_len": None, "fits_model_len": True}
+    experts = user.get("quantization_config", {}).get("moe")
+    if isinstance(experts, Mapping) and experts.get("activation"):
+        values["moe_input_quantization"] = parse_word(experts["activation"], "--quantization-config.moe.activation")
+    return values
 
 
 def _refuse_foreign_settings(user: UserValues, engine: Engine) -> None:

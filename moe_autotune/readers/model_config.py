@@ -3,16 +3,18 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from moe_autotune.errors import InputError
+from moe_autotune.planning.body import Body
+from moe_autotune.planning.checkpoint import Checkpoint
 from moe_autotune.planning.model import Model
 from moe_autotune.problem import MAX_EXPERTS, MAX_WIDTH
 from moe_autotune.readers.activations import find_activation, has_expert_biases
+from moe_autotune.readers.body import read_body
+from moe_autotune.readers.body.feed_forward import SHARED_COUNT_KEYS, SHARED_WIDTH_KEYS
 from moe_autotune.readers.moe_layers import find_moe_layers
-from moe_autotune.readers.other_weights import least_other_bytes
-from moe_autotune.readers.quantization import find_quantization, is_left_wide
+from moe_autotune.readers.quantization import declaration, find_quantization
 from moe_autotune.readers.routers import find_router
 from moe_autotune.readers.values import count_or_none, flag_name, key_name, parse_count, parse_number, printable
 
@@ -66,11 +68,9 @@ _DIMENSIONS = (
 )
 SHAPE_FIELDS = tuple(dimension.field for dimension in _DIMENSIONS)
 _KNOWN_KEYS = frozenset(key for dimension in _DIMENSIONS for key in dimension.keys)
-_SHARED_COUNT_KEYS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
-_SHARED_WIDTH_KEYS = (
-    *("moe_shared_expert_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"),
-    "share_expert_dim",
-)
+_LENGTH_KEYS = ("model_max_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+# Under these kinds of rope scaling, engines take the config's length to be the scaled one.
+_SCALED_ALREADY = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 _OTHER_TOWERS = re.compile("vision|visual|audio|talker|speech|quantization|compression")
 
 
@@ -94,6 +94,8 @@ def resolve_model(
         fields["checkpoint"] = found.checkpoint
         sources["precision"] = found.source
         notes += found.notes
+    else:
+        fields["checkpoint"] = Checkpoint(config=declaration(config, sibling))
     if config.get("zero_expert_num"):
         notes.append("Some tokens go to zero-compute experts, so the routed experts see fewer rows than planned.")
     architectures = document.get("architectures") or config.get("architectures")
@@ -109,10 +111,10 @@ def resolve_model(
         sources=sources,
         notes=tuple(notes),
     )
-    if given.keys() & {"precision", "num_moe_layers"}:  # the config no longer describes the other weights
-        return model
-    left_wide = partial(is_left_wide, config, sibling, layers[len(layers) // 2])
-    return replace(model, least_other_bytes=least_other_bytes(config, model, left_wide))
+    if given.keys() & {*SHAPE_FIELDS, "num_moe_layers"}:
+        gap = "flags have changed the model's shape" if document else Body().weights_gap
+        return replace(model, body=Body(weights_gap=gap, cache_gap=gap))
+    return replace(model, body=read_body(document, config, model, layers))
 
 
 def _shape(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, tuple[int, str]]:
@@ -207,8 +209,8 @@ def _lookalikes(dimension: _Dimension, config: Mapping[str, Any]) -> list[str]:
 
 def _shared_experts(config: Mapping[str, Any], intermediate_size: int) -> int:
     """How many shared experts have a routed expert's shape, which SGLang needs to fuse them."""
-    count = next((count_or_none(config[key], most=MAX_EXPERTS) for key in _SHARED_COUNT_KEYS if key in config), None)
-    width = next((count_or_none(config[key]) for key in _SHARED_WIDTH_KEYS if key in config), None)
+    count = next((count_or_none(config[key], most=MAX_EXPERTS) for key in SHARED_COUNT_KEYS if key in config), None)
+    width = next((count_or_none(config[key]) for key in SHARED_WIDTH_KEYS if key in config), None)
     if count is None:
         return int(width == intermediate_size)
     return count if width in (None, intermediate_size) else 0
@@ -216,7 +218,7 @@ def _shared_experts(config: Mapping[str, Any], intermediate_size: int) -> int:
 
 def _context_length(config: Mapping[str, Any]) -> int | None:
     """The longest sequence that an engine would allow by default, if the config says."""
-    key = next((key for key in ("max_position_embeddings", "model_max_length", "max_seq_len") if key in config), None)
+    key = next((key for key in _LENGTH_KEYS if key in config), None)
     if key is None:
         return None
     rope = config.get("rope_scaling", config.get("rope_parameters"))
@@ -224,7 +226,8 @@ def _context_length(config: Mapping[str, Any]) -> int | None:
         length = parse_count(config[key], key)
         if not isinstance(rope, dict) or not rope.get("factor"):
             return length
-        unscaled = parse_count(rope.get("original_max_position_embeddings", length), key)
-        return max(length, int(unscaled * parse_number(rope["factor"], "factor")))
+        if rope.get("rope_type", rope.get("type")) in _SCALED_ALREADY:
+            return length
+        return parse_count(int(length * parse_number(rope["factor"], "factor")), key)
     except InputError:
-        return None  # it only ever tightens a bound, so a placeholder such as 1e30 is no reason to stop
+        return None  # a placeholder such as 1e30 is no reason to stop

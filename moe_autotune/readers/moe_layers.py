@@ -10,7 +10,7 @@ from moe_autotune.readers.values import parse_count, shown
 MAX_LAYERS = 4096
 
 # LongCat's `num_hidden_layers` counts each layer twice.
-_COUNT_KEYS = ("num_layers", "num_hidden_layers", "n_layers", "n_layer")
+COUNT_KEYS = ("num_layers", "num_hidden_layers", "n_layers", "n_layer")
 _LEADING_DENSE_KEYS = (
     *("first_k_dense_replace", "num_dense_layers", "num_dense_blocks", "dense_mlp_idx", "moe_layer_start_index"),
     "moe_layer_num_skipped",
@@ -20,7 +20,7 @@ _EVERY_NTH_KEYS = ("decoder_sparse_step", "interleave_moe_layer_step", "moe_laye
 
 def find_moe_layers(config: Mapping[str, Any]) -> tuple[list[int], str] | None:
     """The indices of the MoE layers and the keys that gave them, or None if the config does not count layers."""
-    count_key = next((key for key in _COUNT_KEYS if key in config), None)
+    count_key = next((key for key in COUNT_KEYS if key in config), None)
     count = parse_count(config[count_key], count_key, most=MAX_LAYERS) if count_key else MAX_LAYERS
     for key, marks in _layer_marks(config):
         # Marks past the count are for speculative layers.

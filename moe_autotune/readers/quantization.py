@@ -26,7 +26,7 @@ _ONLINE_METHODS = {
     "mxfp4": Precision.MXFP4,
 }
 _IGNORE_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers", "exclude")
-_PREFIXES = ("", "model.", "backbone.", "model.language_model.", "language_model.model.")
+PREFIXES = ("", "model.", "backbone.", "model.language_model.", "language_model.model.")
 _CONTAINERS = ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe.", "")
 _REGEX_SECONDS = 0.5  # of processor time; real lists take milliseconds
 
@@ -44,14 +44,13 @@ class Quantization:
 
 def find_quantization(config: Mapping[str, Any], sibling: Mapping[str, Any], layers: Sequence[int]) -> Quantization:
     """`sibling` is the `hf_quant_config.json` beside the config, if any, and `layers` are the MoE layers."""
-    declared = _declaration(config, sibling)
-    # Gemma's `mlp` is a dense block beside the experts, not their container.
-    containers = _CONTAINERS[-2:] if config.get("enable_moe_block") else _CONTAINERS
-    samples = [_expert_names(layers[index], containers) for index in (0, len(layers) // 2, -1)]
+    declared = declaration(config, sibling)
+    samples = [_expert_names(config, layers[index]) for index in (0, len(layers) // 2, -1)]
     skipped = [_is_ignored(declared, names) for names in samples]
     found = None if all(skipped) else _declared(config, declared, samples[1])
     if found is None:
-        return _unquantized(config, "The quantization config leaves the routed experts out." if declared else None)
+        found = _unquantized(config, "The quantization config leaves the routed experts out." if declared else None)
+        return replace(found, checkpoint=Checkpoint(has_fp8_cache=_asks_for_fp8_cache(declared), config=declared))
     found = replace(found, checkpoint=_checkpoint(found.checkpoint, declared, layers[len(layers) // 2]))
     if any(skipped):
         note = f"Some layers' experts are left unquantized. The plan is for the {found.precision} ones."
@@ -62,25 +61,24 @@ def find_quantization(config: Mapping[str, Any], sibling: Mapping[str, Any], lay
 def _checkpoint(experts: Checkpoint, declared: Mapping[str, Any], layer: int) -> Checkpoint:
     """What the experts' own entry said, with what the whole declaration says."""
     is_modelopt = "quant_algo" in declared and "quant_method" not in declared
-    stems = [f"{prefix}layers.{layer}.{container}" for prefix in _PREFIXES for container in _CONTAINERS]
+    stems = [f"{prefix}layers.{layer}.{container}" for prefix in PREFIXES for container in _CONTAINERS]
     shared = [f"{stem}{name}.down_proj" for stem in stems for name in ("shared_expert", "shared_experts")]
-    cache = _section(declared.get("kv_cache_scheme"))
     return replace(
         experts,
         method="modelopt" if is_modelopt else key_name(declared.get("quant_method", "")),
         is_mixed="quantized_layers" in declared,
         quantizes_shared_experts=not _is_ignored(declared, shared),
-        has_fp8_cache=key_name(declared.get("kv_cache_quant_algo")) == "fp8" or str(cache.get("num_bits")) == "8",
+        has_fp8_cache=_asks_for_fp8_cache(declared),
         config=declared,
     )
 
 
-def is_left_wide(config: Mapping[str, Any], sibling: Mapping[str, Any], layer: int, module: str) -> bool:
-    """Whether the quantization config lists one of a layer's modules among those that it leaves alone."""
-    return _is_ignored(_declaration(config, sibling), [f"{prefix}layers.{layer}.{module}" for prefix in _PREFIXES])
+def _asks_for_fp8_cache(declared: Mapping[str, Any]) -> bool:
+    scheme = _section(declared.get("kv_cache_scheme"))
+    return key_name(declared.get("kv_cache_quant_algo")) == "fp8" or str(scheme.get("num_bits")) == "8"
 
 
-def _declaration(config: Mapping[str, Any], sibling: Mapping[str, Any]) -> dict[str, Any]:
+def declaration(config: Mapping[str, Any], sibling: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **_section(sibling.get("quantization", sibling)),
         **_section(config.get("compression_config")),
@@ -89,8 +87,24 @@ def _declaration(config: Mapping[str, Any], sibling: Mapping[str, Any]) -> dict[
     }
 
 
+def ignored_modules(declared: Mapping[str, Any]) -> list[str]:
+    """The patterns of the modules that are left unquantized."""
+    patterns = [pattern for key in _IGNORE_KEYS for pattern in _strings(declared.get(key))]
+    skipped_by_gptq = [f"re:{rule[2:]}" for rule in _section(declared.get("dynamic")) if rule.startswith("-:")]
+    return patterns + skipped_by_gptq
+
+
 def _is_ignored(declared: Mapping[str, Any], names: Sequence[str]) -> bool:
-    return _matches([pattern for key in _IGNORE_KEYS for pattern in _strings(declared.get(key))], names)
+    return matches(ignored_modules(declared), names)
+
+
+def config_groups(declared: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Compressed-tensors' schemes, each with its `targets`."""
+    return [_section(group) for group in _section(declared.get("config_groups")).values()]
+
+
+def targets(group: Mapping[str, Any]) -> list[str]:
+    return _strings(group.get("targets", "Linear"))
 
 
 def online_quantization(method: str, name: str) -> Quantization:
@@ -116,19 +130,19 @@ def _unquantized(config: Mapping[str, Any], note: str | None) -> Quantization:
 def _declared(config: Mapping[str, Any], declared: Mapping[str, Any], names: list[str]) -> Quantization | None:
     """From the most particular signal to the most general: DeepSeek-V4's NVFP4 release has three that differ."""
     if "moe_quant_algo" in declared:
-        return _modelopt(declared["moe_quant_algo"], "moe_quant_algo")
+        return modelopt(declared["moe_quant_algo"], "moe_quant_algo")
     if listed := _section(declared.get("quantized_layers")):
         return _listed_experts(listed)
     if "quant_algo" in declared:
-        return _modelopt(declared["quant_algo"], "quant_algo")
+        return modelopt(declared["quant_algo"], "quant_algo")
     if key_name(config.get("expert_dtype")) in ("fp4", "mxfp4"):
         return Quantization(Precision.MXFP4, "expert_dtype")
-    if groups := [_section(group) for group in _section(declared.get("config_groups")).values()]:
-        targeted = (group for group in groups if _matches(_strings(group.get("targets")), names))
-        general = (group for group in groups if {"Linear", "FusedMoE"} & set(_strings(group.get("targets", "Linear"))))
+    if groups := config_groups(declared):
+        targeted = (group for group in groups if matches(targets(group), names))
+        general = (group for group in groups if {"Linear", "FusedMoE"} & set(targets(group)))
         group = next(targeted, None) or next(general, None)
-        return _compressed_tensors(group) if group else None
-    return _by_method(declared) if declared else None
+        return compressed_tensors(group) if group else None
+    return by_method(declared) if declared else None
 
 
 def _listed_experts(listed: Mapping[str, Any]) -> Quantization | None:
@@ -137,12 +151,12 @@ def _listed_experts(listed: Mapping[str, Any]) -> Quantization | None:
     )
     if not algorithms:
         return None
-    found = _modelopt(algorithms.most_common(1)[0][0], "quantized_layers")
+    found = modelopt(algorithms.most_common(1)[0][0], "quantized_layers")
     note = f"The experts have {len(algorithms)} precisions; the plan is for the commonest. --precision picks another."
     return replace(found, notes=(*found.notes, note)) if len(algorithms) > 1 else found
 
 
-def _modelopt(algorithm: object, key: str) -> Quantization:
+def modelopt(algorithm: object, key: str) -> Quantization:
     name = key_name(algorithm)
     for pattern, precision in (
         ("nvfp4", Precision.NVFP4),
@@ -157,7 +171,7 @@ def _modelopt(algorithm: object, key: str) -> Quantization:
     raise _unknown(key, algorithm)
 
 
-def _compressed_tensors(group: Mapping[str, Any]) -> Quantization:
+def compressed_tensors(group: Mapping[str, Any]) -> Quantization:
     weights, inputs = _section(group.get("weights")), _section(group.get("input_activations"))
     checkpoint = Checkpoint(
         weights_only=not inputs,
@@ -187,7 +201,7 @@ def _group_size(value: object) -> int:
     return count_or_none(value) or -1
 
 
-def _by_method(declared: Mapping[str, Any]) -> Quantization:
+def by_method(declared: Mapping[str, Any]) -> Quantization:
     method = key_name(declared.get("quant_method"))
     if method == "fp8" and "weight_block_size" in declared:
         return _block_fp8(declared["weight_block_size"], "weight_block_size")
@@ -226,13 +240,18 @@ def _strings(value: object) -> list[str]:
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str) and item]
 
 
-def _expert_names(layer: int, containers: Sequence[str]) -> list[str]:
-    """What families call one layer's routed experts."""
-    stems = [f"{prefix}layers.{layer}.{container}experts" for prefix in _PREFIXES for container in containers]
-    return [stem + suffix for stem in stems for suffix in ("", ".0.down_proj", ".0.w2")]
+def expert_modules(config: Mapping[str, Any]) -> list[str]:
+    """What families call the routed experts within a layer."""
+    # Gemma's `mlp` is a dense block beside the experts, not their container.
+    containers = _CONTAINERS[-2:] if config.get("enable_moe_block") else _CONTAINERS
+    return [f"{container}experts{suffix}" for container in containers for suffix in ("", ".0.down_proj", ".0.w2")]
 
 
-def _matches(patterns: Sequence[str], names: Sequence[str]) -> bool:
+def _expert_names(config: Mapping[str, Any], layer: int) -> list[str]:
+    return [f"{prefix}layers.{layer}.{name}" for prefix in PREFIXES for name in expert_modules(config)]
+
+
+def matches(patterns: Sequence[str], names: Sequence[str]) -> bool:
     """ModelOpt's patterns are globs, compressed-tensors' are regular expressions after `re:`, and others are paths."""
     text = "".join(f".{name}.\n" for name in names)
     regexes = [pattern[3:] for pattern in patterns if pattern.startswith("re:")]

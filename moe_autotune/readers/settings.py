@@ -1,7 +1,7 @@
 """Every setting that a job can have, under each of its spellings. Flags and YAML keys share this one table."""
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -25,12 +25,14 @@ from moe_autotune.readers.values import (
     parse_count,
     parse_fraction,
     parse_mapping,
+    parse_number,
     parse_switch,
     parse_text,
     parse_word,
 )
 
 MAX_RANKS = 4096
+FIT_LENGTH = -1  # as a context's length: the longest that the KV cache holds
 
 Parser = Callable[[Any, str], Any]
 
@@ -89,6 +91,13 @@ def _revision(value: object, name: str) -> str:
     return parse_text(str(value) if type(value) is int else value, name)
 
 
+def _cudagraph_mode(value: object, name: str) -> Mapping[str, Any]:
+    """Of vLLM's compilation config, only this bears on memory. The flag also takes a bare level."""
+    is_level = isinstance(value, int) or (isinstance(value, str) and value.strip().isdigit())
+    mode = None if is_level else parse_mapping(value, name).get("cudagraph_mode")
+    return {"cudagraph_mode": parse_word(mode, f"cudagraph_mode in {name}")} if isinstance(mode, str) else {}
+
+
 def _switch_or_ranks(value: object, name: str) -> bool | int:
     is_switch = isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
     return parse_switch(value, name) if is_switch else _ranks(value, name)
@@ -98,6 +107,7 @@ _ranks = partial(parse_count, most=MAX_RANKS)
 _experts = partial(parse_count, most=MAX_EXPERTS)
 _width = partial(parse_count, most=MAX_WIDTH)
 _few = partial(parse_count, least=0, most=MAX_EXPERTS)
+_DRAFT_MODEL_ALIASES = ("spec_model", "speculative_draft_model_path", "speculative_draft_model")
 
 OURS = (
     Setting("model", _as_given, "MODEL", "A preset, config.json, folder or hub id.", ("model_name", "model_path")),
@@ -134,7 +144,9 @@ BOTH_ENGINES = (
         ("chunked_prefill_size",),
     ),
     Setting("max_num_seqs", parse_count, "N", "Sequences in a batch.", ("max_running_requests",)),
-    Setting("max_model_len", _count_or({"auto": None, "-1": None}), "N", "The context.", ("context_length",)),
+    Setting(
+        "max_model_len", _count_or({"auto": FIT_LENGTH, "-1": FIT_LENGTH}), "N", "The context.", ("context_length",)
+    ),
     Setting(
         "gpu_memory_utilization",
         parse_fraction,
@@ -142,7 +154,14 @@ BOTH_ENGINES = (
         "The engine's share of the GPU.",
         ("mem_fraction_static", "device_memory_utilization"),
     ),
-    Setting("moe_backend", parse_word, "NAME", "The kernels that the verdict is for.", ("moe_runner_backend",)),
+    Setting("kv_cache_dtype", parse_word, "NAME", "fp8 halves the KV cache. Default: the checkpoint's."),
+    Setting("moe_backend", parse_word, "NAME", "The MoE kernel, if not the default.", ("moe_runner_backend",)),
+    Setting("language_model_only", parse_switch, "", "Load no vision or audio tower."),
+    Setting("enforce_eager", parse_switch, "", "Capture no CUDA graphs.", ("disable_cuda_graph",)),
+    Setting("cpu_offload_gb", parse_number, "GIB"),
+    Setting("mamba_ssm_cache_dtype", parse_word, "NAME", aliases=("mamba_ssm_dtype",)),
+    Setting("speculative_method", parse_word, "NAME", aliases=("spec_method", "speculative_algorithm")),
+    Setting("speculative_model", parse_text, "MODEL", aliases=_DRAFT_MODEL_ALIASES),
     Setting("num_redundant_experts", _few, "N", "EPLB's extra experts.", ("ep_num_redundant_experts",)),
     Setting("ep", _switch_or_ranks, "[N]"),  # stands for enable_expert_parallel or for ep_size
     Setting("enable_flashinfer_autotune", parse_switch),
@@ -170,6 +189,14 @@ VLLM = (
     Setting("enable_sleep_mode", parse_switch),
     Setting("enable_cumem_allocator", parse_switch),
     Setting("enable_lora", parse_switch),
+    Setting("kv_cache_memory_bytes", parse_bytes, "SIZE", "The KV cache's size on each GPU.", ("kv_cache_memory",)),
+    Setting("enable_extensible_kv_cache", parse_switch),
+    Setting("enable_elastic_ep", parse_switch),
+    Setting("enable_prefix_caching", parse_switch),
+    Setting("disable_hybrid_kv_cache_manager", parse_switch),
+    Setting("block_size", parse_count, "N"),
+    Setting("mm_encoder_tp_mode", _choice(("weights", "data")), "NAME"),
+    Setting("compilation_config", _cudagraph_mode, "JSON", aliases=("cc",)),
     Setting("quantization_config", parse_mapping, "JSON"),
 )
 SGLANG = (
@@ -198,7 +225,7 @@ _ENGINE_NAMES = _by_name(chain(BOTH_ENGINES, *OWN_SETTINGS.values()))
 _LOOKALIKES = frozenset(
     (
         *("attn_cp_size", "dwdp_size", "max_running_requests_cap", "runner", "device", "max_tokens", "name"),
-        "ec_transfer_config",
+        *("ec_transfer_config", "language_only", "mamba_cache_dtype"),
     )
 )
 _SHORTEST_ABBREVIATION = 8

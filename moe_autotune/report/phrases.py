@@ -1,16 +1,25 @@
 """Wording that the screens and the pages share."""
 
 import statistics
+from collections.abc import Sequence
 
 from moe_autotune.backends import space_class
 from moe_autotune.cache import BackendResult, TacticCache, Winner
 from moe_autotune.planning.buckets import LIMITS
+from moe_autotune.planning.verdict import Verdict
 from moe_autotune.readers.values import printable
 from moe_autotune.tactic import Params
 from moe_autotune.units import format_bytes, format_latency
 
 # The headings of columns that hold words, not figures.
 WORD_COLUMNS = ("Winner", "Tactic", "Reason", "Case", "Sizes", "Status")
+VERDICT_WORDS = {Verdict.FITS: "fits", Verdict.AT_RISK: "at risk", Verdict.DOES_NOT_FIT: "does not fit"}
+VERDICT_COLOURS = {Verdict.FITS: "green", Verdict.AT_RISK: "yellow", Verdict.DOES_NOT_FIT: "red"}
+
+
+def listed(words: Sequence[str], conjunction: str) -> str:
+    """As in "a, b or c"."""
+    return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def params_text(params: Params, default: Params | None = None) -> str:

@@ -1,4 +1,4 @@
-"""A plan as a picture: memory against tokens, one panel for each backend."""
+"""A plan as a picture: where a GPU's memory goes, and the MoE kernel's scratch against tokens."""
 
 import io
 from collections.abc import Callable
@@ -9,14 +9,17 @@ from moe_autotune.errors import InputError
 from moe_autotune.files import write_atomically
 from moe_autotune.planning.buckets import tuning_bytes
 from moe_autotune.planning.plan import BackendPlan, Plan
-from moe_autotune.planning.verdict import EnginePlan
-from moe_autotune.report.plan_screen import VERDICT_WORDS
+from moe_autotune.planning.verdict import EnginePlan, Verdict
+from moe_autotune.report.memory_bar import memory_parts
+from moe_autotune.report.phrases import VERDICT_WORDS
 from moe_autotune.units import GIB, MIB, format_bytes
 
 FORMATS = (".png", ".svg", ".pdf")
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 _ENGINE, _TUNING, _LAYER, _INK = "#D55E00", "#0072B2", "#009E73", "#333333"
+_PART_COLOURS = {"#": _TUNING, "%": _ENGINE, "+": "#E69F00", "=": _LAYER, ".": "#DDDDDD"}
+_WORKSPACE_WORDS = {**VERDICT_WORDS, Verdict.AT_RISK: "is at risk"}
 _DOUBLINGS = 7  # how far the token axis reaches below the largest call
 _POINTS = 120
 _LABEL_SPAN = 3  # about how wide a label is on the token axis, as a ratio
@@ -32,57 +35,90 @@ def write_plan_plot(plan: Plan, path: Path) -> None:
 
 
 def draw_plan(plan: Plan) -> Any:
-    """A matplotlib figure. With the engine's backend chosen, it shows that one alone."""
+    """A matplotlib figure: the GPU's memory as a bar, and a panel for the engine's kernel or each --backend."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
         raise InputError("Plots need matplotlib: pip install matplotlib.") from None
 
-    backends = plan.supported
-    if (chosen := plan.job.deployment.backend) in backends:
-        backends = {chosen: backends[chosen]}
-    if not backends:
-        raise InputError("There is nothing to plot, since no backend runs these experts. Leave out --plot to see why.")
-    figure = Figure(figsize=(9, 0.6 + 4.2 * len(backends)), layout="constrained")
-    title = f"{plan.job.model.name[:40]} on {plan.device.name[:40]}: {plan.tokens.explanation}"
+    panels = _panels(plan)
+    has_bar = plan.is_for_server and plan.budget.source != "memory_budget"
+    heights = [1.1] * has_bar + [4.2] * len(panels)
+    if not heights:
+        raise InputError("There is nothing to plot, since no kernel runs these experts. Leave out --plot to see why.")
+    figure = Figure(figsize=(9, 0.6 + 1.2 * sum(heights)), layout="constrained")
+    title = f"{plan.job.model.name[:40]} on {plan.device.name[:40]}: {VERDICT_WORDS[plan.verdict]}"
     figure.suptitle(title, parse_math=False, fontweight="bold", wrap=True)
-    for axes, backend in zip(figure.subplots(len(backends), squeeze=False)[:, 0], backends.values(), strict=True):
-        _Panel(axes, plan, backend).draw()
+    all_axes = list(figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0])
+    if has_bar:
+        _draw_bar(all_axes.pop(0), plan)
+    for axes, (call, backend) in zip(all_axes, panels, strict=True):
+        _Panel(axes, plan, call, backend).draw()
     return figure
 
 
+def _panels(plan: Plan) -> list[tuple[EnginePlan | None, BackendPlan | None]]:
+    if plan.job.backends:
+        return [(backend.engine, backend) for backend in plan.supported.values()]
+    if plan.kernel is None:
+        return []
+    return [(plan.call, plan.supported.get(plan.kernel.backend or ""))]
+
+
+def _draw_bar(axes: Any, plan: Plan) -> None:
+    start_gib = 0.0
+    for part in memory_parts(plan):
+        size_gib = part.size_bytes / GIB
+        axes.barh(0, size_gib, left=start_gib, color=_PART_COLOURS[part.mark], label=f"{part.name} {size_gib:.1f}")
+        start_gib += size_gib
+    total_gib = plan.memory.total_bytes / GIB
+    axes.axvline(total_gib, color=_INK, linewidth=2)
+    axes.set_title(f"One GPU's {total_gib:.1f} GiB", loc="left")
+    axes.set(xlim=(0, 1.01 * max(start_gib, total_gib)), yticks=[])
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.3), ncols=5, frameon=False, handlelength=1)
+
+
 class _Panel:
-    def __init__(self, axes: Any, plan: Plan, backend: BackendPlan) -> None:
-        self.axes, self.plan, self.backend = axes, plan, backend
+    """Scratch memory against tokens, for an engine's call, a backend's tuning, or both."""
+
+    def __init__(self, axes: Any, plan: Plan, call: EnginePlan | None, backend: BackendPlan | None) -> None:
+        self.axes, self.plan, self.call, self.backend = axes, plan, call, backend
         self.reach = plan.tokens.profile_run
-        self.cap = plan.job.tune_max_num_tokens
-        self.top_bucket = max(backend.largest.buckets, default=0)
+        self.cap = plan.job.tune_max_num_tokens if backend else None
+        self.top_bucket = max(backend.largest.buckets, default=0) if backend else 0
         self.first = max(min(self.reach >> _DOUBLINGS, (self.top_bucket or self.reach) // 4), 1)
-        needed = backend.engine.profile_run_least_bytes + backend.engine.tuner_bytes if backend.engine else 0
-        self.highest_bytes = 1.3 * max(plan.budget.bytes, needed, backend.largest.tuning_bytes)
+        call_bytes = call.profile_run_least_bytes + call.tuner_bytes if call else 0
+        self.highest_bytes = 1.3 * max(plan.budget.bytes, call_bytes, backend.largest.tuning_bytes if backend else 0)
         self.unit, self.unit_name = (GIB, "GiB") if self.highest_bytes > 2 * GIB else (MIB, "MiB")
 
     def draw(self) -> None:
-        axes, backend, ours = self.axes, self.backend, self.backend.largest
-        if backend.engine:
-            self._engine(backend.engine)
-        if self.top_bucket:
-            label = f"Tuning: {format_bytes(ours.tuning_bytes)} at the top bucket"
-            self._curve(lambda tokens: tuning_bytes(backend.space, tokens), self.top_bucket, _TUNING, label)
-        if self.top_bucket and backend.space.serves:
-            label = f"Our layer, in pieces: {format_bytes(backend.space.scratch_bytes(ours.piece_tokens))}"
-            self._curve(lambda n: backend.space.scratch_bytes(min(n, ours.piece_tokens)), self.reach, _LAYER, label)
+        axes, call, backend = self.axes, self.call, self.backend
+        if call:
+            self._engine(call)
+        if backend and self.top_bucket:
+            self._ours(backend)
         self._limits()
-        verdict = f": {VERDICT_WORDS[backend.engine.verdict]}" if backend.engine else ""
-        axes.set_title(backend.space.name + verdict, loc="left", pad=18)
+        name = backend.space.name if backend else call.space.name if call else ""
+        verdict = f": its workspace alone {_WORKSPACE_WORDS[call.verdict]}" if call else ""
+        axes.set_title(name + verdict, loc="left", pad=18)
         axes.set_xscale("log", base=2)
         axes.set(xlim=(self.first, 1.6 * max(self.reach, self.cap or 0)), ylim=(0, self.highest_bytes / self.unit))
-        axes.set(xlabel="Tokens in one call", ylabel=f"Scratch memory per GPU ({self.unit_name})")
+        axes.set(xlabel=f"Tokens in one call, up to {self.plan.tokens.explanation}")
+        axes.set(ylabel=f"Scratch memory per GPU ({self.unit_name})")
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.25)
         if axes.get_legend_handles_labels()[0]:
             axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, frameon=False, handlelength=4)
+
+    def _ours(self, backend: BackendPlan) -> None:
+        space, buckets = backend.space, backend.largest
+        label = f"Tuning: {format_bytes(buckets.tuning_bytes)} at the top bucket"
+        self._curve(lambda tokens: tuning_bytes(space, tokens), self.top_bucket, _TUNING, label)
+        if space.serves:
+            label = f"Our layer, in pieces: {format_bytes(space.scratch_bytes(buckets.piece_tokens))}"
+            self._curve(lambda n: space.scratch_bytes(min(n, buckets.piece_tokens)), self.reach, _LAYER, label)
 
     def _engine(self, engine: EnginePlan) -> None:
         title, kept = self.plan.job.engine.title, engine.tuner_bytes

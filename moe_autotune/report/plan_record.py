@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from moe_autotune.planning.kernel import KernelChoice
 from moe_autotune.planning.plan import BackendPlan, Plan
 from moe_autotune.planning.remedies import Remedy
 from moe_autotune.records import to_record
@@ -13,6 +12,11 @@ _MODEL_KEYS = (
     *("per_channel", "has_bias", "sources"),
 )
 _SHARD_KEYS = ("ep_size", "tp_size", "num_experts", "num_local_experts", "top_k", "intermediate_size")
+_KERNEL_KEYS = ("name", "experts_class", "backend", "hidden_size", "intermediate_size", "fp8_block")
+_MEMORY_KEYS = (
+    *("weights_bytes", "workspace_bytes", "overhead_bytes"),
+    *("kv_cache_bytes", "kv_cache_range_bytes", "kv_cache_tokens"),
+)
 _ENGINE_KEYS = (
     *("profile_run_workspace_bytes", "serving_workspace_bytes", "tuner_bytes", "tuner_peak_bytes", "verdict"),
     *("safe_max_num_batched_tokens", "safe_tune_max_num_tokens"),
@@ -29,8 +33,9 @@ def plan_record(plan: Plan, remedies: Sequence[Remedy], notes: Sequence[str]) ->
     record = {
         "verdict": plan.verdict,
         "engine": job.deployment.engine,
-        "reasons": [{"kind": "refused", "reason": plan.kernels.refusal}] if plan.kernels.refusal else [],
-        "kernel": _kernel_record(plan.kernels),
+        "reasons": reason_records(plan),
+        "kernel": _kernel_record(plan),
+        "memory": _memory_record(plan),
         "gpu": _picked(plan.device, ("name", "arch", "sm_count", "memory_bytes")),
         "model": {**_picked(job.model, _MODEL_KEYS), "activation": activation.name, "gated": activation.gated},
         "shard": {**_picked(plan.problems[0], _SHARD_KEYS), "problems": shares},
@@ -47,10 +52,26 @@ def plan_record(plan: Plan, remedies: Sequence[Remedy], notes: Sequence[str]) ->
     return to_record(record)
 
 
-def _kernel_record(choice: KernelChoice) -> dict[str, Any]:
-    keys = ("name", "experts_class", "backend", "hidden_size", "intermediate_size", "fp8_block")
-    chosen = _picked(choice.chosen, keys) if choice.chosen else dict.fromkeys(keys)
-    return {**chosen, "alternatives": [kernel.name for kernel in choice.alternatives]}
+def reason_records(plan: Plan) -> list[dict[str, str]]:
+    return [{"kind": reason.kind, "reason": reason.text} for reason in plan.reasons]
+
+
+def _kernel_record(plan: Plan) -> dict[str, Any]:
+    choice = plan.kernels
+    return {
+        **(_picked(choice.chosen, _KERNEL_KEYS) if choice.chosen else dict.fromkeys(_KERNEL_KEYS)),
+        "default": choice.default.name if choice.default else None,
+        "alternatives": [kernel.name for kernel in choice.alternatives],
+    }
+
+
+def _memory_record(plan: Plan) -> dict[str, Any]:
+    memory = plan.memory
+    return {
+        **_picked(memory, _MEMORY_KEYS),
+        "request_bytes": memory.request.size_bytes if memory.request else None,
+        "max_model_len": memory.limits.length,
+    }
 
 
 def _backend_record(backend: BackendPlan) -> dict[str, Any]:

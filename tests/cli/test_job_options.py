@@ -52,8 +52,8 @@ def test_backends_add_up():
 
 
 def test_ignored_flags_go_to_standard_error(capsys):
-    run(needing, "glm-5.2 --kv-cache-dtype fp8")
-    assert tuple(capsys.readouterr()) == ("", "Ignored: --kv-cache-dtype\n")
+    run(needing, "glm-5.2 --port 8000")
+    assert tuple(capsys.readouterr()) == ("", "Ignored: --port\n")
 
 
 @pytest.mark.parametrize(

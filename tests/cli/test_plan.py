@@ -23,14 +23,23 @@ def screen(line):
     return result.exit_code, " ".join(result.stdout.split())
 
 
-def test_pcp4_is_at_risk_from_its_flags_alone():
-    status, text = screen("nvidia/GLM-5.2-NVFP4 --gpu B200 -pcp 4 -ep --max-num-batched-tokens 32768")
-    assert status == 0
-    assert "AT RISK. flashinfer_cutlass needs 24.43 GiB for 131,072 tokens" in text and "optimistic" in text
-    for way_out in ("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", "MOE_AUTOTUNE_CACHE=DIR"):
-        assert way_out in text
-        assert ask(f"{way_out} glm-5.2-pcp4")["verdict"] == "fits"
-    assert ask("glm-5.2-pcp4 " + re.search(r"--max-num-batched-tokens \d+", text)[0])["verdict"] == "fits"
+def test_pcp4_has_no_cache_left_and_ways_out_that_keep_its_kernel():
+    status, text = screen("glm-5.2-pcp4")
+    assert status == 1 and "nothing is left for it" in text
+    assert "flashinfer_cutlass needs 24.43 GiB for 131,072 tokens" in text
+    for way_out in (re.search(r"--max-num-batched-tokens \d+", text)[0], "MOE_AUTOTUNE_CACHE=DIR"):
+        after = ask(f"glm-5.2-pcp4 {way_out}")
+        assert way_out in text and (after["verdict"], after["kernel"]["name"]) == ("fits", CUTLASS)
+
+
+def test_the_record_has_the_kernel_the_memory_and_the_reasons():
+    plan = ask("glm-5.2-fp8 --gpu H200 -tp 8")
+    assert [reason["kind"] for reason in plan["reasons"]] == ["kv_cache"]
+    assert (plan["kernel"]["name"], plan["kernel"]["backend"]) == ("triton", "vllm_triton")
+    assert plan["kernel"]["alternatives"] == [CUTLASS, "deep_gemm", "marlin", "humming"]
+    memory = plan["memory"]
+    assert memory["kv_cache_tokens"] == memory["kv_cache_bytes"] * 2**20 // memory["request_bytes"]
+    assert memory["workspace_bytes"] == plan["backends"]["vllm_triton"]["engine"]["profile_run_workspace_bytes"]
 
 
 def test_the_cap_moves_the_tuners_buffer_but_not_the_workspace():
@@ -47,12 +56,13 @@ def test_the_cap_moves_the_tuners_buffer_but_not_the_workspace():
     )
 
 
-def test_a_raised_cap_is_at_risk_from_its_flags_alone():
-    line = "glm-5.2-nvfp4 --gpu B200 -tp 2 -pcp 2 -ep --max-num-batched-tokens 32768 --tune-max-num-tokens"
+def test_a_raised_cap_is_at_risk_where_the_cache_is_sized_before_tuning():
+    line = "glm-5.2-pcp4 -tp 2 -pcp 2 --no-enable-extensible-kv-cache --tune-max-num-tokens"
     raised, text = ask(f"{line} 32768"), screen(f"{line} 32768")[1]
     assert (ask(f"{line} 8192")["verdict"], raised["verdict"]) == ("fits", "at_risk")
     # 8% of 178.35 GiB, and the profile run's 12.22 GiB of workspace and 1.73 GiB of input and output.
     assert "12.22 GiB for 65,536 tokens, whatever the cap" in text and "of the 28.21 GiB that the KV cache" in text
+    assert "tunes after its KV cache" in text
     cap = raised["backends"][CUTLASS]["engine"]["safe_tune_max_num_tokens"]
     assert [ask(f"{line} {n}")["verdict"] for n in (cap, cap + 256)] == ["fits", "at_risk"]
 
@@ -97,8 +107,8 @@ def test_an_empty_setting_is_listed(tmp_path):
 
 
 def test_a_backend_that_sglang_refuses_decides_nothing():
-    text = screen("deepseek-v3 --gpu H200 --engine sglang --tp 8 --memory-budget 2GiB")[1]
-    assert "AT RISK. sglang_triton needs" in text and "--moe-runner-backend triton settles it" in text
+    text = screen("deepseek-v3 --gpu H200 --engine sglang --tp 8 --memory-budget 2GiB --details")[1]
+    assert "AT RISK. sglang_triton needs" in text
     assert "SGLang cannot run this shard" in text and f"--moe-runner-backend {CUTLASS}" not in text
 
 
@@ -107,7 +117,7 @@ def test_a_million_tokens_end_at_the_budget_or_the_cap():
     assert plan["tokens"]["serving"] == 2**20
     assert plan["backends"][CUTLASS]["limited_by"] == "memory"
     assert plan["backends"][CUTLASS]["tuning_bytes"] <= plan["budget"]["bytes"]
-    text = screen("deepseek-v3-128k --tune-max-num-tokens 8192")[1]
+    text = screen("deepseek-v3-128k --tune-max-num-tokens 8192 --details")[1]
     assert "to 8,192 tokens, ended by the cap" in text
     assert "up to 1,048,576 tokens, stay untuned and take the top bucket's tactic" in text
 
@@ -142,33 +152,32 @@ def test_padded_rows_of_low_latency_kernels_are_counted():
 @pytest.mark.parametrize(
     ("line", "status", "words"),
     [
-        ("mixtral-8x7b --gpu H100 --memory-budget 1MiB", 1, "Not even one token fits: tuning it takes a budget of"),
-        ("deepseek-v3 --gpu H100", 1, "--tensor-parallel-size 16"),
-        ("mixtral-8x7b --gpu H100 --precision int4", 1, "flashinfer_cutlass has no int4 kernels"),
-        ("glm-5.2-nvfp4 --gpu B300 -tp 4", 0, "estimates on sm103"),
-        ("gpt-oss-120b --gpu B200", 0, "padded from 2880 to 2944"),
-        ("deepseek-v3 --gpu B200 -dp 6 -ep", 0, "42 from rank 4 on"),
-        ("qwen3-30b-a3b --gpu B200 --moe-backend deep_gemm", 0, "deep_gemm is not planned here"),
-        ("qwen3-30b-a3b --gpu B200 --tune-max-num-tokens 64", 0, "Unpatched, it goes to 8,192"),
-        ("glm-5.2-nvfp4 --gpu B200 -tp 2 -pcp 2 -ep --tune-max-num-tokens 32K", 0, "tunes after its KV cache"),
+        ("mixtral-8x7b --gpu H100 --memory-budget 1MiB --details", 1, "tuning even one token takes a budget of"),
+        ("deepseek-v3 --gpu H100", 1, "-tp 8 -dp 2 -ep 16 GPUs"),
+        ("mixtral-8x7b --gpu H100 --precision int4 --details", 0, "flashinfer_cutlass has no int4 kernels"),
+        ("glm-5.2-nvfp4 --gpu B300 -tp 4 --details", 0, "estimates on sm103"),
+        ("gpt-oss-120b --gpu B200", 0, "intermediate size from 2880 to 2944 and hidden size from 2880 to 3072"),
+        ("deepseek-v3 --gpu B300 -dp 6 -ep", 0, "42 from rank 4 on"),
+        ("qwen3-30b-a3b --gpu B200 --moe-backend deep_gemm", 1, "vLLM will refuse to start"),
+        ("qwen3-30b-a3b --gpu B200 --moe-backend b12x", 0, "is not checked"),
+        ("qwen3-30b-a3b --gpu B200 --moe-backend marlin", 0, "since vLLM ignores --moe-backend marlin"),
+        ("qwen3-30b-a3b --gpu B200 --moe-backend triton", 0, "By itself vLLM picks flashinfer_trtllm"),
+        ("qwen3-30b-a3b --gpu RTX-PRO-6000 --tune-max-num-tokens 64", 0, "Unpatched, it goes to 8,192"),
         (
             "glm-5.2-tp2-pcp2 --tune-max-num-tokens 8192 --expandable-segments",
             1,
             "40.0 MiB of rounding, a call takes 13.98",
         ),
-        ("glm-5.2-nvfp4 --gpu B200 -tp 4", 0, "--moe-backend flashinfer_cutlass settles it"),
-        ("qwen3-30b-a3b --gpu A100", 0, "--moe-backend triton settles it"),
-        ("qwen3-235b-a22b-fp8 --gpu H100 -tp 8", 0, "--enable-expert-parallel keeps the blocks whole"),
-        ("deepseek-v3-128k --backend triton", 0, "Leave out --backend"),
+        ("qwen3-30b-a3b --gpu A100", 0, "`moe-autotune tune --backend vllm_triton` tunes this kernel"),
+        ("qwen3-235b-a22b-fp8 --gpu H100 -tp 8", 0, "runs on blocks of 64"),
         ("deepseek-v3-128k --backend vllm_triton", 1, "stay untuned and take the engine's default tactic."),
-        ("deepseek-v3-128k", 1, "the top bucket's tactic (in vllm_triton, the engine's default)"),
-        ("mixtral-8x7b --gpu H100 --cpu-offload-gb 60", 1, "The budget leaves out --cpu-offload-gb"),
-        ("mixtral-8x7b --gpu B200 --max-num-batched-tokens 9 --max-num-seqs 10", 0, "below --max-num-seqs"),
-        ("mixtral-8x7b --gpu B200 --max-num-batched-tokens 9 --no-enable-chunked-prefill", 0, "below the context"),
-        ("gpt-oss-120b --gpu H100", 1, "vLLM may still serve them with other kernels"),
+        ("deepseek-v3-128k --details", 1, "the top bucket's tactic (in vllm_triton, the engine's default)"),
+        ("mixtral-8x7b --gpu B200 --num-gpu-blocks-override 60", 0, "The plan leaves out --num-gpu-blocks-override"),
+        ("gpt-oss-120b --gpu H100 -tp 2", 0, "FITS. vLLM should start on 2 x NVIDIA H100"),
+        ("deepseek-v3 --gpu H200 -dp 8", 0, "Each of the 8 DP ranks has its own"),
         ("deepseek-v3 --gpu H200 --engine sglang --tp 8", 0, "(257 in all, with 1 fused shared)"),
-        ("qwen3-30b-a3b --gpu B200 --engine sglang", 0, "With --mem-fraction-static"),
-        ("qwen3-30b-a3b --gpu B200 --kv-cache-dtype fp8 --port 1", 0, "Ignored --kv-cache-dtype, --port"),
+        ("glm-5.2-fp8 --gpu H200 --engine sglang --tp 8", 0, "SGLang cuts the longest request to fit"),
+        ("qwen3-30b-a3b --gpu B200 --served-model-name x --port 1", 0, "Ignored --served-model-name, --port"),
     ],
 )
 def test_what_the_screen_says(line, status, words):
@@ -179,7 +188,7 @@ def test_what_the_screen_says(line, status, words):
 
 def test_a_model_that_no_backend_runs_still_has_its_shape():
     plan = ask("mixtral-8x7b --gpu H100 -tp 2 --precision int4")
-    assert (plan["verdict"], plan["shard"]["intermediate_size"], plan["tokens"]["serving"]) == (None, 7168, 8192)
+    assert (plan["verdict"], plan["shard"]["intermediate_size"], plan["tokens"]["serving"]) == ("fits", 7168, 8192)
     assert all(backend["unsupported"] for backend in plan["backends"].values())
 
 
@@ -191,7 +200,7 @@ def test_a_backend_that_vllm_refuses_is_not_advised():
 def test_without_a_preset_the_live_gpu_gives_the_budget(monkeypatch):
     monkeypatch.setattr("moe_autotune.readers.gpus.find_live_gpu", lambda: (H100, 60 * GIB))
     budget = ask("qwen3-30b-a3b")["budget"]
-    assert budget["source"] == "live_device" and 3 * GIB < budget["bytes"] < 6 * GIB
+    assert budget["source"] == "live_device" and 2 * GIB < budget["bytes"] < 6 * GIB
 
 
 def test_the_keys_are_shown_and_a_name_stays_text(tmp_path):
@@ -219,7 +228,7 @@ def test_planning_loads_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout.endswith("\n[]\n")
 
 
-@pytest.mark.parametrize("page", ["configuration.md", "memory-model.md"])
+@pytest.mark.parametrize("page", ["configuration.md", "memory-model.md", "planning.md"])
 def test_the_manuals_examples_run(tmp_path, monkeypatch, page):
     text = (DOCS / page).read_text()
     monkeypatch.chdir(tmp_path)

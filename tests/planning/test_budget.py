@@ -33,10 +33,8 @@ def test_a_derived_budget_shows_its_sum_and_admits_its_optimism():
 )
 def test_only_tp_and_pp_divide_the_other_weights(size, weights_gib):
     deployment = replace(JOB.deployment, **{size: 2})
-    bounded = budget(model=replace(MODEL, least_other_bytes=8 * GIB), deployment=deployment)
     exact = budget(model=replace(MODEL, checkpoint_bytes=38 * GIB), deployment=deployment)
-    assert bounded.bytes == exact.bytes == (50 - weights_gib) * GIB
-    assert bounded.optimistic and not exact.optimistic
+    assert (exact.bytes, exact.optimistic) == ((50 - weights_gib) * GIB, False)
 
 
 def test_a_partial_download_is_not_taken_for_the_weights():
@@ -46,7 +44,7 @@ def test_a_partial_download_is_not_taken_for_the_weights():
 def test_the_given_budget_comes_first_then_the_live_device():
     assert budget(40 * GIB, serving=True, memory_budget_bytes=77 * GIB).bytes == 77 * GIB
     live = budget(40 * GIB, serving=True)
-    assert (live.bytes, live.source) == (10 * GIB, "live_device")
+    assert (live.bytes, live.source) == (9 * GIB, "live_device")  # CUDA's context takes one
 
 
 def test_tuning_holds_one_layer_and_never_plans_beyond_what_is_free():

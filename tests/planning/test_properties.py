@@ -76,8 +76,7 @@ def test_more_budget_never_removes_a_bucket_or_worsens_the_verdict(job_settings,
     richer = plan.replanned(replace(plan.job, memory_budget_bytes=plan.budget.bytes + more_bytes))
     for key, one in bucket_plans(plan).items():
         assert set(one.buckets) <= set(bucket_plans(richer)[key].buckets)
-    if plan.verdict and richer.verdict:
-        assert list(Verdict).index(richer.verdict) <= list(Verdict).index(plan.verdict)
+    assert list(Verdict).index(richer.verdict) <= list(Verdict).index(plan.verdict)
 
 
 @settings(max_examples=150)
@@ -90,7 +89,7 @@ def test_typing_any_remedy_gives_fits(job_settings):
     flags = " ".join([*job_settings["env"], *(f"--{key}={value}" for key, value in own.items())])
     for remedy in remedies:
         after = planned({"server_args": f"{flags} {job_settings['server_args']} {remedy.change}"})
-        assert after.verdict is Verdict.FITS or (after.verdict is None and not plan.deciding), remedy
+        assert after.verdict is Verdict.FITS, remedy
 
 
 @given(JOBS)

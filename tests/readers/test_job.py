@@ -58,7 +58,7 @@ def test_a_line_however_it_was_pasted(line):
         "model: glm-5.2\ntensor-parallel-size: 2\nprefill-context-parallel-size: 2\nenable-expert-parallel: true\n"
         f"max-num-batched-tokens: 32768\nport: 8000\ncompilation-config: {{backend: eager}}\nenv: ['{ALLOCATOR}']",
         f'model_name: "zai-org/GLM-5.2"\naccuracy_threshold: 0.9\nserver_args: >-\n  {FLAGS}\n'
-        """  --compilation-config '{"cudagraph_mode":"NONE"}'\n"""
+        """  --compilation-config '{"compile_sizes":[1]}'\n"""
         'env:\n  PYTORCH_CUDA_ALLOC_CONF: "expandable_segments:True"',
     ],
     ids=["ours", "vllm config", "vllm evaluation"],
@@ -99,9 +99,10 @@ def test_a_model_from_its_shape_alone():
         ("--eplb-config.window_size 9 --eplb-config.num_redundant_experts=8", {"num_redundant_experts": 8}),
         ("""-sc '{"method": "mtp", "num_speculative_tokens": 3}'""", {"num_speculative_tokens": 3}),
         ("--kernel-config.moe_backend triton", {"moe_backend": "triton"}),
-        ("-O0", {"enable_flashinfer_autotune": False}),
+        ("-O0", {"enable_flashinfer_autotune": False, "cudagraph_mode": "none"}),
+        ("-cc.cudagraph_mode PIECEWISE", {"cudagraph_mode": "piecewise"}),
         ("-O3 --enable-chunked-prefill --no-enable-chunked-prefill", {"enable_chunked_prefill": False}),
-        ("--max-model-len -1 --ep 8", {}),
+        ("--max-model-len -1 --ep 8", {"fits_model_len": True}),
         ("MOE_AUTOTUNE_CACHE=/tuned", {"uses_plugin": True}),
     ],
 )
@@ -137,7 +138,7 @@ def test_ignored_flags_are_listed_without_their_values():
     job = from_line(
         "HF_TOKEN=secret vllm serve glm-5.2 --api-key=secret --served-model-name a b -dpl 2 -cc.mode 3 -tp 2"
     )
-    assert set(job.ignored) == {"HF_TOKEN", "--api-key", "--served-model-name", "-dpl", "-cc"}
+    assert set(job.ignored) == {"HF_TOKEN", "--api-key", "--served-model-name", "-dpl"}
     assert job.deployment.tensor_parallel_size == 2
 
 

@@ -177,13 +177,36 @@ def test_a_precision_that_cannot_be_read_is_not_guessed(declared):
         resolved(quantization_config=declared)
 
 
-def test_other_weights_count_what_the_quantizer_left_wide():
-    dense = {"vocab_size": 1000, "tie_word_embeddings": False, "num_attention_heads": 4}
-    embeddings, attention = 2 * 1000 * 256, 12 * 2 * 256 * 256
-    narrow = resolved(**dense, quantization_config={"quant_method": "fp8"})
-    wide = resolved(**dense, quantization_config={"quant_method": "fp8", "ignore": ["*self_attn*"]})
-    assert narrow.least_other_bytes == 2 * embeddings + attention
-    assert wide.least_other_bytes == 2 * embeddings + 2 * attention
+def quantized_modules(**declared):
+    """For each layer, the names of its matrices that are quantized."""
+    body = resolved(vocab_size=1000, num_attention_heads=4, quantization_config=declared).body
+    return [{matrix.name for matrix in layer.matrices if matrix.storage} for layer in body.layers]
+
+
+@pytest.mark.parametrize(
+    ("patterns", "wide_layers"),
+    [
+        ([], []),
+        (["*self_attn*"], range(12)),
+        (["re:.*self_attn.*"], range(12)),
+        (["model.layers.1.self_attn"], [1]),
+        (["model.layers.1.self_attn*", "mtp.layers.0*"], [1]),
+        (["model.layers.1*"], [1, 10, 11]),
+        ([r"re:model\.layers\.[23]\.self_attn"], [2, 3]),
+        ([r"re:model\.layers\.4\.self_attn.*"], [4]),
+    ],
+)
+def test_an_ignore_list_leaves_its_own_layers_wide(patterns, wide_layers):
+    modules = quantized_modules(quant_method="fp8", ignore=patterns)
+    attention = {"q_proj", "k_proj", "v_proj", "o_proj"}
+    assert modules == [set() if index in wide_layers else attention for index in range(12)]
+
+
+def test_a_list_of_quantized_modules_leaves_the_others_wide():
+    listed = {f"model.layers.{index}.mlp.experts": {"quant_algo": "NVFP4"} for index in range(12)}
+    listed["model.layers.3.self_attn.o_proj"] = {"quant_algo": "FP8"}
+    modules = quantized_modules(quant_algo="MIXED_PRECISION", quantized_layers=listed)
+    assert modules == [{"o_proj"} if index == 3 else set() for index in range(12)]
 
 
 @pytest.mark.parametrize("name", ["My Model", "My Model/config.json", "My Model/hf_quant_config.json"])
@@ -213,7 +236,7 @@ def test_a_preset_by_any_spelling_or_its_hub_id_even_beside_an_output_folder(tmp
 @pytest.mark.parametrize("name", list_presets("models"))
 def test_presets_leave_nothing_to_assume(tmp_path, name):
     model = read_model(name, tmp_path)
-    assert not model.notes and model.max_model_len and model.least_other_bytes
+    assert not model.notes and model.max_model_len and not model.body.weights_gap
 
 
 def test_config_keys_can_be_overlaid(tmp_path):

@@ -45,17 +45,47 @@ def test_each_family_resolves_or_names_the_flag_to_give():
     assert outcomes["resolved"] > 8 * outcomes["asked"]
 
 
-def test_resolved_shapes_are_those_of_the_weights():
-    compared = []
+@cache
+def built_families():
+    """Each family that resolves and that transformers can build, with both."""
+    families = []
     for family, config in default_configs().items():
         if f"{family}_text" in default_configs() or "vision" in family:
             continue
         try:
             model = resolve(family)
             with torch.device("meta"):
-                built = transformers.AutoModel.from_config(config)
+                families.append((family, model, transformers.AutoModel.from_config(config)))
         except Exception:  # dense, or its defaults make no model
             continue
+    return families
+
+
+def test_other_weights_are_sized_within_two_percent_of_the_whole_or_said_to_be_unknown():
+    errors, sized = {}, []
+    for family, model, built in built_families():
+        body = model.body
+        if body.weights_gap:
+            continue
+        matrices = [body.embedding, *(matrix for layer in body.layers for matrix in layer.matrices)]
+        ours = sum(matrix.outputs * matrix.inputs for matrix in matrices) + body.tower_parameters
+        ours += (
+            model.num_moe_layers
+            * model.num_experts
+            * model.hidden_size
+            * model.intermediate_size
+            * (2 + model.activation.gated)
+        )
+        error = ours / sum(parameter.numel() for parameter in built.parameters()) - 1  # they lack their output head
+        errors |= {family: round(error, 3)} if abs(error) > 0.02 else {}
+        sized.append(family)
+    assert not errors
+    assert len(sized) > 0.8 * len(built_families())
+
+
+def test_resolved_shapes_are_those_of_the_weights():
+    compared = []
+    for family, model, built in built_families():
         layers = [module for name, module in built.named_modules() if re.search(r"(?<!attention)\.experts$", name)]
         if not layers:
             continue
@@ -63,9 +93,5 @@ def test_resolved_shapes_are_those_of_the_weights():
         sizes = [sum(p.numel() for p in layer.parameters() if p.dim() == 3) for layer in layers]
         assert sizes == [matrices] * model.num_moe_layers, family
         assert model.has_bias == any("bias" in name for name, _ in layers[0].named_parameters()), family
-        # These models lack their output head, which is as large as the embeddings.
-        text = config.get_text_config()
-        parameters = sum(p.numel() for p in built.parameters()) + text.vocab_size * text.hidden_size
-        assert model.least_other_bytes <= 2 * (parameters - sum(sizes)), family
         compared.append(family)
     assert {"mixtral", "deepseek_v3", "gpt_oss", "nemotron_h", "qwen3_next", "jamba"} <= set(compared)

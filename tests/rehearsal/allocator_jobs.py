@@ -78,9 +78,9 @@ def serving_jobs(random, servers):
             budget_mib = int(2 ** random.uniform(9.5, 15))
             flags = f"PYTORCH_CUDA_ALLOC_CONF={options} {SERVERS[server]} --memory-budget {budget_mib}MiB"
             line, plan = draw_plan(random, backend, flags, 8 * GIB)
-            limit = plan.deciding[backend].safe_max_num_batched_tokens
+            limit = plan.backends[backend].engine.safe_max_num_batched_tokens
         line += f" --max-num-batched-tokens {limit}"
-        engine = plan_line(line).deciding[backend]
+        engine = plan_line(line).backends[backend].engine
         assert engine.verdict is Verdict.FITS, line
         yield line, partial(serving_runs_out, engine, options, Random(line))
 

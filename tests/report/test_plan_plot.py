@@ -47,7 +47,7 @@ def test_refusals_write_nothing(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"\.png, \.svg"):
         write_plan_plot(planned("glm-5.2-pcp4"), tmp_path / "config.json")
     with pytest.raises(InputError, match="nothing to plot"):
-        write_plan_plot(planned("glm-5.2-pcp4 --precision int4"), tmp_path / "plan.png")
+        write_plan_plot(planned("glm-5.2-tp2-pcp2 --precision int4"), tmp_path / "plan.png")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(InputError, match="pip install matplotlib"):
         write_plan_plot(planned("glm-5.2-pcp4"), tmp_path / "plan.png")
@@ -55,5 +55,12 @@ def test_refusals_write_nothing(tmp_path, monkeypatch):
 
 
 def test_a_raised_cap_is_drawn_against_what_the_kv_cache_leaves():
-    (axes,) = draw_plan(planned("glm-5.2-pcp4 -tp 2 -pcp 2 --tune-max-num-tokens 32K")).axes
+    line = "glm-5.2-pcp4 -tp 2 -pcp 2 --tune-max-num-tokens 32K --no-enable-extensible-kv-cache"
+    _, axes = draw_plan(planned(line)).axes
     assert "Left by the KV cache: 28.21 GiB" in [line.get_label() for line in axes.lines]
+
+
+def test_the_bar_fills_the_gpu_and_a_kernel_that_is_not_tuned_has_its_panel():
+    bar, panel = draw_plan(planned("deepseek-v3 --gpu B200 -tp 8")).axes
+    assert sum(patch.get_width() for patch in bar.patches) == pytest.approx(178.35)
+    assert panel.get_title("left").startswith("flashinfer_trtllm")

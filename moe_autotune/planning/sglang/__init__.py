@@ -3,8 +3,10 @@
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.backends.flashinfer_cutlass.padding import sglang_refusal
 from moe_autotune.planning.engine import CutlassUse, Engine, Flags, Tables
+from moe_autotune.planning.sglang.cache import cache_bytes, size_request
 from moe_autotune.planning.sglang.deployment import SglangDeployment
 from moe_autotune.planning.sglang.kernels import KERNEL_NAMES, find_kernel
+from moe_autotune.planning.sglang.refusals import find_refusals
 
 ENGINE = Engine(
     name=SglangDeployment.engine,
@@ -15,16 +17,25 @@ ENGINE = Engine(
         idle=(
             *("enable_eplb", "decode_context_parallel_size", "uses_plugin"),
             *("kv_transfer_config", "kv_offloading_size", "enable_cumem_allocator", "enable_sleep_mode"),
-            "enable_lora",
+            *("enable_lora", "enable_prefix_caching"),
         ),
         implied={"overlaps_batches": ("enable_two_batch_overlap", "enable_single_batch_overlap")},
+        variables={"allows_long_context": ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",)},
+        spellings={
+            "max_model_len": "--context-length",
+            "max_num_seqs": "--max-running-requests",
+            "gpu_memory_utilization": "--mem-fraction-static",
+            "moe_backend": SglangDeployment.backend_flag,
+        },
         counterparts={"enable_expert_parallel": "Use --ep-size N", "all2all_backend": "Use --moe-a2a-backend"},
     ),
     backend_flag=SglangDeployment.backend_flag,
     kernel_names=KERNEL_NAMES,
     find_kernel=find_kernel,
+    find_refusals=find_refusals,
+    cache_bytes=cache_bytes,
+    size_request=size_request,
     no_autotune_flag="--disable-flashinfer-autotune",
-    expert_parallel_advice="A larger --ep-size",
     triton_backend="sglang_triton",
     tables=Tables(
         folder_variable="SGLANG_MOE_CONFIG_DIR",

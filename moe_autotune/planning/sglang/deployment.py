@@ -6,11 +6,11 @@ from typing import Self
 
 from moe_autotune.device import Device
 from moe_autotune.errors import InputError, LayoutError
-from moe_autotune.planning.deployment import MOST_ADVISED_RANKS, Deployment, Layout, Tokens
+from moe_autotune.planning.deployment import Deployment, Layout, Limits, Tokens, divisors
 from moe_autotune.planning.model import Model
 from moe_autotune.planning.sglang.fusion import Serving, fuses_shared_experts
 from moe_autotune.planning.sglang.runners import find_runner
-from moe_autotune.units import GIB
+from moe_autotune.units import GIB, MIB, ceil_div
 
 A2A_BACKENDS = (
     *("none", "deepep", "deepep_v2", "mooncake", "nixl", "mori", "pplx", "megamoe"),
@@ -19,11 +19,20 @@ A2A_BACKENDS = (
 UNCHUNKED = -1  # as a batch limit: prompts are not chunked
 
 _CHUNK_BELOW_GIB = ((20, 2048), (60, 4096), (160, 8192))
+_SIZE_FLAGS = {
+    "--tp-size": "tensor_parallel_size",
+    "--pp-size": "pipeline_parallel_size",
+    "--dp-size": "data_parallel_size",
+    "--attn-dp-size": "attn_dp_size",
+    "--ep-size": "ep_size",
+    "--moe-dp-size": "moe_dp_size",
+}
+_VISION_FACTOR = 0.91  # on the default static share, for a vision tower of the usual size
 
 
 @dataclass(frozen=True, kw_only=True)
 class SglangDeployment(Deployment):
-    """The flags of `sglang serve` that bear on a MoE layer. `tensor_parallel_size` counts a stage's every rank."""
+    """The flags of `sglang serve` that bear on a plan. `tensor_parallel_size` counts a stage's every rank."""
 
     ep_size: int = 1
     moe_dp_size: int = 1
@@ -37,6 +46,8 @@ class SglangDeployment(Deployment):
 
     engine = "sglang"
     backend_flag = "--moe-runner-backend"
+    splits_vocabulary_evenly = False
+    always_runs_shared_experts_apart = False
 
     def __post_init__(self) -> None:
         tp, ep, moe_dp = self.tensor_parallel_size, self._ep_size, self.moe_dp_size
@@ -59,6 +70,66 @@ class SglangDeployment(Deployment):
     @property
     def dense_tp_size(self) -> int:
         return self.tensor_parallel_size // self._attn_dp_size
+
+    @property
+    def num_gpus(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self._replicas
+
+    @property
+    def _replicas(self) -> int:
+        return 1 if self.enable_dp_attention else self.data_parallel_size
+
+    @property
+    def num_caches(self) -> int:
+        return self._attn_dp_size * self._replicas
+
+    @property
+    def shared_expert_tp_size(self) -> int:
+        return 1 if self.has_all2all_buffers else self.tensor_parallel_size
+
+    @property
+    def has_all2all_buffers(self) -> bool:
+        return self.moe_a2a_backend != "none"
+
+    def memory_share(self, model: Model, device: Device) -> float:
+        """The default leaves room for activations and graphs, as its `arg_groups/memory_hook.py` reckons them."""
+        if self.gpu_memory_utilization:
+            return self.gpu_memory_utilization
+        chunk = self.max_prefill_tokens if self.max_num_batched_tokens == UNCHUNKED else self._chunk(device)
+        reserved_mib = 512 + 1.5 * max(chunk, 2048) + 128 * self.tensor_parallel_size * self.pipeline_parallel_size
+        reserved_mib += self._graph_reserve_mib(model, device)
+        if device.memory_bytes > 60 * GIB:
+            reserved_mib = max(reserved_mib, 10 * 1024)
+        reserved_mib += 2048 if self.moe_a2a_backend == "deepep" else 0
+        share = max(1 - reserved_mib * MIB / device.memory_bytes, 0.0)
+        has_tower = model.body.tower_parameters and not self.language_model_only
+        return round(share * (_VISION_FACTOR if has_tower else 1), 3)
+
+    def _graph_reserve_mib(self, model: Model, device: Device) -> float:
+        if self.enforce_eager:
+            return 0
+        seqs = self._graph_seqs(device)
+        gathered_mib = seqs * self._attn_dp_size * (4.5 if seqs > 300 else 3) if self._attn_dp_size > 1 else 0
+        prefill_mib = 1536 if any(each.is_latent for each in model.body.attentions) else 512
+        return 2 * seqs + gathered_mib + prefill_mib
+
+    def _graph_seqs(self, device: Device | None) -> int:
+        """The largest batch of decodes that it captures."""
+        if self.max_num_seqs:
+            return max(self.max_num_seqs // self._attn_dp_size, 1)
+        memory_gib, is_wide = _memory_gib(device), self.tensor_parallel_size >= 4
+        if memory_gib < 60:
+            return 8 if memory_gib < 20 else 160 if is_wide else 128
+        return 512 if is_wide or memory_gib >= 160 else 256
+
+    def _chunk(self, device: Device | None) -> int:
+        default = next((chunk for below, chunk in _CHUNK_BELOW_GIB if _memory_gib(device) < below), 16384)
+        return self.max_num_batched_tokens or default
+
+    def limits(self, model: Model, device: Device | None) -> Limits:
+        batch_tokens = ceil_div(self.tokens(model, device).batch_limit, self._attn_dp_size)
+        length = self.max_model_len or model.max_model_len
+        return Limits(batch_tokens=batch_tokens, seqs=self._graph_seqs(device), length=length)
 
     def layout(self, model: Model, device: Device | None) -> Layout:
         redundant = self.num_redundant_experts or 0
@@ -86,9 +157,7 @@ class SglangDeployment(Deployment):
         return not self.disable_shared_experts_fusion and fuses_shared_experts(model, serving)
 
     def tokens(self, model: Model, device: Device | None) -> Tokens:
-        memory_gib = device.memory_bytes / GIB if device and device.is_gpu else 80
-        default = next((chunk for below, chunk in _CHUNK_BELOW_GIB if memory_gib < below), 16384)
-        limit = self.max_num_batched_tokens or default
+        limit = self._chunk(device)
         text = f"a prefill chunk of {limit:,}" + ("" if self.max_num_batched_tokens else " (the default)")
         if limit == UNCHUNKED:
             if not (length := self.max_model_len or model.max_model_len):
@@ -108,14 +177,20 @@ class SglangDeployment(Deployment):
             return replace(changed, max_num_seqs=batch_limit), f"{flags} --max-running-requests {batch_limit}"
         return changed, flags
 
-    def widened(self) -> Iterator[tuple[Self, str]]:
-        tp = self.tensor_parallel_size
-        while (tp := 2 * tp) <= MOST_ADVISED_RANKS:
-            if self.moe_dp_size == 1 or self.ep_size == 1:
-                yield replace(self, tensor_parallel_size=tp), f"--tp-size {tp}"
-            if self.moe_a2a_backend == "none":
-                ep = tp // self.moe_dp_size
-                yield replace(self, tensor_parallel_size=tp, ep_size=ep), f"--tp-size {tp} --ep-size {ep}"
+    def spread_over(self, num_gpus: int, model: Model) -> Iterator[tuple[Self, str]]:
+        plain = replace(self, data_parallel_size=1, enable_dp_attention=False, moe_dp_size=1, ep_size=1, attn_dp_size=1)
+        for stages in reversed(divisors(num_gpus)):
+            tp = num_gpus // stages
+            for attn_dp in reversed(divisors(tp)):
+                for ep in sorted({1, tp}) if self.moe_a2a_backend == "none" else (1,):
+                    sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": stages, "attn_dp_size": attn_dp}
+                    changed = replace(plain, ep_size=ep, **sizes)  # type: ignore[arg-type]
+                    yield changed, changed._flags_from(self)
+
+    def _flags_from(self, before: Self) -> str:
+        """This layout in full, and whatever undoes that of `before`."""
+        sizes = {flag: (getattr(self, name), getattr(before, name)) for flag, name in _SIZE_FLAGS.items()}
+        return " ".join(f"{flag} {size}" for flag, (size, old) in sizes.items() if max(size, old) > 1) or "--tp-size 1"
 
     def notes(self, model: Model, device: Device | None) -> list[str]:
         notes = []
@@ -125,5 +200,12 @@ class SglangDeployment(Deployment):
                 "If its log says that fusion is off, add --disable-shared-experts-fusion."
             )
         if self.moe_a2a_backend != "none":
-            notes.append(f"{self.moe_a2a_backend} sets EP to --tp-size. Its own buffers are not modelled.")
+            notes.append(f"{self.moe_a2a_backend} sets EP to --tp-size. Its own buffers are an estimate.")
+        if model.body.states or any(each.window or each.chunk for each in model.body.attentions):
+            notes.append("SGLang has pools of its own for windows and recurrent states, so its tokens are rough here.")
         return notes
+
+
+def _memory_gib(device: Device | None) -> float:
+    """Without a GPU to go by, an H100's."""
+    return device.memory_bytes / GIB if device and device.is_gpu else 80

@@ -3,8 +3,10 @@
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.backends.flashinfer_cutlass.padding import vllm_refusal
 from moe_autotune.planning.engine import CutlassUse, Engine, Flags, Tables
+from moe_autotune.planning.vllm.cache import cache_bytes, size_request
 from moe_autotune.planning.vllm.deployment import VllmDeployment
 from moe_autotune.planning.vllm.kernels import KERNEL_NAMES, find_kernel
+from moe_autotune.planning.vllm.refusals import find_refusals
 
 ENGINE = Engine(
     name=VllmDeployment.engine,
@@ -16,12 +18,19 @@ ENGINE = Engine(
             "has_kv_connector": ("kv_transfer_config", "kv_offloading_size"),
             "enable_cumem_allocator": ("enable_cumem_allocator", "enable_sleep_mode"),
         },
+        variables={
+            "allows_long_context": ("VLLM_ALLOW_LONG_MAX_MODEL_LEN",),
+            "use_deep_gemm": ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM"),
+            "use_flashinfer_int4": ("VLLM_USE_FLASHINFER_MOE_INT4",),
+        },
     ),
     backend_flag=VllmDeployment.backend_flag,
     kernel_names=KERNEL_NAMES,
     find_kernel=find_kernel,
+    find_refusals=find_refusals,
+    cache_bytes=cache_bytes,
+    size_request=size_request,
     no_autotune_flag="--no-enable-flashinfer-autotune",
-    expert_parallel_advice="--enable-expert-parallel",
     triton_backend="vllm_triton",
     tables=Tables(
         folder_variable="VLLM_TUNED_CONFIG_FOLDER",

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from moe_autotune.device import Device
 from moe_autotune.environment import ALLOCATOR_VARIABLES
 from moe_autotune.errors import InputError, LayoutError
-from moe_autotune.planning.deployment import MOST_ADVISED_RANKS, PLUGIN_BACKEND, Deployment, Layout, Tokens
+from moe_autotune.planning.body import Body
+from moe_autotune.planning.deployment import PLUGIN_BACKEND, Deployment, Layout, Limits, Tokens, divisors
 from moe_autotune.planning.model import Model
 from moe_autotune.units import GIB, round_up
 
@@ -23,10 +24,19 @@ ALL2ALL_BACKENDS = (
     *("alltoall_batched", "moonep", "flashinfer_all2allv", "flashinfer_nvlink_two_sided"),
 )
 
+_SIZE_FLAGS = {
+    "-tp": "tensor_parallel_size",
+    "-dp": "data_parallel_size",
+    "-pp": "pipeline_parallel_size",
+    "-pcp": "prefill_context_parallel_size",
+    "-dcp": "decode_context_parallel_size",
+}
+_FIXED_CACHE_SHARE = 0.92  # the default utilisation where the KV cache is sized before warm-up
+
 
 @dataclass(frozen=True, kw_only=True)
 class VllmDeployment(Deployment):
-    """The flags of `vllm serve` that bear on a MoE layer."""
+    """The flags of `vllm serve` that bear on the MoE kernel or on memory."""
 
     prefill_context_parallel_size: int = 1
     decode_context_parallel_size: int = 1
@@ -35,17 +45,24 @@ class VllmDeployment(Deployment):
     all2all_backend: str = "auto"
     enable_chunked_prefill: bool = True
     performance_mode: str = "balanced"
-    num_speculative_tokens: int = 0
     uses_plugin: bool = False  # ours, which MOE_AUTOTUNE_CACHE turns on
     has_kv_connector: bool = False
     enable_cumem_allocator: bool = False
     enable_lora: bool = False
+    enable_extensible_kv_cache: bool = True
+    enable_elastic_ep: bool = False
+    enable_prefix_caching: bool = True
+    disable_hybrid_kv_cache_manager: bool = False
+    block_size: int | None = None
+    cudagraph_mode: str = "full_and_piecewise"
     moe_input_quantization: str | None = None  # --quantization-config.moe.activation
     use_deep_gemm: bool | None = None  # VLLM_USE_DEEP_GEMM and VLLM_MOE_USE_DEEP_GEMM, where either is set
     use_flashinfer_int4: bool = False  # VLLM_USE_FLASHINFER_MOE_INT4
 
     engine = "vllm"
     backend_flag = "--moe-backend"
+    splits_vocabulary_evenly = True
+    always_runs_shared_experts_apart = True
 
     def __post_init__(self) -> None:
         tp, pcp, dcp = self.tensor_parallel_size, self.prefill_context_parallel_size, self.decode_context_parallel_size
@@ -71,10 +88,11 @@ class VllmDeployment(Deployment):
 
     @property
     def allocator_refusal(self) -> str | None:
+        """Why vLLM would not start with its allocator's options."""
         # Its `config/vllm.py` looks in one of the two variables only.
         is_seen = self.allocator_options.variable in (None, ALLOCATOR_VARIABLES[0])
         if self.expandable_segments and self.bars_expandable_segments and is_seen:
-            return "vLLM refuses to start with a KV connector and expandable segments, unless its cumem allocator is on"
+            return "vLLM does not start with a KV connector and expandable segments, unless its cumem allocator is on."
         return None
 
     @property
@@ -100,6 +118,44 @@ class VllmDeployment(Deployment):
         is_split = self.tensor_parallel_size > 1 and self.data_parallel_size > 1
         return is_split and self.enable_expert_parallel and self.all2all_backend in _SEQUENCE_PARALLEL
 
+    @property
+    def num_gpus(self) -> int:
+        return self._ranks * self.pipeline_parallel_size
+
+    @property
+    def num_caches(self) -> int:
+        return self.data_parallel_size
+
+    @property
+    def shared_expert_tp_size(self) -> int:
+        return 1 if self.is_sequence_parallel else self.tensor_parallel_size
+
+    @property
+    def has_all2all_buffers(self) -> bool:
+        return self.sends_tokens and self.all2all_backend not in ("auto", "allgather_reducescatter", "naive", "pplx")
+
+    @property
+    def has_graphs(self) -> bool:
+        return not self.enforce_eager and self.cudagraph_mode != "none"
+
+    @property
+    def seqs_need_blocks(self) -> bool:
+        return self.has_graphs and "full" in self.cudagraph_mode
+
+    @property
+    def has_extensible_cache(self) -> bool:
+        """Whether the KV cache is sized last, from what is free after warm-up and graph capture."""
+        return self.enable_extensible_kv_cache and not self.enable_elastic_ep and not self.kv_cache_memory_bytes
+
+    @property
+    def tunes_after_cache(self) -> bool:
+        return not self.has_extensible_cache and not self.kv_cache_memory_bytes
+
+    def memory_share(self, model: Model, device: Device) -> float:
+        if self.kv_cache_memory_bytes:  # vLLM then pays no attention to the utilisation
+            return 1.0
+        return self.gpu_memory_utilization or (1.0 if self.has_extensible_cache else _FIXED_CACHE_SHARE)
+
     def layout(self, model: Model, device: Device | None) -> Layout:
         if not self.enable_expert_parallel:
             return Layout(ep_size=1, tp_size=self._ranks)
@@ -112,12 +168,16 @@ class VllmDeployment(Deployment):
             )
         return Layout(ep_size=self._ranks, tp_size=1, redundant_experts=redundant)
 
-    def tokens(self, model: Model, device: Device | None) -> Tokens:
-        tp, dp, pcp = self.tensor_parallel_size, self.data_parallel_size, self.prefill_context_parallel_size
+    def limits(self, model: Model, device: Device | None) -> Limits:
         length = self.max_model_len or model.max_model_len
         default_limit, default_seqs = self._defaults(device, length)
         limit = self.max_num_batched_tokens or default_limit
-        seqs = min(self.max_num_seqs or default_seqs, limit)
+        return Limits(batch_tokens=limit, seqs=min(self.max_num_seqs or default_seqs, limit), length=length)
+
+    def tokens(self, model: Model, device: Device | None) -> Tokens:
+        tp, dp, pcp = self.tensor_parallel_size, self.data_parallel_size, self.prefill_context_parallel_size
+        limits = self.limits(model, device)
+        limit, seqs, length = limits.batch_tokens, limits.seqs, limits.length
         batch, text = limit, f"{limit:,} batched tokens" + ("" if self.max_num_batched_tokens else " (the default)")
         if length and seqs * length < limit:
             batch, text = seqs * length, f"{seqs:,} sequences of {length:,} tokens"
@@ -165,32 +225,77 @@ class VllmDeployment(Deployment):
             changed, flags = replace(changed, max_num_seqs=batch_limit), f"{flags} --max-num-seqs {batch_limit}"
         return changed, flags if self.enable_chunked_prefill else f"{flags} --enable-chunked-prefill"
 
-    def widened(self) -> Iterator[tuple[Self, str]]:
-        tp, pcp, dcp = self.tensor_parallel_size, self.prefill_context_parallel_size, self.decode_context_parallel_size
-        # A DCP of TP x PCP would have to grow too.
-        while (tp := 2 * tp) <= MOST_ADVISED_RANKS and (pcp == 1 or dcp in (1, pcp)):
-            wider, flags = replace(self, tensor_parallel_size=tp), f"--tensor-parallel-size {tp}"
-            yield wider, flags
-            if not self.enable_expert_parallel:
-                yield replace(wider, enable_expert_parallel=True), f"{flags} --enable-expert-parallel"
+    def spread_over(self, num_gpus: int, model: Model) -> Iterator[tuple[Self, str]]:
+        for stages in reversed(divisors(num_gpus)):
+            ranks = num_gpus // stages
+            for tp in divisors(ranks):
+                usual_ep = tp < ranks  # EP goes with DP
+                for has_ep in (usual_ep, not usual_ep) if ranks > 1 else (False,):
+                    plain = self._in_layout(tp, ranks // tp, stages, has_ep, dcp=1)
+                    yield plain, plain._flags_from(self)
+                    if tp > 1 and plain.may_share_contexts(model.body):
+                        shared = self._in_layout(tp, ranks // tp, stages, has_ep, dcp=tp)
+                        yield shared, shared._flags_from(self)
+
+    def _in_layout(self, tp: int, dp: int, stages: int, has_ep: bool, dcp: int) -> Self:
+        keeps_eplb = self.enable_eplb and has_ep
+        return replace(
+            self,
+            tensor_parallel_size=tp,
+            data_parallel_size=dp,
+            pipeline_parallel_size=stages,
+            prefill_context_parallel_size=1,
+            decode_context_parallel_size=dcp,
+            enable_expert_parallel=has_ep,
+            enable_eplb=keeps_eplb,
+            num_redundant_experts=self.num_redundant_experts if keeps_eplb else self.num_redundant_experts and 0,
+        )
+
+    def _flags_from(self, before: Self) -> str:
+        """This layout in full, and whatever undoes that of `before`."""
+        words = []
+        for flag, name in _SIZE_FLAGS.items():
+            if getattr(self, name) > 1 or getattr(before, name) > 1:
+                words.append(f"{flag} {getattr(self, name)}")
+        if self.enable_expert_parallel or before.enable_expert_parallel:
+            words.append("-ep" if self.enable_expert_parallel else "--no-enable-expert-parallel")
+        if before.enable_eplb and not self.enable_eplb:
+            words.append("--no-enable-eplb")
+        if before.num_redundant_experts and not self.num_redundant_experts:
+            words.append("--eplb-config.num_redundant_experts 0")
+        return " ".join(words) or "-tp 1"
+
+    def may_share_contexts(self, body: Body) -> bool:
+        is_plain_latent = body.attentions and all(each.is_latent and not each.has_top_k for each in body.attentions)
+        is_off = self.decode_context_parallel_size == self.prefill_context_parallel_size == 1
+        return bool(is_plain_latent) and is_off and not body.states and not self.has_draft
+
+    def repairs(self) -> list[tuple[dict[str, Any], str, str]]:
+        return [
+            ({"enable_expert_parallel": True}, "--enable-expert-parallel", "each GPU holds whole experts"),
+            ({"enable_cumem_allocator": True}, "--enable-cumem-allocator", "the KV cache gets a pool of its own"),
+            ({"decode_context_parallel_size": 1}, "-dcp 1", "each TP rank caches whole requests"),
+            ({"all2all_backend": "auto"}, "--all2all-backend auto", "vLLM picks how tokens travel"),
+        ]
 
     def notes(self, model: Model, device: Device | None) -> list[str]:
         notes = []
-        if limit := self.max_num_batched_tokens:
-            refuses = f"vLLM refuses to start with --max-num-batched-tokens {limit}"
-            if limit < (self.max_num_seqs or 0):
-                notes.append(f"{refuses}, which is below --max-num-seqs. Lower that too.")
-            if not self.enable_chunked_prefill and limit < (self.max_model_len or model.max_model_len or 0):
-                notes.append(f"{refuses}, which is below the context length. Add --enable-chunked-prefill.")
         if self.is_batched:
             notes.append(
-                f"With {self.all2all_backend}, vLLM runs batched kernels, which are not planned. "
-                "Its figures are an estimate: as many padded rows through the ordinary kernels."
+                f"With {self.all2all_backend}, vLLM runs batched kernels, which cannot be tuned. "
+                "Their workspace is an estimate: as many padded rows through the ordinary kernels."
             )
         if self.expandable_segments and self.bars_expandable_segments and not self.allocator_refusal:
             notes.append(
                 "Expandable segments can move pages that the KV connector has registered, which breaks its "
                 "transfers. Add --enable-cumem-allocator, or use max_split_size_mb instead."
+            )
+        if self.enable_lora:
+            notes.append("LoRA adapters take memory of their own, which is not counted.")
+        if self.has_kv_connector and self.has_extensible_cache and not self.gpu_memory_utilization:
+            notes.append(
+                "Some KV connectors turn the extensible KV cache off, which lowers the default utilisation to "
+                f"{_FIXED_CACHE_SHARE}. To plan for that, add --no-enable-extensible-kv-cache."
             )
         if self.enable_expert_parallel and self._ranks == 1:
             notes.append("vLLM ignores expert parallelism on one GPU.")

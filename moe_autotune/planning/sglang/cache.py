@@ -1,0 +1,37 @@
+"""How SGLang sizes its KV cache, and what a request takes of it (its `srt/mem_cache/kv_cache_configurator.py`)."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from moe_autotune.device import Device
+from moe_autotune.planning.body import Attention, Layer
+from moe_autotune.planning.deployment import Deployment, Limits
+from moe_autotune.planning.kv_cache import Request, Usage, state_bytes, token_bytes
+from moe_autotune.planning.model import Model
+
+_STATE_RATIO = 0.9  # the default of --mamba-full-memory-ratio: the states' pool, over the tokens'
+_LEAST_TOKENS = 4096  # with fewer, a server starts but is of no use
+
+
+def cache_bytes(deployment: Deployment, model: Model, usage: Usage) -> int:
+    """Activations, workspaces and graphs live outside the static share, so they do not shrink the cache."""
+    before_bytes = usage.free_bytes - usage.overhead.context_bytes
+    return int(before_bytes * deployment.memory_share(model, usage.device)) - usage.weights_bytes
+
+
+def size_request(
+    deployment: Deployment, model: Model, device: Device, layers: Sequence[Layer], limits: Limits
+) -> Request:
+    """An upper bound where layers have windows: SGLang gives some families a smaller pool for those."""
+    assert limits.length
+    rate_bytes = states_bytes = 0
+    for layer, times in Counter(layers).items():
+        for cache in layer.caches:
+            if isinstance(cache, Attention):
+                rate_bytes += times * token_bytes(cache, deployment, model, device)
+            else:
+                states_bytes += times * state_bytes(cache, deployment, model, is_float32=True)
+    share = 1 + _STATE_RATIO if states_bytes else 1  # the cache that it takes to give tokens one byte
+    # SGLang cuts the longest request to fit the cache.
+    least_bytes = max(rate_bytes * min(limits.length, _LEAST_TOKENS), states_bytes / _STATE_RATIO)
+    return Request(size_bytes=int(share * rate_bytes * limits.length), least_cache_bytes=int(share * least_bytes))

@@ -1,0 +1,96 @@
+"""The part of a plan's screen that concerns tuning: the budget, each backend's memory, and the buckets."""
+
+from collections.abc import Callable, Iterator
+
+import click
+
+from moe_autotune.buckets import MAX_TOKENS
+from moe_autotune.planning.buckets import LIMITS
+from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.verdict import EnginePlan
+from moe_autotune.report.phrases import VERDICT_WORDS
+from moe_autotune.units import format_bytes
+
+
+def budget_lines(plan: Plan) -> Iterator[str]:
+    budget = plan.budget
+    if budget.source == "memory_budget":
+        yield f"{format_bytes(budget.bytes)} for MoE scratch, {budget.explanation}"
+    else:
+        yield f"{format_bytes(budget.bytes - budget.shortfall_bytes)} for MoE scratch = {budget.explanation}"
+
+
+def backend_table(plan: Plan) -> list[str]:
+    backends, title = plan.supported, plan.job.engine.title
+
+    def engines(cell: Callable[[EnginePlan], str]) -> list[str]:
+        return [cell(backend.engine) if backend.engine else "" for backend in backends.values()]
+
+    def size(size_bytes: int, applies: object = True) -> str:
+        return format_bytes(size_bytes) if size_bytes and applies else ""
+
+    def safe(count: int, applies: object = True, most: int = MAX_TOKENS) -> str:
+        return {0: "none", most: "any"}.get(count, f"{count:,}") if applies else ""
+
+    reach = plan.tokens.profile_run
+    differ = plan.tokens.serving != reach
+    rows = {
+        "Tuning": [size(one.largest.tuning_bytes) for one in backends.values()],
+        "Our layer's workspace": [
+            size(one.largest.runtime_workspace_bytes, one.space.serves) for one in backends.values()
+        ],
+        "  during a call besides": [
+            size(one.largest.runtime_transient_bytes, one.space.serves) for one in backends.values()
+        ],
+        f"{title}'s workspace": engines(lambda engine: size(engine.profile_run_workspace_bytes)),
+        "  in serving alone": engines(lambda engine: size(engine.serving_workspace_bytes, differ)),
+        "  input and output besides": engines(lambda engine: size(engine.profile_run_tensor_bytes)),
+        "  kept by its tuner besides": engines(lambda engine: size(engine.tuner_bytes)),
+        "  verdict": engines(lambda engine: VERDICT_WORDS[engine.verdict]),
+        "  largest safe batch limit": engines(lambda engine: safe(engine.safe_max_num_batched_tokens)),
+        "  largest safe cap": engines(lambda one: safe(one.safe_tune_max_num_tokens, one.tuner_bytes, reach)),
+    }
+    if not backends or plan.budget.shortfall_bytes:
+        return []
+    return _aligned(
+        {"Backends": list(backends), **{f"  {label}": cells for label, cells in rows.items() if any(cells)}}
+    )
+
+
+def _aligned(rows: dict[str, list[str]]) -> list[str]:
+    label_width = max(map(len, rows))
+    widths = [max(map(len, column)) + 3 for column in zip(*rows.values(), strict=True)]
+    heading, *lines = (
+        label.ljust(label_width) + "".join((cell or "-").rjust(n) for cell, n in zip(cells, widths, strict=True))
+        for label, cells in rows.items()
+    )
+    return [click.style(heading, bold=True), *lines]
+
+
+def bucket_lines(plan: Plan) -> Iterator[str]:
+    """One sentence for all the backends whose buckets end alike."""
+    backends = plan.supported
+    if backends and not plan.tunable:
+        least_bytes = min(backend.largest.tuning_bytes for backend in backends.values())
+        yield f"None: tuning even one token takes a budget of {format_bytes(least_bytes)}."
+        return
+    ends: dict[tuple[tuple[int, ...], str], list[str]] = {}
+    for name, backend in backends.items():
+        ends.setdefault((backend.largest.buckets, backend.largest.limited_by), []).append(name)
+    for (buckets, limited_by), names in ends.items():
+        text = f"{len(buckets)}, from 1 to {buckets[-1]:,} tokens" if buckets else "none"
+        yield f"{' and '.join(names)}: " * (len(ends) > 1) + f"{text}, ended by {LIMITS[limited_by]}."
+    if any(limited_by != "reachable_tokens" for _, limited_by in ends):
+        yield _untuned(plan)
+
+
+def _untuned(plan: Plan) -> str:
+    """How batches above the top bucket are served. An exported table gives them the engine's own rows."""
+    backends, serving = plan.supported, plan.tokens.serving
+    tables = [name for name, one in backends.items() if not one.space.serves]
+    tactic = "the top bucket's tactic" + f" (in {' and '.join(tables)}, the engine's default)" * bool(tables)
+    if len(tables) == len(backends):
+        tactic = "the engine's default tactic"
+    piece = max((one.largest.piece_tokens for one in backends.values() if one.space.serves), default=0)
+    pieces = f" Our layer runs them in pieces of at most {piece:,}." * (0 < piece < serving)
+    return f"Larger batches, up to {serving:,} tokens, stay untuned and take {tactic}.{pieces}"
