@@ -1,4 +1,9 @@
 """What switches our engine plugins on. The plugins read these, and `plan`, `export` and `verify` speak of them."""
 
-CACHE_VARIABLE = "MOE_AUTOTUNE_CACHE"
-EXPORT_SUBFOLDER = "vllm_plugin"  # where an export keeps the caches for the plugin
+WORKSPACE_VARIABLE = "MOE_AUTOTUNE_WORKSPACE"  # large calls run in pieces
+CACHE_VARIABLE = "MOE_AUTOTUNE_CACHE"  # vLLM's FlashInfer CUTLASS calls take our tactics
+KERNELS_VARIABLE = "MOE_AUTOTUNE_KERNELS"  # our Triton kernels run where they beat the engine's
+
+# Where an export keeps the caches for each of the last two.
+EXPORT_SUBFOLDER = "vllm_plugin"
+KERNELS_SUBFOLDER = "plugin_kernels"

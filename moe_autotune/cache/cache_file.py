@@ -43,9 +43,12 @@ class CacheFile:
         except (ValueError, RecursionError) as error:
             raise damage_error(path, error) from None
 
-    def save(self, path: Path) -> None:
+    def text(self) -> str:
         record = {"format": FORMAT, "version": FORMAT_VERSION, **to_record(self)}
-        write_atomically(path, json.dumps(record, indent=1) + "\n")
+        return json.dumps(record, indent=1) + "\n"
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.text())
 
 
 def damage_error(path: Path, cause: object) -> CacheError:

@@ -21,6 +21,9 @@ from moe_autotune.records import NOT_RECORDED, from_record
 from moe_autotune.tactic import Tactic
 from moe_autotune.versions import OUR_KERNELS, installed_versions
 
+# Inside an engine our kernels serve only where they beat its own, so their results mean nothing without these.
+_RIVALS = {"triton": ("vllm_triton", "sglang_triton")}
+
 
 class Unread(NamedTuple):
     """A backend's results that this release cannot use, most likely because a later one wrote them."""
@@ -73,8 +76,10 @@ class TacticCache:
         return make_space(backend, self.problem, self.environment.device)
 
     def only(self, backend: str) -> "TacticCache":
-        """The cache cut down to one backend, which is then the recommended one."""
-        return replace(self, recommended=backend, backends={backend: self.backends[backend]}, unread={})
+        """The cache cut down to one backend, which is then the recommended one, and any that it must beat."""
+        rivals = [name for name in _RIVALS.get(backend, ()) if name in self.backends]
+        backends = {name: self.backends[name] for name in (backend, *rivals)}
+        return replace(self, recommended=backend, backends=backends, unread={})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "TacticCache":
@@ -95,12 +100,18 @@ class TacticCache:
         )
 
     def save(self, path: Path) -> None:
+        self._file().save(path)
+
+    def text(self) -> str:
+        """What `save` writes."""
+        return self._file().text()
+
+    def _file(self) -> CacheFile:
         unread = {name: each.record for name, each in self.unread.items()}
         backends = dict(sorted({**unread, **self.backends}.items()))
-        file = CacheFile(
+        return CacheFile(
             problem=self.problem, environment=self.environment, recommended=self.recommended, backends=backends
         )
-        file.save(path)
 
 
 def read_backends(file: CacheFile) -> tuple[dict[str, BackendResult], dict[str, Unread]]:

@@ -7,6 +7,7 @@ import click
 
 from moe_autotune.cli.output import json_option, print_json
 from moe_autotune.export.exporter import export_engines
+from moe_autotune.export.plugin_kernels import kernels_only_if_named
 from moe_autotune.export.provenance import Export
 from moe_autotune.export.writer import Exported, export_caches
 from moe_autotune.readers.values import key_name
@@ -21,7 +22,7 @@ _MOST_FILES_LISTED = 8
     "--engine", required=True, type=click.Choice(export_engines(), case_sensitive=False), help="Who loads the files."
 )
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), metavar="DIR", help="Where to write.")
-@click.option("--backend", metavar="NAME", help="Export only this backend. By default, all that the engine runs.")
+@click.option("--backend", metavar="NAME", help="Export only this backend. By default, all of the engine's own.")
 @click.option(
     "--merge-into",
     type=click.Path(path_type=Path),
@@ -44,7 +45,8 @@ def export(
     """
     merge_into = merge_into and merge_into.expanduser()
     backend = backend and key_name(backend)
-    exported = export_caches(caches, engine, output, backend=backend, merge_into=merge_into, overwrite=overwrite)
+    with kernels_only_if_named(backend):
+        exported = export_caches(caches, engine, output, backend=backend, merge_into=merge_into, overwrite=overwrite)
     if as_json:
         exports = [{**to_record(each), "files": list(map(str, each.files))} for each in exported.exports]
         print_json({"engine": engine, "folder": str(exported.folder), "exports": exports, "notes": exported.notes})

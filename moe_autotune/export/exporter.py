@@ -72,6 +72,7 @@ _OURS = {
     "vllm_triton": "moe_autotune.export.triton_tables:VllmTables",
     "sglang_triton": "moe_autotune.export.triton_tables:SglangTables",
     "flashinfer_cutlass": "moe_autotune.export.flashinfer_export:CutlassExporter",
+    "triton": "moe_autotune.export.plugin_kernels:KernelsExporter",
 }
 EXPORTERS: Registry[Exporter] = Registry("exporter", EXPORTER_GROUP, Exporter, _OURS)  # type: ignore[type-abstract]
 

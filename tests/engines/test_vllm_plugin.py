@@ -15,13 +15,18 @@ import torch
 from moe_autotune import Activation, Problem
 from moe_autotune.backends import make_space
 from moe_autotune.backends.flashinfer_cutlass.packing import pack_weights
-from moe_autotune.engines import vllm_plugin
+from moe_autotune.engines import flashinfer_tuner, vllm_plugin
 from moe_autotune.engines.vllm_cutlass import TunedCall
+from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
+from moe_autotune.planning.pieces import Bound
 from tests.engines.cutlass_call_sites import VLLM_SEAM, in_engine, serve_with_vllm
+from tests.engines.plugin_layers import declared_entry_point
 from tests.flashinfer_stand_in import PRECISIONS, core, gpu_for, standing_in
 from tests.flashinfer_stand_in.layers import BACKEND, GPT_OSS, cache_for, ids_for, problem_of
-from tests.support import B200, H100
+from tests.support import B200, H100, made_up_cache
+
+BF16 = problem_of("bf16")
 
 
 def saved(folder, *caches):
@@ -51,17 +56,19 @@ def arguments_for(problem, tokens):
 def warnings_logged(monkeypatch):
     handler, messages = logging.Handler(logging.WARNING), []
     handler.emit = lambda record: messages.append(record.getMessage())
-    monkeypatch.setattr(vllm_plugin.logger, "handlers", [handler])
+    monkeypatch.setattr(logging.getLogger("vllm.moe_autotune"), "handlers", [handler])
     return messages
 
 
-def test_unset_it_does_nothing_and_imports_nothing_heavy():
+@pytest.mark.parametrize("group", ["vllm.general_plugins", "sglang.srt.plugins"])
+def test_unset_it_does_nothing_and_imports_nothing_heavy(group):
+    heavy = {"torch", "vllm", "sglang", "flashinfer", "triton", "numpy", "yaml", "click", "rich"}
     code = (
-        "import sys; from importlib.metadata import entry_points;"
-        "entry_points(group='vllm.general_plugins')['moe_autotune'].load()();"
-        "print(*{'torch', 'vllm', 'flashinfer', 'triton', 'numpy', 'yaml', 'click', 'rich'} & sys.modules.keys())"
+        "import pkgutil, sys;"
+        f"pkgutil.resolve_name({declared_entry_point(group).value!r})();"
+        f"print(*{heavy} & sys.modules.keys())"
     )
-    environment = {**os.environ, "MOE_AUTOTUNE_CACHE": ""}
+    environment = {**os.environ, "MOE_AUTOTUNE_CACHE": "", "MOE_AUTOTUNE_WORKSPACE": " "}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "\n"
 
 
@@ -95,29 +102,6 @@ def test_flashinfers_profiler_is_not_entered_while_vllm_tunes(tmp_path):
     served = in_engine(serve_with_vllm, problem, [130], environment, tmp_path / "rank0.json")
     assert served.profiled == served.mismatches == []
     assert [tokens for tokens, _ in served.calls] == [128, 2]  # swizzled scales cannot be cut finer
-
-
-def test_the_glm_profile_run_takes_3_1_gib(tmp_path):
-    problem = Problem(num_experts=256, top_k=8, hidden_size=6144, intermediate_size=2048, precision="nvfp4", ep_size=4)
-    tokens, calls = 131_072, []
-    shapes = {
-        "input": ((tokens, 3072), torch.uint8),
-        "input_sf": ((tokens, 384), torch.float8_e4m3fn),
-        "token_selected_experts": ((tokens, 8), torch.int32),
-        "token_final_scales": ((tokens, 8), torch.float32),
-        "output": ((tokens, 6144), torch.bfloat16),
-        "fc1_expert_weights": ((64, 4096, 384), torch.int64),
-        "fc2_expert_weights": ((64, 6144, 128), torch.int64),
-    }
-    tensors = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in shapes.items()}
-    call = TunedCall(
-        lambda **each: calls.append(each), saved(tmp_path, cache_for(problem, cap=8192, piece_tokens=16_384))
-    )
-    with standing_in(B200):
-        call(**tensors, output_dtype=torch.bfloat16, activation_type=3, ep_size=4, ep_rank=3)
-    assert [(len(each["input"]), len(each["input_sf"])) for each in calls] == [(16_384, 16_384 * 384)] * 8
-    assert {tuple(each["profile_ids"]) for each in calls} == {tuple(ids_for(problem, 8192))}
-    assert 3 * 2**30 < len(calls[0]["workspace_buffer"]) < 3.1 * 2**30
 
 
 def test_layers_share_the_largest_workspace_and_a_captured_one_is_kept(tmp_path):
@@ -157,25 +141,84 @@ def stale(cache):
 
 
 @pytest.mark.parametrize(
-    ("make_source", "stand_in", "complaint"),
+    ("make_source", "stand_in", "complaint", "pieces"),
     [
-        (lambda folder: str(folder / "typo"), {}, "typo does not exist"),
-        (lambda folder: saved(folder, stale(cache_for(problem_of("bf16")))), {}, "tuned for 0.6.17"),
-        (lambda folder: saved(folder, cache_for(problem_of("bf16", top_k=1))), {}, "top 2, TP1, EP1"),
-        (lambda folder: saved(folder, cache_for(problem_of("bf16"))), {"tactic_counts": (2, 2)}, "ids are"),
+        (lambda folder: str(folder / "typo"), {}, "typo does not exist", [1024, 6]),
+        (lambda folder: saved(folder, cache_for(problem_of("bf16", top_k=1))), {}, "top 2, TP1, EP1", [1024, 6]),
+        (lambda folder: saved(folder, stale(cache_for(BF16, cap=512))), {}, "tuned for 0.6.17", [512, 512, 6]),
+        (lambda folder: saved(folder, cache_for(BF16, cap=512)), {"tactic_counts": (2, 2)}, "ids are", [512, 512, 6]),
     ],
 )
-def test_without_a_valid_cache_it_warns_once_and_steps_aside(
-    make_source, stand_in, complaint, tmp_path, warnings_logged
+def test_without_a_valid_cache_it_warns_once_and_keeps_the_pieces(
+    make_source, stand_in, complaint, pieces, tmp_path, warnings_logged
 ):
     call = TunedCall(core.cutlass_fused_moe, make_source(tmp_path))
+    arguments = arguments_for(BF16, 1030)
     with standing_in(H100, **stand_in) as module:
-        for tokens in (2, 200):
-            call(**arguments_for(problem_of("bf16"), tokens))
+        call(**arguments_for(BF16, 2))
+        call(**arguments)
     assert [(each.tokens, each.profile_ids, each.workspace) for each in module.calls] == [
-        (tokens, [-1, -1], None) for tokens in (2, 200)
+        (tokens, [-1, -1], None) for tokens in (2, *pieces)
     ]
     assert sum(complaint in message for message in warnings_logged) == 1
+    expected = reference_moe(BF16, synthetic_weights(BF16), synthetic_batch(BF16, 1030))
+    assert mismatch(BF16, arguments["output"], expected) is None
+
+
+@pytest.mark.parametrize("precision", ["nvfp4", "mxfp4", "fp8_block"])
+def test_an_uncovered_layer_is_cut_with_its_scales(precision, tmp_path):
+    problem = problem_of(precision, ep_size=2)
+    environment = {"MOE_AUTOTUNE_CACHE": saved(tmp_path, stale(cache_for(problem, cap=128)))}
+    served = in_engine(serve_with_vllm, problem, [300], environment)
+    assert ([tokens for tokens, _ in served.calls], served.mismatches) == ([128, 128, 44], [])
+
+
+def meta_call(tokens, input_width, input_dtype, weights_per_item, weight_dtype):
+    """GLM-5.2's call at EP4."""
+    shapes = {
+        "input": ((tokens, input_width), input_dtype),
+        "token_selected_experts": ((tokens, 8), torch.int32),
+        "token_final_scales": ((tokens, 8), torch.float32),
+        "output": ((tokens, 6144), torch.bfloat16),
+        "fc1_expert_weights": ((64, 4096, 6144 // weights_per_item), weight_dtype),
+        "fc2_expert_weights": ((64, 6144, 2048 // weights_per_item), weight_dtype),
+    }
+    if weights_per_item > 1:
+        shapes["input_sf"] = (tokens, 384), torch.float8_e4m3fn
+    tensors = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in shapes.items()}
+    return {**tensors, "output_dtype": torch.bfloat16, "activation_type": 3, "ep_size": 4, "ep_rank": 3}
+
+
+def test_the_glm_profile_run_takes_3_1_gib_with_its_bf16_draft_layer(tmp_path):
+    problem = Problem(num_experts=256, top_k=8, hidden_size=6144, intermediate_size=2048, precision="nvfp4", ep_size=4)
+    calls, source = [], saved(tmp_path, cache_for(problem, cap=8192, piece_tokens=16_384))
+    call = TunedCall(lambda **each: calls.append(each), source)
+    with standing_in(B200):
+        call(**meta_call(131_072, 3072, torch.uint8, 16, torch.int64))
+        call(**meta_call(131_072, 6144, torch.bfloat16, 1, torch.bfloat16))
+    target, draft = calls[:8], calls[8:]
+    assert [(len(each["input"]), len(each["input_sf"])) for each in target] == [(16_384, 16_384 * 384)] * 8
+    assert {tuple(each["profile_ids"]) for each in target} == {tuple(ids_for(problem, 8192))}
+    assert [(len(each["input"]), each.get("profile_ids")) for each in draft] == [(16_384, None)] * 8
+    assert all(each["workspace_buffer"] is calls[0]["workspace_buffer"] for each in calls)
+    assert 3 * 2**30 < len(calls[0]["workspace_buffer"]) < 3.1 * 2**30
+
+
+def test_a_draft_layer_that_needs_more_enlarges_the_shared_workspace(tmp_path):
+    call = TunedCall(core.cutlass_fused_moe, saved(tmp_path, cache_for(BF16, cap=128)))
+    with standing_in(H100) as module:  # which refuses a buffer that is too small
+        call(**arguments_for(BF16, 2))
+        call(**arguments_for(problem_of("bf16", intermediate_size=512), 200))
+    sizes = [len(each.workspace) for each in module.calls]
+    assert sizes[0] < sizes[1] == sizes[2]
+
+
+def test_a_size_cuts_finer_than_the_cache_does(tmp_path):
+    size_bytes = make_space(BACKEND, BF16, H100).engine_workspace_bytes(256)
+    call = TunedCall(core.cutlass_fused_moe, saved(tmp_path, cache_for(BF16, cap=1024)), Bound(size_bytes))
+    with standing_in(H100) as module:
+        call(**arguments_for(BF16, 512))
+    assert [(each.tokens, len(each.workspace)) for each in module.calls] == [(256, size_bytes)] * 2
 
 
 def test_stale_and_damaged_caches_do_not_hide_a_valid_one(tmp_path, warnings_logged):
@@ -222,29 +265,47 @@ def tune_as_rank(rank, rendezvous, source, results):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     timeout = datetime.timedelta(seconds=60)
     torch.distributed.init_process_group("gloo", f"file://{rendezvous}", timeout, world_size=2, rank=rank)
-    set_autotune_process_group(torch.distributed.group.WORLD)
-    call, arguments = TunedCall(core.cutlass_fused_moe, source), arguments_for(problem_of("bf16", ep_size=2), 2)
-    with standing_in(H100, unlaunchable_ids=(*range(3, 45), *range(49, 126))) as module:
+    call = TunedCall(core.cutlass_fused_moe, source) if source else core.cutlass_fused_moe
+    problem = problem_of("bf16", ep_size=2)
+    arguments = arguments_for(problem, 200)
+    skipped = {*range(3, 45), *range(49, 126)} - set(ids_for(problem, 100))  # so that tuning is quick
+    with standing_in(H100, computes=False, unlaunchable_ids=skipped) as module:
         call(**arguments, ep_rank=rank)  # the profile run
+        torch.distributed.barrier()
+        set_autotune_process_group(torch.distributed.group.WORLD)
         with torch.inference_mode(), autotune(True, tuning_buckets=(2,)):
-            call(**arguments, ep_rank=rank)
-    results.put((module.calls[-1].profile_ids, bool(module.profiled)))
+            for _ in range(2):
+                call(**arguments, ep_rank=rank)
+        set_autotune_process_group(None)
+        call(**arguments, ep_rank=rank)
+    results.put((rank, max(each.tokens for each in module.calls), module.calls[-1].profile_ids, bool(module.profiled)))
+    torch.distributed.barrier()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("both_have_it", [True, False])
-def test_ranks_use_the_cache_together_or_not_at_all(both_have_it, tmp_path):
+@pytest.mark.parametrize("other", ["other tactics", "stale", "no cache", "no plugin"])
+def test_whatever_another_rank_has_this_one_keeps_its_tactics_and_its_pieces(other, tmp_path, monkeypatch):
     problem = problem_of("bf16", ep_size=2)
-    source, context = saved(tmp_path / "caches", cache_for(problem)), multiprocessing.get_context("fork")
-    results, sources = context.Queue(), (source, source if both_have_it else str(tmp_path / "unmounted"))
+    cache = cache_for(problem, cap=128)
+    sources = {
+        "other tactics": saved(tmp_path / "other", made_up_cache(problem, H100, BACKEND, cap=64)),
+        "stale": saved(tmp_path / "stale", stale(cache)),
+        "no cache": str(tmp_path / "unmounted"),
+        "no plugin": None,
+    }
+    if other == "no plugin":
+        monkeypatch.setattr(flashinfer_tuner, "_PATIENCE_S", 0.1)
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
     ranks = [
-        context.Process(target=tune_as_rank, args=(rank, tmp_path / "rendezvous", each, results), daemon=True)
-        for rank, each in enumerate(sources)
+        context.Process(target=tune_as_rank, args=(rank, tmp_path / "rendezvous", source, results), daemon=True)
+        for rank, source in enumerate([saved(tmp_path / "own", cache), sources[other]])
     ]
     for process in ranks:
         process.start()
-    first, second = (results.get(timeout=90) for _ in ranks)
+    first, second = sorted(results.get(timeout=90) for _ in ranks)
     for process in ranks:
         process.join()
-    assert first == second
-    assert (first[0] == ids_for(problem, 2), first[1]) == (both_have_it, not both_have_it)
+    had_to_tune = other != "other tactics"
+    assert first == (0, 100, ids_for(problem, 100), had_to_tune)
+    assert (second[1], second[3]) == ({"other tactics": 50, "stale": 128}.get(other, 200), had_to_tune)

@@ -1,0 +1,48 @@
+"""Where our Triton kernels beat an engine's own. The plugins serve them there, and nowhere else."""
+
+from moe_autotune.cache.result import Winner
+from moe_autotune.cache.tactic_cache import TacticCache
+from moe_autotune.tactic import Tactic
+
+OUR_BACKEND = "triton"
+
+_LEAST_GAIN = 0.02
+_LAUNCH_US = 2.0  # inside SGLang our kernels may need one launch that was not timed, to scale the output
+
+
+def won_tactics(cache: TacticCache, rival: str) -> dict[int, Tactic]:
+    """By bucket. Empty unless the cache has results for both, timed on the same routing."""
+    if OUR_BACKEND not in cache.backends or rival not in cache.backends:
+        return {}
+    ours, theirs = cache.backends[OUR_BACKEND], cache.backends[rival]
+    if ours.settings.get("routing") != theirs.settings.get("routing"):
+        return {}
+    their_winners = {winner.tokens: winner for winner in theirs.winners}
+    won = {}
+    for winner, tactic in zip(ours.winners, cache.tactics(OUR_BACKEND), strict=True):
+        was_timed = tactic.params == winner.params  # or else the default stands in for it
+        their_winner = their_winners.get(winner.tokens)
+        if was_timed and their_winner and _beats(winner, their_winner):
+            won[winner.tokens] = tactic
+    return won
+
+
+def describe_wins(cache: TacticCache, rival: str) -> str:
+    """The batch sizes, as in "1 to 64 and 257 to 512 tokens"."""
+    won = won_tactics(cache, rival)
+    runs: list[list[int]] = []
+    first = 1
+    for last in cache.backends[OUR_BACKEND].buckets:
+        if last in won and runs and runs[-1][1] == first - 1:
+            runs[-1][1] = last
+        elif last in won:
+            runs.append([first, last])
+        first = last + 1
+    ranges = [f"{low:,}" if low == high else f"{low:,} to {high:,}" for low, high in runs]
+    return " and ".join(ranges or ["no"]) + " tokens"
+
+
+def _beats(ours: Winner, theirs: Winner) -> bool:
+    noise_us = ours.spread_us + theirs.spread_us
+    margin_us = max(noise_us, _LEAST_GAIN * theirs.latency_us, _LAUNCH_US)
+    return ours.latency_us + margin_us < theirs.latency_us

@@ -1,0 +1,100 @@
+"""Exporting our Triton kernels to the plugins, which run them in the buckets where they beat the engine's own."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+
+from moe_autotune.cache import TacticCache
+from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem
+from moe_autotune.cache.wins import OUR_BACKEND, describe_wins, won_tactics
+from moe_autotune.errors import InputError
+from moe_autotune.export.exporter import EXPORTERS, Caches, Collision, Exporter
+from moe_autotune.export.provenance import Export
+from moe_autotune.planning.engines import ENGINES
+from moe_autotune.problem import Problem
+from moe_autotune.variables import KERNELS_SUBFOLDER, KERNELS_VARIABLE
+
+_is_wanted = ContextVar("is_wanted", default=True)
+
+
+@contextlib.contextmanager
+def kernels_only_if_named(backend: str | None) -> Iterator[None]:
+    """Within this, an export leaves our kernels out unless they are the backend that the user named."""
+    token = _is_wanted.set(backend == OUR_BACKEND)
+    try:
+        yield
+    finally:
+        _is_wanted.reset(token)
+
+
+class KernelsExporter(Exporter):
+    """The engine's Triton kernel serves the other buckets, so its tuned tables are exported too."""
+
+    name = OUR_BACKEND
+
+    def __init__(self, engine: str) -> None:
+        super().__init__(engine)
+        self._title = ENGINES[engine].title
+        self._rival = ENGINES[engine].triton_backend
+        self._rival_exporter = EXPORTERS[self._rival](engine)
+
+    @classmethod
+    def engines(cls) -> tuple[str, ...]:
+        return tuple(ENGINES)
+
+    @property
+    def folder_variable(self) -> str:
+        return KERNELS_VARIABLE
+
+    @property
+    def ignored_under(self) -> tuple[str, ...]:
+        return *self._rival_exporter.ignored_under, "--enable-lora"
+
+    def refusal(self, problem: Problem) -> str | None:
+        if _is_wanted.get():
+            return None
+        return (
+            f"Our own kernels reach {self._title} only after `moe-autotune tune` with --backend {self.name} "
+            f"--backend {self._rival}, and `export` with --backend {self.name}. This export does not name them"
+        )
+
+    def collisions(self, caches: Caches) -> list[Collision]:
+        return self._rival_exporter.collisions([cache for cache in caches if self._rival in cache.backends])
+
+    def tables(self, caches: Caches) -> dict[str, str]:
+        self._require_a_win(caches)
+        own = {_cache_name(cache): cache.text() for cache in caches}
+        return own | self._rival_exporter.tables(caches)
+
+    def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
+        theirs = self._rival_exporter.write(caches, folder, None)
+        notes = [f"{KERNELS_VARIABLE} turns on the plugin, so install moe-autotune beside {self._title} on every node."]
+        for cache in caches:
+            sizes = describe_wins(cache, self._rival)
+            notes.append(f"Our kernels serve batches of {sizes}, and {self._title}'s the others: {cache.problem}.")
+        return Export(
+            backend=self.name,
+            files=tuple(folder / path for path in self.tables(caches)),
+            environment={KERNELS_VARIABLE: str(folder), **theirs.environment},
+            flags=theirs.flags,
+            notes=(*notes, *theirs.notes),
+        )
+
+    def _require_a_win(self, caches: Caches) -> None:
+        for cache in caches:
+            if self._rival not in cache.backends:
+                raise InputError(
+                    f"Nothing shows that our kernels beat {self._title}'s own for {cache.problem}. "
+                    f"Run `moe-autotune tune` with --backend {self.name} --backend {self._rival}."
+                )
+        if not any(won_tactics(cache, self._rival) for cache in caches):
+            raise InputError(
+                f"Our kernels beat {self._title}'s own in no bucket that both were timed for, with the same routing. "
+                f"Export with --backend {self._rival}."
+            )
+
+
+def _cache_name(cache: TacticCache) -> str:
+    stem = file_stem(cache.problem, cache.environment.device)
+    return f"{KERNELS_SUBFOLDER}/{stem}{CACHE_SUFFIX}"
