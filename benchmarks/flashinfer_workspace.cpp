@@ -41,20 +41,21 @@ void answer(DataType input_type, DataType weight_type) {
   Runner &runner = *new Runner;  // a new one, since block FP8 remembers its largest batch
   runner.use_fused_finalize_ = asked.fuses_finalize;
   bool is_block_scaled = asked.precision == "fp8_block";
-  bool has_mxfp8_input = asked.precision == "mxfp4";
+  bool is_mixed = weight_type == DataType::kUINT8;
+  bool has_mxfp8_input = asked.precision == "mxfp4" && !is_mixed;
   auto activation = asked.is_gated ? ActivationType::Swiglu : ActivationType::Relu2;
   MOEParallelismConfig ranks(1, 0, asked.ep_size, 0);
 
   size_t parts[] = {runner.getWorkspaceSize(asked.tokens, asked.hidden, asked.intermediate, asked.experts, asked.top_k,
-                                            activation, ranks, false, is_block_scaled, has_mxfp8_input, false, false),
+                                            activation, ranks, false, is_block_scaled, has_mxfp8_input, false, is_mixed),
                     sizeof(int) * asked.top_k * asked.tokens};
   std::cout << tensorrt_llm::common::calculateTotalWorkspaceSize(parts, 2);
 
   for (auto gemm : {MoeGemmId::GEMM_1, MoeGemmId::GEMM_2}) {
     GemmProfilerBackend profiler;
     profiler.init(runner, gemm, input_type, weight_type, DataType::kBF16, asked.experts, asked.top_k, asked.hidden,
-                  asked.hidden, asked.intermediate, -1, activation, false, false, false, false, ranks, false,
-                  has_mxfp8_input);
+                  asked.hidden, asked.intermediate, is_mixed ? 32 : -1, activation, false, false, false, false, ranks,
+                  false, has_mxfp8_input);
     std::cout << ' ' << (is_block_scaled ? 0 : profiler.getWorkspaceSize(asked.tokens));  // it has no tactics to time
   }
   std::cout << '\n';
@@ -74,6 +75,8 @@ int main() {
       answer<CutlassMoeFCRunner<Bf16, Fp8>>(DataType::kBF16, DataType::kFP8);
     } else if (asked.precision == "nvfp4") {
       answer<CutlassMoeFCRunner<Fp4Type, Fp4Type, Bf16, Fp4Type, Bf16>>(DataType::kINT64, DataType::kINT64);
+    } else if (asked.arch == 90) {
+      answer<CutlassMoeFCRunner<Bf16, Fp4Type>>(DataType::kBF16, DataType::kUINT8);
     } else {
       answer<CutlassMoeFCRunner<Fp8, Fp4Type, Bf16, Fp8, Bf16>>(DataType::kFP8, DataType::kINT64);
     }

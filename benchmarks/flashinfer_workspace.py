@@ -4,7 +4,7 @@ It builds FlashInfer's headers and the functions that size a workspace with g++,
 layers. One term is given and not computed: CUTLASS's scratch for each SM, which takes every kernel compiled.
 
     python -m benchmarks.flashinfer_workspace --cases 10000
-    python -m benchmarks.flashinfer_workspace --cases 100 --record tests/flashinfer_stand_in/workspace_bytes.csv
+    python -m benchmarks.flashinfer_workspace --cases 120 --record tests/flashinfer_stand_in/workspace_bytes.csv
 """
 
 import argparse
@@ -25,6 +25,7 @@ SCRATCH_BYTES_PER_SM = {
     (90, "bf16"): 512,
     (90, "fp8"): 512,
     (90, "fp8_block"): 0,
+    (90, "mxfp4"): 384,  # this one is read from the source, for the module that any Hopper GPU can use
     (100, "bf16"): 8576,
     (100, "fp8"): 8576,
     (100, "nvfp4"): 10752,
@@ -43,6 +44,14 @@ DEFINITIONS = {
         "tensorrt_llm::kernels::cutlass_kernels",
         ["::workspaceBuffers(", "::workspaceSize("],
     ),
+    f"{KERNELS}/moe_gemm/launchers/moe_gemm_tma_ws_mixed_input_prebuild.h": (
+        "tensorrt_llm::kernels::cutlass_kernels_oss::detail",
+        [
+            "int kPrecomputedSchedulerThreads",  # the constants, and `div_round_up` after them
+            *("uint64_t round_up_to_multiple(", "size_t align_bytes(", "int log_swizzle_size("),
+            *("uint64_t max_work_tiles_from_total_tokens(", "size_t precomputed_scheduler_workspace_size("),
+        ],
+    ),
     "fused_moe/cutlass_backend/cutlass_fused_moe_kernels.cuh": (
         "tensorrt_llm::kernels::cutlass_kernels",
         [
@@ -59,9 +68,6 @@ using namespace tensorrt_llm::common;
 #undef TLLM_LOG_TRACE
 #define TLLM_LOG_TRACE(...)
 inline size_t div_up(size_t a, size_t b) { return (a + b - 1) / b; }
-namespace tensorrt_llm::kernels::cutlass_kernels_oss::detail {
-size_t precomputed_scheduler_workspace_size(int, size_t, size_t);  // for precisions that are not asked about
-}
 """
 
 

@@ -48,8 +48,9 @@ def switches(engine: str, written: Written) -> Switches:
 
 def _for_engine(engine: Engine, written: Written) -> Switches:
     use = engine.cutlass
-    has_mxfp4 = any(cache.problem.precision is Precision.MXFP4 for cache in written.caches)
-    result = Switches({}, (engine.backend_flag, BACKEND, *(use.mxfp4_flags if has_mxfp4 else ())), [])
+    mxfp4_devices = [cache.environment.device for cache in written.caches if cache.problem.precision is Precision.MXFP4]
+    has_mxfp8_input = any(device.has_fp4 for device in mxfp4_devices)
+    result = Switches({}, (engine.backend_flag, BACKEND, *(use.mxfp4_flags if has_mxfp8_input else ())), [])
     if use.fused_finalize_variable:
         result.environment[use.fused_finalize_variable] = "0" if written.is_deterministic else "1"
         if not written.is_deterministic:

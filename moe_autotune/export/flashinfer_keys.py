@@ -54,7 +54,8 @@ def tuner_entries(cache: TacticCache, engine: str, known_keys: Iterable[str] = (
         sizes.update(result.buckets)
         sizes.update(int(match[1]) for match in map(_KEY_TOKENS.match, known_keys) if match)
     entries: dict[Key, int] = {}
-    for form, tokens, stage in itertools.product(call_forms(cache.problem, use.caller), sorted(sizes), STAGES):
+    forms = call_forms(cache.problem, use.caller, cache.environment.device)
+    for form, tokens, stage in itertools.product(forms, sorted(sizes), STAGES):
         tactic_id = int(result.winners[bucket_index(result.buckets, tokens)].params[stage])
         biases = [shape[:2] if form.has_bias else (0,) for shape in (form.fc1_shape, form.fc2_shape)]
         shapes = ((tokens, form.input_width), form.fc1_shape, biases[0], form.fc2_shape, biases[1])

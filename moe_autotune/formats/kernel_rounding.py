@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from moe_autotune.formats import Precision
+from moe_autotune.formats import Precision, nvfp4
 from moe_autotune.formats.format import Format
 
 # Such kernels also turn the weights' scales into bf16, which moves a whole matrix by up to 0.4%.
@@ -15,7 +15,7 @@ class Inputs(Enum):
 
     OF_FORMAT = "inputs quantized as the format says"
     UNQUANTIZED = "16-bit inputs"
-    POWER_OF_TWO = "FP8 inputs in blocks with power-of-two scales"  # on block FP8 and MXFP4 weights
+    POWER_OF_TWO = "FP8 inputs in blocks with power-of-two scales"  # on block FP8 weights
     PER_TOKEN = "FP8 inputs with a scale for each token"
     MXFP4 = "MXFP4 inputs"  # on MXFP4 weights
 
@@ -49,7 +49,7 @@ class Rounding:
         """A kernel's allowed error against a reference that rounds in this way, relative and in the 2-norm."""
         if self.inputs is Inputs.UNQUANTIZED:
             return min(facts.tolerance, _WEIGHT_ONLY_TOLERANCE)
-        return facts.tolerance
+        return nvfp4.FORMAT.tolerance if self.inputs is Inputs.MXFP4 else facts.tolerance
 
 
 DEFAULT_ROUNDING = Rounding()
@@ -127,16 +127,18 @@ def _kind_of(kernel: str) -> str | None:
 def _for_fp8_block(kind: str | None, e8m0: bool) -> list[Rounding]:
     """In FP8, one path of `_PATHS` is within the limit of all the others. The inputs' scales are what matters."""
     through_fp8 = Rounding(gemm1_output=Gemm1Output.FP8, stores_activation=False)
-    if kind == "flashinfer_cutlass":  # it quantizes for itself
+    # The engine quantizes GEMM1's input, and TRT-LLM's kernel GEMM2's.
+    trtllm = [through_fp8, replace(through_fp8, inputs=Inputs.POWER_OF_TWO, gemm2_inputs=Inputs.OF_FORMAT)]
+    power_of_two = replace(_SILU_AND_MUL, inputs=Inputs.POWER_OF_TWO, requantizes_weights=kind == "deep_gemm")
+    usual = [_SILU_AND_MUL, power_of_two]
+    if e8m0:
+        trtllm.reverse()
+        usual.reverse()
+    if kind == "flashinfer_cutlass":  # it quantizes both for itself
         return [_STORED]
-    if kind == "trtllm":
-        # The engine quantizes GEMM1's input, and the kernel GEMM2's.
-        mixed = replace(through_fp8, inputs=Inputs.POWER_OF_TWO, gemm2_inputs=Inputs.OF_FORMAT)
-        return [mixed, through_fp8] if e8m0 else [through_fp8, mixed]
-    plain = _SILU_AND_MUL
-    power_of_two = replace(plain, inputs=Inputs.POWER_OF_TWO, requantizes_weights=kind == "deep_gemm")
-    found = [power_of_two, plain] if e8m0 else [plain, power_of_two]
-    return [*found, through_fp8] if kind is None else found
+    if kind is None:
+        return usual + trtllm
+    return trtllm if kind == "trtllm" else usual
 
 
 def _for_fp8(kind: str | None) -> list[Rounding]:
@@ -154,16 +156,15 @@ def _for_nvfp4(kind: str | None) -> list[Rounding]:
 
 
 def _for_mxfp4(kind: str | None, name: str) -> list[Rounding]:
-    in_blocks = replace(_STORED, inputs=Inputs.POWER_OF_TWO)
     in_fp4 = [replace(path, inputs=Inputs.MXFP4) for path in _PATHS]
     if kind == "triton":  # SGLang's runner of that name leaves MXFP4 to OpenAI's kernels
         return [WEIGHT_ONLY]
-    if kind == "deep_gemm":
-        return [in_blocks, _STORED]
+    if kind == "deep_gemm":  # its blocks are of 128, but under power-of-two scales their size changes no rounding
+        return [_STORED]
     if kind == "cutlass":
         return in_fp4
     if kind is None:
-        return [_STORED, in_blocks, *in_fp4]
+        return [_STORED, *in_fp4]
     # One class serves both types of input, by the GPU and the engine's settings.
     in_mxfp8 = _STORED if kind == "flashinfer_cutlass" else _FUSED
     return [in_mxfp8, WEIGHT_ONLY] if "mxfp8" in name else [WEIGHT_ONLY, in_mxfp8]

@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 
 from moe_autotune.backends.flashinfer_cutlass.packing import QUANT_SCALES, pack_weights, swizzle_scales
+from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, WEIGHT_ONLY
 from moe_autotune.formats.rounding import to_e4m3
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
@@ -46,7 +47,7 @@ def _pool():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def serve_with_vllm(problem, sizes, environment, warm_up=None):
+def serve_with_vllm(problem, sizes, environment, warm_up=None, device=None):
     """Load vLLM's plugins, then run the last rank's `FlashInferExperts` on a batch of each size.
 
     `warm_up` is "store" or a rank's file: as at start-up, vLLM then loads it and tunes what is missing.
@@ -57,7 +58,7 @@ def serve_with_vllm(problem, sizes, environment, warm_up=None):
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: served.warnings.append(record.getMessage())
     with (
-        standing_in(gpu_for(problem.precision)) as module,
+        standing_in(device or gpu_for(problem.precision)) as module,
         mock.patch.dict(os.environ, {"VLLM_PLUGINS": "moe_autotune", **environment}),
         mock.patch.object(vllm.plugins, "plugins_loaded", False),
         mock.patch.object(seam, "flashinfer_cutlass_fused_moe", seam.flashinfer_cutlass_fused_moe),
@@ -65,10 +66,11 @@ def serve_with_vllm(problem, sizes, environment, warm_up=None):
         mock.patch.object(logging.getLogger("vllm.moe_autotune"), "handlers", [handler]),
     ):
         vllm.plugins.load_general_plugins()
-        layer = _vllm_layer(seam, problem)
+        is_mixed = problem.precision == "mxfp4" and module.device.arch == 90
+        layer = _vllm_layer(seam, problem, is_mixed)
         if warm_up:
             _vllm_warm_up(warm_up, lambda: layer(synthetic_batch(problem, 8)))
-        return _serve(problem, sizes, layer, module, served)
+        return _serve(problem, sizes, layer, module, served, WEIGHT_ONLY if is_mixed else DEFAULT_ROUNDING)
 
 
 def serve_with_sglang(problem, sizes, environment, store, cap=8192):
@@ -96,14 +98,14 @@ def serve_with_sglang(problem, sizes, environment, store, cap=8192):
         return _serve(problem, sizes, layer, module, Served())
 
 
-def _serve(problem, sizes, layer, module, served):
+def _serve(problem, sizes, layer, module, served, rounding=DEFAULT_ROUNDING):
     module.calls.clear()
     weights, first_expert = synthetic_weights(problem), problem.first_expert(problem.ep_size - 1)
     for tokens in sizes:
         batch = synthetic_batch(problem, tokens)
         out = layer(batch)
         served.outputs.append(out.view(torch.uint8).numpy().tobytes())
-        if reason := mismatch(problem, out, reference_moe(problem, weights, batch, first_expert)):
+        if reason := mismatch(problem, out, reference_moe(problem, weights, batch, first_expert, rounding), rounding):
             served.mismatches.append(reason)
     for call in module.calls:
         served.calls.append((call.tokens, call.profile_ids))
@@ -139,15 +141,30 @@ def _vllm_warm_up(source, dummy_run):
     assert not AutoTuner.get().is_tuning_mode
 
 
-def _vllm_layer(seam, problem):
-    packed = pack_weights(problem, synthetic_weights(problem))
+def _packed_by_vllm_for_hopper(problem):
+    """vLLM's own preparation of a gpt-oss checkpoint, whose gate and up rows alternate."""
+    from vllm.model_executor.layers.fused_moe.oracle import mxfp4
+
+    gate_up, down = synthetic_weights(problem)
+    alternating = torch.arange(problem.up_size).view(2, -1).T.flatten()
+    tensors = []
+    for name in ("weight", "scale", "bias"):
+        tensors += [getattr(gate_up, name)[:, alternating], getattr(down, name)]
+    backend = mxfp4.Mxfp4MoeBackend.FLASHINFER_CUTLASS_MXFP4_BF16
+    converted = mxfp4.convert_gpt_oss_weight_to_mxfp4_moe_kernel_format(backend, None, *tensors)
+    names = [f"{gemm}_{name}" for name in ("expert_weights", "blocks", "expert_biases") for gemm in ("fc1", "fc2")]
+    return dict(zip(names, converted, strict=True))
+
+
+def _vllm_layer(seam, problem, is_mixed):
+    packed = _packed_by_vllm_for_hopper(problem) if is_mixed else pack_weights(problem, synthetic_weights(problem))
     parallel = SimpleNamespace(
         ep_size=problem.ep_size, ep_rank=problem.ep_size - 1, tp_size=problem.tp_size, tp_rank=0, dp_size=1
     )
     dtype = torch.float16 if problem.precision == "fp16" else torch.bfloat16
     config = mock.Mock(device="cpu", num_local_experts=problem.num_local_experts, in_dtype=dtype)
     config.moe_parallel_config = parallel
-    experts = seam.FlashInferExperts(config, _vllm_quant_config(problem, packed))
+    experts = seam.FlashInferExperts(config, _vllm_quant_config(problem, packed, is_mixed))
     names = {"swiglu": "SILU", "geglu_tanh": "GELU_TANH", "relu2": "RELU2_NO_MUL"}
     activation = seam.MoEActivation["SWIGLUOAI" if problem.activation.beta else names[problem.activation.name]]
     w1, w2 = (packed[f"{gemm}_expert_weights"] for gemm in ("fc1", "fc2"))
@@ -156,7 +173,7 @@ def _vllm_layer(seam, problem):
 
     def layer(batch):
         out = torch.full_like(batch.hidden, torch.nan)
-        hidden, scales = _vllm_input(problem, packed, batch.hidden)
+        hidden, scales = (batch.hidden, None) if is_mixed else _vllm_input(problem, packed, batch.hidden)
         routing = (batch.topk_weights, batch.topk_ids.long(), activation, problem.num_experts, None)
         with torch.inference_mode():
             experts.apply(out, hidden, w1, w2, *routing, scales, None, None, None, None, False)
@@ -165,7 +182,7 @@ def _vllm_layer(seam, problem):
     return layer
 
 
-def _vllm_quant_config(problem, packed):
+def _vllm_quant_config(problem, packed, is_mixed):
     from vllm.model_executor.layers.fused_moe import config
 
     scales = {"w1_scale": packed.get("fc1_blocks"), "w2_scale": packed.get("fc2_blocks")}
@@ -182,7 +199,8 @@ def _vllm_quant_config(problem, packed):
         )
     if problem.precision == "mxfp4":
         constants = problem.activation
-        return config.mxfp4_mxfp8_moe_quant_config(
+        make = config.mxfp4_w4a16_moe_quant_config if is_mixed else config.mxfp4_mxfp8_moe_quant_config
+        return make(
             **scales,
             w1_bias=packed.get("fc1_expert_biases"),
             w2_bias=packed.get("fc2_expert_biases"),

@@ -18,8 +18,9 @@ from tests.support import B200, H100
 
 with warnings.catch_warnings(record=True):  # its other kernels use deprecated CuTe names
     pytest.importorskip("flashinfer", exc_type=ModuleNotFoundError)
+    from flashinfer import fused_moe
     from flashinfer.autotuner import AutoTuner
-    from flashinfer.fused_moe import core
+    from flashinfer.fused_moe import core, prepare
 
 PRECISIONS = (Precision.BF16, Precision.FP16, Precision.FP8, Precision.FP8_BLOCK, Precision.NVFP4, Precision.MXFP4)
 _installed = contextlib.ExitStack()
@@ -43,6 +44,8 @@ def standing_in(device, **options):
     }
     with (
         mock.patch.multiple(core, **replacements),
+        mock.patch.object(prepare, "get_compute_capability", replacements["get_compute_capability"]),
+        mock.patch.object(fused_moe, "interleave_moe_weights_for_sm90_mixed_gemm", _interleave_as_on_gpu),
         mock.patch.dict(os.environ, TRTLLM_DG_NVCC_COMPILER=sys.executable),  # only looked for, never run
         mock.patch.object(AutoTuner, "_instance", None),
         mock.patch.object(AutoTuner, "_profile_single_kernel", _profile),
@@ -81,6 +84,15 @@ def _forget_modules():
 def _profile(tuner, runner, inputs, tactic, *_, **kwargs):
     runner(inputs, tactic=tactic, gemm_idx=kwargs["gemm_idx"])
     return 1.0
+
+
+class _OnGpu(torch.Tensor):
+    is_cuda = True
+
+
+def _interleave_as_on_gpu(weight, quant_type):
+    interleaved = prepare.interleave_moe_weights_for_sm90_mixed_gemm(weight.as_subclass(_OnGpu), quant_type)
+    return interleaved.as_subclass(torch.Tensor)
 
 
 class _TorchWithGpu:

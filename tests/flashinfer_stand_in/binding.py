@@ -11,6 +11,7 @@ import torch
 from moe_autotune.backends.flashinfer_cutlass.workspace import call_bytes
 from moe_autotune.device import Device
 from moe_autotune.units import round_up
+from tests.flashinfer_stand_in import mixed_input
 from tests.flashinfer_stand_in.numerics import GATED, RELU2, run_layer
 from tests.flashinfer_stand_in.recorded import Case, recorded_sizes
 
@@ -21,6 +22,7 @@ TACTIC_COUNTS = {
     (90, "fp16"): (45, 81),
     (90, "fp8"): (36, 72),
     (90, "fp8_block"): (16, 16),
+    (90, "mxfp4"): (116, 116),  # counted in the source: 29 tiles, each in four clusters
     (100, "bf16"): (209, 309),
     (100, "fp16"): (209, 309),
     (100, "fp8"): (216, 324),
@@ -55,7 +57,12 @@ class Module:
     calls: list = field(default_factory=list)
     profiled: list = field(default_factory=list)  # (GEMM, tokens) for each entry into FlashInfer's profiler
 
-    interleave_moe_weights_for_sm90_mixed_gemm = None
+    def interleave_moe_weights_for_sm90_mixed_gemm(self, weight, out, quant_type):
+        _require(weight.dim() == 3 and quant_type == 1, "the stand-in interleaves only FP4 for bf16 inputs")
+        _check("weight", weight, torch.uint8, weight.shape, alignment=1)
+        _check("weight_interleaved", out, torch.uint8, weight.shape, alignment=1)
+        _require(weight.shape[1] % 16 == weight.shape[2] * 2 % 64 == 0, "n must be divisible by 16, and K by 64")
+        out.copy_(mixed_input.interleave_weights(weight))
 
     def load(self):
         if self.build_error:
@@ -78,9 +85,12 @@ class Module:
             (torch.bfloat16, torch.int64, False, False): "nvfp4",
             (torch.uint8, torch.int64, False, False): "nvfp4",
             (E4M3, torch.int64, False, True): "mxfp4",
+            (torch.bfloat16, torch.uint8, False, False): "mxfp4",
         }.get((input_dtype, weight_dtype, block_scale, mxfp8))
         _require((self.device.arch, precision) in TACTIC_COUNTS, "Could not construct fused moe op")
-        _require(not (w4 or packed or humming), "the stand-in has no mixed-input kernels")
+        _require(not (packed or humming), "the stand-in has no mixed-input kernels for FP8 inputs")
+        is_mixed = self.device.arch == 90 and precision == "mxfp4"
+        _require(w4 == is_mixed == (weight_dtype == torch.uint8), "Could not construct fused moe op")
         _require(output_dtype == (torch.float16 if precision == "fp16" else torch.bfloat16), "Invalid output type")
         return _Runner(self, precision, input_dtype, weight_dtype, output_dtype, fused_finalize)
 
@@ -92,6 +102,7 @@ class _Runner:
         first, second = module.tactic_counts or TACTIC_COUNTS[module.device.arch, precision]
         self.first_count, self.second_count = first, second if fused_finalize else first
         self.most_rows = 0
+        self.is_mixed = weight_dtype == torch.uint8
 
     def get_gemm1_tactic_count(self):
         return self.first_count
@@ -101,6 +112,10 @@ class _Runner:
 
     def get_tactic_occupancy(self, tactic_id):
         return int(tactic_id not in self.module.unlaunchable_ids)
+
+    def get_valid_tactics_for_shape(self, stage, gemm_n, gemm_k):
+        first, count = (0, self.first_count) if stage == 1 else (self.first_count, self.second_count)
+        return [first + each for each in range(count) if not self.is_mixed or mixed_input.fits(each, gemm_n, gemm_k)]
 
     def run_gemm_profile(self, hidden, *arguments):
         self.module.profiled.append((arguments[13], len(hidden)))
@@ -123,7 +138,8 @@ class _Runner:
         call = SimpleNamespace(**dict(zip(_RUN_MOE_PARAMETERS, arguments, strict=True)))
         call.precision, call.fused_finalize, call.tokens = self.precision, self.fused_finalize, len(call.input)
         call.experts, call.hidden = call.fc2.shape[:2]
-        call.inter = call.fc2.shape[2] * (16 if self.weight_dtype == torch.int64 else 1)
+        call.inter = call.fc2.shape[2] * {torch.int64: 16, torch.uint8: 2}.get(self.weight_dtype, 1)
+        call.is_mixed = self.is_mixed
         self._check_operands(call)
         self._check_scales(call)
         self._check_ids(call)
@@ -174,10 +190,13 @@ class _Runner:
                 *((torch.int32, (experts, hidden, inter // 128)), each),
             ],
         }.get(self.precision, [])
+        if self.is_mixed:
+            shapes = ((rows, hidden), (hidden, inter))
+            expected = [(torch.uint8, (experts, n // 64, k // 128, 16, 16)) for n, k in shapes]
         _require(len(call.quant_scales) == len(expected), f"Expecting {len(expected)} quant scales")
         for index, (scale, (dtype, *shapes)) in enumerate(zip(call.quant_scales, expected, strict=True)):
-            _check(f"quant_scales[{index}]", scale, dtype, *shapes, alignment=16 if dtype == torch.int32 else 4)
-        if self.precision == "mxfp4" or self.input_dtype == torch.uint8:
+            _check(f"quant_scales[{index}]", scale, dtype, *shapes, alignment=4 if dtype == torch.float32 else 16)
+        if (self.precision == "mxfp4" and not self.is_mixed) or self.input_dtype == torch.uint8:
             _require(call.input_sf is not None and call.input_sf.is_contiguous(), "quantized input needs input_sf")
 
     def _check_ids(self, call):
@@ -186,6 +205,10 @@ class _Runner:
             _require(-1 <= first < self.first_count, f"Invalid gemm1 profile id: {first}")
             _require(second == -1 or 0 <= second - self.first_count < self.second_count, "Invalid gemm2 profile id")
             _require(not {first, second} & set(self.module.unlaunchable_ids), "GPU lacks the shared memory resources")
+        if self.is_mixed:  # the C++ does not check this, and would read past the scales
+            fitting = {-1, *self.get_valid_tactics_for_shape(1, call.fc1.shape[1], call.hidden)}
+            fitting.update(self.get_valid_tactics_for_shape(2, call.hidden, call.inter))
+            _require({first, second} <= fitting, "the tile does not divide the GEMM")
 
     def _use_workspace(self, call):
         sizes = (call.tokens, call.hidden, call.inter, call.experts * call.ep_size, call.ids.shape[1])

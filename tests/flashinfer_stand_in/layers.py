@@ -24,16 +24,20 @@ def problem_of(precision, **changes):
     return Problem(precision=precision, **{**sizes, **changes})
 
 
-def ids_for(problem, tokens):
+def ids_for(problem, tokens, device=None):
     """The ids that `cache_for` gives the bucket of `tokens`."""
     if problem.precision == "fp8_block":
         return [-1, -1]
     rung = bucket_index(bucket_ladder(2**20), tokens)
-    return [1 + rung, TACTIC_COUNTS[gpu_for(problem.precision).arch, problem.precision][0] + 2 + rung]
+    arch = (device or gpu_for(problem.precision)).arch
+    first_count = TACTIC_COUNTS[arch, problem.precision][0]
+    if (arch, problem.precision) == (90, "mxfp4"):  # only tiles that are 128 deep fit every layer
+        rung = rung // 2 * 12 + rung % 2
+    return [1 + rung, first_count + 2 + rung]
 
 
-def cache_for(problem, **options):
+def cache_for(problem, device=None, **options):
     def choose(space, tokens):
-        return Tactic(BACKEND, dict(zip(("gemm1", "gemm2"), ids_for(problem, tokens), strict=True)))
+        return Tactic(BACKEND, dict(zip(("gemm1", "gemm2"), ids_for(problem, tokens, device), strict=True)))
 
-    return made_up_cache(problem, gpu_for(problem.precision), BACKEND, choose=choose, **options)
+    return made_up_cache(problem, device or gpu_for(problem.precision), BACKEND, choose=choose, **options)

@@ -6,6 +6,8 @@ It shares no code with the package's packing, quantization or reference, and rou
 import torch
 import torch.nn.functional as F
 
+from tests.flashinfer_stand_in import mixed_input
+
 SWIGLU, GEGLU, RELU2, GEGLU_TANH = 3, 4, 6, 8
 GATED = (SWIGLU, GEGLU, GEGLU_TANH)
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -53,6 +55,8 @@ def quantize_mxfp8(values):
 
 def _first_input(call, expert, token):
     rows = call.input[token]
+    if call.is_mixed:
+        return rows.float()
     if rows.dtype == torch.uint8 or call.precision == "mxfp4":
         values, group = (_fp4(rows), 16) if rows.dtype == torch.uint8 else (rows.float(), 32)
         columns = call.hidden // group
@@ -68,6 +72,8 @@ def _quantized(call, gemm, expert, values):
     if call.precision == "fp8":
         return _e4m3(values * _of_expert(call.quant_scales[1], expert)).float()
     values = values.to(call.output.dtype).float()
+    if call.is_mixed:
+        return values
     if call.precision == "nvfp4":
         codes, scales = quantize_nvfp4(values, _of_expert(call.quant_scales[3 * gemm], expert))
         return _scaled(E2M1[codes], scales.view(torch.uint8), 16)
@@ -84,7 +90,10 @@ def _quantized(call, gemm, expert, values):
 
 def _gemm(call, gemm, expert, values):
     weight, scales, alpha = (call.fc1, call.fc2)[gemm][expert], call.quant_scales, 1.0
-    if call.precision == "fp8":
+    if call.is_mixed:
+        weight = _fp4(mixed_input.plain_weights(weight))
+        weight = _scaled(weight, mixed_input.plain_scales(scales[gemm][expert]), 32)
+    elif call.precision == "fp8":
         alpha = scales[2 * gemm][expert]
     elif call.precision == "fp8_block":
         weight = weight.float() * torch.kron(scales[gemm][expert], torch.ones(128, 128))

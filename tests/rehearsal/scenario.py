@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from moe_autotune import Problem
+from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.runtime import TunedMoE
@@ -56,7 +57,7 @@ def failed_trials(result):
     return [rejection for rejection in result.rejections if not rejection.reason.startswith("pruned")]
 
 
-def check_serving(cache, device):
+def check_serving(cache, device, rounding=DEFAULT_ROUNDING):
     """`TunedMoE` is right at, between and above its buckets: eagerly, and when a graph replays on new inputs."""
     problem = cache.problem
     weights = synthetic_weights(problem, device)
@@ -64,7 +65,7 @@ def check_serving(cache, device):
     layer.warm_up()
     for tokens in (1, cache.buckets[-1], cache.buckets[-1] + 1, 2 * layer.piece_tokens + 1):
         batch = synthetic_batch(problem, tokens, device)
-        assert mismatch(problem, layer(*batch), reference_moe(problem, weights, batch)) is None
+        assert mismatch(problem, layer(*batch), reference_moe(problem, weights, batch, 0, rounding), rounding) is None
 
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
@@ -72,4 +73,4 @@ def check_serving(cache, device):
         for _ in range(2):
             batch.topk_ids.copy_((batch.topk_ids + 1) % problem.num_experts)
             graph.replay()
-            assert mismatch(problem, out, reference_moe(problem, weights, batch)) is None
+            assert mismatch(problem, out, reference_moe(problem, weights, batch, 0, rounding), rounding) is None

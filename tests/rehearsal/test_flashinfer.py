@@ -5,6 +5,7 @@ import json
 import pytest
 
 from moe_autotune import TacticCache
+from moe_autotune.formats.kernel_rounding import WEIGHT_ONLY
 from tests.rehearsal.scenario import ONE_GPU, check_serving, command_record, failed_trials, job_flags, tune_arguments
 from tests.support import run_cli
 
@@ -32,6 +33,15 @@ def test_tune_export_verify_and_serve(tmp_path, precision, variables):
     verified = run_cli(*verify)
     assert verified.exit_code == 0, verified.stdout
     check_serving(cache, "cuda:0")
+
+
+def test_mxfp4_tunes_and_serves_with_bf16_inputs_on_an_h100(tmp_path):
+    cache, verify = tune_and_export("mxfp4", tmp_path, **ONE_GPU)
+    assert "mxfp8" not in verify
+    assert max(winner.gain for winner in cache.backends[BACKEND].winners) > 1.1
+    verified = run_cli(*verify)
+    assert verified.exit_code == 0, verified.stdout
+    check_serving(cache, "cuda:0", WEIGHT_ONLY)
 
 
 def test_nvfp4_tunes_on_a_b200_and_its_export_is_stale_on_an_h100(tmp_path):

@@ -1,11 +1,13 @@
 """How each engine calls `cutlass_fused_moe` for a problem."""
 
+import itertools
 from typing import NamedTuple
 
 from moe_autotune.backends.flashinfer_cutlass.call import (
     ACTIVATION_TYPES,
     ENGINE_ACTIVATION_TYPES,
-    OPERANDS,
+    has_mixed_input,
+    operands_of,
     precision_flags,
 )
 from moe_autotune.backends.flashinfer_cutlass.padding import (
@@ -14,6 +16,7 @@ from moe_autotune.backends.flashinfer_cutlass.padding import (
     tactics_carry_over,
 )
 from moe_autotune.backends.flashinfer_cutlass.space import CutlassSpace
+from moe_autotune.device import Device
 from moe_autotune.formats import Precision
 from moe_autotune.problem import Problem
 
@@ -48,16 +51,22 @@ class Caller(NamedTuple):
     always_quantizes_input: bool = False  # said of NVFP4
 
 
-def call_forms(problem: Problem, caller: Caller) -> list[CallForm]:
-    """The forms that the call may take."""
+def call_forms(problem: Problem, caller: Caller, device: Device | None = None) -> list[CallForm]:
+    """The forms that the call may take on that GPU, or on any. No GPU runs both of MXFP4's."""
     kernels = [padded(problem)] if caller.pads_fully else []
     if caller.pads_least and tactics_carry_over(problem) and least_padded(problem) not in kernels:
         kernels.append(least_padded(problem))
-    return [form for kernel in kernels for form in _padded_call_forms(kernel, caller)]
+    mixes = [False, True] if problem.precision is Precision.MXFP4 else [False]
+    if device is not None:
+        mixes = [has_mixed_input(problem.precision, device)]
+    forms = []
+    for kernel, mixed in itertools.product(kernels, mixes):
+        forms += _padded_call_forms(kernel, caller, mixed)
+    return forms
 
 
-def _padded_call_forms(kernel: Problem, caller: Caller) -> list[CallForm]:
-    operands = OPERANDS[kernel.precision]
+def _padded_call_forms(kernel: Problem, caller: Caller, mixed: bool) -> list[CallForm]:
+    operands = operands_of(kernel.precision, mixed=mixed)
     experts, hidden, per_item = kernel.num_local_experts, kernel.hidden_size, operands.weights_per_item
     activation_types = ACTIVATION_TYPES if caller.knows_tanh_gelu else ENGINE_ACTIVATION_TYPES
     form = CallForm(
@@ -72,7 +81,7 @@ def _padded_call_forms(kernel: Problem, caller: Caller) -> list[CallForm]:
         tp_size=kernel.tp_size,
         ep_size=kernel.ep_size,
         activation_type=activation_types[kernel.activation.name],
-        **precision_flags(kernel.precision),
+        **precision_flags(kernel.precision, mixed=mixed),
     )
     if kernel.precision is not Precision.NVFP4:
         return [form]

@@ -1,7 +1,8 @@
 """Which kernel each tactic id stands for, so that search can try the likelier ones first.
 
 The compiled module only counts its tactics. The lists here follow `get_candidate_configs` and
-`getTmaWarpSpecializedConfigs` in FlashInfer 0.7.6.post1's source. They decide the order of trials and nothing else.
+`getTmaWarpSpecializedConfigs` in FlashInfer 0.7.6.post1's source. They decide what `tactics` lists and the order of
+trials. Which ids may run, the module itself says.
 """
 
 from collections import Counter
@@ -17,6 +18,14 @@ _BLACKWELL_TILES = ((128, 128), (128, 256), (128, 32), (64, 64), (64, 32), (64, 
 _BLACKWELL_PAIRED_TILES = ((128, 128), (128, 256), (128, 64), (256, 64), (256, 128), (256, 256))
 _FP4_TILES = ((128, 64), (128, 128), (128, 256))
 _FP4_TILES_WITH_PAIRS = ((128, 64), (256, 64), (128, 128), (128, 256), (256, 128), (256, 256))
+# Hopper's kernels for bf16 inputs and FP4 weights: the depths of each tile.
+_MIXED_TILES = {
+    **dict.fromkeys(((m, n) for m in (64, 128) for n in (16, 32, 64, 128)), (128, 256, 512)),
+    (128, 256): (128, 256),
+    (256, 128): (128, 256),
+    (256, 256): (128,),
+}
+_HOPPER_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 
 
 @dataclass(frozen=True)
@@ -29,11 +38,25 @@ class Kernel:
     fused_finalize: bool = False
     swapped: bool = False  # tokens run along N, not M
     ampere: bool = False
+    depth: int = 0  # of a tile, where the list has several
+
+    def takes(self, columns: int, depth: int) -> bool:
+        """Whether it runs a GEMM with that N and K, as the binding's `isProfileShapeSupported` says."""
+        if not self.depth:
+            return True
+        tile_m, tile_n = self.tile
+        if depth % self.depth or columns % tile_m or columns < tile_n:
+            return False
+        if self.depth == 256:
+            return self.tile not in ((128, 256), (256, 128))
+        return self.depth == 128 or tile_n < 128
 
 
 def stage_kernels(problem: Problem, arch: int) -> tuple[list[Kernel], list[Kernel]] | None:
     """GEMM1's and GEMM2's lists in FlashInfer's order, or None where we do not know them."""
     precision = problem.precision
+    if arch == 90 and precision is Precision.MXFP4:
+        return _mixed_kernels(), _mixed_kernels()  # they never fuse finalize
     if arch == 90:
         base = _hopper_kernels()
     elif arch == 100 or (arch == 103 and precision is not Precision.NVFP4):
@@ -57,7 +80,7 @@ def promising_order(kernels: list[Kernel], problem: Problem, tokens: int) -> lis
     variants: Counter[object] = Counter()
     for position in sorted(range(len(kernels)), key=costs.__getitem__):
         kernel = kernels[position]
-        family = (kernel.tile, kernel.swapped, kernel.fused_finalize, kernel.ampere)
+        family = (kernel.tile, kernel.depth, kernel.swapped, kernel.fused_finalize, kernel.ampere)
         costs[position] *= 1.15 ** variants[family]
         variants[family] += 1
     return sorted(range(len(kernels)), key=costs.__getitem__)
@@ -73,8 +96,20 @@ def _cost(kernel: Kernel, rows: int) -> float:
 
 
 def _hopper_kernels() -> list[Kernel]:
-    clusters = ((1, 1), (2, 1), (1, 2), (2, 2))
-    return [Kernel(tile, cluster) for tile in _HOPPER_TILES for cluster in clusters[: 4 if tile[1] >= 128 else 2]]
+    kernels = []
+    for tile in _HOPPER_TILES:
+        clusters = _HOPPER_CLUSTERS if tile[1] >= 128 else _HOPPER_CLUSTERS[:2]
+        kernels += [Kernel(tile, cluster) for cluster in clusters]
+    return kernels
+
+
+def _mixed_kernels() -> list[Kernel]:
+    return [
+        Kernel(tile, cluster, swapped=True, depth=depth)
+        for tile, depths in _MIXED_TILES.items()
+        for depth in depths
+        for cluster in _HOPPER_CLUSTERS
+    ]
 
 
 def _blackwell_kernels(precision: Precision) -> list[Kernel]:

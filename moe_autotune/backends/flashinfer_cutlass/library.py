@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from moe_autotune.backends.flashinfer_cutlass.call import ACTIVATION_TYPES, OPERANDS, precision_flags
+from moe_autotune.backends.flashinfer_cutlass.call import ACTIVATION_TYPES, operands_of, precision_flags
 from moe_autotune.backends.flashinfer_cutlass.space import STAGES, CutlassSpace
 from moe_autotune.errors import UnavailableError
 from moe_autotune.tactic import Tactic
@@ -27,7 +27,7 @@ class CutlassLibrary:
         if problem.format.block_scaled:
             _require_block_compiler()
         self._device = device
-        operands = OPERANDS[problem.precision]
+        operands = operands_of(problem.precision, mixed=space.has_mixed_input)
         self._dtypes = {"x_dtype": getattr(torch, operands.input_dtype)}
         self._dtypes["weight_dtype"] = getattr(torch, operands.weight_dtype)
         try:
@@ -42,14 +42,15 @@ class CutlassLibrary:
                 # Block FP8 guards against a batch with no local row only when it believes that there are other ranks.
                 "ep_size": max(problem.ep_size, 2 if problem.format.block_scaled else 1),
                 "use_fused_finalize": not problem.deterministic,
-                **precision_flags(problem.precision),
+                **precision_flags(problem.precision, mixed=space.has_mixed_input),
             }
             self.workspace_bytes(1)  # builds the module, and creates its runner on the right device
             self._native = self._native_runner(space.device.arch)
             first, second = self._native.get_gemm1_tactic_count(), self._native.get_gemm2_tactic_count()
+            self.stage_ids = (range(first), range(first, first + second))
+            self.misfits = self._misfits(space)
         except Exception as error:  # a failed import or build can raise anything
             raise UnavailableError(_one_line(error)) from error
-        self.stage_ids = (range(first), range(first, first + second))
 
     def fused_moe(self, **arguments: Any) -> Any:
         return call_with_workspace(self._core.cutlass_fused_moe, arguments)
@@ -69,11 +70,35 @@ class CutlassLibrary:
         )
 
     def can_launch(self, tactic_id: int) -> bool:
-        """Whether this GPU has the shared memory for a tactic, which FlashInfer's own tuner checks in the same way."""
+        """Whether a tactic fits the layer's shape and this GPU's shared memory, as FlashInfer's own tuner asks."""
+        if tactic_id in self.misfits:
+            return False
         try:
             return self._native.get_tactic_occupancy(tactic_id) > 0
         except (AttributeError, RuntimeError):
             return True  # a trial will tell
+
+    def interleave_weights(self, weights: torch.Tensor) -> torch.Tensor:
+        """uint8 [e, N, K/2] in the order of Hopper's mixed-input kernels, which differs between releases."""
+        from flashinfer.fused_moe import interleave_moe_weights_for_sm90_mixed_gemm
+
+        return interleave_moe_weights_for_sm90_mixed_gemm(weights, "fp4")
+
+    def interleave_scales(self, scales: torch.Tensor) -> torch.Tensor:
+        """As `interleave_weights`, for uint8 [e, N, K/32]."""
+        from flashinfer.fused_moe import interleave_moe_scales_for_sm90_mixed_gemm
+
+        return interleave_moe_scales_for_sm90_mixed_gemm(scales)
+
+    def _misfits(self, space: CutlassSpace) -> set[int]:
+        """The ids whose tiles do not divide the layer. The binding would launch them all the same."""
+        fitting_ids = getattr(self._native, "get_valid_tactics_for_shape", None)
+        if fitting_ids is None or not space.has_mixed_input:
+            return set()
+        misfits: set[int] = set()
+        for stage, (ids, shape) in enumerate(zip(self.stage_ids, space.stage_shapes, strict=True), start=1):
+            misfits |= set(ids).difference(map(int, fitting_ids(stage, *shape)))
+        return misfits
 
     def _native_runner(self, arch: int) -> Any:
         module = self._core.get_cutlass_fused_moe_module(str(arch))

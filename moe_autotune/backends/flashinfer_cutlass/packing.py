@@ -1,5 +1,7 @@
 """Checkpoint weights as `cutlass_fused_moe` takes them: up rows before gate rows, padded, with swizzled scales."""
 
+from typing import Protocol
+
 import torch
 
 from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
@@ -17,6 +19,7 @@ QUANT_SCALES = {
     Precision.NVFP4: ("fc1_quant", "fc1_blocks", "fc1_dequant", "fc2_quant", "fc2_blocks", "fc2_dequant"),
     Precision.MXFP4: ("fc1_blocks", "fc1_dequant", "fc2_blocks", "fc2_dequant"),
 }
+MIXED_SCALES = ("fc1_blocks", "fc2_blocks")  # MXFP4 with bf16 inputs
 # The other packed tensors are named after the arguments that they are.
 ARGUMENTS = (
     *("fc1_expert_weights", "fc2_expert_weights", "fc1_expert_biases", "fc2_expert_biases"),
@@ -27,13 +30,28 @@ _SMALLEST_BLOCK_SCALE = 1e-10
 _POINTER_ALIGNMENT = 16
 
 
+class Interleaver(Protocol):
+    """Gives new tensors in the order that Hopper's kernels for bf16 inputs and MXFP4 weights read."""
+
+    def interleave_weights(self, weights: torch.Tensor) -> torch.Tensor: ...
+    def interleave_scales(self, scales: torch.Tensor) -> torch.Tensor: ...
+
+
 @torch.inference_mode()
-def pack_weights(problem: Problem, weights: ExpertWeights, *, consume: bool = False) -> dict[str, torch.Tensor]:
-    """The call's constant tensors. With `consume`, gate and up rows change places within `weights`."""
+def pack_weights(
+    problem: Problem, weights: ExpertWeights, *, consume: bool = False, interleaver: Interleaver | None = None
+) -> dict[str, torch.Tensor]:
+    """The call's constant tensors. With `consume`, `weights` are rearranged in place."""
     packed = {}
     sizes = gemm_sizes(padded(problem)).values()
     for gemm, projection, size, swap in zip(("fc1", "fc2"), weights, sizes, (problem.gated, False), strict=True):
-        tensors = _pack_projection(problem.precision, projection, *size, swap=swap, consume=consume)
+        if interleaver:
+            tensors = _pack_mixed_projection(interleaver, projection, *size, swap=swap, consume=consume)
+        else:
+            tensors = _pack_projection(problem.precision, projection, *size, swap=swap, consume=consume)
+        if projection.bias is not None:
+            bias = _arrange(projection.bias[..., None], size[0], 1, swap=swap, consume=consume)
+            tensors["expert_biases"] = bias[..., 0]
         packed.update({f"{gemm}_{name}": tensor for name, tensor in tensors.items()})
     if problem.precision is Precision.FP8:
         packed["input_scale"] = weights.gate_up.tensors()["input_scale"]
@@ -68,8 +86,6 @@ def _pack_projection(
     given, group = projection.tensors(), precision.facts.scale_group
     weight = arrange(projection.weight, rows, depth // 2 if group else depth)
     packed = {"expert_weights": weight.view(torch.int64) if group else weight}
-    if projection.bias is not None:
-        packed["expert_biases"] = arrange(projection.bias[..., None], rows, 1)[..., 0]
     if group:
         scales = arrange(given["scale"].view(torch.uint8), rows, depth // group)
         packed["blocks"] = swizzle_scales(scales).view(torch.int32)
@@ -82,6 +98,19 @@ def _pack_projection(
         packed["quant"] = 1 / projection.input_scale
         packed["dequant"] = (given.get("global_scale", given["scale"]) * projection.input_scale).contiguous()
     return packed
+
+
+def _pack_mixed_projection(
+    interleaver: Interleaver, projection: Projection, rows: int, depth: int, *, swap: bool, consume: bool
+) -> dict[str, torch.Tensor]:
+    weight = _arrange(projection.weight, rows, depth // 2, swap=swap, consume=consume)
+    if weight is projection.weight and not consume:
+        weight = weight.clone()
+    for matrix in weight.split(1):  # one at a time, so that the layer is never held twice
+        matrix.copy_(interleaver.interleave_weights(matrix))
+    groups = depth // Precision.MXFP4.facts.scale_group
+    scales = _arrange(projection.tensors()["scale"], rows, groups, swap=swap, consume=consume)
+    return {"expert_weights": weight, "blocks": interleaver.interleave_scales(scales)}
 
 
 def _arrange(tensor: torch.Tensor, rows: int, columns: int, *, swap: bool, consume: bool) -> torch.Tensor:

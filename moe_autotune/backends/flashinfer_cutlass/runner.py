@@ -1,17 +1,17 @@
 """Runs `flashinfer.fused_moe.cutlass_fused_moe` with our tactic and our workspace, never through its profiler."""
 
-from dataclasses import replace
 from functools import cached_property
 
 import torch
 
 from moe_autotune.backends.flashinfer_cutlass.inputs import quantize_fp8, quantize_mxfp8, shaped
 from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary, profile_ids
-from moe_autotune.backends.flashinfer_cutlass.packing import ARGUMENTS, QUANT_SCALES, pack_weights
+from moe_autotune.backends.flashinfer_cutlass.packing import ARGUMENTS, MIXED_SCALES, QUANT_SCALES, pack_weights
 from moe_autotune.backends.flashinfer_cutlass.space import FALLBACK_ID, STAGES, CutlassSpace
 from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Candidates
 from moe_autotune.formats import Precision
+from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, WEIGHT_ONLY, Rounding, roundings_of
 from moe_autotune.kernels.weights import Batch, ExpertWeights
 from moe_autotune.tactic import Tactic
 from moe_autotune.units import format_bytes
@@ -25,19 +25,20 @@ class CutlassRunner(Runner[CutlassSpace]):
     def prepare(self) -> None:
         _ = self._library
 
+    def roundings(self) -> tuple[Rounding, ...]:
+        if self.problem.precision is Precision.NVFP4:
+            return roundings_of(self.space.name, Precision.NVFP4, e8m0=False)
+        return (WEIGHT_ONLY if self.space.has_mixed_input else DEFAULT_ROUNDING,)
+
     def candidates(self, tokens: int) -> Candidates:
-        library = self._library
-        listed = self.space.candidates_among(tokens, library.stage_ids)
-        stages = (
-            tuple(change for change in stage if all(library.can_launch(int(value)) for value in change.values()))
-            for stage in listed.stages
-        )
-        return replace(listed, stages=tuple(filter(None, stages)))
+        return self.space.candidates_among(tokens, self._library.stage_ids, self._library.can_launch)
 
     def cannot_run(self, tactic: Tactic) -> str | None:
         for stage, tactic_id, ids in zip(STAGES, profile_ids(tactic), self._library.stage_ids, strict=True):
             if tactic_id != FALLBACK_ID and tactic_id not in ids:
                 return f"this FlashInfer build's {stage} ids are {ids.start} to {ids.stop - 1}, not {tactic_id}"
+            if tactic_id in self._library.misfits:
+                return f"the tiles of {stage} id {tactic_id} do not divide this layer"
         return None
 
     def workspace_bytes(self, tokens: int) -> int:
@@ -53,7 +54,8 @@ class CutlassRunner(Runner[CutlassSpace]):
         ]
 
     def pack(self, weights: ExpertWeights, *, consume: bool = False) -> Packed:
-        return pack_weights(self.problem, weights, consume=consume)
+        interleaver = self._library if self.space.has_mixed_input else None
+        return pack_weights(self.problem, weights, consume=consume, interleaver=interleaver)
 
     def run(
         self,
@@ -81,13 +83,14 @@ class CutlassRunner(Runner[CutlassSpace]):
             ids, ep_rank = torch.sub(ids, first_expert, out=shaped(staging["shifted_ids"], ids.dtype, *ids.shape)), 0
         # The kernel's own part of the workspace is free until it starts, and always has four bytes per input value.
         hidden, input_scales = self._quantized(hidden, packed, staging, scratch=workspace)
+        scale_names = MIXED_SCALES if self.space.has_mixed_input else QUANT_SCALES.get(self.problem.precision, ())
         library.fused_moe(
             input=hidden,
             input_sf=input_scales,
             swizzled_input_sf=input_scales is None,
             token_selected_experts=ids,
             token_final_scales=batch.topk_weights,
-            quant_scales=[packed[name] for name in QUANT_SCALES.get(self.problem.precision, ())],
+            quant_scales=[packed[name] for name in scale_names],
             output=result,
             ep_rank=ep_rank,
             profile_ids=profile_ids(tactic),

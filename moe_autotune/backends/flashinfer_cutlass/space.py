@@ -1,11 +1,11 @@
 """What FlashInfer's CUTLASS MoE runs, its tactics and its memory. Needs neither FlashInfer nor torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
-from moe_autotune.backends.flashinfer_cutlass.call import OPERANDS, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
+from moe_autotune.backends.flashinfer_cutlass.call import OPERANDS, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, has_mixed_input
 from moe_autotune.backends.flashinfer_cutlass.catalogue import promising_order, stage_kernels
 from moe_autotune.backends.flashinfer_cutlass.padding import padded
 from moe_autotune.backends.flashinfer_cutlass.workspace import (
@@ -51,6 +51,16 @@ class CutlassSpace(Space):
         """The problem after padding."""
         return padded(self.problem)
 
+    @property
+    def has_mixed_input(self) -> bool:
+        return has_mixed_input(self.problem.precision, self.device)
+
+    @property
+    def stage_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """N and K of each GEMM, after padding."""
+        kernel = self.kernel_problem
+        return (kernel.up_size, kernel.hidden_size), (kernel.hidden_size, kernel.intermediate_size)
+
     def _unsupported(self) -> str | None:
         problem, arch, precision = self.problem, self.device.arch, self.problem.precision
         if arch not in _ARCHS:
@@ -59,7 +69,7 @@ class CutlassSpace(Space):
             return f"has no {precision} kernels"
         if problem.per_channel:
             return "takes fp8 scales per tensor, not per channel"
-        if precision.facts.is_four_bit and not self.device.has_fp4:
+        if precision.facts.is_four_bit and not (self.device.has_fp4 or self.has_mixed_input):
             return f"runs {precision} on sm100 and later, not sm{arch}"
         if precision.facts.is_four_bit and (problem.hidden_size % 2 or problem.intermediate_size % 2):
             return f"needs even sizes, since {precision} packs two values to a byte"
@@ -85,10 +95,13 @@ class CutlassSpace(Space):
 
     def candidates(self, tokens: int) -> Candidates:
         """The ids of FlashInfer 0.7.6.post1, where known. Tuning asks the installed module instead."""
-        first, second = map(len, stage_kernels(self.problem, self.device.arch) or ((), ()))
-        return self.candidates_among(tokens, (range(first), range(first, first + second)))
+        first, second = stage_kernels(self.problem, self.device.arch) or ([], [])
+        shapes = [self.stage_shapes[0]] * len(first) + [self.stage_shapes[1]] * len(second)
+        fitting = [kernel.takes(*shape) for kernel, shape in zip(first + second, shapes, strict=True)]
+        stage_ids = (range(len(first)), range(len(first), len(fitting)))
+        return self.candidates_among(tokens, stage_ids, fitting.__getitem__)
 
-    def candidates_among(self, tokens: int, stage_ids: Sequence[range]) -> Candidates:
+    def candidates_among(self, tokens: int, stage_ids: Sequence[range], can_run: Callable[[int], bool]) -> Candidates:
         """The candidates when each GEMM owns these ids."""
         if self.problem.format.block_scaled:  # it lists tactics, but ignores them
             return Candidates(self.default(tokens), opaque=True)
@@ -96,11 +109,12 @@ class CutlassSpace(Space):
         known = stage_kernels(self.problem, self.device.arch)
         if known and list(map(len, known)) == list(map(len, stage_ids)):
             orders = [promising_order(kernels, self.problem, tokens) for kernels in known]
-        stages = tuple(
-            tuple({stage: ids[position]} for position in order if position)  # the first is the default
-            for stage, ids, order in zip(STAGES, stage_ids, orders, strict=True)
-        )
-        return Candidates(self.default(tokens), tuple(filter(None, stages)), opaque=True)
+        stages = []
+        for stage, ids, order in zip(STAGES, stage_ids, orders, strict=True):
+            others = [ids[position] for position in order if position]  # the first is the default
+            if changes := tuple({stage: tactic_id} for tactic_id in others if can_run(tactic_id)):
+                stages.append(changes)
+        return Candidates(self.default(tokens), tuple(stages), opaque=True)
 
     def rejects(self, tactic: Tactic, tokens: int) -> str | None:
         if tactic.params.keys() != set(STAGES):
@@ -127,11 +141,12 @@ class CutlassSpace(Space):
         """The buffers ahead of the kernel's own, which hold inputs and output in the form that it takes."""
         problem, hidden = self.problem, self.kernel_problem.hidden_size
         is_padded = hidden != problem.hidden_size
+        has_mxfp8_input = problem.precision is Precision.MXFP4 and not self.has_mixed_input
         per_token = {
             "padded_input": 2 * hidden * is_padded,
             "padded_output": 2 * hidden * is_padded,
-            "quantized_input": hidden * (problem.precision in (Precision.FP8, Precision.MXFP4)),
-            "input_scales": hidden // 32 * (problem.precision is Precision.MXFP4),
+            "quantized_input": hidden * (problem.precision is Precision.FP8 or has_mxfp8_input),
+            "input_scales": hidden // 32 * has_mxfp8_input,
             "shifted_ids": 4 * problem.top_k * bool(problem.num_experts % problem.ep_size),
         }
         return {name: round_up(tokens * size, ALIGNMENT) for name, size in per_token.items() if size}
@@ -155,7 +170,8 @@ class CutlassSpace(Space):
         precision, hidden = self.problem.precision, self.kernel_problem.hidden_size
         if precision is Precision.FP8:
             return [tokens * hidden]
-        if not (group := precision.facts.scale_group):
+        group = precision.facts.scale_group
+        if not group or self.has_mixed_input:
             return []  # for block FP8, the kernel quantizes into its workspace
         value_bytes = tokens * hidden // 2 if precision is Precision.NVFP4 else tokens * hidden
         scale_bytes = round_up(tokens, SCALE_TILE_ROWS) * round_up(hidden // group, SCALE_TILE_COLUMNS)
@@ -188,4 +204,6 @@ class CutlassSpace(Space):
             caveats.append(f"Workspace sizes are estimates for FlashInfer {version}: exact for {EXACT_VERSION}.")
         if arch == 100 and problem.precision is Precision.FP8:
             caveats.append("For fp8 on sm100, CUTLASS's own scratch (about 1 MiB of the workspace) is a lower bound.")
+        if self.has_mixed_input:
+            caveats.append("For mxfp4 on an H20 or H100 SXM, the workspace can differ from this by up to 50 KiB.")
         return caveats

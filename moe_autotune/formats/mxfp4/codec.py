@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from moe_autotune.formats.codec import Codec, Layout, Stored
-from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.formats.kernel_rounding import Inputs
 from moe_autotune.formats.rounding import (
     E2M1_MAX,
@@ -12,7 +11,6 @@ from moe_autotune.formats.rounding import (
     E8M0_BIAS,
     group_amax,
     pack_e2m1,
-    round_groups_through_e4m3,
     round_through_e4m3,
     round_to_e2m1,
     spread,
@@ -40,8 +38,8 @@ class Mxfp4Codec(Codec):
         return round_through_e4m3(values, self._per_value(exponents, values.shape[-1]))
 
     def round_input_as(self, inputs: Inputs, values: Tensor) -> Tensor:
-        if inputs is Inputs.POWER_OF_TWO:
-            return round_groups_through_e4m3(values, FP8_BLOCK, power_of_two=True)
+        if inputs is not Inputs.MXFP4:
+            return super().round_input_as(inputs, values)
         # vLLM's quantizer lets a value of up to 7 saturate at 6 before it doubles the scale.
         wanted = group_amax(values, self.facts.scale_group) / 7
         scale = self._per_value(wanted.frexp().exponent.float(), values.shape[-1])

@@ -7,7 +7,8 @@ FORMAT = Format(
     input_bits=4,
     scale_bytes_per_weight=1 / 16,
     scale_group=16,
-    # Rounding GEMM1's output otherwise than the reference costs up to 6.5%. Not quantizing the inputs costs 16%.
-    tolerance=8e-2,
+    # A kernel that rounds as the reference does is within 1%. Storing other values between the GEMMs costs about 3%,
+    # and not quantizing the inputs 16%.
+    tolerance=4e-2,
     codec=f"{__name__}.codec:Nvfp4Codec",
 )

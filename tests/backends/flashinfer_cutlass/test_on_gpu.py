@@ -5,6 +5,7 @@ import torch
 
 from moe_autotune import Problem
 from moe_autotune.backends import make_runner, make_space
+from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary
 from moe_autotune.backends.flashinfer_cutlass.packing import swizzle_scales
 from moe_autotune.backends.flashinfer_cutlass.workspace import EXACT_ARCHS, EXACT_VERSION
 from moe_autotune.engines.vllm_cutlass import TunedCall
@@ -14,7 +15,7 @@ from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.units import GIB
 from moe_autotune.versions import installed_versions
-from tests.flashinfer_stand_in import PRECISIONS
+from tests.flashinfer_stand_in import PRECISIONS, mixed_input
 from tests.flashinfer_stand_in.layers import ACTIVATIONS, BACKEND, problem_of
 from tests.support import made_up_cache
 
@@ -38,7 +39,8 @@ class Layer:
         self.first_expert = problem.first_expert(problem.ep_ranks[-1])
         weights, self.batch = synthetic_weights(problem, GPU), synthetic_batch(problem, tokens, GPU)
         self.batch.topk_ids[0] = (self.first_expert + torch.arange(problem.top_k)) % problem.num_experts
-        self.expected = reference_moe(problem, weights, self.batch, self.first_expert)
+        self.rounding = self.runner.roundings()[0]
+        self.expected = reference_moe(problem, weights, self.batch, self.first_expert, self.rounding)
         self.packed = self.runner.pack(weights, consume=True)
         self.workspace = torch.empty(self.runner.workspace_bytes(tokens), dtype=torch.uint8, device=GPU)
         self.out = torch.empty_like(self.batch.hidden)
@@ -51,7 +53,7 @@ class Layer:
         return self.out
 
     def mismatch(self, tactic):
-        return mismatch(self.problem, self.run(tactic), self.expected)
+        return mismatch(self.problem, self.run(tactic), self.expected, self.rounding)
 
 
 @pytest.mark.parametrize("tokens", [1, 333])
@@ -105,7 +107,21 @@ def test_the_estimate_equals_flashinfers_figure(precision):
     runner = runner_for(problem_of(precision, num_experts=256, top_k=8, ep_size=4))
     if installed_versions()["flashinfer"] != EXACT_VERSION or runner.space.device.arch not in EXACT_ARCHS:
         pytest.skip("the figure is only an estimate here")
+    if runner.space.has_mixed_input:  # some GPUs get a build of their own
+        asked_bytes = CutlassLibrary(runner.space, GPU).workspace_bytes(131_072)
+        assert asked_bytes == pytest.approx(runner.space.engine_workspace_bytes(131_072), abs=50 * 1024)
+        return
     assert [runner.notes(tokens) for tokens in (1, 333, 131_072)] == [[]] * 3
+
+
+def test_hoppers_mxfp4_tactics_and_weight_order_are_as_read_from_the_source():
+    runner = runner_for(problem_of("mxfp4", hidden_size=2880, intermediate_size=1440))
+    if not runner.space.has_mixed_input or installed_versions()["flashinfer"] != EXACT_VERSION:
+        pytest.skip(f"needs Hopper and FlashInfer {EXACT_VERSION}")
+    assert runner.candidates(64) == runner.space.candidates(64)
+    weights = torch.randint(256, (2, 64, 128), dtype=torch.uint8)
+    interleaved = CutlassLibrary(runner.space, GPU).interleave_weights(weights.to(GPU))
+    assert torch.equal(interleaved.cpu(), mixed_input.interleave_weights(weights))
 
 
 @pytest.mark.real_gpu(reason="FlashInfer would have to compile and run its own kernel")

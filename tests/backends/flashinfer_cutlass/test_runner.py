@@ -118,7 +118,7 @@ def test_pieces_share_one_workspace_and_take_the_top_tactic(precision):
     assert len({call.workspace.untyped_storage().data_ptr() for call in module.calls}) == 1
 
 
-@pytest.mark.parametrize(("arch", "precision"), [case for case in TACTIC_COUNTS if case[1] != "fp8_block"])
+@pytest.mark.parametrize(("arch", "precision"), sorted(TACTIC_COUNTS.keys() - {(90, "fp8_block"), (90, "mxfp4")}))
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_candidates_are_each_gemms_ids_once(arch, precision, deterministic):
     first, second = TACTIC_COUNTS[arch, precision]

@@ -106,7 +106,6 @@ def test_estimates_are_called_estimates():
         ("bf16", Device(name="A100", arch=80), {}, "not sm80"),
         ("bf16", Device(name="CPU"), {}, "cuda devices only"),
         ("nvfp4", H100, {}, "sm100 and later"),
-        ("mxfp4", H100, {}, "sm100 and later"),
         ("nvfp4", B200, {"intermediate": 33}, "even sizes"),
         ("fp8_block", B200, {}, "sm90 only"),
         ("fp8_block", H100, {"intermediate": 192}, "whole blocks"),

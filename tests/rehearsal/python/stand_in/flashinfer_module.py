@@ -36,6 +36,13 @@ def _load():
         _enqueue_call(runner.module.calls.pop(), binding.run_layer)
 
     binding._Runner.run_moe = check_and_compute
+    interleave = binding.Module.interleave_moe_weights_for_sm90_mixed_gemm
+
+    def enqueue_interleave(module, weight, out, quant_type):
+        compute = functools.partial(interleave, module, alias(weight), alias(out), quant_type)
+        enqueue(compute, [weight, out], _LEAST_US)
+
+    binding.Module.interleave_moe_weights_for_sm90_mixed_gemm = enqueue_interleave
     return binding.Module(describe_device("cuda"), computes=False)
 
 
