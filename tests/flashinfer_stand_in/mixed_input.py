@@ -3,6 +3,8 @@
 They follow moe_gemm_mixed_utils.cu, cutlass_heuristic.cpp and the binding's `isProfileShapeSupported`.
 """
 
+import functools
+
 import torch
 
 # In a word of eight values: each field's mask, and how far the interleaving kernel shifts it to the left.
@@ -55,6 +57,7 @@ def plain_scales(folded):
     return folded[row // 64, group // 4, row % 16, row % 64 // 16 * 4 + group % 4]
 
 
+@functools.lru_cache(4)
 def _byte_places(rows, width):
     """For each of the kernel's threads: the four bytes that it reads, and the four that it writes."""
     block, partition, lane = torch.cartesian_prod(*map(torch.arange, (rows // 2, width // 32, 16))).T

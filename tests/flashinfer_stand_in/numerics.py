@@ -3,6 +3,8 @@
 It shares no code with the package's packing, quantization or reference, and rounds wherever the kernels do.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -91,8 +93,7 @@ def _quantized(call, gemm, expert, values):
 def _gemm(call, gemm, expert, values):
     weight, scales, alpha = (call.fc1, call.fc2)[gemm][expert], call.quant_scales, 1.0
     if call.is_mixed:
-        weight = _fp4(mixed_input.plain_weights(weight))
-        weight = _scaled(weight, mixed_input.plain_scales(scales[gemm][expert]), 32)
+        weight = _widened(weight.numpy().tobytes(), scales[gemm][expert].numpy().tobytes(), len(weight))
     elif call.precision == "fp8":
         alpha = scales[2 * gemm][expert]
     elif call.precision == "fp8_block":
@@ -106,6 +107,13 @@ def _gemm(call, gemm, expert, values):
         offsets = start + swizzled_offsets(torch.arange(rows), columns)
         weight = _scaled(weight, scales[first].view(torch.uint8).flatten()[offsets], group)
     return (alpha * (values @ weight.float().T)).to(call.output.dtype).float()
+
+
+@functools.lru_cache(8)  # by content, since hundreds of tactics run on the same weights
+def _widened(weight_bytes, scale_bytes, rows):
+    weight, scales = (torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in (weight_bytes, scale_bytes))
+    values = _fp4(mixed_input.plain_weights(weight.view(rows, -1)))
+    return _scaled(values, mixed_input.plain_scales(scales.view(rows // 64, -1, 16, 16)), 32)
 
 
 def _activate(call, expert, values):

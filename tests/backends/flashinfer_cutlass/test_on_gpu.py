@@ -60,11 +60,12 @@ class Layer:
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_each_precision_and_activation_equals_the_reference(precision, activation, tokens):
+    shrink = 2 if precision == "mxfp4" else 1  # the rehearsal is slow to interleave its weights
     options = {
         "activation": activation,
         "has_bias": activation.beta != 0,
-        "hidden_size": 1024,
-        "intermediate_size": 512,
+        "hidden_size": 1024 // shrink,
+        "intermediate_size": 512 // shrink,
     }
     layer = Layer(problem_of(precision, num_experts=16, top_k=4, ep_size=2, **options), tokens)
     assert layer.mismatch(layer.default) is None
@@ -79,7 +80,8 @@ def test_padded_sizes_on_an_uneven_rank(precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_every_candidate_is_right_or_refuses_to_launch(precision):
-    layer = Layer(problem_of(precision, hidden_size=1024, intermediate_size=512), 200)
+    hidden_size = 512 if precision == "mxfp4" else 1024  # Hopper has 200 tactics for it, with tiles up to 512 deep
+    layer = Layer(problem_of(precision, hidden_size=hidden_size, intermediate_size=512), 200)
     candidates, verdicts = layer.runner.candidates(200), {}
     tactics = [candidates.default, *(candidates.default.changed(c) for stage in candidates.stages for c in stage)]
     for tactic in tactics:
