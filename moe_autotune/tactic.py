@@ -6,6 +6,7 @@ from functools import cached_property
 
 Value = bool | int | str
 Params = Mapping[str, Value]
+UNSET = "<unset>"  # as a change: leave out an optional parameter, so that it takes its default
 
 
 @dataclass(frozen=True)
@@ -31,4 +32,5 @@ class Tactic:
 
     def changed(self, params: Params) -> "Tactic":
         """This tactic with some parameters replaced."""
-        return Tactic(self.backend, {**self.params, **params})
+        merged = {**self.params, **params}
+        return Tactic(self.backend, {name: value for name, value in merged.items() if value != UNSET})

@@ -49,6 +49,14 @@ def compiling_for(arch: int) -> Iterator[None]:
         driver.set_active(None)  # Triton looks for the real driver when it next needs one
 
 
+@functools.cache
+def with_pdl(binary: Binary) -> Binary:
+    """The same build, launched with PDL. Only Triton's launcher reads that option, yet it would compile anew for it."""
+    twin = type(binary)(binary.src, binary.metadata_group, binary.hash)
+    twin.metadata = twin.metadata._replace(launch_pdl=True)
+    return twin
+
+
 @functools.lru_cache(maxsize=256)
 def resources(binary: Binary) -> Resources:
     """Whatever is on the stack counts as spilled."""

@@ -2,50 +2,91 @@
 
 import triton
 import triton.language as tl
-from moe_autotune.kernels.triton.overlap import await_earlier_kernels
-from moe_autotune.kernels.triton.routing import is_local, load_ids
+from moe_autotune.kernels.triton.overlap import await_earlier_kernels, wait_first, wait_late
+from moe_autotune.kernels.triton.partial_sums import sum_splits
+from moe_autotune.kernels.triton.routing import is_local, load_ids, load_one_id
 
 COMBINE_COLUMNS = 1024
+CLEAR_VALUES = 8192
 _COLUMNS = tl.constexpr(COMBINE_COLUMNS)
-_SLOTS_AT_ONCE = tl.constexpr(16)
+_CLEAR_VALUES = tl.constexpr(CLEAR_VALUES)
+_LOADS_AT_ONCE = tl.constexpr(16)
+_EARLY_SLOTS = tl.constexpr(16)  # under PDL, a token's local slots are noted in the bits of one number
+
+
+def combine_registers(top_k: int, splits: int) -> int:
+    """Room for all the loads that are unrolled. Left to itself, ptxas saves registers and keeps only two in flight."""
+    loads = min(top_k * splits, _LOADS_AT_ONCE.value)
+    return 32 + loads * (8 if splits > 1 else 4)
 
 
 @triton.jit(
-    do_not_specialize=["id_words", "weight_bytes", "first_expert"],
+    do_not_specialize=["id_words", "weight_bytes", "first_expert", "wait"],
     do_not_specialize_on_alignment=["ids", "route_weights"],
 )
 def combine_routes(
-    results,  # [R, H]; the rows of other ranks' routes hold garbage
+    results,  # [R, splits, H]; the rows of other ranks' routes hold garbage
+    route_rows,  # each local route's row in `results`, or None where that is its own number
     ids,
     id_words,
     route_weights,
     weight_bytes,  # of each: 4 for float32, or 2 for the output's type
     out,  # [T, H]
     first_expert,
+    wait,  # see `overlap`
     HIDDEN: tl.constexpr,
-    TOP_K: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    PDL: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROUTING: tl.constexpr,
 ):
     """Sums in float32 and in slot order, so every run gives the same bits. No race: each output has one program."""
-    await_earlier_kernels(PDL)
     token = tl.program_id(0).to(tl.int64)
+    NOTES_SLOTS: tl.constexpr = wait is not None and ROUTING.top_k <= _EARLY_SLOTS
+    wait_first(wait)
+    if NOTES_SLOTS:
+        local_slots = _local_slots(ids, id_words, token, first_expert, wait, ROUTING)
+    wait_late(wait)
     columns = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
-    inside = columns < HIDDEN
     total = tl.zeros((_COLUMNS,), tl.float32)
-    for slot in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, _SLOTS_AT_ONCE)):
-        route = token * TOP_K + slot
-        routes = route + tl.arange(0, 1)  # a vector, which the interpreter needs of a mask
-        local = is_local(load_ids(ids, id_words, routes, routes >= 0) - first_expert, EXPERTS)
-        # Both factors are masked: zero times garbage may be NaN.
-        result = tl.load(results + route * HIDDEN + columns, mask=inside & local, other=0.0)
-        total += result.to(tl.float32) * _load_weights(route_weights, weight_bytes, routes, local, out)
-    tl.store(out + token * HIDDEN + columns, total.to(out.dtype.element_ty), mask=inside)
+    for slot in tl.range(ROUTING.top_k, loop_unroll_factor=min(ROUTING.top_k, _LOADS_AT_ONCE // SPLITS)):
+        route = token * ROUTING.top_k + slot
+        if NOTES_SLOTS:
+            local = (local_slots >> slot) & 1 != 0
+        else:
+            local = is_local(load_one_id(ids, id_words, route, None) - first_expert, ROUTING.experts)
+        row = route
+        if route_rows is not None:
+            row = tl.load(route_rows + route).to(tl.int64)  # garbage for another rank's route, and then unused
+        wanted = columns < tl.where(local, HIDDEN, 0)
+        result = sum_splits(results + row * (SPLITS * HIDDEN) + columns, wanted, SPLITS, HIDDEN)
+        share = load_route_weights(route_weights, weight_bytes, route, out)
+        total += result.to(tl.float32) * tl.where(local, share, 0.0)  # zero times garbage may be NaN
+    tl.store(out + token * HIDDEN + columns, total.to(out.dtype.element_ty), mask=columns < HIDDEN)
 
 
 @triton.jit
-def _load_weights(route_weights, weight_bytes, routes, mask, out):
-    widths = tl.full(mask.shape, weight_bytes, tl.int32)
-    wide = tl.load(route_weights.to(tl.pointer_type(tl.float32)) + routes, mask=mask & (widths == 4), other=0.0)
-    narrow = tl.load(route_weights.to(out.dtype) + routes, mask=mask & (widths == 2), other=0.0)
-    return wide + narrow.to(tl.float32)
+def _local_slots(ids, id_words, token, first_expert, wait, ROUTING: tl.constexpr):
+    """A bit for each of the token's slots, set where its expert is local."""
+    slots = tl.arange(0, _EARLY_SLOTS)
+    experts = load_ids(ids, id_words, token * ROUTING.top_k + slots, slots < ROUTING.top_k, wait)
+    local = is_local(experts - first_expert, ROUTING.experts)
+    return tl.sum(local.to(tl.int32) << slots)
+
+
+@triton.jit
+def load_route_weights(route_weights, weight_bytes, routes, out):
+    """As float32. They are read in halves of 16 bits, which for a 16-bit weight are one and the same."""
+    halves = weight_bytes // 2
+    low_half = route_weights.to(tl.pointer_type(tl.uint16)) + routes * halves
+    low, high = tl.load(low_half), tl.load(low_half + halves - 1)
+    wide = ((high.to(tl.uint32) << 16) | low.to(tl.uint32)).to(tl.float32, bitcast=True)
+    narrow = low.to(out.dtype.element_ty, bitcast=True).to(tl.float32)
+    return tl.where(halves == 2, wide, narrow)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def clear_output(out, tokens, HIDDEN: tl.constexpr, PDL: tl.constexpr):
+    """Zeros for a down GEMM that combines to add to. It is a launch of each call, so a graph repeats it."""
+    await_earlier_kernels(PDL)
+    places = tl.program_id(0).to(tl.int64) * _CLEAR_VALUES + tl.arange(0, _CLEAR_VALUES)
+    zeros = tl.zeros((_CLEAR_VALUES,), out.dtype.element_ty)
+    tl.store(out + places, zeros, mask=places < tokens.to(tl.int64) * HIDDEN)

@@ -3,7 +3,10 @@
 | | reads | then | writes |
 |---|---|---|---|
 | up | hidden states, by token | activates, and quantizes if it can | activations, by row |
-| down | activations, by row | | results, by route |
+| up, with split-K | the same | | float32 partial sums, by row and split |
+| down | activations, by row | | results, by route, or by row if TMA stores them |
+| down, with split-K | the same | | float32 partial sums, by route and split |
+| down, combining | the same | weighs each route | adds to the output, by token |
 """
 
 from typing import Any
@@ -11,20 +14,26 @@ from typing import Any
 import triton
 import triton.language as tl
 from moe_autotune.kernels.triton.activation import activate
-from moe_autotune.kernels.triton.matmul import mask_below, multiply_tile, split_gated
-from moe_autotune.kernels.triton.overlap import await_earlier_kernels
-from moe_autotune.kernels.triton.quantize import scale_of, to_fp8
+from moe_autotune.kernels.triton.combine import load_route_weights
+from moe_autotune.kernels.triton.epilogue import store_tile
+from moe_autotune.kernels.triton.matmul import multiply_tile, prefetch_weights, split_gated
+from moe_autotune.kernels.triton.overlap import WAITS_LATE, await_earlier_kernels, load_routing, wait_first, wait_late
 from moe_autotune.kernels.triton.routing import find_sorted_tile, find_unsorted_tile, first_routes, sorted_tiles
+
+_NUMBERS = [
+    *("scale_row_stride", "scale_group_stride", "output_row_stride", "output_group_stride"),
+    *("id_words", "weight_bytes", "num_routes", "first_expert", "group_size", "wait"),
+]
 
 
 def _name_in_profiles(specialization: Any) -> str:
-    return "down_gemm" if specialization.constants["ACTIVATION"] is None else "up_gemm"
+    return "up_gemm" if specialization.constants["GEMM"].is_up else "down_gemm"
 
 
 @triton.jit(
     repr=_name_in_profiles,
-    do_not_specialize=["scale_row_stride", "scale_group_stride", "id_words", "num_routes", "first_expert", "group_m"],
-    do_not_specialize_on_alignment=["input_scales", "weight_scales", "bias", "output_scales", "ids"],
+    do_not_specialize=_NUMBERS,
+    do_not_specialize_on_alignment=["input_scales", "weight_scales", "bias", "output_scales", "ids", "route_weights"],
 )
 def expert_gemm(
     inputs,  # [tokens or rows, depth]
@@ -34,97 +43,153 @@ def expert_gemm(
     weight,  # [e, parts x columns, depth]
     weight_scales,
     bias,
-    outputs,  # [rows or routes, columns]
+    prefetched_weight,  # the same as a pointer; only if `wait` is not None
+    outputs,
+    output_descriptor,  # the same; only with TMA stores
     output_scales,  # only with FP8 outputs
+    output_row_stride,  # of those scales
+    output_group_stride,
     ids,
     id_words,
+    route_weights,  # only when combining
+    weight_bytes,
     row_ends,
-    row_routes,
+    row_routes,  # None where the rows' routes do not matter
     num_routes,
     first_expert,
-    group_m,
+    group_size,  # see `_sorted_tile`
+    wait,  # see `overlap`
     ROUTING: tl.constexpr,
     GEMM: tl.constexpr,
     TILING: tl.constexpr,
-    ACTIVATION: tl.constexpr,  # None for the down GEMM
-    PDL: tl.constexpr,
+    OUTPUT: tl.constexpr,
+    ACTIVATION: tl.constexpr,  # None where this kernel applies none
 ):
     """Only the device knows how many tiles there are, so programs either stride over them or outnumber them.
 
-    No race: a local route is in exactly one row tile, a tile has exactly one program, and a program stores only its
-    tile's live rows and real columns. All that it uses was written by earlier kernels.
+    The grid's second axis is the split of the depth.
+
+    No race: a local route is in exactly one row tile, a tile has exactly one program for each split, and a program
+    stores only its tile's live rows and real columns. All that it uses was written by earlier kernels.
     """
-    await_earlier_kernels(PDL)
+    wait_first(wait)
+    tensors = (
+        (inputs, input_scales, scale_row_stride, scale_group_stride),
+        (weight, weight_scales, bias),
+        (outputs, output_descriptor, output_scales, output_row_stride, output_group_stride),
+        (route_weights, weight_bytes),
+    )
     COLUMN_TILES: tl.constexpr = (GEMM.columns + TILING.block_n - 1) // TILING.block_n
-    scaled_inputs = inputs, input_scales, scale_row_stride, scale_group_stride
-    tensors = scaled_inputs, (weight, weight_scales, bias), (outputs, output_scales)
     program = tl.program_id(0)
     if ROUTING.sort:
-        table, row_tiles = sorted_tiles(row_ends, ROUTING, TILING.block_m)
+        table, row_tiles = sorted_tiles(row_ends, wait, ROUTING, TILING.block_m)
+        order = table, row_tiles, row_routes, group_size
+        has_tile = program < row_tiles * COLUMN_TILES
         if TILING.strided:
-            for index in tl.range(program, row_tiles * COLUMN_TILES, tl.num_programs(0), flatten=TILING.persistent > 0):
-                tile = _sorted_tile(index, table, row_tiles, row_routes, group_m, COLUMN_TILES, TILING)
-                _run_tile(tensors, tile, ROUTING, GEMM, TILING, ACTIVATION)
-        elif program < row_tiles * COLUMN_TILES:  # no loop, whose invariants would hold some 60 registers
-            tile = _sorted_tile(program, table, row_tiles, row_routes, group_m, COLUMN_TILES, TILING)
-            _run_tile(tensors, tile, ROUTING, GEMM, TILING, ACTIVATION)
+            if wait is not None:  # noqa: SIM102 - only the outer test is settled at compile time
+                if has_tile & (wait == WAITS_LATE):  # not in the loop, whose loads the compiler moves ahead
+                    first_tile = _sorted_tile(program, order, wait, COLUMN_TILES, TILING, OUTPUT)
+                    _prefetch_and_wait(prefetched_weight, first_tile, wait, GEMM, TILING)
+            for index in tl.range(
+                program,
+                row_tiles * COLUMN_TILES,
+                tl.num_programs(0),
+                flatten=TILING.persistent > 0,
+                warp_specialize=TILING.warp_specialize,
+            ):
+                tile = _sorted_tile(index, order, None, COLUMN_TILES, TILING, OUTPUT)
+                _run_tile(tensors, tile, ROUTING, GEMM, TILING, OUTPUT, ACTIVATION)
+        elif has_tile:  # no loop, whose invariants would hold some 60 registers
+            tile = _sorted_tile(program, order, wait, COLUMN_TILES, TILING, OUTPUT)
+            _prefetch_and_wait(prefetched_weight, tile, wait, GEMM, TILING)
+            _run_tile(tensors, tile, ROUTING, GEMM, TILING, OUTPUT, ACTIVATION)
     else:
         # One program for each route and column tile; those whose route leads no tile end here.
         route = program // COLUMN_TILES
-        expert, leads, chosen = find_unsorted_tile(
-            ids, id_words, num_routes, first_expert, route, ROUTING, TILING.block_m
+        expert, has_tile, chosen = find_unsorted_tile(
+            ids, id_words, num_routes, first_expert, route, wait, ROUTING, TILING.block_m
         )
-        if leads:
+        if has_tile:
             routes = first_routes(chosen, TILING.block_m)
-            tile = expert, program % COLUMN_TILES * TILING.block_n, route, routes, routes, routes >= 0
-            _run_tile(tensors, tile, ROUTING, GEMM, TILING, ACTIVATION)
+            tile = expert, program % COLUMN_TILES * TILING.block_n, route, routes, routes, routes >= 0, False
+            _prefetch_and_wait(prefetched_weight, tile, wait, GEMM, TILING)
+            _run_tile(tensors, tile, ROUTING, GEMM, TILING, OUTPUT, ACTIVATION)
+    if wait is not None:  # noqa: SIM102
+        # Other idle programs make room at once. Were none to wait, the next kernel could overtake the last.
+        if program == 0:
+            wait_late(wait)
 
 
 @triton.jit
-def _sorted_tile(index, table, row_tiles, row_routes, group_m, COLUMN_TILES: tl.constexpr, TILING: tl.constexpr):
-    """Tiles are numbered `group_m` row tiles at a time, down each column and then across."""
-    first = index // (group_m * COLUMN_TILES) * group_m
-    height = tl.minimum(row_tiles - first, group_m)
-    within = index - first * COLUMN_TILES
-    expert, first_row, end = find_sorted_tile(table, first + within % height, TILING.block_m)
-    rows = first_row + tl.arange(0, TILING.block_m)
-    routes = tl.load(row_routes + rows, mask=rows < end, other=0)
-    return expert, within // height * TILING.block_n, first_row, rows, routes, rows < end
+def _prefetch_and_wait(prefetched_weight, tile, wait, GEMM: tl.constexpr, TILING: tl.constexpr):
+    if wait is not None:  # noqa: SIM102
+        if wait == WAITS_LATE:
+            prefetch_weights(prefetched_weight, tile, GEMM, TILING)
+            await_earlier_kernels(True)
 
 
 @triton.jit
-def _run_tile(tensors, tile, ROUTING: tl.constexpr, GEMM: tl.constexpr, TILING: tl.constexpr, ACTIVATION: tl.constexpr):
-    inputs, weights, outputs = tensors
-    expert, first_column, first_row, rows, routes, live = tile
-    if ACTIVATION is None:
-        sources, targets = rows, routes
+def _sorted_tile(index, order, wait, COLUMN_TILES: tl.constexpr, TILING: tl.constexpr, OUTPUT: tl.constexpr):
+    """Tiles are numbered `group_size` row tiles at a time, down each column and then across.
+
+    Where they add to the output it is `group_size` column tiles at a time, so that their part of it stays in L2.
+    """
+    table, row_tiles, row_routes, group_size = order
+    if OUTPUT.adds:
+        column_tile, row_tile = _in_groups(index, group_size, COLUMN_TILES, row_tiles)
     else:
+        row_tile, column_tile = _in_groups(index, group_size, row_tiles, COLUMN_TILES)
+    expert, first_row, end = find_sorted_tile(table, row_tile, TILING.block_m)
+    rows = first_row + tl.arange(0, TILING.block_m)
+    live = rows < end
+    routes = rows
+    if row_routes is not None:
+        routes = load_routing(row_routes + rows, live, 0, wait)
+    is_full = first_row + TILING.block_m <= end
+    return expert, column_tile * TILING.block_n, first_row, rows, routes, live, is_full
+
+
+@triton.jit
+def _in_groups(index, group_size, grouped_tiles, other_tiles):
+    """A tile's place along the axis that is taken in groups, and along the other."""
+    first = index // (group_size * other_tiles) * group_size
+    size = tl.minimum(grouped_tiles - first, group_size)
+    within = index - first * other_tiles
+    return first + within % size, within // size
+
+
+@triton.jit
+def _run_tile(
+    tensors,
+    tile,
+    ROUTING: tl.constexpr,
+    GEMM: tl.constexpr,
+    TILING: tl.constexpr,
+    OUTPUT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+):
+    inputs, weights, outputs, router = tensors
+    expert, first_column, first_row, rows, routes, live, is_full = tile
+    if GEMM.is_up:
         sources, targets = routes // ROUTING.top_k, rows
+    elif OUTPUT.adds:
+        sources, targets = rows, routes // ROUTING.top_k
+        shares = load_route_weights(router[0], router[1], routes, outputs[0])
+    else:
+        sources, targets = rows, routes
     # In 64 bits, since routes x width passes 2^31 in a large batch.
     source_tile = expert, first_column, first_row, sources.to(tl.int64), live
     values = multiply_tile(inputs, weights, source_tile, GEMM, TILING)
+    targets = targets.to(tl.int64)
+    if TILING.split_k > 1:
+        targets = (targets * TILING.split_k + tl.program_id(1)) * GEMM.parts
+    if OUTPUT.adds:
+        values *= shares[:, None]
+    up = None
     if GEMM.parts == 2:
-        gate, up = split_gated(values, GEMM, TILING)
-        values = activate(gate, up, ACTIVATION)
-    elif ACTIVATION is not None:
-        values = activate(values, None, ACTIVATION)
-    _store_tile(outputs, values, targets.to(tl.int64), live, first_column, GEMM, TILING)
-
-
-@triton.jit
-def _store_tile(outputs, values, rows, live, first_column, GEMM: tl.constexpr, TILING: tl.constexpr):
-    pointer, scales = outputs
-    columns = first_column + tl.arange(0, TILING.block_n)[None, :]
-    mask = mask_below(live[:, None], columns, GEMM.columns, TILING.block_n)
-    if scales is not None:
-        values = values.to(tl.bfloat16).to(tl.float32)  # as if it had gone through memory, so all schedules agree
-        if GEMM.scaling == "tensor":
-            row_scales = tl.full((TILING.block_m,), tl.load(scales), tl.float32)
-        else:  # the tile is exactly one group of columns that share a scale
-            if GEMM.columns % TILING.block_n != 0:
-                values = tl.where(columns < GEMM.columns, values, 0.0)
-            row_scales = scale_of(tl.abs(values))
-            GROUPS: tl.constexpr = (GEMM.columns + TILING.block_n - 1) // TILING.block_n
-            tl.store(scales + rows * GROUPS + first_column // TILING.block_n, row_scales, mask=live)
-        values = to_fp8(values, row_scales)
-    tl.store(pointer + rows[:, None] * GEMM.columns + columns, values.to(pointer.dtype.element_ty), mask=mask)
+        values, up = split_gated(values, GEMM, TILING)
+    if ACTIVATION is not None:
+        values = activate(values, up, ACTIVATION)
+    elif GEMM.parts == 2:  # a partial sum's up values are the row after its gate values
+        store_tile(outputs, up, (targets + 1, live, first_row, is_full, first_column), OUTPUT)
+    store_tile(outputs, values, (targets, live, first_row, is_full, first_column), OUTPUT)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moe_autotune.kernels.triton.launches import Launch
+from moe_autotune.kernels.triton.call import Launch
 from moe_autotune.kernels.triton.native_launcher import NativeLauncher, tensor_map
 from triton.tools.tensor_descriptor import TensorDescriptor
 

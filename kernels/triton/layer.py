@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from moe_autotune.errors import InputError
-from moe_autotune.kernels.triton.binaries import Binary, resources
+from moe_autotune.kernels.triton.binaries import Binary, resources, with_pdl
+from moe_autotune.kernels.triton.call import Launch, Weights
 from moe_autotune.kernels.triton.given_scales import scale_strides
 from moe_autotune.kernels.triton.launch_list import LaunchList
-from moe_autotune.kernels.triton.launches import KERNELS, Launch, Sequencer, Weights
+from moe_autotune.kernels.triton.launches import KERNELS, Sequencer
 from moe_autotune.kernels.triton.native_launcher import NativeLauncher, is_plain, is_watched
 from moe_autotune.kernels.triton.schedule import Schedule, input_group
 from moe_autotune.kernels.triton.scratch import scratch_bytes
@@ -72,7 +73,8 @@ class Layer:
     @functools.cached_property
     def binaries(self) -> list[Binary]:
         """One for each launch, for the device that is current when they are first asked for."""
-        return [self.compile(launch) for launch in self.meta_launches(1)]
+        built = [self.compile(launch) for launch in self.meta_launches(1)]
+        return list(map(with_pdl, built)) if self._pdl else built
 
     def compile(self, launch: Launch) -> Binary:
         _hash_in_one_order()
@@ -82,10 +84,12 @@ class Layer:
             grid=launch.grid,
             num_warps=launch.warps,
             num_stages=launch.stages,
-            launch_pdl=self._pdl,
+            maxnreg=launch.registers,
             enable_fp_fusion=True,  # which Triton 3.10 stops assuming
         )
         used = resources(binary := build())
+        if binary.metadata.num_warps != launch.warps:  # specialised warps share out the registers themselves
+            return binary
         # Unless it is given a limit, ptxas sometimes spills with registers to spare.
         return build(maxnreg=_MAX_REGISTERS) if used.spill_bytes and used.registers < _MAX_REGISTERS else binary
 

@@ -9,15 +9,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.kernels.triton.overlap import prefetch
 from moe_autotune.kernels.triton.quantize import scale_of, to_fp8
 
 _BLOCK = tl.constexpr(FP8_BLOCK)
 _SCAN_COLUMNS = tl.constexpr(256)
+_LINE_BITS = tl.constexpr(1024)
+_PREFETCHED_LINES = tl.constexpr(8)  # of each weight row: about as much as a decode tile's pipeline holds
 
 
 class Operands(NamedTuple):
     """One GEMM's shapes and number formats."""
 
+    is_up: bool
     columns: int
     depth: int
     parts: int  # weight rows per column: 2 when gated, the gate rows first
@@ -32,7 +36,7 @@ class Operands(NamedTuple):
 
 @triton.jit
 def multiply_tile(inputs, weights, tile, GEMM: tl.constexpr, TILING: tl.constexpr):
-    """Float32 [block_m, block_n x parts].
+    """Float32 [block_m, block_n x parts], summed over this program's split of the depth.
 
     Rows that are not live and columns past the last hold anything at all. Neither reaches another value, because
     a row or column of a product depends only on that row or column of its operands.
@@ -40,13 +44,16 @@ def multiply_tile(inputs, weights, tile, GEMM: tl.constexpr, TILING: tl.constexp
     values, scales, scale_row_stride, scale_group_stride = inputs
     weight, weight_scales, _ = weights
     expert, first_column, first_row, rows, live = tile
-    STEPS: tl.constexpr = (GEMM.depth + TILING.block_k - 1) // TILING.block_k
+    STEPS: tl.constexpr = (GEMM.depth + TILING.block_k - 1) // TILING.block_k // TILING.split_k
     HEIGHT: tl.constexpr = TILING.block_m
     WIDTH: tl.constexpr = TILING.block_n * GEMM.parts
     total = tl.zeros((WIDTH, HEIGHT), tl.float32) if TILING.swap_ab else tl.zeros((HEIGHT, WIDTH), tl.float32)
     row_scales = _row_scales(inputs, rows, live, GEMM, HEIGHT)
-    # Given a stage count, Triton loads the scales ahead too. Tall tiles hide that latency behind their arithmetic.
-    for step in tl.range(STEPS, num_stages=TILING.stages if HEIGHT < 64 else None):
+    # Given a stage count, Triton loads the scales ahead too, through shared memory.
+    STAGES: tl.constexpr = TILING.stages if HEIGHT < 64 or TILING.scales_ahead else None
+    first_step = _split(TILING) * STEPS
+    for index in tl.range(STEPS, num_stages=STAGES, warp_specialize=TILING.warp_specialize and not TILING.strided):
+        step = first_step + index
         start = step * TILING.block_k
         if GEMM.tma_inputs:
             block = values.load([first_row, start])
@@ -73,6 +80,26 @@ def multiply_tile(inputs, weights, tile, GEMM: tl.constexpr, TILING: tl.constexp
     return _finish(
         tl.trans(total) if TILING.swap_ab else total, row_scales, weights, expert, first_column, GEMM, TILING
     )
+
+
+@triton.jit
+def prefetch_weights(weight, tile, GEMM: tl.constexpr, TILING: tl.constexpr):
+    """Starts the tile's first weights on their way to L2. They depend on no kernel, unlike its inputs."""
+    if GEMM.depth_stride == 1 and TILING.block_m < 64:  # a tall tile has no registers to spare, and less to gain
+        expert, first_column = tile[0], tile[1]
+        SPLIT_DEPTH: tl.constexpr = GEMM.depth // TILING.split_k
+        LINE: tl.constexpr = _LINE_BITS // weight.dtype.element_ty.primitive_bitwidth
+        rows, real = _weight_rows(first_column, GEMM, TILING)
+        rows = first_column + tl.where(real, rows, 0)
+        depths = tl.minimum(tl.arange(0, _PREFETCHED_LINES) * LINE, SPLIT_DEPTH - 1)
+        weight += _offset(expert, GEMM.expert_stride) + _split(TILING) * SPLIT_DEPTH
+        prefetch(weight + _offset(rows, GEMM.row_stride)[:, None] + depths[None, :])
+
+
+@triton.jit
+def _split(TILING: tl.constexpr):
+    """Which part of the depth this program sums."""
+    return tl.program_id(1) if TILING.split_k > 1 else 0
 
 
 @triton.jit
@@ -201,5 +228,7 @@ def _finish(total, row_scales, weights, expert, first_column, GEMM: tl.constexpr
         else:
             total *= tl.load(scales + channels, mask=real, other=0.0)[None, :]
     if bias is not None:
+        if TILING.split_k > 1:
+            real &= tl.full(real.shape, tl.program_id(1), tl.int32) == 0
         total += tl.load(bias + channels, mask=real, other=0.0).to(tl.float32)[None, :]
     return total

@@ -40,33 +40,47 @@ def to_fp8(values, scales):
 
 
 @triton.jit(
-    do_not_specialize=["id_words", "num_rows", "first_expert"], do_not_specialize_on_alignment=["ids", "scales"]
+    do_not_specialize=["scale_row_stride", "scale_group_stride", "id_words", "num_rows", "first_expert"],
+    do_not_specialize_on_alignment=["ids", "scales"],
 )
 def quantize_rows(
-    values, fp8, scales, ids, id_words, row_ends, num_rows, first_expert, ROWS: tl.constexpr, PDL: tl.constexpr
+    values,
+    fp8,
+    scales,
+    scale_row_stride,
+    scale_group_stride,
+    ids,
+    id_words,
+    row_ends,
+    num_rows,
+    first_expert,
+    ROWS: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """`values` [rows, depth] to `fp8`, skipping the rows that no local expert reads.
 
     `scales` is written, but for a calibrated scale per tensor, which is read. No race: each row has one program.
     """
     await_earlier_kernels(PDL)
+    outputs = fp8, scales, scale_row_stride, scale_group_stride
     if ROWS.routes_per_row == 0:
         num_rows = tl.load(row_ends + ROWS.experts - 1)
     for first_row in range(tl.program_id(0) * ROWS.tile_rows, num_rows, tl.num_programs(0) * ROWS.tile_rows):
         rows = (tl.arange(0, ROWS.tile_rows) + first_row).to(tl.int64)[:, None]
         live = rows < num_rows
         if ROWS.routes_per_row == 0:
-            _quantize_tile(values, fp8, scales, rows, live, ROWS)
+            _quantize_tile(values, outputs, rows, live, ROWS)
         else:
             slots = tl.arange(0, ROWS.route_slots)[None, :]
             experts = load_ids(ids, id_words, rows * ROWS.routes_per_row + slots, live & (slots < ROWS.routes_per_row))
             local_routes = tl.sum(is_local(experts - first_expert, ROWS.experts).to(tl.int32), axis=1)
             if tl.sum(local_routes) > 0:
-                _quantize_tile(values, fp8, scales, rows, local_routes[:, None] > 0, ROWS)
+                _quantize_tile(values, outputs, rows, local_routes[:, None] > 0, ROWS)
 
 
 @triton.jit
-def _quantize_tile(values, fp8, scales, rows, live, ROWS: tl.constexpr):
+def _quantize_tile(values, outputs, rows, live, ROWS: tl.constexpr):
+    fp8, scales, row_stride, group_stride = outputs
     BLOCKS: tl.constexpr = (ROWS.depth + _BLOCK - 1) // _BLOCK
     if ROWS.scaling == "tensor":
         row_scales = tl.full((ROWS.tile_rows, 1), tl.load(scales), tl.float32)
@@ -75,12 +89,13 @@ def _quantize_tile(values, fp8, scales, rows, live, ROWS: tl.constexpr):
         for start in range(0, BLOCKS, ROWS.tile_blocks):
             largest = tl.maximum(largest, tl.max(tl.abs(_load_blocks(values, rows, live, start, ROWS)[0]), axis=2))
         row_scales = scale_of(largest)[:, None]
-        tl.store(scales + rows, row_scales, mask=live)
+        tl.store(scales + rows * row_stride, row_scales, mask=live)
     for start in range(0, BLOCKS, ROWS.tile_blocks):
         tile, blocks, offsets, inside = _load_blocks(values, rows, live, start, ROWS)
         if ROWS.scaling == "block":
             block_scales = scale_of(tl.abs(tile))
-            tl.store(scales + rows * BLOCKS + blocks, block_scales, mask=live & (blocks < BLOCKS))
+            places = rows * row_stride + blocks.to(tl.int64) * group_stride
+            tl.store(scales + places, block_scales, mask=live & (blocks < BLOCKS))
         else:
             block_scales = row_scales
         tl.store(fp8 + offsets, to_fp8(tile, block_scales), mask=inside)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from moe_autotune.kernels.triton.overlap import await_earlier_kernels
+from moe_autotune.kernels.triton.overlap import await_earlier_kernels, load_routing
 from moe_autotune.kernels.triton.schedule import MAX_UNSORTED_ROUTES
 
 SORT_WARPS = 8
@@ -34,24 +34,27 @@ def is_local(experts, count):
 
 
 @triton.jit
-def load_ids(ids, id_words, routes, mask):
+def load_ids(ids, id_words, routes, mask, wait=None):
     """As int32. It is negative where the mask is off, or the id does not fit."""
     low_words = ids.to(tl.pointer_type(tl.int32)) + routes * id_words
-    low = tl.load(low_words, mask=mask, other=-1)
-    high = tl.load(low_words + 1, mask=mask & (tl.full(mask.shape, id_words, tl.int32) == 2), other=0)
+    low = load_routing(low_words, mask, -1, wait)
+    is_wide = tl.full(mask.shape, id_words, tl.int32) == 2
+    high = load_routing(low_words + 1, mask & is_wide, 0, wait)
     return tl.where(high == 0, low, -1)
 
 
 @triton.jit
-def _load_one_id(ids, id_words, route):
+def load_one_id(ids, id_words, route, wait):
     low_word = ids.to(tl.pointer_type(tl.int32)) + route * id_words
-    last_word = tl.load(low_word + id_words - 1)
-    return tl.where(last_word * (id_words - 1) == 0, tl.load(low_word), -1)
+    last_word = load_routing(low_word + id_words - 1, None, None, wait)
+    return tl.where(last_word * (id_words - 1) == 0, load_routing(low_word, None, None, wait), -1)
 
 
 @triton.jit(do_not_specialize=["id_words", "num_routes", "first_expert"], do_not_specialize_on_alignment=["ids"])
-def sort_routes(ids, id_words, row_ends, row_routes, num_routes, first_expert, PDL: tl.constexpr):
+def sort_routes(ids, id_words, row_ends, row_routes, route_rows, num_routes, first_expert, PDL: tl.constexpr):
     """A counting sort with one program per local expert, each of which reads every id twice.
+
+    `route_rows`, unless it is None, gets the inverse of `row_routes`.
 
     No race: a program counts the routes of lower experts for itself, so it waits for nobody, and the rows of two
     experts never overlap. Within an expert, each lane fills a run of rows as long as its own count. There are no
@@ -78,7 +81,10 @@ def sort_routes(ids, id_words, row_ends, row_routes, num_routes, first_expert, P
             hits |= (experts == expert).to(tl.int32) << index
         for index in tl.static_range(_SORT_DEPTH):
             hit = (hits >> index) & 1
-            tl.store(row_routes + rows, tl.arange(0, _SORT_LANES) + start + index * _SORT_LANES, mask=hit != 0)
+            routes = tl.arange(0, _SORT_LANES) + start + index * _SORT_LANES
+            tl.store(row_routes + rows, routes, mask=hit != 0)
+            if route_rows is not None:
+                tl.store(route_rows + routes, rows, mask=hit != 0)
             rows += hit
 
 
@@ -89,15 +95,15 @@ def _lane_experts(ids, id_words, start, num_routes, first_expert):
 
 
 @triton.jit
-def sorted_tiles(row_ends, ROUTING: tl.constexpr, BLOCK_M: tl.constexpr):
+def sorted_tiles(row_ends, wait, ROUTING: tl.constexpr, BLOCK_M: tl.constexpr):
     """Per expert, where its rows and its row tiles start and end; and the number of row tiles.
 
     Each GEMM works this out for itself, so the two may differ in BLOCK_M and the sort knows neither.
     """
     experts = tl.arange(0, ROUTING.expert_slots)
     real = experts < ROUTING.experts
-    starts = tl.load(row_ends + experts - 1, mask=real & (experts > 0), other=0)
-    ends = tl.load(row_ends + experts, mask=real, other=0)
+    starts = load_routing(row_ends + experts - 1, real & (experts > 0), 0, wait)
+    ends = load_routing(row_ends + experts, real, 0, wait)
     tiles = tl.cdiv(ends - starts, BLOCK_M)
     tile_ends = tl.cumsum(tiles)
     return (starts, ends, tile_ends - tiles, tile_ends), tl.sum(tiles)
@@ -113,14 +119,16 @@ def find_sorted_tile(table, row_tile, BLOCK_M: tl.constexpr):
 
 
 @triton.jit
-def find_unsorted_tile(ids, id_words, num_routes, first_expert, route, ROUTING: tl.constexpr, BLOCK_M: tl.constexpr):
+def find_unsorted_tile(
+    ids, id_words, num_routes, first_expert, route, wait, ROUTING: tl.constexpr, BLOCK_M: tl.constexpr
+):
     """A route's expert, whether the route leads a tile, and which of the later routes share its expert.
 
     Of the routes of one local expert, every BLOCK_M-th leads a tile, so each is in exactly one.
     """
     routes = tl.arange(0, _UNSORTED_ROUTES)
-    expert_id = _load_one_id(ids, id_words, route)
-    same = load_ids(ids, id_words, routes, routes < num_routes) == expert_id
+    expert_id = load_one_id(ids, id_words, route, wait)
+    same = load_ids(ids, id_words, routes, routes < num_routes, wait) == expert_id
     earlier = tl.sum((same & (routes < route)).to(tl.int32))
     expert = expert_id - first_expert
     return expert, is_local(expert, ROUTING.experts) & (earlier % BLOCK_M == 0), same & (routes >= route)

@@ -1,5 +1,6 @@
-"""The choices that the kernels leave open. None of them changes what is computed, only how."""
+"""The choices that the kernels leave open. They change what is computed by no more than rounding."""
 
+import itertools
 from typing import NamedTuple
 
 from moe_autotune.formats.fp8_block import FP8_BLOCK
@@ -7,6 +8,7 @@ from moe_autotune.problem import Problem
 
 MAX_UNSORTED_ROUTES = 128  # without the sort, each program holds every expert id of the batch in registers
 MAX_LOCAL_EXPERTS = 1024  # with it, each program holds every expert's row count
+ACTIVATE_COLUMNS = FP8_BLOCK  # in a tile of the launch that follows an up GEMM with split-K
 
 
 class Tiling(NamedTuple):
@@ -23,6 +25,12 @@ class Tiling(NamedTuple):
     persistent: int = 0  # programs per SM, each loading its next tile while it stores this one; 0 for one per tile
     strided: bool = False  # launch for this EP rank's fair share of tiles and loop over any more, not for the most
     fast_accumulate: bool = True  # False moves FP8 partial sums out of the tensor cores after each K tile
+    scales_ahead: bool = False  # block FP8: tall tiles load their scales ahead, as short ones always do
+    split_k: int = 1  # programs that share a tile's depth; a later launch adds their float32 sums
+    subtiles: int = 1  # runs of columns that a tile is stored in, one after the other
+    tma_store: bool = False
+    flatten: bool = True  # False makes a persistent program finish each tile before it loads the next
+    warp_specialize: bool = False  # some warps load, others multiply and others store
 
 
 class Schedule(NamedTuple):
@@ -31,16 +39,22 @@ class Schedule(NamedTuple):
     sort: bool = True
     inline_quantize: bool = False  # FP8 GEMMs quantize their input as they load it, which saves launches
     pdl: bool = False  # programmatic dependent launch: each kernel is set up while the one before it runs
+    late_wait: bool = False  # with PDL, a kernel finds its tile and fetches weights before it waits for the last
+    fused_combine: bool = False  # the down GEMM adds to the output atomically, in an order that varies
+    device_has_pdl: bool = False  # then a GEMM's binary is the same with `pdl` on or off
 
 
 class Step(NamedTuple):
-    """One launch, as all that decides its binary for a given problem. Equal steps share a build."""
+    """One of a schedule's launches, as all that decides its binary for a given problem. Equal steps share a build."""
 
     name: str
-    pdl: bool
+    can_wait: bool  # for the kernel before it, as PDL needs
     sorted_rows: bool = False
     tiling: Tiling | None = None  # of a GEMM
     raw_inputs: bool = False  # the GEMM quantizes its inputs as it loads them
+    splits: int = 1  # the partial sums that it adds for each value
+    results_by_row: bool = False  # the sort notes each route's row, and the combine looks it up
+    combines: bool = False  # of the down GEMM
 
 
 def input_group(problem: Problem, depth: int) -> int:
@@ -53,7 +67,8 @@ def input_group(problem: Problem, depth: int) -> int:
 def up_quantizes(problem: Problem, tiling: Tiling) -> bool:
     """Whether the up GEMM writes FP8 itself, which needs every value that shares a scale in one tile."""
     width = problem.intermediate_size
-    return problem.format.is_fp8 and tiling.block_n >= min(input_group(problem, width), width)
+    columns = ACTIVATE_COLUMNS if tiling.split_k > 1 else tiling.block_n
+    return problem.format.is_fp8 and columns >= min(input_group(problem, width), width)
 
 
 def steps(problem: Problem, schedule: Schedule, quantized_hidden: bool = False) -> list[Step]:
@@ -61,26 +76,41 @@ def steps(problem: Problem, schedule: Schedule, quantized_hidden: bool = False) 
 
     With `quantized_hidden` the caller brings FP8 hidden states, so nothing here quantizes them.
     """
-    pdl, sort = schedule.pdl, schedule.sort
+    up, down, pdl, sort = schedule.up, schedule.down, schedule.pdl, schedule.sort
     fp8 = problem.format.is_fp8
     inline = fp8 and schedule.inline_quantize
     raw_hidden = fp8 and not quantized_hidden
-    raw_activations = fp8 and not up_quantizes(problem, schedule.up)
+    raw_activations = fp8 and not up_quantizes(problem, up)
+    gemms_can_wait = pdl or schedule.device_has_pdl
     result = []
     if sort:
-        result.append(Step("sort", pdl))
+        result.append(Step("sort", pdl, results_by_row=down.tma_store))
     if raw_hidden and not inline:
         result.append(Step("quantize_hidden", pdl))
-    result.append(Step("gate_up", pdl, sort, _as_compiled(schedule.up, sort), inline and raw_hidden))
+    result.append(Step("gate_up", gemms_can_wait, sort, _as_compiled(up, sort), inline and raw_hidden))
+    if up.split_k > 1:
+        result.append(Step("activate", pdl, sort, splits=up.split_k))
     if raw_activations and not inline:
         result.append(Step("quantize_activations", pdl, sort))
-    result.append(Step("down", pdl, sort, _as_compiled(schedule.down, sort), inline and raw_activations))
-    result.append(Step("combine", pdl))
-    return result
+    down_step = Step("down", gemms_can_wait, sort, _as_compiled(down, sort), inline and raw_activations)
+    if schedule.fused_combine:
+        # Not earlier, since the output may be the memory that the hidden states are in.
+        return [*result, Step("clear", pdl), down_step._replace(combines=True)]
+    combine = Step("combine", pdl, splits=down.split_k, results_by_row=down.tma_store)
+    return [*result, down_step, combine]
+
+
+def late_waiters(schedule: Schedule, launch_order: list[Step]) -> set[str]:
+    """The steps that read the ids or the sort's tables before they wait. Another launch must lie between."""
+    if not (schedule.pdl and schedule.late_wait):
+        return set()
+    can_wait_late = ("gate_up", "activate", "down", "combine")
+    pairs = itertools.pairwise(step.name for step in launch_order)
+    return {name for previous, name in pairs if previous != "sort" and name in can_wait_late}
 
 
 def _as_compiled(tiling: Tiling, sort: bool) -> Tiling:
-    """Without what only sets the grid or an argument."""
-    persistent = sort and tiling.persistent > 0
-    strided = sort and (persistent or tiling.strided)
-    return tiling._replace(group_m=1, persistent=int(persistent), strided=strided)
+    """Without what only sets the grid or an argument. Unless it is flattened, a persistent loop is a strided one."""
+    strided = sort and (tiling.persistent > 0 or tiling.strided)
+    flattened = sort and tiling.persistent > 0 and tiling.flatten
+    return tiling._replace(group_m=1, persistent=int(flattened), strided=strided, flatten=True)

@@ -92,6 +92,10 @@ class Space(ABC):
     def workspace_bytes(self, tokens: int) -> int:
         """The most scratch memory that any tactic needs for up to `tokens`. Never falls as `tokens` grows."""
 
+    def parameter_names(self) -> Iterable[str]:
+        """Every name that a tactic can have, the optional ones included."""
+        return self.default(1).params
+
     def builds(self, tactic: Tactic, tokens: int) -> Sequence[Hashable]:
         """A key for each kernel that the tactic compiles. Kernels with equal keys are one build."""
         return [(tactic, tokens)]

@@ -40,7 +40,7 @@ class DenyRule:
 
     def check(self, spaces: Iterable[Space]) -> None:
         """Refuse a misspelt parameter, which would otherwise deny nothing, silently."""
-        known = {name.lower() for s in spaces if self.backend in (None, s.name) for name in s.default(1).params}
+        known = {name.lower() for s in spaces if self.backend in (None, s.name) for name in s.parameter_names()}
         for name, _ in self.values:
             if known and name not in known:
                 raise InputError(f"The deny rule {self} names no parameter {name}. {suggestion(name, sorted(known))}")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moe_autotune.backends.triton.compiler import cannot_build
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.device import Device
@@ -30,6 +31,9 @@ _PRECISIONS: dict[str, dict[str, Any]] = {
     "fp8_block": {"precision": "fp8_block"},
 }
 _RAGGED = {"hidden_size": 200, "intermediate_size": 136, "has_bias": True}
+_NARROW = {"hidden_size": 208, "intermediate_size": 80}  # ragged, in rows that TMA can store
+_SPLIT = {"has_bias": True}
+_LATE = {"pdl": True, "late_wait": True}
 _CLAMPED = Activation(alpha=1.702, beta=1.0, limit=1.5)
 
 # By name: changes to the problem, and to the tactic. A tiling's field stands for both GEMMs' parameters.
@@ -60,9 +64,27 @@ _FEATURES: dict[str, tuple[dict[str, Any], dict[str, Value]]] = {
         _PRECISIONS["fp8_block"],
         {"sort": False, "block_n": 64, "swap_ab": True, "tma": True, "pdl": True, "inline_quantize": False},
     ),
+    "fp8_block, scales ahead": (_PRECISIONS["fp8_block"], {"scales_ahead": True}),
+    "no sort, split-K, bias, late wait": (_SPLIT, {"sort": False, "split_k": 2, **_LATE}),
+    "fp8_block, split-K, strided, late wait": (
+        {**_SPLIT, **_PRECISIONS["fp8_block"]},
+        {"block_m": 32, "split_k": 2, "strided": True, **_LATE},
+    ),
+    "fused combine, late wait": (_NARROW, {"fused_combine": True, **_LATE}),
+    "fp8_block, fused combine, persistent": (
+        {**_NARROW, **_PRECISIONS["fp8_block"]},
+        {"fused_combine": True, "persistent": 1, "subtiles": 2},
+    ),
+    "TMA stores, subtiles, unflattened": (
+        _NARROW,
+        {"tma_store": True, "subtiles": 4, "persistent": 1, "flatten": False},
+    ),
+    "fp8, TMA stores": ({**_NARROW, **_PRECISIONS["fp8"]}, {"tma_store": True}),
+    "TMA stores, persistent": (_NARROW, {"tma_store": True, "subtiles": 2, "persistent": 1}),
+    "specialised warps": ({}, {"warp_specialize": True, "tma": True, "down_persistent": 1}),
 }
 # The features that are checked once more, on hidden states that are FP8 already.
-_WITH_QUANTIZED_HIDDEN = ("fp8_block", "fp8, no sort", "fp8 per channel, no sort")
+_WITH_QUANTIZED_HIDDEN = ("fp8_block", "fp8", "fp8 per channel, no sort")
 
 
 class FeatureCase(NamedTuple):
@@ -132,8 +154,12 @@ def _case(name: str, device: Device, shape: dict[str, Any], changes: dict[str, V
         return FeatureCase(name, space, Tactic(space.name, {}), tokens, reason)
     wanted = {**_TILING, "block_m": 64 if sort else 16, "sort": sort, "inline_quantize": not sort}
     wanted |= {"block_k": 128 // space.gemms[0].item_bytes, "fast_accumulate": True, "strided": False, **changes}
-    default = space.default(tokens)
-    fields = {key: key.removeprefix("up_").removeprefix("down_") for key in default.params}
-    tactic = default.changed({key: wanted[field] for key, field in fields.items() if field in wanted})
-    missing = [f"has no {field} on sm_{device.arch}" for field in changes if field not in fields.values()]
-    return FeatureCase(name, space, tactic, tokens, missing[0] if missing else space.rejects(tactic, tokens))
+    fields = {key: key.removeprefix("up_").removeprefix("down_") for key in space.parameter_names()}
+    for_both = {key: wanted[field] for key, field in fields.items() if field in wanted}
+    for_one = {key: wanted[key] for key in fields if key in wanted}
+    tactic = space.default(tokens).changed({**for_both, **for_one})
+    if missing := [field for field in changes if field not in {*fields, *fields.values()}]:
+        return FeatureCase(name, space, tactic, tokens, f"has no {missing[0]} on sm_{device.arch}")
+    return FeatureCase(
+        name, space, tactic, tokens, space.rejects(tactic, tokens) or cannot_build(space.schedule(tactic))
+    )

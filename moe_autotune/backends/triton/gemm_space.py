@@ -7,10 +7,15 @@ from moe_autotune.device import Device, Family
 from moe_autotune.formats import Precision
 from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.triton.schedule import Tiling
+from moe_autotune.kernels.triton.scratch import partial_sum_room_bytes, splits_of
 from moe_autotune.problem import Problem
+from moe_autotune.tactic import UNSET, Params
 from moe_autotune.units import KIB, format_bytes
 
+TALL_BLOCK_M = 64
 _MAX_WEIGHT_ROWS = 256
+_NARROWEST_SUBTILE = 32
+_MOST_CONVERTED_BYTES = 32 * KIB  # Triton passes a larger tile through shared memory in several rounds
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,32 @@ class GemmSpace:
             choices["fast_accumulate"] = (False, True)
         return choices
 
+    @cached_property
+    def options(self) -> dict[str, tuple[int, ...]]:
+        """As `choices`, for the fields that a tactic leaves out while they have their first value."""
+        options: dict[str, tuple[int, ...]] = {"subtiles": (1, 2, 4), "flatten": (True, False)}
+        if self.block_scaled:
+            options["scales_ahead"] = (False, True)
+        if len(splits := splits_of(self.depth)) > 1:
+            options["split_k"] = splits
+        if self.device.has_tma:
+            options["tma_store"] = (False, True)
+        if self.device.has_tensor_memory:
+            options["warp_specialize"] = (False, True)
+        return options
+
+    def spelt(self, fields: Params) -> Params:
+        """Values for a tiling's fields as a change to a tactic, which leaves out an option at its default."""
+        defaults = {name: values[0] for name, values in self.options.items()}
+        return {
+            f"{self.name}_{name}": UNSET if value == defaults.get(name) else value for name, value in fields.items()
+        }
+
+    def has_room_for(self, splits: int, tokens: int) -> bool:
+        """Whether the workspace holds that many partial sums of each value."""
+        sums = tokens * self.problem.top_k * splits * self.columns * self.rows_per_column
+        return splits == 1 or 4 * sums <= partial_sum_room_bytes(self.problem, tokens)
+
     def weight_rows(self, tiling: Tiling) -> int:
         return tiling.block_n * self.rows_per_column
 
@@ -84,9 +115,24 @@ class GemmSpace:
         if raw_inputs:  # twice the size on their way in, and staged once more as FP8
             pipeline += (buffers + 2) * tiling.block_m * tiling.block_k
         scales = 4 * tiling.stages * (tiling.block_m + 4) * self.block_scaled
-        epilogue = 2 * tiling.block_m * tiling.block_n
-        # A persistent program loads its next tile during the epilogue, so the two cannot share memory.
-        return (pipeline + epilogue if tiling.persistent else max(pipeline, 2 * epilogue)) + scales + 2 * KIB
+        return self._with_epilogue(pipeline, tiling) + scales + 2 * KIB
+
+    def _with_epilogue(self, pipeline_bytes: int, tiling: Tiling) -> int:
+        tile_bytes = 2 * tiling.block_m * tiling.block_n
+        subtile_bytes = tile_bytes // tiling.subtiles
+        # In a loop over tiles, a TMA store may still be reading its buffer when the next tile starts.
+        stored_bytes = subtile_bytes if tiling.tma_store else 0
+        if not (tiling.persistent and tiling.flatten):
+            loops = tiling.persistent or tiling.strided
+            return max(pipeline_bytes, 2 * tile_bytes) + (stored_bytes if loops else 0)
+        converted_bytes = subtile_bytes
+        if tiling.subtiles > 1:  # a small one may change threads in float32
+            converted_bytes = max(subtile_bytes, min(2 * subtile_bytes, _MOST_CONVERTED_BYTES // 2))
+        if self.rows_per_column == 2:  # whole tiles may change threads, and under TMA in float32
+            is_wide = tiling.tma and not self.device.has_tensor_memory
+            converted_bytes = max(tile_bytes, min(2 * tile_bytes, _MOST_CONVERTED_BYTES) * is_wide)
+        # A flattened loop loads its next tile during the epilogue, so the two cannot share memory.
+        return pipeline_bytes + converted_bytes + stored_bytes
 
     def accumulator_registers(self, tiling: Tiling) -> int:
         """Per thread, the partial sums of one K tile included."""
@@ -125,9 +171,38 @@ class GemmSpace:
             return f"{self.name}_tma needs a {self.name}_block_k that divides {self.depth}"
         if self.weight_rows(tiling) > _MAX_WEIGHT_ROWS:
             return f"{self.name}_block_n reads more than {_MAX_WEIGHT_ROWS} weight rows"
+        if reason := self._rejects_options(tiling):
+            return reason
         if (needed := self.shared_bytes(tiling, raw_inputs)) > self.device.shared_bytes:
             return (
                 f"the {self.name} GEMM needs {format_bytes(needed)} of shared memory, "
                 f"and the device has {format_bytes(self.device.shared_bytes)}"
             )
+        return None
+
+    def _rejects_options(self, tiling: Tiling) -> str | None:
+        name, is_tall = self.name, tiling.block_m >= TALL_BLOCK_M
+        for option in ("scales_ahead", "subtiles", "tma_store", "warp_specialize"):
+            if getattr(tiling, option) != self.options.get(option, (False,))[0] and (tiling.swap_ab or not is_tall):
+                return f"{name}_{option} needs {name}_block_m >= {TALL_BLOCK_M} and {name}_swap_ab=False"
+        if tiling.split_k > 1 and (is_tall or tiling.persistent):
+            return f"{name}_split_k needs {name}_block_m < {TALL_BLOCK_M} and {name}_persistent=0"
+        if tiling.split_k > 1 and self.depth % (tiling.split_k * tiling.block_k):
+            return f"{name}_split_k x {name}_block_k must divide {self.depth}"
+        if tiling.subtiles > 1 and tiling.block_n < tiling.subtiles * _NARROWEST_SUBTILE:
+            return f"{name}_subtiles needs {_NARROWEST_SUBTILE} of {name}_block_n for each"
+        if tiling.tma_store and self.columns % 16:
+            return f"{name}_tma_store needs rows of a multiple of 16 values, not {self.columns}"
+        if not (tiling.flatten or tiling.persistent):
+            return f"{name}_flatten=False needs {name}_persistent"
+        return self._rejects_specializing(tiling) if tiling.warp_specialize else None
+
+    def _rejects_specializing(self, tiling: Tiling) -> str | None:
+        name, loops = self.name, tiling.persistent or tiling.strided
+        if not tiling.tma or tiling.scales_ahead or tiling.tma_store:
+            return f"{name}_warp_specialize needs {name}_tma, and neither {name}_scales_ahead nor {name}_tma_store"
+        if loops and name == "up":  # its gather takes warps of its own, which leaves too few registers for the loop
+            return "up_warp_specialize needs one program for each tile: neither up_persistent nor up_strided"
+        if loops and not (tiling.persistent and tiling.flatten):
+            return "down_warp_specialize needs one program for each tile, or a flattened persistent loop"
         return None

@@ -61,7 +61,7 @@ def _plausible(gemm: GemmSpace, load: Load) -> Iterator[Tiling]:
 
 def _variants(gemm: GemmSpace, load: Load, block_m: int, block_n: int, block_k: int, warps: int) -> Iterator[Tiling]:
     choices, tall = gemm.choices, block_m >= 64
-    fields: dict[str, Sequence[int]] = {
+    fields: dict[str, Sequence[int]] = {  # in the order of `Tiling`
         "stages": [stages for stages in choices["stages"] if stages <= max(ceil_div(gemm.depth, block_k), 2) + 1],
         "group_m": [likely_group_m(gemm, load, block_m)],
         "swap_ab": [False, True]
@@ -71,9 +71,10 @@ def _variants(gemm: GemmSpace, load: Load, block_m: int, block_n: int, block_k: 
         "persistent": choices["persistent"] if tall else [0],
         "strided": choices.get("strided", [False])[0 if tall else -1 :],  # short tiles have registers to spare
         "fast_accumulate": choices.get("fast_accumulate", [True]),
+        "scales_ahead": [False, True] if tall and gemm.block_scaled else [False],
     }
-    for values in itertools.product(*(fields[name] for name in Tiling._fields[4:])):
-        yield Tiling._make((block_m, block_n, block_k, warps, *values))
+    for values in itertools.product(*fields.values()):
+        yield Tiling(block_m, block_n, block_k, warps, *values)  # type: ignore[arg-type]
 
 
 def _programs_per_sm(gemm: GemmSpace, tiling: Tiling) -> int:
@@ -110,6 +111,8 @@ def _feature_factor(gemm: GemmSpace, load: Load, tiling: Tiling) -> float:
         (tiling.strided, 0.99),
         (not tiling.fast_accumulate, 1.1 if busy else 0.98),
         (saves_a_launch, 0.95),
+        # Each of Hopper's steps otherwise waits for its scales, and then for its one multiplication.
+        (tiling.scales_ahead, 0.93 if gemm.device.family is Family.HOPPER else 1.01),
         (tiling.stages == 2, 1.15),
         (tiling.stages == 3 and _programs_per_sm(gemm, tiling) == 1, 1.02),
         (tiling.stages > 4, 1.02),

@@ -4,6 +4,7 @@ import torch
 
 from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Compiled
+from moe_autotune.backends.triton.compiler import cannot_build
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resources
 from moe_autotune.kernels.triton.layer import POINTER_ALIGNMENT_BYTES, Layer
@@ -35,6 +36,9 @@ class TritonRunner(Runner[TritonSpace]):
     def routing_dtypes(self) -> tuple[torch.dtype, ...]:
         """Routers give these, and converting them would cost a decode step two more launches."""
         return *super().routing_dtypes(), torch.int64, hidden_dtype(self.problem)
+
+    def cannot_run(self, tactic: Tactic) -> str | None:
+        return cannot_build(self.space.schedule(tactic))
 
     def pack(self, weights: ExpertWeights, *, consume: bool = False) -> Packed:
         """The kernels read the checkpoint's layout, so this copies only views that they cannot read well."""

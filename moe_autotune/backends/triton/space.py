@@ -1,5 +1,10 @@
-"""The tactics of our Triton kernels: a `Schedule` as flat parameters."""
+"""The tactics of our Triton kernels: a `Schedule` as flat parameters.
 
+Options are parameters that a tactic leaves out while they have their defaults. So a tactic that uses none is spelt
+as it was before they existed, in caches, journals and deny rules.
+"""
+
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -7,15 +12,17 @@ from moe_autotune.backends.space import Candidates, Space, outside_choices
 from moe_autotune.backends.triton.default import MAX_UNSORTED_BLOCK_M, default_tiling, expected_load
 from moe_autotune.backends.triton.gemm_space import GemmSpace
 from moe_autotune.backends.triton.ranking import ranked_tilings
+from moe_autotune.backends.triton.refinements import Leader, combining_changes, epilogue_changes, main_loop_changes
 from moe_autotune.formats import Precision
 from moe_autotune.kernels.triton.schedule import MAX_LOCAL_EXPERTS, MAX_UNSORTED_ROUTES, Schedule, Step, Tiling, steps
 from moe_autotune.kernels.triton.scratch import scratch_bytes
-from moe_autotune.tactic import Params, Tactic
+from moe_autotune.tactic import UNSET, Params, Tactic
 
 _PRECISIONS = (Precision.BF16, Precision.FP16, Precision.FP8, Precision.FP8_BLOCK)
 _MAX_INDEX = 2**30  # routes and tiles are numbered in int32, with room for a loop to step past its end
 _DEFAULT_UNSORTED_ROUTES = 32
 _MAX_PDL_TOKENS = 512  # beyond this, the gaps between launches are too small a share to measure
+_MAX_COMBINED_TOP_K = 16  # each route rounds the output once more
 _LEADERS = 3
 
 
@@ -46,26 +53,39 @@ class TritonSpace(Space):
         return self.tactic(Schedule(up, down, sort=not tiny, inline_quantize=tiny))
 
     def candidates(self, tokens: int) -> Candidates:
-        """A few whole tactics, each GEMM's tilings, and then what needs little or no compiling."""
+        """A few whole tactics, each GEMM's tilings, refinements of the best, and then grouping and overlap."""
         default = self.default(tokens)
-        ups, downs = (ranked_tilings(gemm, tokens) for gemm in self.gemms)
-        leaders = [
-            default.changed({**_tiling_params(self.gemms[0], up), **_tiling_params(self.gemms[1], down)})
-            for up, down in zip(ups[:_LEADERS], downs, strict=False)
-        ]
-        paths = self._paths(tokens)
-        whole = dict.fromkeys([leaders[0], *map(leaders[0].changed, paths), *leaders[1:]])
-        busy = expected_load(self.gemms[0], tokens).rows > MAX_UNSORTED_BLOCK_M
-        overlap = "pdl" in self._switches and tokens <= _MAX_PDL_TOKENS
+        up, down = self.gemms
+        ups, downs = ranked_tilings(up, tokens), ranked_tilings(down, tokens)
+        leaders = Leader(up, ups[0]), Leader(down, downs[0])
+        busy = expected_load(up, tokens).rows > MAX_UNSORTED_BLOCK_M
+        combining = combining_changes(leaders[1], tokens) if "fused_combine" in self._options else []
         stages: list[list[Params]] = [
-            [tactic.params for tactic in whole if tactic != default and not self.rejects(tactic, tokens)],
-            [_tiling_params(self.gemms[0], tiling) for tiling in ups],
-            [_tiling_params(self.gemms[1], tiling) for tiling in downs],
-            [{"up_group_m": size, "down_group_m": size} for size in self.gemms[0].choices["group_m"] if busy],
-            # Overlap makes a launch cheaper, so the path is worth choosing again with it.
-            [{"pdl": True, **path} for path in ({}, *paths) if overlap],
+            self._whole_tactics(default, ups, downs, tokens),
+            [_tiling_change(up, tiling) for tiling in ups],
+            [_tiling_change(down, tiling) for tiling in downs],
+            main_loop_changes(*leaders, tokens),
+            [*combining, *epilogue_changes(*leaders)],
+            [{"up_group_m": size, "down_group_m": size} for size in up.choices["group_m"] if busy],
+            self._overlap_changes(tokens),
         ]
         return Candidates(default, tuple(tuple(stage) for stage in stages if stage))
+
+    def _whole_tactics(self, default: Tactic, ups: list[Tiling], downs: list[Tiling], tokens: int) -> list[Params]:
+        leaders = [
+            default.changed({**_tiling_change(self.gemms[0], up), **_tiling_change(self.gemms[1], down)})
+            for up, down in zip(ups[:_LEADERS], downs, strict=False)
+        ]
+        whole = dict.fromkeys([leaders[0], *map(leaders[0].changed, self._paths(tokens)), *leaders[1:]])
+        no_options = dict.fromkeys(self._options, UNSET)
+        return [{**no_options, **t.params} for t in whole if t != default and not self.rejects(t, tokens)]
+
+    def _overlap_changes(self, tokens: int) -> list[Params]:
+        if not self.device.has_pdl or tokens > _MAX_PDL_TOKENS:
+            return []
+        # Overlap makes a launch cheaper, so the path is worth choosing again with it.
+        paths = [{"pdl": True, **path} for path in self._paths(tokens)]
+        return [{"pdl": True, "late_wait": UNSET}, {"pdl": True, "late_wait": True}, *paths]
 
     def _paths(self, tokens: int) -> list[Params]:
         """The ways through the launches, where the batch is small enough to have a choice."""
@@ -78,7 +98,10 @@ class TritonSpace(Space):
         ]
 
     def rejects(self, tactic: Tactic, tokens: int) -> str | None:
-        if reason := outside_choices(tactic.params, self._choices):
+        if self.problem.deterministic and tactic.params.get("fused_combine"):
+            return "fused_combine adds in an order that varies, and deterministic results were asked for"
+        used = {name: values for name, values in self._options.items() if name in tactic.params}
+        if reason := outside_choices(tactic.params, {**self._choices, **used}):
             return reason
         schedule, routes = self.schedule(tactic), tokens * self.problem.top_k
         if schedule.inline_quantize and schedule.sort:
@@ -93,7 +116,12 @@ class TritonSpace(Space):
                 return f"{tokens:,} tokens make more than {_MAX_INDEX:,} routes or tiles"
             if reason := gemm.rejects(tiling, schedule.inline_quantize):
                 return reason
-        return None
+            if not gemm.has_room_for(tiling.split_k, tokens):
+                return f"{gemm.name}_split_k={tiling.split_k} is for fewer tokens than {tokens:,}"
+        return _conflict(schedule)
+
+    def parameter_names(self) -> Iterable[str]:
+        return [*self._choices, *self._options]
 
     def builds(self, tactic: Tactic, tokens: int) -> list[Step]:
         return steps(self.problem, self.schedule(tactic))
@@ -105,12 +133,16 @@ class TritonSpace(Space):
         """The schedule, less the fields that are no choice for this problem and device."""
         up, down = self.gemms
         switches = {name: getattr(schedule, name) for name in self._switches}
-        return Tactic(self.name, {**switches, **_tiling_params(up, schedule.up), **_tiling_params(down, schedule.down)})
+        options = {name: getattr(schedule, name) or UNSET for name in self._whole_call_options}
+        tilings = {**_tiling_change(up, schedule.up), **_tiling_change(down, schedule.down)}
+        return Tactic(self.name, switches).changed({**tilings, **options})
 
     def schedule(self, tactic: Tactic) -> Schedule:
         params: dict[str, Any] = dict(tactic.params)
-        up, down = (Tiling(**{name: params[f"{gemm.name}_{name}"] for name in gemm.choices}) for gemm in self.gemms)
-        return Schedule(up, down, **{name: params[name] for name in self._switches})
+        up, down = (_tiling(gemm, params) for gemm in self.gemms)
+        switches = {name: params[name] for name in self._switches}
+        options = {name: params.get(name, False) for name in self._whole_call_options}
+        return Schedule(up, down, **switches, **options, device_has_pdl=self.device.has_pdl)
 
     @cached_property
     def _switches(self) -> tuple[str, ...]:
@@ -122,6 +154,39 @@ class TritonSpace(Space):
         per_gemm = {f"{gemm.name}_{name}": values for gemm in self.gemms for name, values in gemm.choices.items()}
         return {**dict.fromkeys(self._switches, (False, True)), **per_gemm}
 
+    @cached_property
+    def _whole_call_options(self) -> tuple[str, ...]:
+        problem = self.problem
+        # From sm_90 one instruction adds 16 aligned bytes. Without it, each value is an atomic of its own.
+        adds_vectors = self.device.has_tma and problem.hidden_size * problem.hidden_item_bytes % 16 == 0
+        combines = adds_vectors and problem.top_k <= _MAX_COMBINED_TOP_K and not problem.deterministic
+        applies = {"late_wait": self.device.has_pdl, "fused_combine": combines}
+        return tuple(name for name in applies if applies[name])
 
-def _tiling_params(gemm: GemmSpace, tiling: Tiling) -> Params:
-    return {f"{gemm.name}_{name}": getattr(tiling, name) for name in gemm.choices}
+    @cached_property
+    def _options(self) -> dict[str, tuple[int, ...]]:
+        per_gemm = {f"{gemm.name}_{name}": values for gemm in self.gemms for name, values in gemm.options.items()}
+        return {**dict.fromkeys(self._whole_call_options, (False, True)), **per_gemm}
+
+
+def _conflict(schedule: Schedule) -> str | None:
+    """Why the options of the two GEMMs and of the whole call do not go together."""
+    down = schedule.down
+    if schedule.late_wait and not schedule.pdl:
+        return "late_wait needs pdl"
+    if schedule.fused_combine and (not schedule.sort or down.split_k > 1 or down.tma_store):
+        return "fused_combine needs sort, and neither down_split_k nor down_tma_store"
+    if down.tma_store and schedule.up.split_k > 1:
+        return "down_tma_store and up_split_k need the same part of the workspace"
+    return None
+
+
+def _tiling(gemm: GemmSpace, params: dict[str, Any]) -> Tiling:
+    chosen = {name: params[f"{gemm.name}_{name}"] for name in gemm.choices}
+    options = {name: params.get(f"{gemm.name}_{name}", values[0]) for name, values in gemm.options.items()}
+    return Tiling(**chosen, **options)
+
+
+def _tiling_change(gemm: GemmSpace, tiling: Tiling) -> Params:
+    """What gives any tactic exactly that tiling."""
+    return gemm.spelt({name: getattr(tiling, name) for name in (*gemm.choices, *gemm.options)})

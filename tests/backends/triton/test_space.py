@@ -65,7 +65,7 @@ def test_each_gemm_is_offered_tilings_that_fit_and_leave_the_other_alone(space, 
         {"sort": True} | ({"inline_quantize": False} if space.problem.format.is_fp8 else {})
     )
     for prefix in ("up_", "down_"):
-        (stage,) = (stage for stage in candidates.stages if all(name.startswith(prefix) for name in stage[0]))
+        stage = next(stage for stage in candidates.stages if all(name.startswith(prefix) for name in stage[0]))
         assert not any(space.rejects(sorting.changed(change), tokens) for change in stage)
 
 

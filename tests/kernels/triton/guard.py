@@ -12,6 +12,7 @@ from tests.interpreter import repair_interpreter, watch_memory
 
 _BAND_BYTES = 4096
 _BAND_VALUE = 0xA5
+_WEIGHTS = {"gate_up_weight", "down_weight"}
 
 
 class Guarded:
@@ -32,27 +33,43 @@ class Guarded:
 
 
 class Accesses:
-    """The byte offsets that one launch loaded and stored, by buffer and program."""
+    """The byte offsets that one launch touched, by kind and buffer, and what came before each program's PDL wait."""
 
     def __init__(self, buffers):
         self._spans = {name: (tensor.data_ptr(), tensor.nbytes) for name, tensor in buffers.items()}
-        self.loads, self.stores = (defaultdict(lambda: defaultdict(list)) for _ in range(2))
+        self.loads, self.stores, self.adds, self.prefetches = (defaultdict(list) for _ in range(4))
+        self._by_kind = {"load": self.loads, "store": self.stores, "add": self.adds, "prefetch": self.prefetches}
+        self.waited = set()  # of programs
+        self.before_wait = set()  # of kinds and buffers
 
-    def record(self, is_store, addresses, item_bytes, program):
+    def record(self, kind, addresses, item_bytes, program):
         if addresses.size:
             low, high = addresses.min(), addresses.max() + item_bytes
             names = [name for name, (start, size) in self._spans.items() if start <= low and high <= start + size]
             assert names, f"program {program} reaches outside its buffer"
-            (self.stores if is_store else self.loads)[names[0]][program].append(addresses - self._spans[names[0]][0])
+            self._by_kind[kind][names[0]].append(addresses - self._spans[names[0]][0])
+            if program not in self.waited and kind != "prefetch":
+                self.before_wait.add((kind, names[0]))
+
+    def written(self):
+        return {*self.stores, *self.adds}
 
     def assert_no_race(self):
-        for name, by_program in self.stores.items():
-            assert name not in self.loads, f"{name} is both loaded and stored in one launch"
-            stored = np.concatenate([part for parts in by_program.values() for part in parts])
+        assert not self.written() & self.loads.keys(), "a buffer is both loaded and written in one launch"
+        assert not self.stores.keys() & self.adds.keys(), "a buffer is both stored and added to in one launch"
+        for name, parts in self.stores.items():
+            stored = np.concatenate(parts)
             assert len(np.unique(stored)) == len(stored), f"a value of {name} is stored twice"
 
+    def assert_safe_to_overlap(self, previous):
+        """Under PDL, a launch runs beside the one before it until it waits. Before the first, anything may run."""
+        assert (0, 0, 0) in self.waited, "the next launch could overtake the one before"
+        for kind, name in self.before_wait:
+            assert kind == "load", f"{name} is written before the wait"
+            assert previous and name not in previous.written(), f"{name} is read before the wait"
+
     def rows_touched(self, name, row_bytes):
-        parts = (part for kind in (self.loads, self.stores) for each in kind.get(name, {}).values() for part in each)
+        parts = [*self.loads.get(name, []), *self.stores.get(name, [])]
         return {row for part in parts for row in np.unique(part // row_bytes).tolist()}
 
 
@@ -60,27 +77,40 @@ def run_guarded(space, tactic, weights, batch, first_expert):
     """The output, after checking that nothing strays, races, or touches another rank's rows."""
     repair_interpreter()
     problem, tokens, guarded = space.problem, len(batch.topk_ids), Guarded()
-    packed = TritonRunner(space, torch.device("cpu")).pack(weights)
+    packed, schedule = TritonRunner(space, torch.device("cpu")).pack(weights), space.schedule(tactic)
     batch = batch._make(map(guarded, batch))
     out = guarded(torch.full((tokens, problem.hidden_size), torch.nan, dtype=hidden_dtype(problem)))
     workspace = guarded(torch.full((space.workspace_bytes(tokens),), 0xFF, dtype=torch.uint8))
-    sequencer = Sequencer(
-        problem, space.schedule(tactic), packed, space.device.sm_count, isinstance(batch, QuantizedBatch)
-    )
+    sequencer = Sequencer(problem, schedule, packed, space.device.sm_count, isinstance(batch, QuantizedBatch))
     scratch = {name: part for name, part in sequencer.carve(workspace, tokens)._asdict().items() if part is not None}
 
     local = (batch.topk_ids >= first_expert) & (batch.topk_ids < first_expert + problem.num_local_experts)
-    local_tokens, local_routes = (set(mask.nonzero()[:, 0].tolist()) for mask in (local.any(1), local.flatten()))
+    local_tokens = set(local.any(1).nonzero()[:, 0].tolist())
+    history = []
     for kernel, grid, args, *_ in sequencer.launches(packed, batch, out, workspace, first_expert):
         accesses = Accesses({**packed, **batch._asdict(), **scratch, "out": out})
-        with watch_memory(accesses.record):
+        with watch_memory(accesses.record, accesses.waited.add):
             kernel[grid](*args)
         accesses.assert_no_race()
-        assert accesses.stores.keys() <= {*scratch, "out"}
+        if schedule.pdl:
+            accesses.assert_safe_to_overlap(history[-1] if history else None)
+        assert accesses.written() <= {*scratch, "out"}
+        assert accesses.prefetches.keys() <= _WEIGHTS
         assert accesses.rows_touched("hidden", batch.hidden[0].nbytes) <= local_tokens
         assert accesses.rows_touched("hidden_fp8", problem.hidden_size) <= local_tokens
-        assert accesses.rows_touched("results", 2 * problem.hidden_size) <= local_routes
-        assert accesses.rows_touched("topk_weights", batch.topk_weights.element_size()) <= local_routes
-        assert local_routes or not accesses.loads.keys() & {"gate_up_weight", "down_weight"}
+        assert local_tokens or not accesses.loads.keys() & _WEIGHTS
+        history.append(accesses)
+        # An engine may give the hidden states' memory as the output.
+        assert "hidden" not in accesses.loads or not any("out" in earlier.written() for earlier in history)
+    if not schedule.fused_combine:
+        _assert_only_local_results(problem, schedule, history[-2:], local.flatten().nonzero()[:, 0].tolist())
     assert guarded.intact()
     return out
+
+
+def _assert_only_local_results(problem, schedule, down_and_combine, local_routes):
+    splits = schedule.down.split_k
+    row_bytes = problem.hidden_size * (4 * splits if splits > 1 else 2)
+    rows = range(len(local_routes)) if schedule.down.tma_store else local_routes
+    for accesses in down_and_combine:
+        assert accesses.rows_touched("results", row_bytes) == set(rows)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import pytest
 import torch
@@ -41,8 +42,14 @@ def assert_built_as_estimated(space, tactic, gemms):
         assert ("wgmma.mma_async" if space.device.arch == 90 else "tcgen05.mma") in ptx or not gemm.uses_wide_mma(
             tiling
         )
-        assert ("cp.async.bulk.tensor" in ptx) == tiling.tma
-        assert ("griddepcontrol.wait" in ptx) == schedule.pdl
+        assert bool(re.search(r"cp.async.bulk.tensor.\dd.shared", ptx)) == tiling.tma
+        assert bool(re.search(r"cp.async.bulk.tensor.\dd.global", ptx)) == tiling.tma_store
+        assert ("griddepcontrol.wait" in ptx) == space.device.has_pdl
+        assert ("setmaxnreg" in ptx) == tiling.warp_specialize
+        assert not re.search(r"ld.global.nc", ptx)  # which ptxas may move ahead of a PDL wait
+        if gemm.block_scaled and tiling.split_k == 1:  # the scales are the only copies of less than 16 bytes
+            assert ("cp.async.ca" in ptx) == (tiling.scales_ahead or tiling.block_m < 64)
+    assert ("add.noftz.v8.bf16" in gemms[1][1]) == schedule.fused_combine
 
 
 @pytest.mark.parametrize(
@@ -70,12 +77,60 @@ def test_the_leading_tactics_fit_and_do_not_spill(compiler, arch, problem):
         "geglu",
         "relu2",
         "swap-AB",
-        "PDL",
     ],
 )
 def test_features_that_no_leading_tactic_has_compile(compiler, name):
     case = next(case for case in feature_cases(H100) if case.name == name)
     assert_built_as_estimated(case.space, case.tactic, compiler(build, case.space, case.tactic)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"),
+    [
+        ("fp8_block, scales ahead", 90),
+        ("fp8_block, split-K, strided, late wait", 90),
+        ("no sort, split-K, bias, late wait", 100),
+        ("fused combine, late wait", 90),
+        ("TMA stores, subtiles, unflattened", 100),
+        ("TMA stores, persistent", 90),
+        ("specialised warps", 100),
+    ],
+)
+def test_each_option_changes_the_code_as_meant_and_does_not_spill(compiler, name, arch):
+    case = next(case for case in feature_cases(dataclasses.replace(H100, arch=arch)) if case.name == name)
+    if "needs Triton" in (case.skipped or ""):
+        pytest.skip(case.skipped)
+    worst, gemms = compiler(build, case.space, case.tactic)
+    assert worst.spill_bytes == 0
+    assert_built_as_estimated(case.space, case.tactic, gemms)
+
+
+def launch_keys(space, tactics):
+    """Each step, with all that Triton would compile its launch for."""
+    pairs = set()
+    for tactic in tactics:
+        launches = TritonRunner(space, META).layer(tactic).meta_launches(1)
+        for step, launch in zip(space.builds(tactic, 1), launches, strict=True):
+            kinds = tuple(map(_kind, launch.kernel.params, launch.args))
+            pairs.add((step, (launch.kernel.__name__, kinds, launch.warps, launch.stages, launch.registers)))
+    return pairs
+
+
+def _kind(param, arg):
+    if param.is_constexpr or arg is None:
+        return arg
+    if hasattr(arg, "block_shape"):
+        return arg.base.dtype, *arg.block_shape
+    assert param.do_not_specialize or isinstance(arg, torch.Tensor), f"{param.name} would be compiled in"
+    return getattr(arg, "dtype", int)
+
+
+@pytest.mark.parametrize("problem", [QWEN, DEEPSEEK], ids=lambda problem: problem.precision)
+def test_two_steps_are_equal_exactly_where_they_are_one_build(compiler, problem):
+    space = TritonSpace(problem, H100)
+    tactics = [tactic for tokens in (1, 8192) for tactic in space.listing(tokens)]
+    pairs = compiler(launch_keys, space, tactics)
+    assert len({step for step, _ in pairs}) == len({key for _, key in pairs}) == len(pairs) > 100
 
 
 def copies_to_shared_memory(space, tokens, transposed):

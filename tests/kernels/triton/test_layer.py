@@ -51,7 +51,10 @@ def run(problem, weights, batch, **changes):
 
 @pytest.mark.parametrize("case", feature_cases(TWO_SMS), ids=lambda case: case.name)
 def test_each_feature_matches_the_reference_on_awkward_routings(case):
-    assert case.skipped is None
+    if "warps" in case.name:  # the interpreter ignores the switch, so any release of Triton will do
+        case = next(other for other in feature_cases(dataclasses.replace(TWO_SMS, arch=100)) if other.name == case.name)
+    assert case.space.rejects(case.tactic, case.tokens) is None
+    assert case.skipped is None or "needs Triton" in case.skipped
     problem = case.space.problem
     weights, first_expert = synthetic_weights(problem), problem.first_expert(1)
     for batch in awkward_batches(problem, case.tokens, CPU).values():
@@ -86,6 +89,55 @@ def test_any_offered_tactic_matches_the_reference(problem, tokens, random):
     assume(not space.rejects(tactic, tokens))
     weights, batch = synthetic_weights(problem), synthetic_batch(problem, tokens)
     assert_matches(problem, run_guarded(space, tactic, weights, batch, 0), weights, batch)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"precision": "fp8", "activation": Activation("relu2", gated=False)},
+        {"precision": "fp8", "per_channel": True, "intermediate_size": 256},
+        {"precision": "fp8_block", "intermediate_size": 200},
+    ],
+    ids=["ungated, per tensor", "per channel, quantized later", "ragged blocks"],
+)
+def test_split_k_in_each_way_of_quantizing(changes):
+    problem = dataclasses.replace(SMALL, hidden_size=512, has_bias=True, **changes)
+    space, weights, batch = TritonSpace(problem, TWO_SMS), synthetic_weights(problem), synthetic_batch(problem, 1)
+    tiles = {"up_block_n": 128, "up_block_k": 128, "up_stages": 2, "down_block_n": 128, "down_stages": 2}
+    tactic = space.default(1).changed({**tiles, "up_split_k": 4, "pdl": True, "late_wait": True})
+    assert space.rejects(tactic, 1) is None
+    assert_matches(problem, run_guarded(space, tactic, weights, batch, 0), weights, batch)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_fused_combine_rounds_within_the_tolerance_at_the_largest_top_k(precision):
+    problem = Problem(num_experts=16, top_k=16, hidden_size=64, intermediate_size=32, precision=precision)
+    weights, batch = synthetic_weights(problem), synthetic_batch(problem, 8)
+    expected = reference_moe(problem, weights, batch)
+    error = (run(problem, weights, batch, fused_combine=True) - expected).norm() / expected.norm()
+    assert error < 0.6 * problem.format.tolerance
+
+
+def test_the_fused_combine_takes_columns_in_groups_and_may_overwrite_its_input():
+    problem = dataclasses.replace(SMALL, hidden_size=80)
+    runner, weights = TritonRunner(TritonSpace(problem, TWO_SMS), CPU), synthetic_weights(problem)
+    batch = synthetic_batch(problem, 17)
+    tactic = runner.space.default(17).changed({"fused_combine": True, "down_block_n": 16})
+    in_place = batch._replace(hidden=batch.hidden.clone())
+    workspace = torch.empty(runner.workspace_bytes(17), dtype=torch.uint8)
+    with mock.patch("moe_autotune.kernels.triton.gemm_launch._CACHED_OUTPUT_BYTES", 2 * 17 * 16 * 2):  # 2 of 5 tiles
+        runner.run(tactic, runner.pack(weights), in_place, in_place.hidden, workspace, 0)
+    assert_matches(problem, in_place.hidden, weights, batch)
+
+
+def test_the_guard_catches_a_wait_that_comes_too_late():
+    space, weights, batch = TritonSpace(SMALL, TWO_SMS), synthetic_weights(SMALL), synthetic_batch(SMALL, 1)
+    tactic = space.default(1).changed({"sort": True, "pdl": True, "late_wait": True})
+    with (
+        mock.patch("moe_autotune.kernels.triton.launches.late_waiters", return_value={"gate_up"}),
+        pytest.raises(AssertionError, match="is read before the wait"),
+    ):
+        run_guarded(space, tactic, weights, batch, 0)
 
 
 def test_check_case_reports_a_wrong_result():

@@ -43,7 +43,7 @@ def test_each_feature_matches_the_reference(name):
     "tokens", [2, pytest.param(3000, marks=pytest.mark.real_gpu(reason="too slow to compute on the host"))]
 )
 def test_a_graph_replays_new_routings_and_repeats_bit_for_bit(precision, tokens):
-    problem = dataclasses.replace(PROBLEM, precision=precision)
+    problem = dataclasses.replace(PROBLEM, precision=precision, deterministic=True)
     runner, weights, batch, out, workspace = prepared(problem, tokens)
     leader = runner.space.default(tokens)
     for stage in runner.candidates(tokens).stages[1:]:  # the last stage turns PDL on for a small batch
@@ -63,6 +63,29 @@ def test_a_graph_replays_new_routings_and_repeats_bit_for_bit(precision, tokens)
                 results.append(out.clone())
             assert mismatch(problem, out, reference_moe(problem, weights, batch, problem.first_expert(1))) is None
             assert all(torch.equal(result, out) for result in results)
+
+
+@pytest.mark.parametrize(
+    "name", ["no sort, split-K, bias, late wait", "fused combine, late wait", "TMA stores, subtiles, unflattened"]
+)
+def test_overlapped_layers_share_a_workspace_in_a_graph(name):
+    """Each layer has another routing, so one that overtook the last, or kept its sums, would be wrong."""
+    case = next(case for case in feature_cases(describe_device(CUDA)) if case.name == name)
+    if case.skipped:
+        pytest.skip(case.skipped)
+    problem, tactic = case.space.problem, case.tactic.changed({"pdl": True, "late_wait": True})
+    runner, weights, _, _, workspace = prepared(problem, case.tokens)
+    batches = list(awkward_batches(problem, case.tokens, CUDA).values())
+    outs = [torch.full_like(batch.hidden, torch.nan) for batch in batches]
+    packed, first_expert = runner.pack(weights), problem.first_expert(1)
+    runner.load(tactic, packed)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for batch, out in zip(batches, outs, strict=True):
+            runner.run(tactic, packed, batch, out, workspace, first_expert)
+    expected = [reference_moe(problem, weights, batch, first_expert) for batch in batches]
+    for _ in range(10):
+        graph.replay()
+        assert [mismatch(problem, *pair) for pair in zip(outs, expected, strict=True)] == [None] * len(outs)
 
 
 @pytest.mark.parametrize("tokens", [2, 40])

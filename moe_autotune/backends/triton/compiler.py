@@ -1,0 +1,34 @@
+"""What the installed release of Triton can build. This does not import it."""
+
+import functools
+import re
+
+from moe_autotune.environment import installed_versions
+from moe_autotune.kernels.triton.schedule import Schedule, Tiling
+
+_SPECIALIZES_WARPS = (3, 8)  # 3.6 fails to compile our persistent loop that way, and 3.7 spills
+_FLATTENS_TMA_STORES = (3, 9)  # earlier releases fail on the branch for an expert's short last tile
+
+
+@functools.cache
+def triton_release() -> tuple[int, ...]:
+    """Such as (3, 9). It is empty where Triton is not installed."""
+    numbers = re.findall(r"\d+", installed_versions().get("triton", ""))
+    return tuple(map(int, numbers[:2]))
+
+
+def cannot_build_tiling(tiling: Tiling) -> str | None:
+    is_flattened = tiling.persistent and tiling.flatten
+    needs = (
+        (tiling.warp_specialize, "warp_specialize", _SPECIALIZES_WARPS),
+        (tiling.tma_store and is_flattened, "tma_store in a flattened persistent loop", _FLATTENS_TMA_STORES),
+    )
+    for is_used, feature, (major, minor) in needs:
+        if is_used and triton_release() < (major, minor):
+            return f"{feature} needs Triton {major}.{minor} or later"
+    return None
+
+
+def cannot_build(schedule: Schedule) -> str | None:
+    """Why a schedule that the device could run cannot be built here."""
+    return cannot_build_tiling(schedule.up) or cannot_build_tiling(schedule.down)
