@@ -12,12 +12,16 @@ MODELS = {
     "deepseek-v3-ep8": Problem(
         num_experts=256, top_k=8, hidden_size=7168, intermediate_size=2048, precision=Precision.FP8_BLOCK, ep_size=8
     ),
+    "deepseek-v3-tp8": Problem(
+        num_experts=256, top_k=8, hidden_size=7168, intermediate_size=256, precision=Precision.FP8_BLOCK, tp_size=8
+    ),
     "toy": Problem(num_experts=8, top_k=2, hidden_size=256, intermediate_size=128),  # to try a script out
 }
+_DEFAULT_MODELS = ["qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3-ep8"]
 
 
 def add_case_options(parser: argparse.ArgumentParser, tokens: list[int]) -> None:
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=[name for name in MODELS if name != "toy"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=_DEFAULT_MODELS)
     parser.add_argument("--tokens", nargs="+", type=token_count, default=tokens, metavar="N")
 
 

@@ -1,32 +1,34 @@
 """Our compiled kernels beside the installed vLLM's. These are static figures, not timings, and need no GPU.
 
     python benchmarks/kernel_static.py [--gpu H200] [--models qwen3-30b-a3b] [--tokens 1 4096]
+    python benchmarks/kernel_static.py --options    # what each option of a tactic changes
 
-docs/kernels.md says how each figure is found.
+docs/kernel-figures.md says how each figure is found.
 """
 
 import argparse
 import importlib
+import itertools
 import logging
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
 import triton
 from kernel_cases import MODELS, add_case_options
+from kernel_figures import Traffic, main_loop_instructions, our_bytes, traffic
+from kernel_options import OPTION_COLUMNS, option_rows
 
 from moe_autotune.backends import make_runner, make_space
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.device import Device
 from moe_autotune.errors import MoeAutotuneError
-from moe_autotune.kernels.triton.binaries import Binary, compiling_for, dump, resources
-from moe_autotune.kernels.triton.schedule import Schedule, Tiling, up_quantizes
-from moe_autotune.measure.routing import Routing, route
+from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resources
+from moe_autotune.kernels.triton.schedule import Schedule, Tiling
 from moe_autotune.problem import Problem
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.tactic import Tactic
@@ -35,33 +37,6 @@ from moe_autotune.versions import installed_versions
 
 META = torch.device("meta")
 COLUMNS = ("Tokens", "Kernels", "Launches", "Moved MiB", "Workspace MiB", "Up tile", "Registers", "Main loop")
-
-
-class Traffic(NamedTuple):
-    """What one balanced batch asks of this rank, in values."""
-
-    weight_bytes: int
-    hidden: int  # of every token
-    local_hidden: int  # of the tokens with a local route
-    activations: int  # of every route
-    local_activations: int
-    local_results: int
-
-
-def traffic(problem: Problem, tokens: int) -> Traffic:
-    ids = route(problem, Routing(exponent=None), tokens, seed=0)
-    local, hidden, width = ids < problem.num_local_experts, problem.hidden_size, problem.intermediate_size
-    routes, weight_bytes = int(local.sum()), len(ids[local].unique()) * problem.expert_bytes
-    local_hidden = int(local.any(1).sum()) * hidden
-    return Traffic(weight_bytes, tokens * hidden, local_hidden, ids.numel() * width, routes * width, routes * hidden)
-
-
-def our_bytes(problem: Problem, schedule: Schedule, sizes: Traffic) -> int:
-    """Per value: 2 bytes to read it, 4 to write and read it, and 2 more for a pass through FP8."""
-    apart = problem.format.is_fp8 and not schedule.inline_quantize
-    activation_bytes = 2 if up_quantizes(problem, schedule.up) else 4 + 2 * apart
-    between = (2 + 2 * apart) * sizes.local_hidden + activation_bytes * sizes.local_activations
-    return sizes.weight_bytes + between + 4 * sizes.local_results + 2 * sizes.hidden
 
 
 def vllm_bytes(problem: Problem, sizes: Traffic) -> int:
@@ -77,22 +52,6 @@ def vllm_launches(problem: Problem, tokens: int) -> int:
     routes, experts = tokens * problem.top_k, problem.num_experts
     sorts_at_once = (routes < 1024 and experts <= 64) or (4 * routes <= experts and problem.ep_size == 1)
     return (1 if sorts_at_once else 2) + 4 + problem.format.is_fp8
-
-
-def main_loop_instructions(binary: Binary) -> int | None:
-    """The shortest loop of the SASS that multiplies matrices; None if it was unrolled or holds the epilogue."""
-    instructions: list[str] = []
-    labels, loops = {}, []
-    for line in dump(binary, triton.knobs.nvidia.nvdisasm.path, "-c").splitlines():
-        if label := re.match(r"(\.L_x_\d+):", line):
-            labels[label[1]] = len(instructions)
-        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(.*);", line):
-            instructions.append(instruction[1])
-            # A retry of a barrier also jumps back, but from past the kernel's exit.
-            if (branch := re.search(r"BRA.*(\.L_x_\d+)", line)) and branch[1] in labels:
-                loops.append("\n".join(instructions[labels[branch[1]] :]))
-    main = (loop for loop in loops if re.search(r"MMA\b", loop) and not re.search(r"\b(STG|EXIT)\b", loop))
-    return min((loop.count("\n") + 1 for loop in main), default=None)
 
 
 def figures(gemms: list[Binary]) -> tuple[str, str]:
@@ -159,11 +118,24 @@ def rows_for(problem: Problem, gpu: Device, tokens: int, has_vllm: bool) -> Iter
     yield our_row("ours, default", runner, runner.space.default(tokens), tokens)
 
 
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print("|", " | ".join(columns), "|")
+    print("|---" * len(columns) + "|")
+    for row in rows:
+        cells = (f"{cell:,.1f}" if type(cell) is float else str(cell) for cell in row)
+        print("|", " | ".join(cells), "|")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpu", default="H200", help="a GPU preset; vLLM ships the most tables for the default")
+    parser.add_argument("--options", action="store_true", help="compare tactics with and without each option instead")
     add_case_options(parser, tokens=[1, 256, 4096])
     options, versions = parser.parse_args(), installed_versions()
+    if options.options:
+        print(f"Static figures, not timings. Compiled by Triton {triton.__version__}.\n")
+        print_table(OPTION_COLUMNS, option_rows())
+        return
     logging.disable(logging.WARNING)  # vLLM reports each optional module that it lacks
     if not torch.cuda.is_available():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM would put placeholders in Triton's place
@@ -175,10 +147,8 @@ def main() -> None:
             if reason := TritonSpace(MODELS[model], gpu).unsupported():
                 print(f"Skipped: the Triton backend {reason}.")
                 continue
-            print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
-            for tokens in options.tokens:
-                for row in rows_for(MODELS[model], gpu, tokens, "vllm" in versions):
-                    print("|", " | ".join(f"{cell:,.1f}" if type(cell) is float else str(cell) for cell in row), "|")
+            by_size = (rows_for(MODELS[model], gpu, tokens, "vllm" in versions) for tokens in options.tokens)
+            print_table(COLUMNS, itertools.chain.from_iterable(by_size))
     except MoeAutotuneError as error:
         parser.exit(2, f"{error}\n")
 

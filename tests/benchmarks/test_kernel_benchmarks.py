@@ -37,3 +37,10 @@ def test_the_timed_benchmark_tunes_times_and_names_what_it_left_out(tmp_path):
         f"Speed over grouped_mm: geometric mean {latencies['grouped_mm']['4'] / latencies['cpu']['4']:.2f}x" in screen
     )
     assert "vllm_triton is left out: runs on cuda devices only" in screen
+
+
+def test_each_option_shows_its_change_and_does_not_spill():
+    rows = [line.strip("| ").split(" | ") for line in run("kernel_static.py", "--options").splitlines()[4:]]
+    assert len(rows) == 8
+    for option, *_, without, with_it, registers in rows:
+        assert "needs Triton" in with_it or (without != with_it and "spill" not in registers), option

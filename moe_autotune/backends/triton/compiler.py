@@ -1,10 +1,9 @@
 """What the installed release of Triton can build. This does not import it."""
 
 import functools
-import re
 
-from moe_autotune.environment import installed_versions
 from moe_autotune.kernels.triton.schedule import Schedule, Tiling
+from moe_autotune.versions import installed_versions, release
 
 _SPECIALIZES_WARPS = (3, 8)  # 3.6 fails to compile our persistent loop that way, and 3.7 spills
 _FLATTENS_TMA_STORES = (3, 9)  # earlier releases fail on the branch for an expert's short last tile
@@ -12,9 +11,8 @@ _FLATTENS_TMA_STORES = (3, 9)  # earlier releases fail on the branch for an expe
 
 @functools.cache
 def triton_release() -> tuple[int, ...]:
-    """Such as (3, 9). It is empty where Triton is not installed."""
-    numbers = re.findall(r"\d+", installed_versions().get("triton", ""))
-    return tuple(map(int, numbers[:2]))
+    """Zeros where Triton is not installed."""
+    return release(installed_versions().get("triton", ""))
 
 
 def cannot_build_tiling(tiling: Tiling) -> str | None:

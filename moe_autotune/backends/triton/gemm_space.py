@@ -109,7 +109,7 @@ class GemmSpace:
         return self.device.has_wide_mma and (self.weight_rows(tiling) if tiling.swap_ab else tiling.block_m) >= 64
 
     def shared_bytes(self, tiling: Tiling, raw_inputs: bool = False) -> int:
-        """An upper bound on what Triton allocates; the compile tests hold it against the compiler."""
+        """Meant as an upper bound on what Triton allocates. The tuner also reads the true figure from each build."""
         buffers = tiling.stages if self.uses_wide_mma(tiling) else max(tiling.stages - 1, 2)
         pipeline = buffers * (tiling.block_m + self.weight_rows(tiling)) * tiling.block_k * self.item_bytes
         if raw_inputs:  # twice the size on their way in, and staged once more as FP8
@@ -129,7 +129,9 @@ class GemmSpace:
         if tiling.subtiles > 1:  # a small one may change threads in float32
             converted_bytes = max(subtile_bytes, min(2 * subtile_bytes, _MOST_CONVERTED_BYTES // 2))
         if self.rows_per_column == 2:  # whole tiles may change threads, and under TMA in float32
-            is_wide = tiling.tma and not self.device.has_tensor_memory
+            # Without options it stays uncounted, since a released cache may hold a tiling that only just fits.
+            has_options = tiling.scales_ahead or tiling.tma_store or tiling.subtiles > 1
+            is_wide = has_options and tiling.tma and not self.device.has_tensor_memory
             converted_bytes = max(tile_bytes, min(2 * tile_bytes, _MOST_CONVERTED_BYTES) * is_wide)
         # A flattened loop loads its next tile during the epilogue, so the two cannot share memory.
         return pipeline_bytes + converted_bytes + stored_bytes
