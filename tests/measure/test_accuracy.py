@@ -161,6 +161,12 @@ def test_requantizing_changes_a_checkpoints_weights_but_not_the_synthetic_ones()
     assert 0.015 < change.norm() / matrix.norm() < 0.04
 
 
+def test_most_neighbouring_blocks_of_synthetic_weights_have_different_scales():
+    problem = Problem(num_experts=1, top_k=1, hidden_size=1024, intermediate_size=512, precision="fp8_block")
+    scales = synthetic_weights(problem).gate_up.scale.flatten()
+    assert (scales != scales.roll(1)).float().mean() > 0.7
+
+
 def test_every_candidate_of_every_vllm_class_has_a_reference():
     names = {each.cls for each in vars(vllm_classes).values() if isinstance(each, vllm_classes.Experts)}
     assert len(names) > 25
