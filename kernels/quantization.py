@@ -34,6 +34,9 @@ def round_input(
         return values
     if rounding.inputs is Inputs.PER_TOKEN:
         return round_groups_through_e4m3(values, values.shape[-1])
+    if rounding.input_blocks:
+        power_of_two = rounding.inputs is Inputs.POWER_OF_TWO
+        return round_groups_through_e4m3(values, rounding.input_blocks[0], power_of_two=power_of_two)
     codec = codec_of(problem)
     if rounding.inputs is Inputs.OF_FORMAT:
         return codec.round_input(values, projection.input_scale)

@@ -98,6 +98,8 @@ def _run_expert(
         activated = activated.to(dtype).float()
     if rounding.gemm2_inputs is not None:
         rounding = dataclasses.replace(rounding, inputs=rounding.gemm2_inputs)
+    if rounding.input_blocks:
+        rounding = dataclasses.replace(rounding, input_blocks=(rounding.input_blocks[1],) * 2)
     result = _multiply(problem, weights.down, expert, activated, rounding)
     return _add_bias(result, weights.down, expert)
 

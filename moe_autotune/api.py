@@ -117,7 +117,9 @@ def tune_job(
     tasks = tuning_tasks(job, cluster, progress.note)
     outcome = Tuner(cluster, folder, progress, fresh=fresh).run(tasks.tasks, settings)
     tuned = {cache.problem for cache in outcome.caches.values()}
-    for problem in job.problems():
+    # An engine may build the layer otherwise for another kernel, so each backend has problems of its own.
+    needs = [tuple(tasks.plan.backends[task.space.name].bucket_plans) for task in tasks.tasks]
+    for problem in min(needs, key=lambda problems: len(set(problems) - tuned)):
         if problem not in tuned:
             reasons = [f"\n  {space.name}: {why}" for space, why in outcome.dropped.items() if space.problem == problem]
             raise MoeAutotuneError(f"No backend could be tuned for {problem}:{''.join(reasons)}")

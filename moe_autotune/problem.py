@@ -78,6 +78,8 @@ class Problem:
     deterministic: bool = False  # only tactics whose output is the same, bit for bit, on every run
     # How many int4 weights share a scale: 0 is the format's own 32, and -1 a whole row.
     int4_group_size: int = field(default=0, metadata=RECORDED_IF_SET)
+    # Whether a call holds only the tokens that have an expert on this rank, as DeepEP's high-throughput mode sends.
+    only_local_tokens: bool = field(default=False, metadata=RECORDED_IF_SET)
 
     def __post_init__(self) -> None:
         try:
@@ -89,7 +91,8 @@ class Problem:
             object.__setattr__(self, "activation", Activation(name, gated=name != "relu2"))
         if not isinstance(self.activation, Activation):
             raise InputError(f"activation is {self.activation!r:.60}; it must be an Activation, or its name.")
-        for switch in ("has_bias", "per_channel", "deterministic"):  # 1 and True must give one cache key
+        # 1 and True must give one cache key.
+        for switch in ("has_bias", "per_channel", "deterministic", "only_local_tokens"):
             object.__setattr__(self, switch, bool(getattr(self, switch)))
         self._require("num_experts", MAX_EXPERTS)
         self._require("top_k", self.num_experts)
@@ -184,6 +187,7 @@ class Problem:
         split = f" (TP{self.tp_size})" if self.tp_size > 1 else ""
         options = {"per-channel scales": self.per_channel, "biases": self.has_bias, "deterministic": self.deterministic}
         options[f"group size {self.int4_group_size}"] = bool(self.int4_group_size)
+        options["only local tokens"] = self.only_local_tokens
         return (
             f"{self.num_experts} experts{local}, top {self.top_k}, hidden {self.hidden_size}, "
             f"intermediate {self.intermediate_size}{split}, {self.precision}, {self.activation}"

@@ -16,6 +16,8 @@ from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Candidates, Compiled
 from moe_autotune.errors import UnavailableError
 from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.formats.fp8_block.codec import refined_scales
+from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding
 from moe_autotune.kernels.triton.binaries import Resources, compiling_for, resources
 from moe_autotune.kernels.weights import ExpertWeights, gemm_sizes, hidden_dtype, projection_layout
 from moe_autotune.tactic import Tactic
@@ -74,7 +76,16 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
         packed = {name: tensor.contiguous() for name, tensor in weights.tensors().items()}
         if self.problem.per_channel:
             packed |= {name: packed[name].unsqueeze(-1) for name in ("gate_up_scale", "down_scale")}
+        if self._splits_blocks:
+            for (name, sizes), block in zip(gemm_sizes(self.problem).items(), self.space.blocks(), strict=True):
+                packed[f"{name}_scale"] = refined_scales(packed[f"{name}_scale"], block, *sizes)
         return packed
+
+    def roundings(self) -> tuple[Rounding, ...]:
+        if not self._splits_blocks:
+            return (DEFAULT_ROUNDING,)
+        up, down = self.space.blocks()
+        return (Rounding(input_blocks=(up.depth, down.depth)),)
 
     def launches(self, tactic: Tactic, tokens: int) -> list[Launch]:
         """The two launches of the engine's GEMM kernel, on meta tensors."""
@@ -103,7 +114,12 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
 
     @property
     def _block_shape(self) -> list[int] | None:
-        return [FP8_BLOCK, FP8_BLOCK] if self.problem.format.block_scaled else None
+        """The first GEMM's, which also names the engine's table."""
+        return list(self.space.blocks()[0]) if self.problem.format.block_scaled else None
+
+    @property
+    def _splits_blocks(self) -> bool:
+        return self.problem.format.block_scaled and self.problem.intermediate_size % FP8_BLOCK > 0
 
     @property
     def _lookup_key(self) -> tuple[tuple[int, ...], tuple[int, ...], int, str | None]:
@@ -121,13 +137,15 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
 
     def _meta_gemms(self, tokens: int) -> Iterator[MetaGemm]:
         problem = self.problem
-        for name, (columns, depth) in gemm_sizes(problem).items():
+        for (name, (columns, depth)), block in zip(gemm_sizes(problem).items(), self.space.blocks(), strict=True):
             layout = projection_layout(problem, columns, depth)
             weights = {part: meta_tensor(*shape, dtype=dtype) for part, (shape, dtype) in layout.items()}
             rows = tokens * (problem.top_k if name == "down" else 1)
             input_scale, weight_scale = weights.get("input_scale"), weights.get("scale")
+            if weight_scale is not None and self._splits_blocks:
+                weight_scale = refined_scales(weight_scale, block, columns, depth)
             if weight_scale is not None and input_scale is None:
-                input_scale = meta_tensor(rows, 1 if problem.per_channel else depth // FP8_BLOCK, dtype=torch.float32)
+                input_scale = meta_tensor(rows, 1 if problem.per_channel else depth // block.depth, dtype=torch.float32)
             yield MetaGemm(
                 is_down=name == "down",
                 inputs=meta_tensor(rows, depth, dtype=weights["weight"].dtype),

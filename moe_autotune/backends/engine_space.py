@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from moe_autotune.backends.space import Candidates, Space, outside_choices
 from moe_autotune.backends.tile_prior import CHOICES, TILE_PARAMETERS, config_scores, tile_scores
 from moe_autotune.device import Family
 from moe_autotune.formats import Precision
-from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK, split_block
 from moe_autotune.tactic import Params, Tactic
 from moe_autotune.units import ceil_div, format_bytes, round_up
 from moe_autotune.versions import release
@@ -32,6 +32,13 @@ LARGEST_BLOCK_M = max(CHOICES["BLOCK_SIZE_M"])
 
 Config = Mapping[str, Any]  # one row of an engine's table
 Stage = tuple[Params, ...]
+
+
+class Block(NamedTuple):
+    """The weights that share one FP8 scale."""
+
+    rows: int
+    depth: int
 
 
 def config_of(*values: int) -> dict[str, int]:
@@ -67,14 +74,20 @@ class EngineTritonSpace(Space):
     def table_name(self) -> str:
         """The name of the file that the engine looks for."""
 
+    @abstractmethod
+    def blocks(self) -> tuple[Block, Block]:
+        """Of each GEMM. Where TP cuts the checkpoint's blocks, the engine repeats their scales onto smaller ones."""
+
     def _unsupported(self) -> str | None:
         problem = self.problem
         if problem.precision not in (Precision.BF16, Precision.FP16, Precision.FP8, Precision.FP8_BLOCK):
             return f"tunes bf16, fp16, fp8 and fp8_block, not {problem.precision}"
         if reason := self.device.lacks(problem.precision):
             return reason
-        if self._block_scales and (problem.hidden_size % FP8_BLOCK or problem.intermediate_size % FP8_BLOCK):
-            return f"tunes fp8_block only where the hidden and local intermediate sizes are multiples of {FP8_BLOCK}"
+        if self._block_scales and problem.hidden_size % FP8_BLOCK:
+            return f"tunes fp8_block only where the hidden size is a multiple of {FP8_BLOCK}"
+        if self._block_scales and problem.intermediate_size % LEAST_FP8_BLOCK:
+            return f"tunes fp8_block only where the local intermediate size is a multiple of {LEAST_FP8_BLOCK}"
         return None
 
     def default(self, tokens: int) -> Tactic:
@@ -93,7 +106,7 @@ class EngineTritonSpace(Space):
         known = {**_TRITON_DEFAULTS, **config}
         params = {name: known[name] for name in (*CHOICES, "USE_TMA") if name in known}
         if self._block_scales:  # vLLM clamps it likewise; SGLang would apply one block's scale to the next
-            params["BLOCK_SIZE_K"] = min(params["BLOCK_SIZE_K"], FP8_BLOCK)
+            params["BLOCK_SIZE_K"] = min(params["BLOCK_SIZE_K"], self._deepest_tile)
         return params
 
     def candidates(self, tokens: int) -> Candidates:
@@ -118,7 +131,7 @@ class EngineTritonSpace(Space):
             (rows <= 64 or rows < 2 * tokens)  # 64 rows buy Hopper's faster instruction, however few are used
             and _divides_either(columns, "BLOCK_SIZE_N", problem.up_size, problem.hidden_size)
             and _divides_either(depth, "BLOCK_SIZE_K", problem.hidden_size, problem.intermediate_size)
-            and not (self._block_scales and depth > FP8_BLOCK)
+            and not (self._block_scales and depth > self._deepest_tile)
         )
 
     def _fits(self, values: tuple[int, ...], tiles: set[tuple[int, ...]]) -> bool:
@@ -153,8 +166,8 @@ class EngineTritonSpace(Space):
         if reason := outside_choices(params, limits):
             return reason
         for config in (up_config(params), down_config(params)):
-            if self._block_scales and config["BLOCK_SIZE_K"] > FP8_BLOCK:
-                return f"BLOCK_SIZE_K is {config['BLOCK_SIZE_K']}, more than one block of {FP8_BLOCK} scales"
+            if self._block_scales and config["BLOCK_SIZE_K"] > self._deepest_tile:
+                return f"BLOCK_SIZE_K is {config['BLOCK_SIZE_K']}, more than one block of {self._deepest_tile} scales"
             # One stage fewer, because a row of the engine's own tables must never be refused on an estimate.
             least_bytes = self.shared_bytes({**config, "num_stages": config["num_stages"] - 1})
             if least_bytes > self.device.shared_bytes:
@@ -189,19 +202,25 @@ class EngineTritonSpace(Space):
         """An FP8 copy of a GEMM's input, with its scales."""
         if not self.problem.format.is_fp8:
             return 0
-        scales = ceil_div(depth, FP8_BLOCK) if self._block_scales else int(self.problem.per_channel)
+        block = split_block(self.problem.intermediate_size)
+        scales = ceil_div(depth, block) if self._block_scales else int(self.problem.per_channel)
         return rows * (depth + 4 * scales)
+
+    @property
+    def _deepest_tile(self) -> int:
+        """With block scales. A kernel applies one scale to a whole K tile."""
+        return self.blocks()[0].depth
 
     @property
     def _block_scales(self) -> bool:
         return self.problem.format.block_scaled
 
-    def _name_stem(self, device_name: str, block_shape: str) -> str:
-        problem = self.problem
+    def _name_stem(self, device_name: str, separator: str) -> str:
+        problem, block = self.problem, self.blocks()[0]
         return (
             f"E={problem.num_local_experts},N={problem.intermediate_size},device_name={device_name}"
             + (",dtype=fp8_w8a8" if problem.format.is_fp8 else "")
-            + (f",block_shape={block_shape}" if self._block_scales else "")
+            + (f",block_shape=[{block.rows}{separator}{block.depth}]" if self._block_scales else "")
         )
 
 

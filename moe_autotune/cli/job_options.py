@@ -15,6 +15,7 @@ import click
 from moe_autotune.cli.foreign_flags import refuse_foreign_flags
 from moe_autotune.cli.output import note
 from moe_autotune.errors import InputError
+from moe_autotune.planning.engines import DEFAULT_ENGINE
 from moe_autotune.planning.job import Job
 from moe_autotune.readers import settings as table
 from moe_autotune.readers.command_line import find_launcher, is_flag, read_words
@@ -69,7 +70,7 @@ class JobCommand(click.Command):
             return job
 
         if self.needs_job:
-            ctx.params["job"] = job_for("vllm")
+            ctx.params["job"] = job_for(DEFAULT_ENGINE.name)
         elif settings and not any(map(table.find_setting, settings)):
             raise click.NoSuchOption(next(iter(settings)), ctx=ctx)
         else:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from moe_autotune.errors import InputError
@@ -12,6 +13,7 @@ from moe_autotune.units import MIB
 
 # The digests of tables that an export set out to write. It outlives one that is stopped, as by a full disk.
 _UNFINISHED_NAME = ".moe-autotune-export.unfinished"
+_WRITERS = 16  # an export for SGLang holds hundreds of tables, and each write waits for the disk
 
 
 class TableFolder:
@@ -37,8 +39,8 @@ class TableFolder:
         """Write the new tables, and remove ours that are not among them."""
         if self._texts:
             write_atomically(self._unfinished_path, " ".join([*self._unfinished(), *self.digests.values()]))
-        for name, text in self._texts.items():
-            write_atomically(self._folder / name, text)
+        with ThreadPoolExecutor(_WRITERS) as writers:
+            list(writers.map(write_atomically, (self._folder / name for name in self._texts), self._texts.values()))
         for name in self._earlier.keys() - self._texts.keys():
             if self._is_ours(name):  # SGLang would go on reading the folder of an earlier Triton
                 with contextlib.suppress(OSError):

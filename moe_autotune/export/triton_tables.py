@@ -4,9 +4,9 @@ import importlib.util
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from moe_autotune.backends.engine_space import Config, EngineTritonSpace, down_config, up_config
 from moe_autotune.buckets import MAX_TOKENS, bucket_ladder
@@ -15,7 +15,7 @@ from moe_autotune.device import Device
 from moe_autotune.errors import InputError
 from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.provenance import Export
-from moe_autotune.files import read_text
+from moe_autotune.files import exists, read_text
 from moe_autotune.planning.engine import Engine
 from moe_autotune.planning.engines import ENGINES
 from moe_autotune.problem import Problem
@@ -44,13 +44,41 @@ class _TableExporter(Exporter):
         return self._engine.tables.folder_variable
 
     def tables(self, caches: Caches) -> dict[str, str]:
+        tuned = self._tuned_tables(caches)
+        if not self._engine.tables.hides_bundled:
+            return tuned
+        if _bundled_root(self._engine) is None:
+            raise InputError(
+                f"{self.folder_variable} hides the tables that {self._engine.title} bundles, so an export must hold "
+                f"copies of them. Export where {self._engine.title} is installed."
+            )
+        copies = {name: read_text(path, _MAX_TABLE_BYTES) for name, path in self._hidden_tables(tuned).items()}
+        return copies | tuned
+
+    def damage(self, caches: Caches, folder: Path) -> list[str]:
+        hidden = self._hidden_tables(self._tuned_tables(caches))
+        if missing := sum(not exists(folder / name) for name in hidden):
+            return [f"The export would hide {missing} of the tables that the installed {self._engine.title} bundles"]
+        return []
+
+    def _hidden_tables(self, tuned: Iterable[str]) -> dict[str, Path]:
+        """The bundled tables that the folder's variable hides and ours do not replace, by their paths."""
+        root = _bundled_root(self._engine)
+        if root is None or not self._engine.tables.hides_bundled:
+            return {}
+        # In any Triton's folder, or a copy could come before ours.
+        replaced = {PurePath(path).name for path in tuned}
+        paths = [path for path in sorted(root.rglob("E=*.json")) if path.name not in replaced]
+        return {str(path.relative_to(root.parent)): path for path in paths}
+
+    def _tuned_tables(self, caches: Caches) -> dict[str, str]:
         return {path: text for cache in caches for path, text in table_texts(cache, self._engine).items()}
 
     def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
         notes = [note for cache in caches for note in _notes(cache, self._engine)]
         return Export(
             backend=self.name,
-            files=tuple(folder / path for path in self.tables(caches)),
+            files=tuple(folder / path for path in self._tuned_tables(caches)),
             environment={self.folder_variable: str(folder)},
             flags=(self._engine.backend_flag, "triton"),
             notes=tuple(dict.fromkeys(notes)),
@@ -126,8 +154,8 @@ def _notes(cache: TacticCache, engine: Engine) -> list[str]:
         )
     if engine.tables.hides_bundled:
         notes.append(
-            f"{engine.tables.folder_variable} hides {engine.title}'s bundled tables: export a draft model's to this "
-            "folder too."
+            f"{engine.tables.folder_variable} hides {engine.title}'s bundled tables, so the export holds copies of "
+            f"all the others. Export again when you upgrade {engine.title}."
         )
     elif _bundled_table(cache, engine, _down_name(space.table_name())):
         notes.append(

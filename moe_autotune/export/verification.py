@@ -15,12 +15,13 @@ from moe_autotune.export.exporter import EXPORTERS, Exporter, exporters_for
 from moe_autotune.export.stored import Stored
 from moe_autotune.planning.engines import ENGINES
 from moe_autotune.planning.job import Job, all_shares
+from moe_autotune.planning.kernel import AUTO, Refusal
 from moe_autotune.problem import Problem
 
 
 @dataclass(frozen=True)
 class Failure:
-    kind: str  # damaged, backend, unread, shape, rank, stale, collision or size
+    kind: str  # damaged, refused, backend, unread, shape, rank, stale, collision or size
     reason: str
 
 
@@ -65,8 +66,8 @@ class Verifier:
             notes.append("No GPU is visible, so only the libraries were checked. Pass --gpu to check the GPU too.")
         if self.job is None:
             notes.append("No model was given, so neither the shape nor the reachable sizes were checked.")
-        elif self.stored.engine == self.job.engine.name and self.job.deployment.moe_backend == "auto":
-            notes.append(f"Without {self.job.engine.backend_flag}, the engine may choose a backend that was not tuned.")
+        else:
+            notes.append(self._unused_note(self.job))
         notes += [unconfirmed(exporter, self.stored, self.variables) for exporter in self._exporters_to_switch_on()]
         for results in self.covered():
             notes += [results.warning(self.environment_for(results)), self._size_note(results)]
@@ -104,11 +105,34 @@ class Verifier:
                 for problem in all_shares(each.problem)
             ]
             return list(dict.fromkeys(needs))
-        problems = self.job.problems()
-        named = self.job.deployment.backend
-        held = [each.backend for each in relevant if each.problem in problems] or [relevant[0].backend]
-        backends = dict.fromkeys(self.backends or ([named] if named else held))
-        return [_Need(backend, problem) for backend in backends for problem in problems]
+        named = self.job.named_backend
+        held = [each.backend for each in relevant if each.problem in self._problems(each.backend)]
+        backends = dict.fromkeys(self.backends or ([named] if named else held or [relevant[0].backend]))
+        return [_Need(backend, problem) for backend in backends for problem in self._problems(backend)]
+
+    @property
+    def _serving_device(self) -> Device:
+        """With no GPU to go by, one that the results were tuned on."""
+        tuned = [each.cache.environment.device for each in self._all]
+        return self.gpu or max(tuned, key=lambda device: device.is_gpu)
+
+    def _problems(self, backend: str) -> tuple[Problem, ...]:
+        assert self.job is not None
+        return self.job.running(backend).problems(self._serving_device)
+
+    def _unused_note(self, job: Job) -> str | None:
+        """Left to itself, the engine may pick a kernel that none of the results is for."""
+        device, engine = self._serving_device, job.engine
+        names = [engine.tuned_kernels[need.backend] for need in self._needs if need.backend in engine.tuned_kernels]
+        if job.deployment.moe_backend != AUTO or not (names and device.is_gpu):
+            return None
+        kernel = job.kernel(device)
+        if isinstance(kernel, Refusal) or any(need.backend == kernel.backend for need in self._needs):
+            return None
+        return (
+            f"Without {engine.backend_flag} {names[0]}, {engine.title} runs {kernel.name} on this GPU, and these "
+            "results go unused. That kernel may well be the faster one."
+        )
 
     def _applies(self, backend: str) -> bool:
         """A folder may also hold results for another engine, or for a CPU."""
@@ -127,16 +151,33 @@ class Verifier:
         if self.job is None:
             return
         deployment, engine = self.job.deployment, self.job.engine
-        if exporter := exporters_for(engine.name).get(deployment.backend or ""):
-            for reason in filter(None, map(exporter.refusal, self.job.problems())):
+        named, device = self.job.named_backend, self._serving_device
+        for reason in engine.find_refusals(deployment, self.job.model, device) if device.is_gpu else ():
+            yield Failure("refused", f"{engine.title} will refuse to start. {reason}")
+        yield from self._kernel_failures(self.job)
+        if named and (exporter := exporters_for(engine.name).get(named)):
+            for reason in filter(None, map(exporter.refusal, self._problems(named))):
                 yield Failure("backend", f"{reason}.")
         if self.stored.engine not in ENGINES:
             return
         if self.stored.engine != engine.name:
             yield Failure("backend", f"The export is for {self.stored.engine}. Export again for {engine.name}.")
-        elif deployment.moe_backend != "auto" and not deployment.backend:
+        elif deployment.moe_backend != AUTO and not named:
             flag = f"{engine.backend_flag} {deployment.moe_backend}"
             yield Failure("backend", f"With {flag} nothing reads the export. Use the flag that `export` printed.")
+
+    def _kernel_failures(self, job: Job) -> Iterator[Failure]:
+        device = self._serving_device
+        if not device.is_gpu:
+            return
+        if isinstance(kernel := job.kernel(device), Refusal):
+            yield Failure("backend", kernel.reason)
+            return
+        # Results that only an engine can serve are of no use if no flag makes it run their kernel.
+        for backend in dict.fromkeys(need.backend for need in self._needs):
+            must_run = backend == job.named_backend or not space_class(backend).serves
+            if must_run and (reason := job.backend_refusal(backend, device)):
+                yield Failure("backend", reason)
 
     def _misses(self, need: _Need) -> Iterator[Failure]:
         backend, problem = need

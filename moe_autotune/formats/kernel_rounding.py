@@ -35,6 +35,7 @@ class Rounding:
 
     inputs: Inputs = Inputs.OF_FORMAT
     gemm2_inputs: Inputs | None = None  # where they differ from GEMM1's
+    input_blocks: tuple[int, int] | None = None  # each GEMM's inputs to one scale, where TP cuts FP8 blocks
     requantizes_weights: bool = False  # block FP8, to power-of-two scales
     gemm1_output: Gemm1Output = Gemm1Output.OF_FORMAT
     rounds_gate: bool = False  # the activated gate goes to 16 bits before it multiplies the other half

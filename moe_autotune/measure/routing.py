@@ -13,6 +13,7 @@ from moe_autotune.problem import Problem
 from moe_autotune.records import digest
 
 DEFAULT_EXPONENT = 0.5  # the busiest of 128 experts then gets about five times the mean load
+_MOST_DRAWN_TOKENS = 2**16  # to pick one rank's tokens from; a larger call repeats them
 _ROWS_AT_ONCE = 1024  # bounds the [rows, experts] table of random keys
 
 
@@ -53,6 +54,17 @@ class Routing:
 
 def route(problem: Problem, routing: Routing, tokens: int, seed: int) -> Tensor:
     """Global expert ids, int32 [tokens, k] on the CPU. The problem's first rank gets the most rows."""
+    if not problem.only_local_tokens:
+        return _route_all(problem, routing, tokens, seed)
+    # The busiest rank is in at least its share of the tokens, so this many hold enough for it.
+    ids = _route_all(problem, routing, min(tokens * problem.ep_size, _MOST_DRAWN_TOKENS), seed)
+    first = problem.first_expert(problem.ep_ranks[0])
+    is_local = (ids >= first) & (ids < first + problem.num_local_experts)
+    sent = ids[is_local.any(1)] if is_local.any() else ids
+    return sent[torch.arange(tokens) % len(sent)]
+
+
+def _route_all(problem: Problem, routing: Routing, tokens: int, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     if routing.trace:
         start = int(torch.randint(len(routing.trace), (), generator=generator))

@@ -24,6 +24,8 @@ class Layout:
     tp_size: int
     redundant_experts: int = 0
     fused_shared_experts: int = 0  # on every EP rank; each also takes a top-k slot
+    hidden_size: int | None = None  # where the way that tokens travel pads it
+    only_local_tokens: bool = False  # as in `Problem`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,14 +78,8 @@ class Deployment(ABC):
     allocator_options: AllocatorOptions = field(default_factory=AllocatorOptions)
 
     engine: ClassVar[str]  # its name in `planning.engines`
-    backend_flag: ClassVar[str]
     splits_vocabulary_evenly: ClassVar[bool]  # or else pads it until it divides
     always_runs_shared_experts_apart: ClassVar[bool]
-
-    @property
-    def backend(self) -> str | None:
-        """Our name for the kernels that the engine is told to run, if we model them."""
-        return {"flashinfer_cutlass": "flashinfer_cutlass", "triton": f"{self.engine}_triton"}.get(self.moe_backend)
 
     @property
     def plugin_backend(self) -> str | None:

@@ -43,7 +43,7 @@ class CutlassUse:
 class Flags:
     """What reading an engine's command line needs, beyond the settings themselves."""
 
-    launcher: str  # a regular expression for a word that starts its server, other than `NAME serve`
+    server_module: str  # a regular expression for what `python -m` takes to start its server
     idle: tuple[str, ...] = ()  # another engine's settings that it has too, but that change nothing in a plan
     implied: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that any of those settings turn on
     counterparts: Mapping[str, str] = field(default_factory=dict)  # what to give in place of another engine's setting
@@ -75,3 +75,8 @@ class Engine:
     has_plugin: bool  # whether ours can run inside it
     fills_memory_first: bool  # whether the KV cache takes its share before any batch runs, leaving scratch the rest
     expandable_segments_caveat: str = ""  # what rules them out, where the flags do not show it
+
+    @property
+    def tuned_kernels(self) -> dict[str, str]:
+        """Our backends that tune one of its kernels, each with the value of `backend_flag` that picks that kernel."""
+        return {self.triton_backend: "triton", "flashinfer_cutlass": "flashinfer_cutlass"}

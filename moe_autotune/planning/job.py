@@ -7,6 +7,7 @@ from typing import Any
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.device import Device
 from moe_autotune.errors import LayoutError
+from moe_autotune.formats import Precision
 from moe_autotune.planning.deployment import Deployment, Layout, Tokens
 from moe_autotune.planning.engine import Engine
 from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
@@ -63,6 +64,33 @@ class Job:
             refused=refused,
         )
 
+    @property
+    def named_backend(self) -> str | None:
+        """Our backend for the kernel that the engine's backend flag names, if there is one."""
+        backends = {name: backend for backend, name in self.engine.tuned_kernels.items()}
+        return backends.get(self.deployment.moe_backend)
+
+    def running(self, backend: str) -> "Job":
+        """This job with the engine told to run the kernel that a backend tunes. That can change the problem."""
+        name = self.engine.tuned_kernels.get(backend)
+        return self.deployed(moe_backend=name) if name else self
+
+    def backend_refusal(self, backend: str, device: Device) -> str | None:
+        """Why the engine would not run that kernel even if it were told to, as sentences."""
+        name = self.engine.tuned_kernels.get(backend)
+        if name is None or not device.is_gpu:
+            return None
+        kernel = self.running(backend).kernel(device)
+        if isinstance(kernel, Refusal):
+            return kernel.reason
+        if kernel.backend == backend:
+            return None
+        flag = f"{self.engine.backend_flag} {name}"
+        if kernel.name != name:
+            return f"{self.engine.title} ignores {flag} for this job, and runs {kernel.name}."
+        other = "its batched kernel" if kernel.is_batched else "another kernel"
+        return f"With {flag}, {self.engine.title} runs {other} for this job, and not the one that {backend} tunes."
+
     def layout(self, device: Device | None = None) -> Layout:
         """How the engine divides a layer. Its defaults follow the job's GPU, or else `device`."""
         return self.deployment.layout(self.model, self.gpu or device)
@@ -81,7 +109,7 @@ class Job:
         largest = Problem(
             num_experts=num_experts,
             top_k=model.top_k + layout.fused_shared_experts,
-            hidden_size=model.hidden_size,
+            hidden_size=layout.hidden_size or model.hidden_size,
             intermediate_size=model.intermediate_size // layout.tp_size,
             precision=model.precision,
             activation=model.activation,
@@ -90,6 +118,8 @@ class Job:
             ep_size=layout.ep_size,
             tp_size=layout.tp_size,
             deterministic=self.deterministic,
+            int4_group_size=(model.checkpoint.group_size or 0) if model.precision is Precision.INT4 else 0,
+            only_local_tokens=layout.only_local_tokens,
         )
         return all_shares(largest)
 

@@ -19,7 +19,7 @@ def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
     for name, backend in plan.supported.items():
         notes += [f"{name}: {caveat}" for caveat in backend.space.caveats(versions)]
         if backend.engine and (reason := plan.engine_refusal(name)):
-            notes.append(f"{name}: {job.engine.title} cannot run this shard with our tactics: {reason}.")
+            notes.append(f"{name}: {reason}")
     return notes
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from moe_autotune.backends import BACKENDS, make_space
 from moe_autotune.backends.space import Space
 from moe_autotune.device import Device
+from moe_autotune.formats import Precision
 from moe_autotune.planning.buckets import BucketPlan, plan_buckets
 from moe_autotune.planning.budget import Budget, serving_budget, tuning_budget
 from moe_autotune.planning.deployment import PLUGIN_BACKEND, Tokens
@@ -141,8 +142,16 @@ class Plan:
         return {name: backend for name, backend in self.relevant.items() if not backend.unsupported}
 
     def engine_refusal(self, backend: str) -> str | None:
-        """Why the engine would not run this shard with a backend that could."""
-        return self.job.engine.cutlass.refusal(self.problems[0]) if backend == PLUGIN_BACKEND else None
+        """Why the engine would not run a backend's tactics, though the backend takes the shard. As sentences."""
+        job = self.job
+        # `export` prints the flags that give MXFP4 weights the input that we tune.
+        is_cutlass = backend == PLUGIN_BACKEND
+        needs_flags = is_cutlass and job.engine.cutlass.mxfp4_flags and job.model.precision is Precision.MXFP4
+        if not needs_flags and (reason := job.backend_refusal(backend, self.device)):
+            return reason
+        if is_cutlass and (reason := job.engine.cutlass.refusal(job.running(backend).problems(self.device)[0])):
+            return f"{job.engine.title} cannot run this shard with our tactics: {reason}."
+        return None
 
     @property
     def tunable(self) -> bool:
@@ -156,7 +165,8 @@ class Plan:
         return ceil_div(2**31 + 1, problem.top_k * max(problem.hidden_size, problem.up_size))
 
     def _plan_backend(self, name: str) -> BackendPlan:
-        spaces = [make_space(name, problem, self.device) for problem in self.problems]
+        problems = self.job.running(name).problems(self.device)
+        spaces = [make_space(name, problem, self.device) for problem in problems]
         largest, budget = spaces[0], self.budget
         for space in spaces:
             if reason := space.unsupported():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moe_autotune.errors import InputError
+from moe_autotune.planning.engines import ENGINES
 from moe_autotune.readers.documents import MAX_DEPTH
 from moe_autotune.readers.settings import MODEL, OURS, Setting, find_abbreviated, find_negated_switch, find_setting
 from moe_autotune.readers.values import SWITCH_WORDS, key_name, printable, shown
@@ -15,9 +16,8 @@ from moe_autotune.readers.values import SWITCH_WORDS, key_name, printable, shown
 MAX_LINE_CHARACTERS = 2**16
 SERVE_WORDS = "serve words"  # the key under which `read_words` keeps a serve command, which is no setting
 
-_MODULE = re.compile(r"(?P<vllm>vllm\.entrypoints\.[\w.]+)|sglang(_router)?\.launch_server")
 _VLLM_IMAGE = re.compile(r"(\S*/)?vllm/vllm-openai\S*|\S*vllm-openai[:@]\S+")
-_PROGRAM = re.compile(r"(\S*/)?(vllm|sglang|python[\d.]*|uv|docker|podman|sudo|env|nohup)")
+_PROGRAM = re.compile(rf"(\S*/)?({'|'.join(ENGINES)}|python[\d.]*|uv|docker|podman|sudo|env|nohup)")
 VARIABLE = re.compile(r"(?:--env=)?([A-Z_][A-Z0-9_]*)=(.*?);?", re.DOTALL)
 _SHELL_OPERATOR = re.compile(r"[|;&]+|[\d&]?>.*")
 # Flags of the engines that take no value, so that a word after one can be the model.
@@ -126,14 +126,17 @@ def find_launcher(words: Sequence[str]) -> Launcher | None:
         program = "vllm" if word == "vllm.entrypoints.cli.main" else word.rpartition("/")[2]
         if is_vllm_image(word):
             found.append(Launcher("vllm", ("vllm", "serve"), index + 1))
-        elif program in ("vllm", "sglang") and "serve" in words[index + 1 : index + 2]:
+        elif program in ENGINES and "serve" in words[index + 1 : index + 2]:
             found.append(Launcher(program, (program, "serve"), index + 2))
-        elif module := _MODULE.fullmatch(program):
-            engine = "vllm" if module["vllm"] else "sglang"
+        elif engine := _engine_of_module(program):
             found.append(Launcher(engine, ("python", "-m", word), index + 1))
     if len(found) > 1 and any(word.startswith("--") for word in words[found[-2].end : found[-1].end]):
         raise InputError("The line starts more than one server. Give one at a time.")
     return found[-1] if found else None
+
+
+def _engine_of_module(word: str) -> str | None:
+    return next((name for name, engine in ENGINES.items() if re.fullmatch(engine.flags.server_module, word)), None)
 
 
 def is_vllm_image(word: str) -> bool:
@@ -166,7 +169,8 @@ def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbre
 
 
 def _names(flag: str, setting: Setting) -> bool:
-    return setting in (find_setting(flag), find_negated_switch(flag))
+    named = find_setting(flag) or find_negated_switch(flag)
+    return named is not None and (named == setting or {named.key, setting.key} == {"ep", "enable_expert_parallel"})
 
 
 def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str | bool:

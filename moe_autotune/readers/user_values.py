@@ -23,11 +23,15 @@ MAX_KEYS = 1000
 
 Documents = list[Any] | None  # None for a script
 
-# vLLM's flags that hold several settings, and those of them that we read.
+# vLLM's flags that hold several settings, and the setting that each of their keys gives.
 _GROUPS = {
-    "eplb_config": ("num_redundant_experts",),
-    "speculative_config": ("num_speculative_tokens",),
-    "kernel_config": ("moe_backend", "enable_flashinfer_autotune"),
+    "eplb_config": {"num_redundant_experts": "num_redundant_experts"},
+    "speculative_config": {
+        "num_speculative_tokens": "num_speculative_tokens",
+        "method": "speculative_method",
+        "model": "speculative_model",
+    },
+    "kernel_config": {"moe_backend": "moe_backend", "enable_flashinfer_autotune": "enable_flashinfer_autotune"},
 }
 # These say where an engine looks for tuned files, or whether it does. `verify` reads them, so none is "ignored".
 _VERIFIED_VARIABLES = (
@@ -269,11 +273,11 @@ def _variable_text(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _from_group(group: Value, keys: tuple[str, ...], origin: Origin) -> UserValues:
+def _from_group(group: Value, keys: Mapping[str, str], origin: Origin) -> UserValues:
     user = UserValues()
     for key, value in group.value.items():
         name = f"{group.spelling}.{printable(key)}"
-        if key_name(key) in keys and (setting := find_setting(key)) and value is not None:
+        if key_name(key) in keys and (setting := find_setting(keys[key_name(key)])) and value is not None:
             user.add(setting.key, Value(setting.parse(value, name + origin.where), name, name, group.base_dir))
         elif difflib.get_close_matches(key_name(key), keys, cutoff=0.9) and value is not None:
             raise InputError(f"Unknown key {name}{origin.where}. {suggestion(key_name(key), keys)}")

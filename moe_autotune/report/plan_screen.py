@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
+from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.planning.kernel import AUTO
 from moe_autotune.planning.plan import Plan
 from moe_autotune.planning.reasons import describe_call
@@ -123,7 +124,7 @@ def _kernel(plan: Plan) -> Iterator[str]:
     }
     if padded := [f"{name} size from {old} to {new}" for name, (old, new) in sizes.items() if old != new]:
         yield f"It pads the experts' {listed(padded, 'and')}."
-    if kernel.fp8_block and shard.intermediate_size % 128 and not padded:
+    if kernel.fp8_block and kernel.fp8_block < FP8_BLOCK:
         yield f"TP cuts the checkpoint's FP8 blocks, so it runs on blocks of {kernel.fp8_block}."
 
 

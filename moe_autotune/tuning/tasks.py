@@ -44,7 +44,8 @@ class Tasks:
             yield f"Skipping {name}: {reason}"
         for task in self.tasks:
             plan, experts = task.plan, task.space.problem.num_local_experts
-            ranks = f" where the local expert count is {experts}" if len(self.plan.problems) > 1 else ""
+            is_the_one = (task.space.problem,) == self.plan.problems
+            ranks = "" if is_the_one else f" where the local expert count is {experts}"
             yield (
                 f"{task.space.name}{ranks}: {len(plan.buckets)} buckets up to {plan.buckets[-1]:,} tokens "
                 f"({LIMITS[plan.limited_by]}), in {format_bytes(plan.tuning_bytes)} beside one layer's weights"
@@ -72,6 +73,8 @@ def plan_tasks(job: Job, cluster: Cluster) -> Tasks:
     for name, backend in plan.relevant.items():
         if reason := backend.unsupported or backend.space.unavailable(cluster.environment.versions):
             skipped[name] = reason
+        elif not backend.space.serves and (reason := plan.engine_refusal(name)):
+            skipped[name] = reason.removesuffix(".")  # its results could only be exported
         elif not backend.largest.buckets:
             skipped[name] = (
                 f"one token needs {format_bytes(backend.largest.tuning_bytes)}, and the budget is "
@@ -79,5 +82,5 @@ def plan_tasks(job: Job, cluster: Cluster) -> Tasks:
             )
         else:
             kind = type(backend.space)
-            tasks += [Task(kind(problem, plan.device), plan.bucket_plan(problem, name)) for problem in plan.problems]
+            tasks += [Task(kind(problem, plan.device), buckets) for problem, buckets in backend.bucket_plans.items()]
     return Tasks(plan, len(cluster.slots), tuple(tasks), skipped)

@@ -128,7 +128,7 @@ def test_vllm_takes_one_configuration_for_both_gemms():
     [
         ({"precision": "nvfp4"}, B200, "not nvfp4"),
         ({"precision": "fp8"}, A100, "needs sm_89"),
-        ({"precision": "fp8_block", "intermediate_size": 96}, H100, "multiples of 128"),
+        ({"precision": "fp8_block", "intermediate_size": 48}, H100, "multiple of 32"),
         ({"activation": Activation(alpha=2)}, H100, "has no swiglu"),
     ],
 )

@@ -121,7 +121,8 @@ def test_a_later_export_keeps_other_problems_and_replaces_its_own(tmp_path):
     result = export(store(tmp_path, "sglang_triton", group=7), out, engine="sglang")
     assert "Kept from an earlier export" in result.stdout
     assert [group_in(table) for table in out.rglob(TABLE)] == [7]
-    assert len(Provenance.load(out).files) == len(list(out.rglob("E=*"))) == 4
+    assert len(Provenance.load(out).files) == len(list(out.rglob("E=*")))
+    assert len(list(out.rglob("E=8,N=64,*"))) == 2
     assert "holds an export for sglang" in export(store(tmp_path, "vllm_triton"), out).stderr
 
 

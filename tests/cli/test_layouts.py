@@ -14,7 +14,7 @@ def ask(command, line):
     "line",
     [
         "qwen3-235b-a22b-fp8 --gpu H200",
-        "deepseek-v3 --gpu H200 -pcp 2 --enable-expert-parallel --enable-eplb --eplb-config.num_redundant_experts 8",
+        "deepseek-v3 --gpu H200 -pcp 2 -ep --enable-eplb --eplb-config.num_redundant_experts 8",
         "deepseek-v3 --gpu H200 --engine sglang --tp 4 --dp 4 --enable-dp-attention",
     ],
 )

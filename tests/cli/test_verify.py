@@ -184,3 +184,68 @@ def test_a_record_cannot_point_outside_its_folder(tmp_path, name):
     record = exported(tmp_path) / PROVENANCE_NAME
     record.write_text(json.dumps({**json.loads(record.read_text()), "files": {name: "0"}}))
     assert "outside the export" in run_cli("verify", record).stderr
+
+
+QWEN3 = {"num_experts": 128, "top_k": 8, "hidden_size": 2048, "intermediate_size": 768}
+SMALL_BATCHES = "--max-num-batched-tokens 32"
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes", "line", "words"),
+    [
+        ("vllm_triton", {"ep_size": 2}, "-dp 2 -ep --all2all-backend deepep_low_latency", "its batched kernel"),
+        ("flashinfer_cutlass", {}, "--enable-lora --moe-backend flashinfer_cutlass", "ignores --moe-backend"),
+        (
+            "flashinfer_cutlass",
+            {"ep_size": 2},
+            "-dp 2 -ep --all2all-backend deepep_v2 --moe-backend flashinfer_cutlass",
+            "with deepep_v2",
+        ),
+        (
+            "flashinfer_cutlass",
+            {"ep_size": 4, "tp_size": 2, "intermediate_size": 384},
+            "--engine sglang --tp 8 --ep 4 --moe-runner-backend flashinfer_cutlass",
+            "--ep-size to be 1 or --tp-size",
+        ),
+    ],
+)
+def test_results_for_a_kernel_that_the_engine_will_not_run_fail(tmp_path, backend, changes, line, words):
+    store(tmp_path, backend, **QWEN3 | changes)
+    assert words in verify(tmp_path, *f"qwen3-30b-a3b --gpu H100 {SMALL_BATCHES} {line}".split())["backend"]
+
+
+def test_a_command_that_the_engine_refuses_fails(tmp_path):
+    store(tmp_path)
+    assert "--max-model-len" in verify(tmp_path, *DEPLOYMENT, "--max-model-len", "1M")["refused"]
+
+
+def test_deepep_pads_the_hidden_size_and_sends_only_local_tokens(tmp_path):
+    line = f"qwen3-30b-a3b --hidden-size 2688 --gpu H100 {SMALL_BATCHES} -dp 2 -ep --moe-backend triton"
+    store(tmp_path, **QWEN3 | {"ep_size": 2, "hidden_size": 2688})
+    assert verify(tmp_path, *line.split()) == {}
+    with_deepep = [*line.split(), "--all2all-backend", "deepep_high_throughput"]
+    assert "2816" in verify(tmp_path, *with_deepep)["shape"]
+    store(tmp_path / "deepep", **QWEN3 | {"ep_size": 2, "hidden_size": 2816, "only_local_tokens": True})
+    assert verify(tmp_path / "deepep", *with_deepep) == {}
+
+
+def test_sglangs_triton_results_are_for_the_layer_that_it_builds_for_that_kernel(tmp_path):
+    shard = {"hidden_size": 7168, "intermediate_size": 256, "precision": "fp8_block", "tp_size": 8}
+    line = ["deepseek-v3", "--gpu", "B200", "--engine", "sglang", "--tp", 8, *SMALL_BATCHES.split()]
+    store(tmp_path, "sglang_triton", B200, num_experts=257, top_k=9, **shard)
+    assert verify(tmp_path, *line, "--moe-runner-backend", "triton") == {}
+    assert "SGLang runs flashinfer_trtllm on this GPU" in run_cli("verify", tmp_path, *line).stdout
+
+
+def test_an_export_that_would_hide_a_bundled_table_fails_and_none_is_made_without_them(tmp_path, monkeypatch):
+    store(tmp_path, "sglang_triton")
+    out = exported(tmp_path, "sglang")
+    record = json.loads((out / PROVENANCE_NAME).read_text())
+    copy = next(name for name in record["files"] if "A100" in name)
+    del record["files"][copy]  # as if a later SGLang had brought it
+    (out / copy).unlink()
+    (out / PROVENANCE_NAME).write_text(json.dumps(record))
+    assert "would hide 1 of" in verify(out)["damaged"]
+    monkeypatch.setattr("moe_autotune.export.triton_tables._bundled_root", lambda engine: None)
+    refusal = run_cli("export", tmp_path, "--engine", "sglang", "-o", tmp_path / "other")
+    assert refusal.exit_code == 2 and "where SGLang is installed" in refusal.stderr

@@ -10,6 +10,7 @@ import importlib.machinery
 import itertools
 import os
 import sys
+import traceback
 from unittest import mock
 
 import torch
@@ -145,6 +146,16 @@ def override_after_failure(problem, device):
     return "the call did not fail"
 
 
+def failing_line(backend, problem, device):
+    """The line of the engine at which a call fails an assertion."""
+    runner, call, _ = _layer(backend, problem, device, 1)
+    try:
+        call(runner.space.default(1))
+    except AssertionError as error:
+        return traceback.extract_tb(error.__traceback__)[-1].line
+    return "the call did not fail"
+
+
 def _runner(backend, problem, device):
     install(backend, device)
     runner = make_runner(make_space(backend, problem, device), CPU)
@@ -161,7 +172,7 @@ def _layer(backend, problem, device, tokens):
     return (
         runner,
         lambda tactic: runner.run(tactic, packed, batch, out, workspace, first),
-        lambda: mismatch(problem, out, reference_moe(problem, weights, batch, first)),
+        lambda: mismatch(problem, out, reference_moe(problem, weights, batch, first, *runner.roundings())),
     )
 
 
@@ -276,6 +287,14 @@ def _install_sglang():
         _Operator(_quantize)(out, values, scale, group_size)
         return out, scale
 
+    def activated_and_quantized(values, group_size, **_):
+        activated = activate(Activation(), values.float())
+        out = torch.empty(activated.shape, dtype=torch.float8_e4m3fn)
+        scale = torch.empty(len(values), 2)  # as the real operator allocates it
+        _quantize(out, activated, scale, group_size)
+        return out, scale
+
+    layer.silu_and_mul_block_quant_two_group = activated_and_quantized
     kernels.sglang_per_token_group_quant_fp8 = layer.per_token_group_quant = quantized
     kernels.scaled_fp8_quant = lambda x, scale, **_: quantized(x, x.shape[1] if scale is None else None, scale)
     layer._use_moe_sum_reduce_torch_compile = lambda _: False

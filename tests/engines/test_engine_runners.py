@@ -1,6 +1,7 @@
 """Our runners against the installed vLLM and SGLang."""
 
 import dataclasses
+import itertools
 import sys
 
 import pytest
@@ -35,6 +36,8 @@ CASES = {
     "fp8": (small(precision="fp8"), H100, 5),
     "fp8 per channel, EP": (small(precision="fp8", per_channel=True, ep_size=2), H100, 5),
     "fp8 block": (small(precision="fp8_block", hidden_size=256), L40S, 5),
+    "fp8 in split blocks of 64": (small(precision="fp8_block", intermediate_size=320, tp_size=2), L40S, 5),
+    "fp8 in split blocks of 32": (small(precision="fp8_block", intermediate_size=96, tp_size=8), L40S, 5),
     "gpt-oss": (small(activation=Activation(alpha=1.702, beta=1, limit=2), has_bias=True), H100, 5),
     "clamped, EP": (small(activation=Activation(limit=10), ep_size=2), H100, 5),
     "geglu": (small(activation=Activation("geglu")), H100, 2),
@@ -48,9 +51,10 @@ CASES = {
 def test_the_engines_kernel_runs_our_tactic_and_gives_the_references_result(engine_process, backend, case):
     problem, device, tokens = CASES[case]
     assert make_space(backend, problem, device).unsupported() is None
-    result = engine_process(cpu_engines.run_layer, backend, problem, device, Tactic(backend, TILE), tokens)
+    tile = {**TILE, "BLOCK_SIZE_K": 32} if "32" in case else TILE
+    result = engine_process(cpu_engines.run_layer, backend, problem, device, Tactic(backend, tile), tokens)
     assert result["mismatch"] is None
-    assert [{name: launch[name] for name in TILE} for launch in result["launched"]] == [TILE, TILE]
+    assert [{name: launch[name] for name in TILE} for launch in result["launched"]] == [tile, tile]
     assert result["compiled"] == result["launched"]  # or compiling ahead would build kernels that are never used
 
 
@@ -84,6 +88,23 @@ def test_without_a_table_our_default_is_the_engines(engine_process, backend, pre
     sizes = [size + step for size in (1, 4, 8, 12, 16, 32, 64, 96, 128, 512, 1547, 8192) for step in (0, 1)]
     space = make_space(backend, problem, device)
     assert engine_process(cpu_engines.look_up, backend, problem, device, {}, sizes) == list(map(space.default, sizes))
+
+
+def test_sglang_still_fails_on_split_blocks_of_the_widths_that_we_refuse(engine_process):
+    problem = small(precision="fp8_block", intermediate_size=192, tp_size=8)
+    assert "between 128 and 256" in make_space("sglang_triton", problem, L40S).unsupported()
+    assert "A_scale.shape[-1]" in engine_process(cpu_engines.failing_line, "sglang_triton", problem, L40S)
+
+
+@pytest.mark.parametrize(("backend", "width"), [(BACKENDS[0], 192), (BACKENDS[0], 96), (BACKENDS[1], 64)])
+def test_split_blocks_have_the_engines_default_and_name_and_every_leading_tile_is_right(engine_process, backend, width):
+    problem, sizes = small(precision="fp8_block", intermediate_size=width, tp_size=8), [1, 5, 9, 17, 65]
+    space = make_space(backend, problem, L40S)
+    assert engine_process(cpu_engines.look_up, backend, problem, L40S, {}, sizes) == list(map(space.default, sizes))
+    assert engine_process(cpu_engines.table_name, backend, problem, L40S) == space.table_name()
+    for tactic in itertools.islice(space.listing(5), 3):
+        result = engine_process(cpu_engines.run_layer, backend, problem, L40S, tactic, 5)
+        assert result["mismatch"] is None and result["compiled"] == result["launched"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -125,3 +125,15 @@ def test_sglangs_folder_is_named_in_numbers_only_after_the_triton_that_tuned(ver
     cache = dataclasses.replace(cache, environment=dataclasses.replace(cache.environment, versions={"triton": version}))
     stem = f"configs/{folder}/E=2,N=64,device_name=NVIDIA_H100_80GB_HBM3"
     assert list(table_texts(cache, ENGINES["sglang"])) == [f"{stem}.json", f"{stem}_down.json"]
+
+
+def test_an_export_hides_none_of_sglangs_other_tables(engine_process, tmp_path):
+    """GLM-4.5 with its shared expert fused, beside an export for the same layer without it."""
+    apart = Problem(num_experts=160, top_k=8, hidden_size=5120, intermediate_size=192, tp_size=8)
+    fused = dataclasses.replace(apart, num_experts=161, num_local_experts=161, top_k=9)
+    environment = exported_environment(tmp_path, "sglang", made_up_cache(apart, H200, "sglang_triton"))
+    without, beside = (
+        engine_process(cpu_engines.look_up, "sglang_triton", fused, H200, variables, [1, 4096])
+        for variables in ({}, environment)
+    )
+    assert beside == without != [make_space("sglang_triton", fused, H200).default(tokens) for tokens in (1, 4096)]

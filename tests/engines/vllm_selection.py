@@ -6,6 +6,7 @@ for good, so tests call this in one of its own.
 
 import contextlib
 import importlib
+import importlib.machinery
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -45,6 +46,9 @@ def _gpu(arch):
     for name in ("unquantized", "fp8", "nvfp4", "mxfp4", "int_wna16"):
         _module(f"oracle.{name}")
     experts = [_module(f"experts.{name}") for name in _EXPERTS_MODULES]
+    sys.modules.setdefault("deep_ep", mock.MagicMock(__spec__=importlib.machinery.ModuleSpec("deep_ep", None)))
+    for name in ("deepep_ll", "deepep_ht", "deepep_v2"):
+        _module(f"prepare_finalize.{name}")
     kind = type(current_platform)
     answers = {
         "_enum": PlatformEnum.CUDA,
@@ -74,6 +78,18 @@ def _humming_types():
     return {"vllm.utils.humming": SimpleNamespace(GemmType=types)}
 
 
+def _hidden_size(size, parallel):
+    if parallel.use_deepep_ll_kernels:
+        return _module("prepare_finalize.deepep_ll").DeepEPLLPrepareAndFinalize.maybe_roundup_layer_hidden_size(size)
+    if parallel.use_deepep_ht_kernels:
+        sender = _module("prepare_finalize.deepep_ht").DeepEPHTPrepareAndFinalize
+    elif parallel.use_deepep_v2_kernels:
+        sender = _module("prepare_finalize.deepep_v2").DeepEPV2PrepareAndFinalize
+    else:
+        return size
+    return sender.maybe_roundup_layer_hidden_size(size, torch.bfloat16)
+
+
 def _layer_config(job, activation, all2all):
     config, deployment, model = _module("config"), job.deployment, job.model
     problem = job.problems()[0]
@@ -94,7 +110,7 @@ def _layer_config(job, activation, all2all):
         num_logical_experts=model.num_experts,
         num_local_experts=problem.num_local_experts,
         experts_per_token=model.top_k,
-        hidden_dim=model.hidden_size,
+        hidden_dim=_hidden_size(model.hidden_size, parallel),
         intermediate_size=model.intermediate_size,
         activation=_module("activation").MoEActivation(activation),
         device="cuda",

@@ -92,3 +92,12 @@ def test_the_roofline_counts_active_experts_and_takes_the_slower_bound():
     assert work == Work(flops=2 * 16 * 3 * 64 * 64, moved_bytes=16 * 3 * 64 * 64 * 2 + 2 * 2 * 64 * 2)
     assert Roofline(bytes_per_s=1e6, flops_per_s=1e9).latency_us(work) == pytest.approx(work.moved_bytes)
     assert Roofline(bytes_per_s=1e9, flops_per_s=1e6).latency_us(work) == pytest.approx(work.flops)
+
+
+@pytest.mark.parametrize(("ep_size", "ratio"), [(8, 1.5), (32, 4.4)])
+def test_a_call_of_only_local_tokens_has_more_rows_for_each_expert(ep_size, ratio):
+    gathered = Problem(num_experts=256, top_k=8, hidden_size=8, intermediate_size=8, ep_size=ep_size)
+    sent = dataclasses.replace(gathered, only_local_tokens=True)
+    local = route(sent, Routing(exponent=0), 2048, seed=0) < sent.num_local_experts
+    assert local.shape == (2048, 8) and local.any(1).all()
+    assert int(local.sum()) / (2048 * 8 / ep_size) == pytest.approx(ratio, rel=0.03)

@@ -119,6 +119,7 @@ def test_memory_for_tuning_does_not_decide_a_verdict():
         ("mixtral-8x7b --gpu B200 --max-num-batched-tokens 9 --max-num-seqs 10", "below --max-num-seqs"),
         ("mixtral-8x7b --gpu B200 --max-num-batched-tokens 9 --no-enable-chunked-prefill", "below the context"),
         ("qwen3-30b-a3b --gpu H100 --engine sglang --tp 8 --ep 4 --moe-backend flashinfer_cutlass", "--ep-size"),
+        ("qwen3-235b-a22b-fp8 --gpu H200 --engine sglang --tp 8", "shards of 192"),
         ("deepseek-v3 --gpu H100 --engine sglang --tp 32", "shards of 576"),
     ],
 )
@@ -196,6 +197,7 @@ def test_a_workspace_that_each_call_allocates_costs_the_cache_more_than_its_size
         ),
         ("glm-5.2-nvfp4 --gpu B200 -tp 8", "--spec-tokens 1", 2.48),  # left in 16 bits
         ("deepseek-v3 --gpu H200 -tp 8", "--spec-tokens 2 --spec-method ngram", 0),
+        ("deepseek-v3 --gpu H200 -tp 8", """-sc '{"model": "an/eagle", "num_speculative_tokens": 2}'""", 0),
         # Half of all but the embedding, the head and the routers.
         ("qwen3-30b-a3b --gpu H200", "--quantization fp8", -27.84),
         ("qwen3-30b-a3b --gpu H200", "--hf-overrides.dtype float32", 0),

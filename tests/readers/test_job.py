@@ -97,7 +97,10 @@ def test_a_model_from_its_shape_alone():
     [
         ("""--eplb-config '{"window_size": 9, "num_redundant_experts": 8}'""", {"num_redundant_experts": 8}),
         ("--eplb-config.window_size 9 --eplb-config.num_redundant_experts=8", {"num_redundant_experts": 8}),
-        ("""-sc '{"method": "mtp", "num_speculative_tokens": 3}'""", {"num_speculative_tokens": 3}),
+        (
+            """-sc '{"method": "mtp", "num_speculative_tokens": 3}'""",
+            {"num_speculative_tokens": 3, "speculative_method": "mtp"},
+        ),
         ("--kernel-config.moe_backend triton", {"moe_backend": "triton"}),
         ("-O0", {"enable_flashinfer_autotune": False, "cudagraph_mode": "none"}),
         ("-cc.cudagraph_mode PIECEWISE", {"cudagraph_mode": "piecewise"}),

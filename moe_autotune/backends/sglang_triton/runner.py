@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_autotune.backends.engine_runner import EngineTritonRunner, Launch, meta_tensor, recorded_launches, replaced
 from moe_autotune.backends.engine_space import Config, down_config, up_config
 from moe_autotune.backends.runner import Packed
+from moe_autotune.backends.sglang_triton.space import SglangTritonSpace
 from moe_autotune.device import Family
 from moe_autotune.kernels.weights import Batch
 from moe_autotune.problem import Activation
@@ -21,6 +22,8 @@ _UTILS = "srt.layers.moe.moe_runner.triton_utils"
 
 class SglangTritonRunner(EngineTritonRunner):
     """Without expert parallelism every id must be an expert's: SGLang does not filter rows there."""
+
+    space: SglangTritonSpace
 
     def _load(self) -> None:
         settings = _module("srt.server_args")
@@ -64,13 +67,18 @@ class SglangTritonRunner(EngineTritonRunner):
                 a2_scale=packed.get("down_input_scale"),
                 block_shape=self._block_shape,
                 filter_expert=expert_map is not None,
+                **({"w2_block_shape": self._down_block_shape} if self._splits_blocks else {}),
                 **_activation_options(problem.activation),
             )
+
+    @property
+    def _down_block_shape(self) -> list[int] | None:
+        return list(self.space.blocks()[1]) if self.problem.format.block_scaled else None
 
     def _launches(self, up: Config, down: Config, tokens: int) -> list[Launch]:
         problem, device = self.problem, self.space.device
         kernels = _module("kernels.ops.moe.fused_moe_triton_kernels")
-        up, down = dict(up), dict(down)
+        up, down = dict(up), dict(self.space.as_second_gemm_runs(down))
         up_tma, down_tma = up.pop("USE_TMA", False), down.pop("USE_TMA", False)
         target = {
             "_is_cuda": True,
@@ -116,7 +124,7 @@ class SglangTritonRunner(EngineTritonRunner):
             "use_fp8_w8a8": problem.format.is_fp8,
             **dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False),
             "per_channel_quant": problem.per_channel,
-            "block_shape": self._block_shape,
+            "block_shape": self._down_block_shape if is_down else self._block_shape,
             **({"router_topk": problem.top_k} if is_down else swiglu),
         }
 

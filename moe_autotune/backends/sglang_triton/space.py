@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from moe_autotune.backends.engine_space import (
     DOWN,
     LARGEST_BLOCK_M,
+    Block,
     Config,
     EngineTritonSpace,
     Stage,
@@ -12,11 +13,19 @@ from moe_autotune.backends.engine_space import (
     int_class,
 )
 from moe_autotune.formats import Precision
+from moe_autotune.formats.fp8_block import FP8_BLOCK, split_block
+from moe_autotune.problem import Activation, Problem
 from moe_autotune.units import KIB, round_up
 
 _SMALL_SHARED_BYTES = 128 * KIB
 _TMA_MULTIPLE = 16
 _MOST_EARLY_LAUNCH_ROWS = 512  # of a GEMM's input, up to which its kernel lets the next one start early
+
+
+def fails_on_split_blocks(problem: Problem) -> bool:
+    """At these widths SGLang's fused SwiGLU writes two scales for a row, where the refined second GEMM wants more."""
+    is_plain_swiglu = problem.activation == Activation()
+    return problem.format.block_scaled and is_plain_swiglu and FP8_BLOCK < problem.intermediate_size < 2 * FP8_BLOCK
 
 
 class SglangTritonSpace(EngineTritonSpace):
@@ -34,12 +43,25 @@ class SglangTritonSpace(EngineTritonSpace):
         like_deepseek_v4 = (activation.alpha, activation.beta, activation.limit) == (1, 0, 10)
         if activation.has_constants and not (like_gpt_oss or like_deepseek_v4):
             return f"has no {activation} activation"
+        if fails_on_split_blocks(self.problem):
+            return f"fails in SGLang {self.engine_release} on FP8 blocks split into shards between 128 and 256"
         return super()._unsupported()
+
+    def blocks(self) -> tuple[Block, Block]:
+        """It refines them only along the cut."""
+        width = split_block(self.problem.intermediate_size)
+        return Block(width, FP8_BLOCK), Block(FP8_BLOCK, width)
+
+    def as_second_gemm_runs(self, config: Config) -> Config:
+        """SGLang itself keeps the second GEMM's tile within its finer blocks."""
+        if not self._block_scales:
+            return config
+        return {**config, "BLOCK_SIZE_K": min(config["BLOCK_SIZE_K"], self.blocks()[1].depth)}
 
     def heuristic(self, tokens: int) -> Config:
         few = tokens <= self.problem.num_local_experts
         if self._block_scales:
-            return config_of(64, 128, 128, 32, 4, 3)
+            return config_of(64, *self.blocks()[0], 32, 4, 3)
         if not self.problem.format.is_fp8:
             return config_of(16, 32, 64, 1, 4, 3) if few else config_of(64, 64, 32, 8, 4, 3)
         if self.device.shared_bytes < _SMALL_SHARED_BYTES:
@@ -50,7 +72,8 @@ class SglangTritonSpace(EngineTritonSpace):
         """The second GEMM's own tile, with and without TMA, and then TMA for the first."""
         problem = self.problem
         names = [name for name in configs[0] if name != "BLOCK_SIZE_M"]
-        distinct = dict.fromkeys(tuple((DOWN + name, config[name]) for name in names) for config in configs)
+        rows = map(self.as_second_gemm_runs, configs)
+        distinct = dict.fromkeys(tuple((DOWN + name, row[name]) for name in names) for row in rows)
         tiles = tuple(dict(pairs) for pairs in distinct)
         is_ragged = problem.hidden_size % _TMA_MULTIPLE or problem.intermediate_size % _TMA_MULTIPLE
         if is_ragged or not self.device.has_tma:
@@ -68,7 +91,7 @@ class SglangTritonSpace(EngineTritonSpace):
         return int_class(rows), int_class(round_up(padded, 4)), *launches_early
 
     def table_name(self) -> str:
-        stem = self._name_stem(self.device.name.replace(" ", "_"), "[128, 128]")
+        stem = self._name_stem(self.device.name.replace(" ", "_"), ", ")
         return stem + (",per_channel_quant=True" if self.problem.per_channel else "") + ".json"
 
     def workspace_bytes(self, tokens: int) -> int:

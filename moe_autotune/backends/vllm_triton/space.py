@@ -3,7 +3,8 @@
 import re
 from collections.abc import Hashable
 
-from moe_autotune.backends.engine_space import Config, EngineTritonSpace, Stage, config_of, int_class
+from moe_autotune.backends.engine_space import Block, Config, EngineTritonSpace, Stage, config_of, int_class
+from moe_autotune.formats.fp8_block import split_block
 from moe_autotune.units import round_up
 
 _MOST_EXPERTS = 992  # its sort takes fewer than 1,024, after padding to a multiple of 32
@@ -28,10 +29,17 @@ class VllmTritonSpace(EngineTritonSpace):
             return f"sorts at most {_MOST_EXPERTS} experts"
         return super()._unsupported()
 
+    def blocks(self) -> tuple[Block, Block]:
+        width = split_block(self.problem.intermediate_size)
+        return Block(width, width), Block(width, width)
+
     def heuristic(self, tokens: int) -> Config:
         if self._block_scales:
-            rows, columns = 16 if tokens <= 64 else 64, 64 if tokens <= 8 else 128
-            return config_of(rows, columns, 128, 1 if tokens <= 16 else 32, 4, 4 if tokens <= 4 else 3)
+            block = self.blocks()[0]
+            is_narrowed = tokens <= 8 and block.rows >= 64
+            rows, columns = 16 if tokens <= 64 else 64, 64 if is_narrowed else block.rows
+            stages = 4 if is_narrowed and tokens <= 4 else 3
+            return config_of(rows, columns, block.depth, 1 if tokens <= 16 else 32, 4, stages)
         return config_of(
             next((rows for most, rows in ((32, 16), (96, 32), (512, 64)) if tokens <= most), 128),
             64 if tokens <= 64 else 128,
@@ -60,7 +68,7 @@ class VllmTritonSpace(EngineTritonSpace):
         device_name = re.sub(r"[\s/]+", "_", self.device.name)
         if "H200" in device_name.split("_"):
             device_name = "NVIDIA_H200"
-        return self._name_stem(device_name, "[128,128]") + ".json"
+        return self._name_stem(device_name, ",") + ".json"
 
     def buffer_bytes(self, tokens: int) -> list[int]:
         """Its two workspaces. Nothing is chunked, and rows for other ranks' experts take their room too."""

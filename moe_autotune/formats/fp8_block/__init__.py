@@ -1,9 +1,17 @@
 """FP8 with a float32 scale for each square block of weights, and for each run of that many inputs."""
 
+import math
+
 from moe_autotune.formats.format import Format
 
 FP8_BLOCK = 128
 LEAST_FP8_BLOCK = 32  # engines cut blocks down to this for a TP shard: FP8 tensor cores multiply no fewer at once
+
+
+def split_block(intermediate_size: int) -> int:
+    """The largest block that divides both a checkpoint's and a TP shard of that size."""
+    return math.gcd(FP8_BLOCK, intermediate_size)
+
 
 FORMAT = Format(
     weight_bits=8,

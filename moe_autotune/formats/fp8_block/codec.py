@@ -17,6 +17,13 @@ from moe_autotune.formats.rounding import (
 from moe_autotune.units import ceil_div
 
 
+def refined_scales(scale: Tensor, block: tuple[int, int], rows: int, depth: int) -> Tensor:
+    """Scales [experts, rows / 128, K / 128] repeated onto smaller blocks, as the engines do for a TP shard."""
+    for dim, size, width in ((1, rows, block[0]), (2, depth, block[1])):
+        scale = spread(scale, FP8_BLOCK // width, ceil_div(size, width), dim)
+    return scale.contiguous()
+
+
 class Fp8BlockCodec(Codec):
     def layout(self, experts: int, rows: int, depth: int) -> Layout:
         blocks = experts, ceil_div(rows, FP8_BLOCK), ceil_div(depth, FP8_BLOCK)

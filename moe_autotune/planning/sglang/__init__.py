@@ -8,12 +8,14 @@ from moe_autotune.planning.sglang.deployment import SglangDeployment
 from moe_autotune.planning.sglang.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.planning.sglang.refusals import find_refusals
 
+_BACKEND_FLAG = "--moe-runner-backend"
+
 ENGINE = Engine(
     name=SglangDeployment.engine,
     title="SGLang",
     deployment=SglangDeployment,
     flags=Flags(
-        launcher=r"sglang(_router)?\.launch_server",
+        server_module=r"sglang(_router)?\.launch_server",
         idle=(
             *("enable_eplb", "decode_context_parallel_size", "uses_plugin"),
             *("kv_transfer_config", "kv_offloading_size", "enable_cumem_allocator", "enable_sleep_mode"),
@@ -25,11 +27,11 @@ ENGINE = Engine(
             "max_model_len": "--context-length",
             "max_num_seqs": "--max-running-requests",
             "gpu_memory_utilization": "--mem-fraction-static",
-            "moe_backend": SglangDeployment.backend_flag,
+            "moe_backend": _BACKEND_FLAG,
         },
         counterparts={"enable_expert_parallel": "Use --ep-size N", "all2all_backend": "Use --moe-a2a-backend"},
     ),
-    backend_flag=SglangDeployment.backend_flag,
+    backend_flag=_BACKEND_FLAG,
     kernel_names=KERNEL_NAMES,
     find_kernel=find_kernel,
     find_refusals=find_refusals,

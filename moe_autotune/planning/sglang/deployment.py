@@ -45,7 +45,6 @@ class SglangDeployment(Deployment):
     overlaps_batches: bool = False
 
     engine = "sglang"
-    backend_flag = "--moe-runner-backend"
     splits_vocabulary_evenly = False
     always_runs_shared_experts_apart = False
 

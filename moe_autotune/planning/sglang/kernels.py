@@ -3,12 +3,11 @@
 These rules were read from the source. Unlike vLLM's, they cannot be run without a GPU.
 """
 
-import math
-
+from moe_autotune.backends.sglang_triton.space import fails_on_split_blocks
 from moe_autotune.device import Device, Family
 from moe_autotune.errors import suggestion
 from moe_autotune.formats import Precision
-from moe_autotune.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK
+from moe_autotune.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK, split_block
 from moe_autotune.planning import scratch
 from moe_autotune.planning.deployment import Deployment
 from moe_autotune.planning.kernel import Kernel, Refusal
@@ -42,6 +41,8 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
     checked = _is_known_to_run(name, model, problem, device)
     pads = name in (*TRTLLM_RUNNERS, "flashinfer_mxfp4") or problem.precision is Precision.MXFP4
     shard = round_up(problem.intermediate_size, 128 if pads else 1)
+    is_partial = _keeps_partial_blocks(name, model, problem)
+    block = FP8_BLOCK if is_partial else split_block(shard)
     return Kernel(
         name=name,
         experts_class="",
@@ -50,8 +51,8 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
         hidden_size=round_up(problem.hidden_size, 256 if problem.precision is Precision.MXFP4 else 1),
         intermediate_size=shard,
         scratch=_SCRATCH.get(name, scratch.two_buffers),
-        fp8_block=math.gcd(FP8_BLOCK, shard) if problem.format.block_scaled else None,
-        backend=_TUNED_BY.get(name) if checked else None,
+        fp8_block=block if problem.format.block_scaled else None,
+        backend=_TUNED_BY.get(name) if checked and not is_partial else None,
         is_monolithic=name == "flashinfer_trtllm",
         checked=checked,
     )
@@ -72,7 +73,7 @@ def _objection(name: str, deployment: SglangDeployment, model: Model, problem: P
             return f"needs --ep-size to be 1 or --tp-size ({deployment.tensor_parallel_size}), not {problem.ep_size}"
     if name == "cutlass" and problem.format.is_fp8 and problem.ep_size > 1:
         return "takes FP8 only with --ep-size 1"
-    return _block_objection(name, problem, device)
+    return None if _keeps_partial_blocks(name, model, problem) else _block_objection(name, problem, device)
 
 
 def _is_modelopt(model: Model) -> bool:
@@ -80,10 +81,18 @@ def _is_modelopt(model: Model) -> bool:
     return model.precision in (Precision.FP8, Precision.NVFP4)
 
 
+def _keeps_partial_blocks(name: str, model: Model, problem: Problem) -> bool:
+    """One family leaves the checkpoint's blocks as they are where TP cuts them. We do not tune that."""
+    is_cut = problem.format.block_scaled and problem.intermediate_size % FP8_BLOCK > 0
+    return is_cut and name == "triton" and problem.ep_size == 1 and model.architecture.startswith("BailingMoeV3")
+
+
 def _block_objection(name: str, problem: Problem, device: Device) -> str | None:
     shard = problem.intermediate_size
     if not problem.format.block_scaled or shard % FP8_BLOCK == 0 or name in TRTLLM_RUNNERS:
         return None
+    if name == "triton" and fails_on_split_blocks(problem):
+        return f"fails in its first batch on FP8 expert shards of {shard}. Use a larger --ep-size"
     refines = name == "triton" or (name == "deep_gemm" and device.has_fp4)
     is_whole = (shard * problem.tp_size) % FP8_BLOCK == 0 and problem.hidden_size % FP8_BLOCK == 0
     if refines and is_whole and shard % LEAST_FP8_BLOCK == 0:

@@ -13,7 +13,7 @@ ENGINE = Engine(
     title="vLLM",
     deployment=VllmDeployment,
     flags=Flags(
-        launcher=r"vllm\.entrypoints\.[\w.]+|(\S*/)?vllm/vllm-openai\S*|\S*vllm-openai[:@]\S+",
+        server_module=r"vllm\.entrypoints\.[\w.]+",
         implied={
             "has_kv_connector": ("kv_transfer_config", "kv_offloading_size"),
             "enable_cumem_allocator": ("enable_cumem_allocator", "enable_sleep_mode"),
@@ -24,7 +24,7 @@ ENGINE = Engine(
             "use_flashinfer_int4": ("VLLM_USE_FLASHINFER_MOE_INT4",),
         },
     ),
-    backend_flag=VllmDeployment.backend_flag,
+    backend_flag="--moe-backend",
     kernel_names=KERNEL_NAMES,
     find_kernel=find_kernel,
     find_refusals=find_refusals,

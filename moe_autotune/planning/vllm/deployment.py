@@ -31,6 +31,8 @@ _SIZE_FLAGS = {
     "-pcp": "prefill_context_parallel_size",
     "-dcp": "decode_context_parallel_size",
 }
+_DEEPEP_ROW_BYTES = 512  # it sends whole pieces of this size
+_LOW_LATENCY_SIZES = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 _FIXED_CACHE_SHARE = 0.92  # the default utilisation where the KV cache is sized before warm-up
 
 
@@ -60,7 +62,6 @@ class VllmDeployment(Deployment):
     use_flashinfer_int4: bool = False  # VLLM_USE_FLASHINFER_MOE_INT4
 
     engine = "vllm"
-    backend_flag = "--moe-backend"
     splits_vocabulary_evenly = True
     always_runs_shared_experts_apart = True
 
@@ -166,7 +167,25 @@ class VllmDeployment(Deployment):
                 f"EPLB needs an even split, but {model.num_experts} + {redundant} redundant experts do not divide "
                 f"by {self._ranks} ranks. Set num_redundant_experts to {fewest} or {fewest + self._ranks}."
             )
-        return Layout(ep_size=self._ranks, tp_size=1, redundant_experts=redundant)
+        return Layout(
+            ep_size=self._ranks,
+            tp_size=1,
+            redundant_experts=redundant,
+            hidden_size=self._travelling_hidden_size(model),
+            only_local_tokens=self.sends_tokens and self.all2all_backend == "deepep_high_throughput",
+        )
+
+    def _travelling_hidden_size(self, model: Model) -> int | None:
+        if self.sends_tokens and self.all2all_backend in ("deepep_high_throughput", "deepep_v2"):
+            return round_up(model.hidden_size, _DEEPEP_ROW_BYTES // model.dtype_bytes)
+        if not (self.sends_tokens and self.all2all_backend in ("deepep_low_latency", "nixl_ep")):
+            return None
+        if model.hidden_size > _LOW_LATENCY_SIZES[-1]:
+            raise LayoutError(
+                f"{self.all2all_backend} takes hidden sizes up to {_LOW_LATENCY_SIZES[-1]:,}, not "
+                f"{model.hidden_size:,}. Choose another --all2all-backend."
+            )
+        return next(size for size in _LOW_LATENCY_SIZES if size >= model.hidden_size)
 
     def limits(self, model: Model, device: Device | None) -> Limits:
         length = self.max_model_len or model.max_model_len

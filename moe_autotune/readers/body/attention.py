@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from moe_autotune.planning.body import Attention, Matrix, Split, State
-from moe_autotune.readers.body.keys import MOST_SIZE, Keys
+from moe_autotune.readers.body.keys import MOST_SIZE, Keys, UnknownShapeError
 from moe_autotune.readers.body.layer_kinds import WINDOW_KEYS, Kind
 from moe_autotune.readers.values import count_or_none
 
 _GATE_KEYS = ("attn_output_gate", "attention_output_gate", "mla_use_output_gate")
-_GATED_FAMILIES = ("qwen3_next", "qwen3_5_moe", "afmoe")  # their classes have an output gate, and no key for it
+# Their classes have an output gate, and no key for it.
+_GATED_FAMILIES = ("qwen3_next", "qwen3_5_moe", "afmoe", "hy_v4", "hy_v4_vl", "beam", "muse_spark", "minicpm5_moe")
 _INDEX_SCALE_BYTES = 4
 _COMPRESS_RATIOS = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 
@@ -25,6 +26,8 @@ def read_attention(keys: Keys, kind: Kind, index: int) -> Mixer:
     if keys.size("o_lora_rank"):
         return _compressed(keys, index)
     if keys.size("kv_lora_rank"):
+        if kind is Kind.SLIDING:
+            raise UnknownShapeError("its layers are of a kind that is not known (latent attention in a window)")
         return _latent(keys, index)
     return _grouped_query(keys, kind, index)
 
@@ -40,6 +43,8 @@ def _grouped_query(keys: Keys, kind: Kind, index: int) -> Mixer:
     listed_heads = count_or_none(keys.entry("num_attention_heads_per_layer", index), most=MOST_SIZE)
     heads = listed_heads or own("num_attention_heads") or keys.heads
     cached_heads = own("num_key_value_heads") or keys.size("n_kv_heads", "num_attention_groups") or heads
+    if kind is Kind.SLIDING and keys.family == "mimo_v2_flash" and not keys.size("swa_num_key_value_heads"):
+        cached_heads *= 2  # as its class does
     key_size = own("head_dim") or keys.size("attention_head_dim") or max(hidden // keys.heads, 1)
     value_size = own("v_head_dim") or key_size
     matrices = [

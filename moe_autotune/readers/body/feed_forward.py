@@ -11,12 +11,13 @@ SHARED_WIDTH_KEYS = (
 )
 _DENSE_WIDTH_KEYS = (
     *("intermediate_size_mlp", "dense_intermediate_size", "prefix_dense_intermediate_size"),
-    *("intermediate_size", "ffn_hidden_size", "hidden_dim"),
+    *("first_dense_intermediate_size", "mlp_only_intermediate_size"),
 )
 
 
 def dense_mlp(keys: Keys, model: Model) -> tuple[Matrix, ...]:
-    return _mlp(keys, model, keys.required(*_DENSE_WIDTH_KEYS), is_shared_expert=False)
+    width = keys.size(*_DENSE_WIDTH_KEYS) or keys.required("intermediate_size", "ffn_hidden_size", "hidden_dim")
+    return _mlp(keys, model, width, is_shared_expert=False)
 
 
 def shared_experts(keys: Keys, model: Model) -> tuple[Matrix, ...]:
