@@ -82,7 +82,8 @@ class Job:
             return None
         kernel = self.running(backend).kernel(device)
         if isinstance(kernel, Refusal):
-            return kernel.reason
+            # Advice to remove the backend flag is only for a job that has it.
+            return kernel.reason if self.named_backend == backend else kernel.reason.partition(" Remove ")[0]
         if kernel.backend == backend:
             return None
         flag = f"{self.engine.backend_flag} {name}"

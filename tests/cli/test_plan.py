@@ -110,6 +110,7 @@ def test_a_backend_that_sglang_refuses_decides_nothing():
     text = screen("deepseek-v3 --gpu H200 --engine sglang --tp 8 --memory-budget 2GiB --details")[1]
     assert "AT RISK. sglang_triton needs" in text
     assert "cutlass runner takes unquantized checkpoints" in text and f"--moe-runner-backend {CUTLASS}" not in text
+    assert "Remove" not in text
 
 
 def test_a_million_tokens_end_at_the_budget_or_the_cap():
