@@ -14,16 +14,18 @@ from moe_autotune.cache import TacticCache
 from moe_autotune.errors import InputError, MoeAutotuneError
 
 if TYPE_CHECKING:
+    from moe_autotune.advice.lineup import Lineup
+    from moe_autotune.advice.record import Advice
     from moe_autotune.planning.job import Job
     from moe_autotune.planning.plan import Plan
     from moe_autotune.planning.remedies import Remedy
     from moe_autotune.tuning.progress import Progress
-    from moe_autotune.tuning.tasks import Tasks
+    from moe_autotune.tuning.tasks import Task, Tasks
     from moe_autotune.tuning.tuner import Outcome
     from moe_autotune.workers.cluster import Cluster
 
 Model = str | os.PathLike[str] | Mapping[str, Any] | None
-_TUNING_KEYS = ("effort", "time_budget", "trial_timeout", "routing", "seed", "deny")
+_TUNING_KEYS = ("effort", "time_budget", "trial_timeout", "routing", "seed", "deny", "sizes")
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,6 +55,13 @@ class PlanResult:
         return click.unstyle(plan_screen(self.plan, self.remedies, self.notes, 110))
 
 
+class TuneResult(list[TacticCache]):
+    """The caches that `tune` wrote, with its advice on what to serve with, or else why there is none."""
+
+    advice: "Advice | None" = None
+    no_advice: str | None = None
+
+
 def plan(model: Model = None, **settings: Any) -> PlanResult:
     """Say whether a deployment will start. Keywords are a job file's keys. It needs no GPU, and loads no torch."""
     return plan_job(_read_job(model, settings))
@@ -66,10 +75,11 @@ def tune(
     ray_address: str | None = None,
     fresh: bool = False,
     **settings: Any,
-) -> list[TacticCache]:
+) -> TuneResult:
     """Tune a deployment's MoE layer, and return the caches written into `output`. The same call resumes.
 
-    Other keywords are a job file's keys, or `effort`, `time_budget`, `trial_timeout`, `routing`, `seed` and `deny`.
+    Other keywords are a job file's keys, or `effort`, `time_budget`, `trial_timeout`, `routing`, `seed`, `deny`
+    and `sizes`.
     """
     from moe_autotune.tuning.progress import LoggedProgress
 
@@ -79,8 +89,8 @@ def tune(
         raise InputError(f"device is {device!r:.60}; it must be 'cpu', 'cuda' or None.")
     progress = LoggedProgress()
     with open_cluster(device, ray_address, progress.note) as cluster:
-        outcome = tune_job(job, options, cluster, Path(output), progress, fresh=fresh)
-    return list(outcome.caches.values())
+        _, result = tune_job(job, options, cluster, Path(output), progress, fresh=fresh)
+    return result
 
 
 def plan_job(job: "Job") -> PlanResult:
@@ -95,35 +105,60 @@ def plan_job(job: "Job") -> PlanResult:
     return PlanResult(made, list(find_remedies(made)), list(find_notes(made, installed_versions())))
 
 
-def tuning_tasks(job: "Job", cluster: "Cluster", note: Callable[[str], object]) -> "Tasks":
-    """What `tune_job` would tune, said through `note`. Nothing is allocated or written."""
+def tuning_tasks(job: "Job", cluster: "Cluster", note: Callable[[str], object]) -> "tuple[Tasks, Lineup | None]":
+    """What `tune_job` would tune, and the engine's kernels that it would compare. Nothing is allocated or written."""
+    from moe_autotune.advice.lineup import obstacle_to_advice, plan_lineup
     from moe_autotune.tuning.tasks import plan_tasks
 
     tasks = plan_tasks(job, cluster)
-    tasks.require_some()
-    for line in tasks.described():
+    lineup = None if obstacle_to_advice(job, cluster) else plan_lineup(tasks)
+    if not (lineup and lineup.first_tasks):
+        tasks.require_some()
+    for line in [*tasks.described(), *(lineup.described() if lineup else ())]:
         note(line)
-    return tasks
+    return tasks, lineup
 
 
 def tune_job(
     job: "Job", options: Mapping[str, Any], cluster: "Cluster", folder: Path, progress: "Progress", *, fresh: bool
-) -> "Outcome":
+) -> "tuple[Outcome, TuneResult]":
     """Raises `MoeAutotuneError` if some rank's problem got no results."""
+    from moe_autotune.advice.comparison import Comparison
+    from moe_autotune.advice.folder import save_advice
+    from moe_autotune.advice.lineup import obstacle_to_advice
+    from moe_autotune.advice.sizes import read_sizes
     from moe_autotune.tuning.settings_reader import read_settings
     from moe_autotune.tuning.tuner import Tuner
 
     settings = read_settings({key: value for key, value in options.items() if value is not None}, Path())
-    tasks = tuning_tasks(job, cluster, progress.note)
-    outcome = Tuner(cluster, folder, progress, fresh=fresh).run(tasks.tasks, settings)
+    wanted = read_sizes(options.get("sizes"))
+    tasks, lineup = tuning_tasks(job, cluster, progress.note)
+    tuner = Tuner(cluster, folder, progress, fresh=fresh)
+    result = TuneResult()
+    if lineup:
+        comparison = Comparison(lineup, wanted, tuner, settings)
+        result.advice = comparison.run(list(tasks.tasks))
+        outcome = comparison.outcome
+    else:
+        result.no_advice = obstacle_to_advice(job, cluster)
+        if job.serve_words or options.get("sizes") or (cluster.environment.device.is_gpu and not job.backends):
+            progress.note(f"There will be no advice on what to serve with. {result.no_advice}")
+        outcome = tuner.run(tasks.tasks, settings)
+    _require_results([*tasks.tasks, *(lineup.first_tasks if lineup else ())], outcome)
+    result += outcome.caches.values()
+    if result.advice:
+        progress.note(f"Wrote {save_advice(result.advice, result, folder)}")
+    return outcome, result
+
+
+def _require_results(tasks: "list[Task]", outcome: "Outcome") -> None:
     tuned = {cache.problem for cache in outcome.caches.values()}
     # An engine may build the layer otherwise for another kernel, so each backend has problems of its own.
-    needs = [tuple(tasks.plan.backends[task.space.name].bucket_plans) for task in tasks.tasks]
+    needs = [[other.space.problem for other in tasks if other.space.name == task.space.name] for task in tasks]
     for problem in min(needs, key=lambda problems: len(set(problems) - tuned)):
         if problem not in tuned:
             reasons = [f"\n  {space.name}: {why}" for space, why in outcome.dropped.items() if space.problem == problem]
             raise MoeAutotuneError(f"No backend could be tuned for {problem}:{''.join(reasons)}")
-    return outcome
 
 
 @contextlib.contextmanager

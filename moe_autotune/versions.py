@@ -13,6 +13,13 @@ _DISTRIBUTIONS = {
     "flashinfer": ("flashinfer-python",),
     "vllm": ("vllm",),
     "sglang": ("sglang",),
+    # What the engines' other kernels come from. vLLM has copies of the last two, for when they are not installed.
+    "sglang_kernel": ("sglang-kernel", "sgl-kernel"),
+    "flashinfer_cubin": ("flashinfer-cubin",),
+    "cutlass_dsl": ("nvidia-cutlass-dsl",),
+    "humming": ("humming-kernels",),
+    "deep_gemm": ("deep-gemm", "sgl-deep-gemm"),
+    "openai_triton_kernels": ("triton-kernels",),
 }
 OUR_KERNELS = {"cpu_kernels": "cpu", "triton_kernels": "triton"}  # each family's key, and its folder
 

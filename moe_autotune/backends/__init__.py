@@ -3,6 +3,7 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
+from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.backends.space import Space
 from moe_autotune.device import Device
 from moe_autotune.problem import Problem
@@ -20,7 +21,9 @@ _OURS = {
     "vllm_triton": f"{__name__}.vllm_triton.space:VllmTritonSpace",
     "sglang_triton": f"{__name__}.sglang_triton.space:SglangTritonSpace",
 }
-BACKENDS: Registry[Space] = Registry("backend", BACKEND_GROUP, Space, _OURS)  # type: ignore[type-abstract]
+# `tune` picks among these by itself, so no list of backends shows them.
+_LAYERS = {name: f"{__name__}.engine_layer.space:{name}" for name in LAYER_BACKENDS}
+BACKENDS: Registry[Space] = Registry("backend", BACKEND_GROUP, Space, _OURS, _LAYERS)  # type: ignore[type-abstract]
 
 
 def space_class(backend: str) -> type[Space]:

@@ -50,6 +50,16 @@ class Runner(ABC, Generic[SpaceT]):
         """The size of the buffer that `run` takes for up to `tokens`; 0 if the backend allocates for itself."""
         return self.space.workspace_bytes(tokens)
 
+    def borrowed_bytes(self) -> int:
+        """What the last call took from a buffer that the library keeps, which the allocator's peak does not show."""
+        return 0
+
+    def stage(self, batch: Batch, workspace: torch.Tensor) -> None:
+        """For a runner that is only timed: turn a new batch into what `run` reads. This is not timed."""
+
+    def collect(self, out: torch.Tensor) -> None:
+        """For a runner that is only timed: write the output, if `run` left it elsewhere. This is not timed."""
+
     def notes(self, tokens: int) -> list[str]:
         """What the user should hear once about running up to `tokens`, such as an estimate that proved wrong."""
         return []

@@ -21,6 +21,8 @@ class Candidates:
     default: Tactic
     stages: tuple[tuple[Params, ...], ...] = ()
     opaque: bool = False  # the values are labels, so near numbers say nothing of each other
+    tuner_entries: str = ""  # JSON: where a library's own tuner keeps this bucket's choice, for an export to replace
+    doubt: str = ""  # why the default may not be what a server would run
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Space(ABC):
     engines: ClassVar[tuple[str, ...]] = ()  # the stock engines that run this backend: "vllm", "sglang"
     serves: ClassVar[bool] = True  # whether `TunedMoE` can run it, or it is tuned only for export
     compiles: ClassVar[bool] = False  # whether `Runner.build` is implemented
+    measures_candidates: ClassVar[bool] = False  # whether `Runner.candidates` times tactics, and so is journaled
     builds_per_trial: ClassVar[int] = 5  # the build budget of all buckets, for each trial that one may take
     first_use_note: ClassVar[str | None] = None  # shown before a slow `Runner.prepare`
 
@@ -75,6 +78,10 @@ class Space(ABC):
         """What is missing from a machine with those versions installed, in one line."""
         missing = [library for library in self.depends_on if library not in versions]
         return f"needs {' and '.join(missing)}, which is not installed" if missing else None
+
+    def conditions(self) -> dict[str, str]:
+        """What its timings depend on beyond the problem and the environment. Journals and caches record these."""
+        return {}
 
     @abstractmethod
     def default(self, tokens: int) -> Tactic:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from moe_autotune.records import RECORDED_IF_SET
 from moe_autotune.tactic import Params
 
 
@@ -19,6 +20,8 @@ class Winner:
     roofline_us: float | None = None  # at the device's measured bandwidth and GEMM rate
     workspace_bytes: int = 0  # estimated
     peak_bytes: int | None = None  # measured
+    tuner_entries: str = field(default="", metadata=RECORDED_IF_SET)  # these two are as in `Candidates`
+    doubt: str = field(default="", metadata=RECORDED_IF_SET)
 
     @property
     def gain(self) -> float:

@@ -14,12 +14,17 @@ from moe_autotune.planning.job import Job
 if TYPE_CHECKING:
     from moe_autotune.tuning.tuner import Outcome
 
+_UNLISTED = ("params", "tuner_entries", "doubt")  # of a winner's fields
+
 
 @job_options
 @click.command()
 @click.option("-o", "--output", "folder", type=Path, metavar="DIR", default="tuned", help="For caches and journals.")
 @click.option("--effort", metavar="NAME", help="quick, standard (the default), thorough or exhaustive.")
 @click.option("--time-budget", metavar="TIME", help="Stop searching after this long, such as 10m.")
+@click.option(
+    "--sizes", metavar="LIST", help="What decides the advice: decode, prefill, or tokens in a step, such as 8,64,4096."
+)
 @click.option("--routing", metavar="NAME", help="power-law[:EXPONENT] (the default), balanced, or a trace file.")
 @click.option("--seed", metavar="N", help="For the weights and the routing; 0 by default.")
 @click.option("--deny", metavar="RULE", multiple=True, help="Leave out tactics: [BACKEND:]NAME=VALUE[,...].")
@@ -37,8 +42,13 @@ def tune(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Find the fastest correct tactic for each bucket, and write a cache. The same command resumes."""
+    """Tune a server's MoE layer, time every kernel that its engine has, and say what to serve with.
+
+    Give it the serve command, on the GPU and in the image that will serve. With --backend, or on a CPU, it only
+    finds the fastest correct tactic for each bucket, and writes a cache. The same command resumes.
+    """
     # Here, because they import torch, which --help should not wait for.
+    from moe_autotune.advice.screen import print_advice
     from moe_autotune.cli.progress import shown_progress
     from moe_autotune.report.cache_screen import print_cache
 
@@ -46,34 +56,47 @@ def tune(
         _dry_run(job, options, device, ray_address, as_json)
         return
     with open_cluster(device, ray_address) as cluster, shown_progress() as progress:
-        outcome = api.tune_job(job, options, cluster, folder, progress, fresh=fresh)
+        outcome, result = api.tune_job(job, options, cluster, folder, progress, fresh=fresh)
     if as_json:
-        print_json(_record(outcome))
+        print_json({**_record(outcome), "advice": result.advice, "no_advice": result.no_advice})
         return
     screen = console()
     for path, cache in outcome.caches.items():
-        print_cache(screen, cache, path, {})
+        if result.advice:
+            screen.print(f"Wrote {path}. `moe-autotune show` prints each bucket's tactics.", soft_wrap=True)
+        else:
+            print_cache(screen, cache, path, {})
     screen.print(f"{outcome.trials_run:,} trials run, {outcome.trials_reused:,} reused from the journal.")
+    if result.advice:
+        screen.print()
+        print_advice(screen, result.advice)
 
 
 def _dry_run(job: Job, options: dict[str, Any], device: str | None, ray_address: str | None, as_json: bool) -> None:
+    from moe_autotune.advice.comparison import comparison_sizes
+    from moe_autotune.advice.sizes import read_sizes
     from moe_autotune.tuning.settings_reader import read_settings
     from moe_autotune.workers.cluster import preset_cluster
 
     read_settings({key: value for key, value in options.items() if value is not None}, Path())  # it may refuse them
+    wanted = read_sizes(options["sizes"])
     say = note if as_json else click.echo
     if job.gpu and not device and not ray_address:
-        tuning = api.tuning_tasks(job, preset_cluster(job.gpu), say)
+        tuning, lineup = api.tuning_tasks(job, preset_cluster(job.gpu), say)
     else:
         with open_cluster(device, ray_address) as cluster:
-            tuning = api.tuning_tasks(job, cluster, say)
+            tuning, lineup = api.tuning_tasks(job, cluster, say)
+    if lineup and (sizes := comparison_sizes(lineup, wanted)):
+        say(f"They would be compared at {', '.join(f'{size.tokens:,}' for size in sizes)} tokens.")
     say("This was a dry run: nothing was measured or written.")
     if as_json:
         tasks = [
             {"backend": task.space.name, "problem": task.space.problem, "buckets": task.plan.buckets}
             for task in tuning.tasks
         ]
-        print_json({"dry_run": True, "device": tuning.plan.device.name, "tasks": tasks, "skipped": tuning.skipped})
+        kernels = [entrant.kernel.name for entrant in lineup.entrants] if lineup else []
+        record = {"dry_run": True, "device": tuning.plan.device.name, "tasks": tasks, "skipped": tuning.skipped}
+        print_json({**record, "compared_kernels": kernels})
 
 
 def _record(outcome: "Outcome") -> dict[str, Any]:
@@ -87,7 +110,7 @@ def _record(outcome: "Outcome") -> dict[str, Any]:
         "trials_run": outcome.trials_run,
         "trials_reused": outcome.trials_reused,
         "buckets": [
-            {**{name: value for name, value in vars(winner).items() if name != "params"}, "tactic": tactic}
+            {**{name: value for name, value in vars(winner).items() if name not in _UNLISTED}, "tactic": tactic}
             for winner, tactic in zip(
                 cache.backends[cache.recommended].winners, cache.tactics(cache.recommended), strict=True
             )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.cache import TacticCache
 from moe_autotune.device import Device
 from moe_autotune.export.provenance import Export
@@ -74,12 +75,19 @@ _OURS = {
     "flashinfer_cutlass": "moe_autotune.export.flashinfer_export:CutlassExporter",
     "triton": "moe_autotune.export.plugin_kernels:KernelsExporter",
 }
-EXPORTERS: Registry[Exporter] = Registry("exporter", EXPORTER_GROUP, Exporter, _OURS)  # type: ignore[type-abstract]
+_LAYERS = {name: f"moe_autotune.export.layer_export:{name}" for name in LAYER_BACKENDS}
+EXPORTERS: Registry[Exporter] = Registry(
+    "exporter",
+    EXPORTER_GROUP,
+    Exporter,  # type: ignore[type-abstract]
+    _OURS,
+    _LAYERS,
+)
 
 
 def exporters_for(engine: str) -> dict[str, Exporter]:
     """By their backends."""
-    return {name: EXPORTERS[name](engine) for name in EXPORTERS if engine in EXPORTERS[name].engines()}
+    return {name: EXPORTERS[name](engine) for name in EXPORTERS.every_name() if engine in EXPORTERS[name].engines()}
 
 
 def export_engines() -> list[str]:

@@ -6,7 +6,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from moe_autotune.backends import space_class
+from moe_autotune.backends.engine_layer import LAYER_BACKENDS, layer_backend
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
+from moe_autotune.cache import Winner
 from moe_autotune.cache.selection import Results, choose, problem_differences
 from moe_autotune.device import Device
 from moe_autotune.environment import Environment, describe_device
@@ -15,7 +17,7 @@ from moe_autotune.export.exporter import EXPORTERS, Exporter, exporters_for
 from moe_autotune.export.stored import Stored
 from moe_autotune.planning.engines import ENGINES
 from moe_autotune.planning.job import Job, all_shares
-from moe_autotune.planning.kernel import AUTO, Refusal
+from moe_autotune.planning.kernel import AUTO, Kernel, Refusal
 from moe_autotune.problem import Problem
 
 
@@ -105,10 +107,25 @@ class Verifier:
                 for problem in all_shares(each.problem)
             ]
             return list(dict.fromkeys(needs))
-        named = self.job.named_backend
         held = [each.backend for each in relevant if each.problem in self._problems(each.backend)]
-        backends = dict.fromkeys(self.backends or ([named] if named else held or [relevant[0].backend]))
+        backends = dict.fromkeys(self.backends or self._backends_of(self.job, held) or [relevant[0].backend])
         return [_Need(backend, problem) for backend in backends for problem in self._problems(backend)]
+
+    def _backends_of(self, job: Job, held: list[str]) -> list[str]:
+        """A comparison leaves results for many kernels, of which a server runs one."""
+        named, device = job.named_backend, self._serving_device
+        tuned = [backend for backend in held if backend not in LAYER_BACKENDS]
+        kernel = job.kernel(device) if device.is_gpu else None
+        if isinstance(kernel, Kernel) and named not in held and layer_backend(job.engine.name, kernel.name) in held:
+            usable = [each for each in tuned if each == kernel.backend or each not in job.engine.tuned_kernels]
+            return [layer_backend(job.engine.name, kernel.name), *filter(self._is_switched_on, usable)]
+        return [named] if named else tuned
+
+    def _is_switched_on(self, backend: str) -> bool:
+        if self.stored.engine is None:
+            return True
+        exporter = exporters_for(self.stored.engine).get(backend)
+        return bool(exporter and self.variables.get(exporter.folder_variable or ""))
 
     @property
     def _serving_device(self) -> Device:
@@ -144,7 +161,8 @@ class Verifier:
     def _exporters_to_switch_on(self) -> list[Exporter]:
         if self.job is None or self.stored.engine != self.job.engine.name:
             return []
-        needed = {need.backend for need in self._needs}
+        with_entries = {each.backend for each in self._all if any(w.tuner_entries for w in _winners(each))}
+        needed = {need.backend for need in self._needs} - (LAYER_BACKENDS.keys() - with_entries)
         return [exporter for name, exporter in exporters_for(self.job.engine.name).items() if name in needed]
 
     def _engine_failures(self) -> Iterator[Failure]:
@@ -155,14 +173,16 @@ class Verifier:
         for reason in engine.find_refusals(deployment, self.job.model, device) if device.is_gpu else ():
             yield Failure("refused", f"{engine.title} will refuse to start. {reason}")
         yield from self._kernel_failures(self.job)
-        if named and (exporter := exporters_for(engine.name).get(named)):
+        needed = {need.backend for need in self._needs}
+        is_compared = not needed.isdisjoint(LAYER_BACKENDS)
+        if named and not is_compared and (exporter := exporters_for(engine.name).get(named)):
             for reason in filter(None, map(exporter.refusal, self._problems(named))):
                 yield Failure("backend", f"{reason}.")
         if self.stored.engine not in ENGINES:
             return
         if self.stored.engine != engine.name:
             yield Failure("backend", f"The export is for {self.stored.engine}. Export again for {engine.name}.")
-        elif deployment.moe_backend != AUTO and not named:
+        elif deployment.moe_backend != AUTO and not (named or is_compared):
             flag = f"{engine.backend_flag} {deployment.moe_backend}"
             yield Failure("backend", f"With {flag} nothing reads the export. Use the flag that `export` printed.")
 
@@ -240,6 +260,10 @@ class Verifier:
 
     def _reachable_tokens(self, results: Results) -> int:
         return self.job.tokens(results.cache.environment.device).serving if self.job else 0
+
+
+def _winners(results: Results) -> tuple[Winner, ...]:
+    return results.cache.backends[results.backend].winners
 
 
 def _mismatch(kind: str, what: str, differences: list[str]) -> Failure:

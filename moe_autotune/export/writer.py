@@ -12,7 +12,7 @@ from moe_autotune.cache.folder import locked
 from moe_autotune.cache.selection import CacheSet, Results, choose
 from moe_autotune.environment import Environment
 from moe_autotune.errors import InputError
-from moe_autotune.export.exporter import Exporter, exporters_for
+from moe_autotune.export.exporter import EXPORTERS, Exporter, exporters_for
 from moe_autotune.export.provenance import PROVENANCE_NAME, Export, Provenance
 from moe_autotune.export.table_folder import TableFolder
 from moe_autotune.problem import Problem
@@ -42,7 +42,7 @@ def export_caches(
     folder = Path(os.path.realpath(folder))  # unlike Path.resolve, it never raises
     exporters = exporters_for(engine)
     if backend and backend not in exporters:
-        raise InputError(f"{engine} cannot load {backend} results. Choose from: {', '.join(exporters)}.")
+        raise InputError(f"{engine} cannot load {backend} results. Choose from: {', '.join(_listed(exporters))}.")
     caches, notes = _choose(sources, engine, {backend: exporters[backend]} if backend else exporters)
     if merge_into and not any(exporters[cache.recommended].merges for cache in caches):
         merging = " and ".join(name for name, exporter in exporters.items() if exporter.merges)
@@ -81,7 +81,7 @@ def _choose(
         held = ", ".join(sorted({results.backend for results in found.results}))
         raise InputError(
             f"There is nothing for {engine} among the results for {held}: a winner for one kernel is not a winner "
-            f"for another. Run `moe-autotune tune` with --backend {' or '.join(exporters)}."
+            f"for another. Run `moe-autotune tune` with --backend {' or '.join(_listed(exporters))}."
         )
     caches, notes = [], []
     versions = installed_versions()
@@ -97,6 +97,10 @@ def _choose(
     if not caches:
         raise InputError(" ".join(notes))
     return caches, notes
+
+
+def _listed(exporters: Mapping[str, Exporter]) -> list[str]:
+    return [name for name in EXPORTERS if name in exporters] or list(exporters)
 
 
 def _only_one(stale: Sequence[Results]) -> Results:

@@ -41,13 +41,15 @@ class Workload:
 class Bench:
     def __init__(self, workload: Workload, device: str) -> None:
         """The backend's one-off build, which has no time limit. Then everything is allocated."""
-        self._workload, self._problem, self._device = workload, workload.space.problem, torch.device(device)
-        self._first_expert = self._problem.first_expert(self._problem.ep_ranks[0])
+        self._workload = workload
+        self._device = torch.device(device)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
             # cuBLAS keeps its workspace for good. Made later, it could be carved from a large freed segment and pin it.
             torch.cuda.current_blas_handle()
         self._runner = make_runner(workload.space, self._device)
+        self._problem = self._runner.problem
+        self._first_expert = self._problem.first_expert(self._problem.ep_ranks[0])
         self._runner.prepare()
         # Now, so that it can borrow the room of the weights and the workspace.
         room_bytes = self._problem.weight_bytes + self._workspace_bytes(workload.max_tokens)
@@ -86,6 +88,9 @@ class Bench:
         return self._roofline
 
     def candidates(self, tokens: int) -> Candidates:
+        if self._workload.space.measures_candidates:
+            self._replays.clear()  # the library may replace a buffer that they use
+            self._release_cached()
         return self._runner.candidates(tokens)
 
     def screen(self, tactic: Tactic, tokens: int, best_us: float | None) -> tuple[float, ...]:
@@ -108,6 +113,7 @@ class Bench:
                 call()  # nothing can compile during a capture
                 self._warm.add((tactic, tokens))
             self._replays[tactic, tokens] = self._stopwatch.capture(call)
+            self._stage(tokens)  # a call may overwrite what was staged
         return self._stopwatch.time_us(self._replays[tactic, tokens])
 
     def verify(self, tactic: Tactic, sizes: tuple[int, ...]) -> int:
@@ -122,7 +128,8 @@ class Bench:
             del replay  # with whatever memory its graph holds
         if self._problem.deterministic:
             self._check_repeatable(call, tokens)
-        return self._workspace_bytes(tokens) + peak_bytes(call, self._device)
+        allocated_bytes = peak_bytes(call, self._device)
+        return self._workspace_bytes(tokens) + allocated_bytes + self._runner.borrowed_bytes()
 
     def _call(self, tactic: Tactic, tokens: int) -> Call:
         if tokens > self._workload.max_tokens:
@@ -148,20 +155,29 @@ class Bench:
                 ids[:tokens] = routed
             self._routed_tokens = tokens
         self._batch.topk_ids[:tokens] = self._routings[turn % ROUTING_SAMPLES, :tokens]
+        self._stage(tokens)
+
+    def _stage(self, tokens: int) -> None:
+        self._runner.stage(self._batch.rows(slice(tokens)), self._workspace)
+
+    def _output_of(self, call: Call, tokens: int) -> torch.Tensor:
+        self._stage(tokens)
+        call()
+        self._runner.collect(self._out[:tokens])
+        return self._out[:tokens]
 
     def _check(self, call: Callable[[], object], tokens: int, draw: int) -> None:
         rows = self._pool.fill(self._batch.rows(slice(tokens)), draw)
         # All ones is NaN in every float format: whatever is read or returned without being written shows.
         self._workspace[: self._workspace_bytes(tokens)].fill_(0xFF)
         self._out[:tokens].fill_(torch.nan)
-        call()
-        if reason := self._pool.mismatch(self._out[:tokens], rows):
+        if reason := self._pool.mismatch(self._output_of(call, tokens), rows):
             raise WrongResultError(f"at {tokens} tokens, {reason}")
 
     def _check_repeatable(self, call: Call, tokens: int) -> None:
         def checksums() -> torch.Tensor:
-            call()
-            return torch.cat([part.sum(1) for part in self._out[:tokens].view(torch.int16).split(64)])
+            bits = self._output_of(call, tokens).view(torch.int16)
+            return torch.cat([part.sum(1) for part in bits.split(64)])
 
         if not torch.equal(checksums(), checksums()):
             raise WrongResultError(f"at {tokens} tokens, two runs differ, and deterministic results were asked for")

@@ -84,7 +84,7 @@ def parse_backends(value: object, name: str) -> tuple[str, ...]:
     """Backends' names in any spelling, from a list or with commas between them."""
     items = value if isinstance(value, list | tuple) else [value]
     words = [word for item in items for word in parse_text(item, name).split(",")]
-    return tuple(dict.fromkeys(parse_choice(word, name, BACKENDS) for word in words))
+    return tuple(dict.fromkeys(parse_choice(word, name, BACKENDS.names_for(word)) for word in words))
 
 
 def _revision(value: object, name: str) -> str:

@@ -1,6 +1,6 @@
 """The report page for caches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from moe_autotune.cache import TacticCache
 from moe_autotune.report.latency_chart import Point, latency_chart
@@ -9,8 +9,10 @@ from moe_autotune.report.phrases import result_heading, result_notes, winner_cel
 from moe_autotune.report.standing import Standings, standing_lines
 
 
-def cache_page(caches: Sequence[tuple[TacticCache, Standings]]) -> str:
-    return page("Tuned MoE tactics", (part for each in caches for part in _cache_parts(*each)))
+def cache_page(caches: Sequence[tuple[TacticCache, Standings]], first_parts: Iterable[str] = ()) -> str:
+    """`first_parts` are HTML already."""
+    cache_parts = (part for each in caches for part in _cache_parts(*each))
+    return page("Tuned MoE tactics", [*first_parts, *cache_parts])
 
 
 def _cache_parts(cache: TacticCache, standings: Standings) -> Iterator[str]:

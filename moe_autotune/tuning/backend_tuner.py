@@ -14,7 +14,7 @@ from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.bucket_tuner import Fault
 from moe_autotune.tuning.device_tuner import Assignment, DeviceTuner
 from moe_autotune.tuning.journaled_bench import BenchError
-from moe_autotune.units import ceil_div
+from moe_autotune.units import ceil_div, format_tokens
 from moe_autotune.workers.cluster import Slot
 
 _NOISY = 0.25
@@ -102,6 +102,10 @@ def _result(
     noise = statistics.median(winner.spread_us / winner.latency_us for winner in winners)
     if noise > _NOISY:
         note(f"{name}: timings vary by {noise:.0%}. If something else is using the device, tune again with --fresh.")
+    for winner in winners:
+        if winner.doubt:
+            note(f"{name}, at {format_tokens(winner.tokens)}: {winner.doubt}.")
+    settings |= assignment.space.conditions()
     if assignment.cpu_threads:
         settings["cpu_threads"] = str(assignment.cpu_threads)
     return BackendResult(

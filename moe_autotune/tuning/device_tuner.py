@@ -147,7 +147,9 @@ class DeviceTuner:
                     pruner.prepare(leaders, ahead.tokens, later=True)
             with self._step("tuning", bucket.tokens, 1 - job.opening_share):
                 deadline_s = self._search_deadline_s(buckets[index:])
-                winners.append(tuner.tune(bucket, budget, deadline_s))
+                winner = tuner.tune(bucket, budget, deadline_s)
+            found = bucket.candidates
+            winners.append(replace(winner, tuner_entries=found.tuner_entries, doubt=found.doubt))
         return winners
 
     def _with_roofline(self, winner: Winner, roofline: Roofline) -> Winner:
@@ -170,7 +172,11 @@ class DeviceTuner:
         if not job.space.engines:  # while the bench is being built; an engine's default is known only after that
             compile_ahead(map(job.space.default, sizes))
         self.notes = bench.ask("notes")
-        offered = {tokens: bench.ask("candidates", tokens) for tokens in sizes}
+        offered = {}
+        for tokens in sizes:
+            if job.space.measures_candidates:
+                job.progress.status(f"{job.space.name}: starting as the server would at {format_tokens(tokens)}")
+            offered[tokens] = bench.candidates(tokens)
         compile_ahead(candidates.default for candidates in offered.values())
         buckets = []
         for tokens, candidates in offered.items():

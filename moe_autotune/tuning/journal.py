@@ -56,9 +56,10 @@ class Journal:
         """The earlier lines that saved a measurement."""
         return len(self._reused - self._run)
 
-    def find(self, key: dict[str, Any]) -> tuple[Trial, ...] | None:
+    def find(self, key: dict[str, Any], kind: Any = Trial) -> tuple[Any, ...] | None:
+        """The key's trials, or whatever else of that `kind` was added under it."""
         try:
-            return from_record(tuple[Trial, ...], self._results[_canonical(to_record(key))])
+            return from_record(tuple[kind, ...], self._results[_canonical(to_record(key))])
         except (KeyError, InputError):
             return None
 
@@ -70,7 +71,7 @@ class Journal:
     def count_reuse(self, key: dict[str, Any]) -> None:
         self._reused.add(_canonical(to_record(key)))
 
-    def add(self, key: dict[str, Any], trials: tuple[Trial, ...]) -> None:
+    def add(self, key: dict[str, Any], trials: tuple[Any, ...]) -> None:
         line = self._line(to_record(key), to_record(trials), self._versions)
         with self._lock, locked(self.path):
             self._append([line])

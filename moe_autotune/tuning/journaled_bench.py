@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from moe_autotune.backends.space import Candidates
 from moe_autotune.errors import MoeAutotuneError
 from moe_autotune.measure.bench import Bench, Workload
 from moe_autotune.measure.roofline import Roofline
@@ -34,6 +35,7 @@ class JournaledBench:
             "routing": str(workload.routing),
             "seed": workload.seed,
             "cpu_threads": cpu_threads,
+            **workload.space.conditions(),
         }
 
     def close(self) -> None:
@@ -46,6 +48,19 @@ class JournaledBench:
         except WorkerError as error:
             raise BenchError(error) from None
 
+    def candidates(self, tokens: int) -> Candidates:
+        """Journaled where finding them is a measurement, so that a rerun starts from the same default."""
+        if not self._workload.space.measures_candidates:
+            return self.ask("candidates", tokens)
+        key = self.key("candidates", tokens, [])
+        if found := self._journal.find(key, Candidates):
+            self._journal.count_reuse(key)
+            return found[0]
+        candidates = self.ask("candidates", tokens)
+        if not candidates.doubt:
+            self._journal.add(key, (candidates,))
+        return candidates
+
     def roofline(self) -> Roofline:
         """Journaled as the time for a gigabyte and for a teraflop, so that a rerun writes the same cache."""
 
@@ -53,7 +68,7 @@ class JournaledBench:
             rates = self.ask("roofline")
             return Trial(samples_us=(1e15 / rates.bytes_per_s,)), Trial(samples_us=(1e18 / rates.flops_per_s,))
 
-        key = {**self._key("roofline", self._workload.max_tokens, []), "params": [{"bytes": 10**9}, {"flops": 10**12}]}
+        key = {**self.key("roofline", self._workload.max_tokens, []), "params": [{"bytes": 10**9}, {"flops": 10**12}]}
         read, multiply = self._journaled(key, run)
         return Roofline(bytes_per_s=1e15 / read.latency_us, flops_per_s=1e18 / multiply.latency_us)
 
@@ -63,7 +78,7 @@ class JournaledBench:
         return any(forgotten)
 
     def has_screened(self, tactic: Tactic, tokens: int) -> bool:
-        return self._recall(self._key("screen", tokens, [tactic]), count=False) is not None
+        return self._recall(self.key("screen", tokens, [tactic]), count=False) is not None
 
     def screen(self, tactic: Tactic, tokens: int, best_us: float | None) -> Trial:
         """Check the tactic once and time it briefly."""
@@ -81,7 +96,7 @@ class JournaledBench:
         def sample_us(tactic: Tactic, turn: int) -> float:
             return self._call("sample", tactic, tokens, turn)
 
-        return self._journaled(self._key("compare", tokens, tactics), lambda: interleave(tactics, sample_us))
+        return self._journaled(self.key("compare", tokens, tactics), lambda: interleave(tactics, sample_us))
 
     def _one(self, step: str, tokens: int | tuple[int, ...], tactic: Tactic, measure: Callable[[], Any]) -> Trial:
         def run() -> tuple[Trial]:
@@ -90,9 +105,10 @@ class JournaledBench:
             except WorkerError as error:
                 return (Trial(failure=error.failure, reason=error.reason),)
 
-        return self._journaled(self._key(step, tokens, [tactic]), run)[0]
+        return self._journaled(self.key(step, tokens, [tactic]), run)[0]
 
-    def _key(self, step: str, tokens: int | tuple[int, ...], tactics: Sequence[Tactic]) -> dict[str, Any]:
+    def key(self, step: str, tokens: int | tuple[int, ...], tactics: Sequence[Tactic]) -> dict[str, Any]:
+        """What the journal knows a measurement on this bench by."""
         sizes = (tokens,) if isinstance(tokens, int) else tokens
         piece_tokens = self._workload.piece_tokens
         pieces = {"piece_tokens": piece_tokens} if piece_tokens and piece_tokens < max(sizes) else {}

@@ -30,7 +30,9 @@ class DenyRule:
         if not all(re.fullmatch(r"[\w-]+=[\w.-]+", pair) for pair in pairs):
             raise InputError(f"The deny rule {shown(text)} must look like gemm1=7, or triton:up_tma=true,up_warps=8.")
         values = tuple((key_name(name), value.lower()) for name, value in (pair.split("=") for pair in pairs))
-        return cls(parse_choice(backend, "The deny rule's backend", BACKENDS) if backend else None, values)
+        return cls(
+            parse_choice(backend, "The deny rule's backend", BACKENDS.names_for(backend)) if backend else None, values
+        )
 
     def matches(self, tactic: Tactic) -> bool:
         if self.backend not in (None, tactic.backend):

@@ -3,11 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from moe_autotune.backends import make_space
+from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.backends.space import Space
 from moe_autotune.errors import InputError, MoeAutotuneError
 from moe_autotune.planning.buckets import LIMITS, BucketPlan
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan, make_plan
+from moe_autotune.problem import Problem
+from moe_autotune.tuning.layer_setup import layer_space
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.units import format_bytes
 from moe_autotune.workers.cluster import Cluster
@@ -81,6 +85,13 @@ def plan_tasks(job: Job, cluster: Cluster) -> Tasks:
                 f"{format_bytes(plan.budget.bytes)} ({plan.budget.explanation})"
             )
         else:
-            kind = type(backend.space)
-            tasks += [Task(kind(problem, plan.device), buckets) for problem, buckets in backend.bucket_plans.items()]
+            tasks += [Task(_space(plan, name, problem), buckets) for problem, buckets in backend.bucket_plans.items()]
     return Tasks(plan, len(cluster.slots), tuple(tasks), skipped)
+
+
+def _space(plan: Plan, backend: str, problem: Problem) -> Space:
+    """The job's own engine gets the job's checkpoint and settings."""
+    engine, kernel = LAYER_BACKENDS.get(backend, ("", ""))
+    if engine == plan.job.engine.name:
+        return layer_space(plan.job, kernel, problem, plan.device)
+    return make_space(backend, problem, plan.device)

@@ -25,9 +25,14 @@ class Outcome:
     """What a run made."""
 
     caches: dict[Path, TacticCache] = field(default_factory=dict)
+    results: dict[Space, BackendResult] = field(default_factory=dict)  # without what the caches kept from before
     dropped: dict[Space, str] = field(default_factory=dict)  # the tasks that gave nothing, and why
     trials_run: int = 0
     trials_reused: int = 0
+
+    def count_trials(self, tuner: "Tuner") -> None:
+        self.trials_run = tuner.trials_run
+        self.trials_reused = tuner.trials_reused
 
 
 class Tuner:
@@ -57,8 +62,8 @@ class Tuner:
             self._journals[problem] = journal
         return self._journals[problem]
 
-    def run(self, tasks: Sequence[Task], settings: Settings) -> Outcome:
-        """Tune each task and store its results. One that cannot run is reported, and the others go on."""
+    def run(self, tasks: Sequence[Task], settings: Settings, outcome: Outcome | None = None) -> Outcome:
+        """Tune each task and store its results, adding to `outcome`. One that cannot run is reported and left out."""
         for task in tasks:
             settings.routing.check(task.space.problem)
         for message in check_deny_rules(settings, tasks):
@@ -66,7 +71,7 @@ class Tuner:
         end_s = time.monotonic() + (settings.time_budget_s or math.inf)
         self.progress.expect(len(tasks))
         self.progress.deadline_s = end_s if settings.time_budget_s else None
-        outcome = Outcome()
+        outcome = outcome or Outcome()
         for index, task in enumerate(tasks):
             space, now_s = task.space, time.monotonic()
             try:
@@ -84,7 +89,8 @@ class Tuner:
                 note=self.progress.note,
             )
             outcome.caches[path] = cache
-        outcome.trials_run, outcome.trials_reused = self.trials_run, self.trials_reused
+            outcome.results[space] = result
+        outcome.count_trials(self)
         return outcome
 
     def tune(self, task: Task, settings: Settings, deadline_s: float = math.inf) -> BackendResult:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from torch.utils._pytree import tree_leaves, tree_map
 
-from stand_in import driver
+from stand_in import driver, flashinfer_trtllm
 from stand_in.work import alias, enqueue, is_large, luck, on_gpu
 
 _REPOSITORY = Path(__file__).resolve().parents[4]
@@ -21,6 +21,7 @@ def attach(core):
 
     core.gen_cutlass_fused_moe_sm90_module = describe_build
     core.gen_cutlass_fused_moe_sm100_module = describe_build
+    core.gen_trtllm_gen_fused_moe_sm100_module = flashinfer_trtllm.describe_build
 
 
 @functools.cache

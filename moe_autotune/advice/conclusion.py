@@ -1,0 +1,126 @@
+"""From the rows to what the user should do, in words."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from moe_autotune.advice.command import shell_line
+from moe_autotune.advice.contenders import Contender
+from moe_autotune.advice.judging import WORTHWHILE_GAIN
+from moe_autotune.advice.record import Advice, Decision, Phase, Row, Size, Status
+from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
+from moe_autotune.environment import Environment
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.verdict import Verdict
+from moe_autotune.readers.privacy import HIDDEN
+from moe_autotune.units import format_tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    job: Job
+    environment: Environment
+    sizes: Sequence[Size]
+    left_out: Sequence[Size]  # where the baseline could not be trusted
+    rows: Sequence[Row]  # the baseline first
+    advised: Row | None
+    contenders: Sequence[Contender]
+    export_folder: Path | None
+    top_tokens: int  # that all results reach
+
+    @property
+    def winner(self) -> Contender | None:
+        return next((each for each in self.contenders if self.advised and each.backend == self.advised.backend), None)
+
+
+def conclude(findings: Findings) -> Advice:
+    job, winner = findings.job, findings.winner
+    words = (winner.job if winner else job).serve_words
+    decision, summary = _decision(findings)
+    return Advice(
+        decision=decision,
+        summary=summary,
+        command=shell_line(words) if words else None,
+        verify_command=_verify_command(findings, words) if winner else None,
+        advised=findings.advised,
+        export=str(findings.export_folder) if findings.export_folder else None,
+        model=job.model.name,
+        engine=job.engine.title,
+        problem=job.problems(findings.environment.device)[0],
+        measured_with=findings.environment,
+        moe_layers=job.model.num_moe_layers,
+        sizes=tuple(findings.sizes),
+        kernels=tuple(findings.rows),
+        notes=(*_about_the_choice(findings), *_about_the_limits(findings), *_about_the_command(findings, words)),
+    )
+
+
+def _decision(findings: Findings) -> tuple[Decision, str]:
+    baseline, advised = findings.rows[0], findings.advised
+    if baseline.status is not Status.BASELINE:
+        return Decision.UNKNOWN, (
+            f"Change nothing for now. The server's own kernel, {baseline.kernel}, could not be timed here, so no "
+            "gain is claimed for any other."
+        )
+    if advised:
+        return Decision.CHANGE, (
+            f"Serve with {advised.label}. Over the sizes that matter, the MoE layer runs {advised.gain:.2f}x as fast "
+            "as in the baseline."
+        )
+    if not any(row.timings for row in findings.rows[1:]):
+        return Decision.KEEP, f"Change nothing. No kernel but {baseline.kernel} could be timed for this job."
+    has_exceptions = any(row.status in (Status.MIXED, Status.BARRED) for row in findings.rows)
+    subject = "Apart from the exceptions noted, no" if has_exceptions else "No"
+    return Decision.KEEP, f"Change nothing. {subject} kernel beats {baseline.kernel} beyond the noise."
+
+
+def _verify_command(findings: Findings, words: Sequence[str]) -> str:
+    reachable_tokens = findings.job.tokens(findings.environment.device).serving
+    is_short = findings.top_tokens < min(reachable_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)
+    own = ["moe-autotune", "verify", str(findings.export_folder), *(["--allow-untuned-sizes"] if is_short else [])]
+    return f"{shlex.join(own)} {shell_line(words)}".rstrip()
+
+
+def _about_the_choice(findings: Findings) -> Iterator[str]:
+    advised = findings.advised
+    for timing in advised.timings if advised else ():
+        if timing.gain and timing.gain * WORTHWHILE_GAIN <= 1:
+            yield f"At {format_tokens(timing.tokens)} it is slower than the baseline ({timing.gain:.2f}x)."
+    for row in findings.rows:
+        if row.status is Status.MIXED:
+            phase = max(row.timings, key=lambda timing: timing.gain or 0).phase
+            yield (
+                f"{row.label} is faster in {phase} and slower otherwise. If only {phase} matters to this server, "
+                f"tune again with --sizes {phase}. Finished timings are reused."
+            )
+    baseline = findings.rows[0]
+    for each in findings.contenders:
+        is_baselines = each.first_pass and each.kernel.name == baseline.kernel
+        if not advised and is_baselines and each.environment:
+            settings = shell_line([f"{name}={value}" for name, value in each.environment.items()])
+            yield f"To spare the server its tuning of this layer at start-up, you may set {settings}."
+
+
+def _about_the_limits(findings: Findings) -> Iterator[str]:
+    job, device = findings.job, findings.environment.device
+    if findings.left_out:
+        sizes = ", ".join(f"{size.tokens:,}" for size in findings.left_out)
+        yield f"The baseline did not run as the server would at these sizes, which are left out: {sizes}."
+    if findings.sizes and all(size.phase is Phase.DECODE for size in findings.sizes):
+        yield f"Prefill was not timed, because the buckets end at {format_tokens(findings.sizes[-1].tokens)}."
+    if job.gpu and job.gpu.name != device.name:
+        yield f"This holds for {device.name}, on which it was measured, and not for {job.gpu.name}."
+    served = findings.advised or findings.rows[0]
+    if served.verdict not in (None, Verdict.FITS):
+        yield f"The plan for this server is {served.verdict}. Give the command to `moe-autotune plan` to see why."
+
+
+def _about_the_command(findings: Findings, words: Sequence[str]) -> Iterator[str]:
+    if not (winner := findings.winner):
+        return
+    if any(HIDDEN in word for word in words):
+        yield f"Put your own secret back where the command says {HIDDEN}."
+    if winner.environment:
+        yield f"The server reads {findings.export_folder}, so every node needs that folder."
+    yield from winner.notes

@@ -1,0 +1,81 @@
+"""Contenders: each way to serve the layer that this run has results for, with the settings that its exporter gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from moe_autotune.advice.command import changed_job
+from moe_autotune.advice.lineup import flags_to_keep_layer
+from moe_autotune.advice.record import Row, Status
+from moe_autotune.backends import space_class
+from moe_autotune.backends.engine_layer import KERNELS, LAYER_BACKENDS
+from moe_autotune.cache import BackendResult
+from moe_autotune.device import Device
+from moe_autotune.errors import InputError
+from moe_autotune.export.exporter import exporters_for
+from moe_autotune.export.provenance import Export
+from moe_autotune.export.writer import export_caches
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.kernel import Kernel
+from moe_autotune.tuning.tuner import Outcome
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contender:
+    label: str
+    backend: str
+    kernel: Kernel
+    job: Job  # with its settings
+    environment: Mapping[str, str]
+    flags: tuple[str, ...]
+    notes: tuple[str, ...]
+    first_pass: BackendResult | None  # where its backend is the engine's own layer, and so can be set beside others
+
+
+def export_results(job: Job, outcome: Outcome, folder: Path) -> tuple[dict[str, Export], list[Row]]:
+    """The exports by backend, and a row for each refusal. Each is made on its own, so that it costs no other."""
+    exporters = exporters_for(job.engine.name)
+    exports: dict[str, Export] = {}
+    refused = []
+    for backend in dict.fromkeys(space.name for space in outcome.results if space.name in exporters):
+        try:
+            exported = export_caches(list(outcome.caches), job.engine.name, folder, backend=backend)
+        except InputError as error:
+            reason = str(error).partition(" Export with ")[0]  # which this run does anyway
+            label = _label(backend, backend, is_tuned=True)
+            refused.append(Row(label=label, kernel="", backend=backend, status=Status.NOT_TIMED, reason=reason))
+        else:
+            exports |= {export.backend: export for export in exported.exports if export.backend == backend}
+    return exports, refused
+
+
+def make_contender(job: Job, export: Export, outcome: Outcome, device: Device) -> Contender | Row:
+    """Or its row, if the engine would not run it."""
+    flags = (*export.flags, *flags_to_keep_layer(job, changed_job(job, export.environment, export.flags), device))
+    changed = changed_job(job, export.environment, flags)
+    kernel = changed.kernel(device)
+    name = kernel.name if isinstance(kernel, Kernel) else changed.deployment.moe_backend
+    label = _label(export.backend, changed.deployment.moe_backend if flags else name, is_tuned=bool(export.files))
+    if not isinstance(kernel, Kernel):
+        return Row(label=label, kernel=name, backend=export.backend, status=Status.REFUSED, reason=kernel.reason)
+    is_ignored = changed.deployment.moe_backend not in (job.deployment.moe_backend, name)
+    if is_ignored or name not in KERNELS[job.engine.name]:
+        reason = f"With its settings, {job.engine.title} would run {name}."
+        return Row(label=label, kernel=name, backend=export.backend, status=Status.REFUSED, reason=reason)
+    results = (result for space, result in outcome.results.items() if space.name == export.backend)
+    return Contender(
+        label=label,
+        backend=export.backend,
+        kernel=kernel,
+        job=changed,
+        environment=export.environment,
+        flags=flags,
+        notes=export.notes,
+        first_pass=next(results) if export.backend in LAYER_BACKENDS else None,
+    )
+
+
+def _label(backend: str, kernel: str, *, is_tuned: bool) -> str:
+    if backend not in LAYER_BACKENDS and not space_class(backend).engines:
+        return f"moe-autotune's {backend}"
+    return f"{kernel}, tuned" if is_tuned else kernel

@@ -1,0 +1,50 @@
+"""The advice in a folder of caches: a file for the last advice on each problem, and a page that shows it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from moe_autotune.advice.record import ADVICE_SUFFIX, Advice
+from moe_autotune.cache import TacticCache
+from moe_autotune.cache.folder import file_stem
+from moe_autotune.errors import InputError
+from moe_autotune.files import exists, write_atomically
+from moe_autotune.versions import installed_versions
+
+
+def save_advice(advice: Advice, caches: Sequence[TacticCache], folder: Path) -> Path:
+    """Returns the page's path."""
+    from moe_autotune.advice.page import advice_parts
+    from moe_autotune.report.cache_page import cache_page
+
+    stem = file_stem(advice.problem, advice.measured_with.device)
+    advice.save(folder / (stem + ADVICE_SUFFIX))
+    page = folder / f"{stem}.html"
+    write_atomically(page, cache_page([(cache, {}) for cache in caches], advice_parts(advice)))
+    return page
+
+
+def load_advice(caches: Mapping[Path, TacticCache], note: Callable[[str], object]) -> list[Advice]:
+    """What lies beside those caches. A damaged file costs only itself."""
+    paths = [
+        path.with_name(file_stem(cache.problem, cache.environment.device) + ADVICE_SUFFIX)
+        for path, cache in caches.items()
+    ]
+    found = []
+    for path in filter(exists, dict.fromkeys(paths)):
+        try:
+            found.append(_with_age(Advice.load(path)))
+        except InputError as error:
+            note(str(error))
+    return found
+
+
+def _with_age(advice: Advice) -> Advice:
+    here = installed_versions()
+    changed = [name for name, version in advice.measured_with.versions.items() if here.get(name) != version]
+    if not changed:
+        return advice
+    warning = (
+        f"It was measured with another {', '.join(changed)} than is installed here, and may not hold for this one."
+    )
+    return replace(advice, notes=(warning, *advice.notes))

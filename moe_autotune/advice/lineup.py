@@ -1,0 +1,122 @@
+"""The line-up: which of the engine's kernels a job compares, decided before anything is allocated."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from moe_autotune.advice.command import changed_job
+from moe_autotune.backends.engine_layer import KERNELS
+from moe_autotune.device import Device
+from moe_autotune.planning.buckets import plan_buckets
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.kernel import Kernel
+from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.sglang.deployment import SglangDeployment
+from moe_autotune.tuning.layer_setup import layer_space
+from moe_autotune.tuning.tasks import Task, Tasks
+from moe_autotune.units import format_bytes
+from moe_autotune.workers.cluster import Cluster
+
+_UNFUSED_FLAG = "--disable-shared-experts-fusion"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entrant:
+    """One kernel, as the engine ships it."""
+
+    kernel: Kernel
+    tasks: tuple[Task, ...]  # one for each rank's problem, the largest first; none where there is an obstacle
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lineup:
+    plan: Plan
+    baseline: Entrant
+    others: tuple[Entrant, ...]
+    refused: Mapping[str, str]  # the kernels that the engine does not accept, and why
+    tuned: frozenset[str]  # our backends that this run tunes
+
+    @property
+    def entrants(self) -> tuple[Entrant, ...]:
+        return self.baseline, *self.others
+
+    @property
+    def first_tasks(self) -> list[Task]:
+        """A kernel that one of our backends tunes is timed later, with its export, and not also without."""
+        entrants = [self.baseline, *(each for each in self.others if each.kernel.backend not in self.tuned)]
+        return [task for entrant in entrants for task in entrant.tasks]
+
+    @property
+    def buckets(self) -> tuple[int, ...]:
+        """Those that there is room for with every kernel."""
+        plans = [entrant.tasks[0].plan for entrant in self.entrants if entrant.tasks]
+        return min((plan.buckets for plan in plans), key=lambda buckets: buckets[-1], default=())
+
+    def described(self) -> Iterator[str]:
+        title = self.plan.job.engine.title
+        others = ", ".join(entrant.kernel.name for entrant in self.others) or "no other kernel"
+        yield f"{title} runs {self.baseline.kernel.name} for this job, and also accepts {others}."
+
+
+def obstacle_to_advice(job: Job, cluster: Cluster) -> str | None:
+    """Why this run can only tune, as whole sentences."""
+    engine, device = job.engine, cluster.environment.device
+    if job.backends:
+        return f"--backend names what to tune. Leave it out to compare all of {engine.title}'s kernels."
+    if not device.is_gpu:
+        return f"{engine.title}'s kernels can be timed only on a GPU. Run this on the GPU that will serve."
+    if engine.name not in cluster.environment.versions:
+        return f"{engine.title} is not installed here, so its kernels cannot be timed. Run this in the serving image."
+    kernel = job.kernel(device)
+    if not isinstance(kernel, Kernel):
+        return f"The server would not start. {kernel.reason}"
+    if kernel.is_batched or job.tokens(device).per_expert:
+        return f"With this all-to-all backend {engine.title} runs batched kernels, which cannot be timed on one GPU."
+    if isinstance(job.deployment, SglangDeployment) and job.deployment.moe_a2a_backend != "none":
+        return "With --moe-a2a-backend, SGLang builds another layer, which cannot be timed on one GPU."
+    if kernel.name not in KERNELS[engine.name]:
+        return f"{engine.title} would run {kernel.name}, which cannot be timed here, so nothing is compared with it."
+    return None
+
+
+def plan_lineup(tasks: Tasks) -> Lineup:
+    """For a job that has no `obstacle_to_advice`."""
+    plan = tasks.plan
+    job, choice = plan.job, plan.kernels
+    assert choice.chosen is not None
+    others = []
+    for kernel in choice.alternatives:
+        flags = (job.engine.backend_flag, kernel.name)
+        named = changed_job(job, {}, (*flags, *flags_to_keep_layer(job, changed_job(job, {}, flags), plan.device)))
+        others.append(_entrant(plan, named, kernel))
+    return Lineup(
+        plan=plan,
+        baseline=_entrant(plan, job, choice.chosen),
+        others=tuple(others),
+        refused={name: reason for name, reason in choice.refused.items() if name != choice.chosen.name},
+        tuned=frozenset(task.space.name for task in tasks.tasks),
+    )
+
+
+def flags_to_keep_layer(job: Job, changed: Job, device: Device) -> tuple[str, ...]:
+    """With some kernels SGLang moves the shared expert into the layer, which would then do more than the baseline."""
+    is_newly_fused = changed.layout(device).fused_shared_experts > job.layout(device).fused_shared_experts
+    return (_UNFUSED_FLAG,) if is_newly_fused else ()
+
+
+def _entrant(plan: Plan, job: Job, kernel: Kernel) -> Entrant:
+    device = plan.device
+    if job.layout(device).fused_shared_experts != plan.job.layout(device).fused_shared_experts:
+        obstacle = f"it leaves out the shared expert, which the baseline runs. To compare them, add {_UNFUSED_FLAG}"
+        return Entrant(kernel=kernel, tasks=(), obstacle=obstacle)
+    tasks = []
+    for problem in job.problems(device):
+        space = layer_space(job, kernel.name, problem, device)
+        if reason := space.unsupported():
+            return Entrant(kernel=kernel, tasks=(), obstacle=f"our timing of it {reason}")
+        buckets = plan_buckets(space, job.tune_max_num_tokens, plan.tokens.serving, plan.budget.bytes)
+        if not buckets.buckets:
+            needed, budget = format_bytes(buckets.tuning_bytes), format_bytes(plan.budget.bytes)
+            return Entrant(kernel=kernel, tasks=(), obstacle=f"timing it needs {needed}, and the budget is {budget}")
+        tasks.append(Task(space, buckets))
+    return Entrant(kernel=kernel, tasks=tuple(tasks))

@@ -1,0 +1,102 @@
+"""The advice's wording, which the screen and the page share."""
+
+from moe_autotune.advice.command import shell_line
+from moe_autotune.advice.record import Advice, Row, Size, Status, Timing
+from moe_autotune.units import format_bytes, format_latency
+
+_STATUS_WORDS = {Status.SAME: "within the noise", Status.NOT_TIMED: "not timed", Status.BARRED: "not advised"}
+
+
+def visible(text: str) -> str:
+    """Without the control characters of a user's text. A quoted word in a command may hold a new line."""
+    return "".join(character if character.isprintable() or character in "\n\t" else "?" for character in text)
+
+
+def heading(advice: Advice) -> str:
+    return visible(f"{advice.engine}'s MoE kernels for {advice.model} on {advice.measured_with.device.name}")
+
+
+def legend(advice: Advice) -> str:
+    text = "Each time is for one MoE layer, with that many tokens in the step."
+    if not all(size.matters for size in advice.sizes):
+        text += " Sizes in brackets are left out of the gain."
+    if any(row.gain and not row.is_retimed for row in advice.kernels):
+        text += " A gain after ~ was not timed again in turns with the baseline."
+    return text
+
+
+def kernel_cells(advice: Advice) -> list[dict[str, str]]:
+    """A row for each kernel that the engine accepts."""
+    rows = []
+    for row in advice.kernels:
+        if row.status is Status.REFUSED:
+            continue
+        times = {timing.tokens: format_latency(timing.layer_us) for timing in row.timings}
+        cells = {"Kernel": visible(row.label)}
+        cells |= {_size_heading(size): times.get(size.tokens, "") for size in advice.sizes}
+        cells["Gain"] = f"{'' if row.is_retimed else '~'}{row.gain:.2f}x" if row.gain else ""
+        cells["Status"] = "advised" if row == advice.advised else _STATUS_WORDS.get(row.status, row.status.value)
+        rows.append(cells)
+    return rows
+
+
+def reason_lines(advice: Advice, *, refused: bool) -> list[str]:
+    rows = [row for row in advice.kernels if row.reason and (row.status is Status.REFUSED) == refused]
+    return [visible(f"{row.label}: {row.reason.rstrip('.')}.") for row in rows]
+
+
+def class_line(advice: Advice) -> str:
+    ran = [f"{row.label}: {' and '.join(row.classes)}" for row in advice.kernels if row.classes]
+    return visible(f"What ran: {'; '.join(ran)}.") if ran else ""
+
+
+def step_cells(advice: Advice) -> list[dict[str, str]]:
+    """The advised kernel beside the baseline, or else the baseline alone."""
+    row = advice.advised or advice.kernels[0]
+    return [_step_cells(timing, advice.moe_layers) for timing in row.timings]
+
+
+def kv_cache_line(row: Row) -> str:
+    change_bytes, change_tokens = row.kv_cache_change_bytes, row.kv_cache_change_tokens
+    if change_bytes is None:
+        return "KV cache: this model's cannot be worked out."
+    if not change_bytes:
+        return "KV cache: no change, by the plan's estimate."
+    tokens = f", which is {abs(change_tokens):,} tokens" if change_tokens else ""
+    verb = "gains" if change_bytes > 0 else "loses"
+    return f"KV cache: {verb} {format_bytes(abs(change_bytes))} on each GPU{tokens}, by the plan's estimate."
+
+
+def commands(advice: Advice) -> dict[str, str]:
+    """What to paste, each under its heading."""
+    row = advice.advised
+    if row is None:
+        return {}
+    found = {}
+    if advice.command:
+        found["Serve with:"] = advice.command
+    else:
+        found["Set for the server:"] = shell_line([f"{name}={value}" for name, value in row.environment.items()])
+        found["Add to the serve command:"] = shell_line(row.flags)
+    found["Check it first, in the serving image:"] = advice.verify_command or ""
+    return {title: visible(line) for title, line in found.items() if line}
+
+
+def _size_heading(size: Size) -> str:
+    text = f"{size.phase.capitalize()} {size.tokens:,}"
+    return text if size.matters else f"({text})"
+
+
+def _step_cells(timing: Timing, moe_layers: int) -> dict[str, str]:
+    def change(factor: int) -> str:
+        after = format_latency(timing.layer_us * factor)
+        return f"{format_latency(timing.baseline_layer_us * factor)} -> {after}" if timing.baseline_layer_us else after
+
+    step = "Per step (1 MoE layer)" if moe_layers == 1 else f"Per step ({moe_layers} MoE layers)"
+    cells = {
+        "Phase": timing.phase.value,
+        "Tokens": f"{timing.tokens:,}",
+        "Per layer": change(1),
+        step: change(moe_layers),
+    }
+    return cells | ({"Gain": f"{timing.gain:.2f}x"} if timing.gain else {})

@@ -1,0 +1,130 @@
+"""The advice as data: what `--json` prints, and what is kept beside the caches."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
+from moe_autotune.environment import Environment
+from moe_autotune.errors import CacheError, InputError
+from moe_autotune.files import read_text, write_atomically
+from moe_autotune.problem import Problem
+from moe_autotune.records import from_record, to_record
+
+ADVICE_SUFFIX = ".advice.json"
+FORMAT = "moe-autotune advice"
+FORMAT_VERSION = 1
+
+
+class Phase(StrEnum):
+    DECODE = "decode"
+    PREFILL = "prefill"
+
+
+class Status(StrEnum):
+    BASELINE = "baseline"
+    FASTER = "faster"  # beyond the noise, and slower in neither phase
+    MIXED = "mixed"  # faster in one phase, and slower in the other
+    SAME = "same"
+    SLOWER = "slower"
+    TIMED = "timed"  # with no baseline to set it against
+    BARRED = "barred"  # timed, but not to be advised
+    NOT_TIMED = "not_timed"
+    REFUSED = "refused"  # by the engine, for this job
+
+
+class Decision(StrEnum):
+    CHANGE = "change"
+    KEEP = "keep"
+    UNKNOWN = "unknown"  # the baseline could not be timed
+
+
+@dataclass(frozen=True)
+class Size:
+    tokens: int  # that reach the layer in one step
+    phase: Phase
+    matters: bool = True  # to the choice. The others are only shown.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    tokens: int
+    phase: Phase
+    layer_us: float
+    step_us: float  # all of the model's MoE layers, and nothing else
+    baseline_layer_us: float | None = None  # as it was timed beside this kernel
+    gain: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One way to serve the layer."""
+
+    label: str
+    kernel: str  # as the engine's backend flag calls it
+    status: Status
+    reason: str = ""
+    backend: str | None = None  # ours, whose results it is served with
+    classes: tuple[str, ...] = ()  # the engine's that ran
+    is_retimed: bool = False  # in turns with the baseline
+    gain: float | None = None  # over the sizes that matter
+    timings: tuple[Timing, ...] = ()
+    verdict: str | None = None  # of the plan with these settings
+    kv_cache_tokens: int | None = None
+    kv_cache_change_tokens: int | None = None
+    kv_cache_change_bytes: int | None = None  # on each GPU
+    environment: Mapping[str, str] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Advice:
+    """Of its members, only `decision`, `command`, `to_dict` and `str` are public."""
+
+    decision: Decision
+    summary: str
+    command: str | None  # to serve with; None if no serve command was given
+    verify_command: str | None
+    advised: Row | None
+    export: str | None
+    model: str
+    engine: str
+    problem: Problem
+    measured_with: Environment
+    moe_layers: int
+    sizes: tuple[Size, ...]
+    kernels: tuple[Row, ...]  # the baseline first
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `tune --json` prints under `advice`."""
+        return to_record(self)
+
+    def __str__(self) -> str:
+        """What `tune` prints last."""
+        from moe_autotune.advice.screen import advice_text
+
+        return advice_text(self)
+
+    def save(self, path: Path) -> None:
+        record = {"format": FORMAT, "version": FORMAT_VERSION, **self.to_dict()}
+        write_atomically(path, json.dumps(record, indent=1, allow_nan=False) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> "Advice":
+        """Raises `CacheError`, naming the file."""
+        try:
+            record = json.loads(read_text(path, MAX_CACHE_BYTES))
+            if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
+                raise InputError("it holds no advice")
+            if (version := record.pop("version", None)) != FORMAT_VERSION:
+                raise InputError(f"it has format version {version!r:.20}, and this release reads {FORMAT_VERSION}")
+            advice = from_record(cls, record)
+            if not advice.kernels:
+                raise InputError("it lists no kernels")
+        except (ValueError, RecursionError) as error:
+            raise CacheError(f"Cannot use {path}: {str(error).rstrip('.')}. Run `moe-autotune tune` again.") from None
+        return advice

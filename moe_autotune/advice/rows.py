@@ -1,0 +1,148 @@
+"""From timings and plans to the rows of the advice."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from moe_autotune.advice.contenders import Contender
+from moe_autotune.advice.judging import gains, judge, overall
+from moe_autotune.advice.record import Row, Size, Status, Timing
+from moe_autotune.backends.engine_layer.space import CLASS
+from moe_autotune.cache import BackendResult
+from moe_autotune.device import Device
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.plan import Plan, make_plan
+from moe_autotune.planning.verdict import Verdict
+from moe_autotune.tactic import Params
+from moe_autotune.tuning.duel import Duel
+from moe_autotune.tuning.layer_setup import server_setup
+
+
+class RowMaker:
+    def __init__(self, job: Job, device: Device, sizes: Sequence[Size], baseline: BackendResult | None) -> None:
+        self._job = job
+        self._device = device
+        self._sizes = sizes
+        self._deciding = [size for size in sizes if size.matters]
+        self._baseline = baseline
+        winners = baseline.winners if baseline else ()
+        self._baseline_us = {winner.tokens: winner.default_latency_us for winner in winners}
+
+    def baseline(self, kernel: str, beside: Row | None) -> Row:
+        """With its times from the duel against that row, if one is given."""
+        assert self._baseline is not None
+        own_us = self._baseline_us
+        if beside:
+            own_us = {timing.tokens: timing.baseline_layer_us or 0.0 for timing in beside.timings}
+        row = Row(
+            label=kernel,
+            kernel=kernel,
+            status=Status.BASELINE,
+            classes=_classes(winner.default_params for winner in self._baseline.winners),
+            is_retimed=beside is not None,
+            timings=self._timings(own_us, {}),
+        )
+        return self._with_plan(row, self._plan_before)
+
+    def first_pass(self, contender: Contender) -> Row:
+        """From its own worker's times, which were taken long before or after the baseline's."""
+        result = contender.first_pass
+        assert result is not None
+        own_us = {winner.tokens: winner.latency_us for winner in result.winners}
+        row = replace(
+            self._row(contender, Status.TIMED),
+            classes=_classes(winner.params for winner in result.winners),
+            timings=self._timings(own_us, self._baseline_us),
+        )
+        if result.limited_by == "failures" or any(size.tokens not in own_us for size in self._sizes):
+            return replace(row, status=Status.BARRED, reason=f"it did not run above {result.buckets[-1]:,} tokens")
+        if not self._baseline:
+            return row
+        ratios = {size.tokens: self._baseline_us[size.tokens] / own_us[size.tokens] for size in self._sizes}
+        return replace(row, status=Status.SLOWER, gain=overall(ratios, self._deciding))
+
+    def retimed(self, contender: Contender, duel: Duel) -> Row:
+        pairs = duel.pairs
+        own_us = {tokens: pair.challenger.latency_us for tokens, pair in pairs.items()}
+        baseline_us = {tokens: pair.baseline.latency_us for tokens, pair in pairs.items()}
+        row = replace(
+            self._row(contender, judge(pairs, self._deciding)),
+            classes=_classes(tactic.params for tactic in duel.tactics),
+            is_retimed=True,
+            gain=overall(gains(pairs), self._deciding),
+            timings=self._timings(own_us, baseline_us),
+        )
+        if row.status is Status.FASTER and (reason := self._objection(contender.job)):
+            return replace(row, status=Status.BARRED, reason=reason)
+        return row
+
+    def not_timed(self, contender: Contender, reason: str) -> Row:
+        return replace(self._row(contender, Status.NOT_TIMED), reason=reason)
+
+    def _row(self, contender: Contender, status: Status) -> Row:
+        row = Row(
+            label=contender.label,
+            kernel=contender.kernel.name,
+            backend=contender.backend,
+            status=status,
+            environment=contender.environment,
+            flags=contender.flags,
+        )
+        return self._with_plan(row, self._plan(contender.job))
+
+    def _objection(self, changed: Job) -> str | None:
+        """What the layer's time does not show."""
+        before, after = self._plan_before, self._plan(changed)
+        order = list(Verdict)
+        if order.index(after.verdict) > order.index(before.verdict):
+            worst = next(each.text for each in after.reasons if each.verdict is after.verdict)
+            return f"its plan is {after.verdict}, where the baseline's is {before.verdict}. {worst}"
+        ours, theirs = (server_setup(job, self._device).all2all for job in (changed, self._job))
+        if ours != theirs:
+            return (
+                f"naming a kernel makes the engine send tokens with {ours} in place of {theirs}, which is not timed. "
+                "Give --all2all-backend, so that it is the same for every kernel, and tune again"
+            )
+        return None
+
+    @cached_property
+    def _plan_before(self) -> Plan:
+        return self._plan(self._job)
+
+    def _plan(self, job: Job) -> Plan:
+        """For the whole server on an idle GPU. A memory budget only limits the tuning."""
+        return make_plan(replace(job, memory_budget_bytes=None), self._device, serving=True)
+
+    def _with_plan(self, row: Row, plan: Plan) -> Row:
+        before, after = self._plan_before.memory, plan.memory
+        return replace(
+            row,
+            verdict=plan.verdict.value,
+            kv_cache_tokens=after.kv_cache_tokens,
+            kv_cache_change_tokens=_change(before.kv_cache_tokens, after.kv_cache_tokens),
+            kv_cache_change_bytes=_change(before.kv_cache_bytes, after.kv_cache_bytes),
+        )
+
+    def _timings(self, own_us: Mapping[int, float], baseline_us: Mapping[int, float]) -> tuple[Timing, ...]:
+        timings = []
+        for size in self._sizes:
+            if layer_us := own_us.get(size.tokens):
+                other_us = baseline_us.get(size.tokens)
+                timing = Timing(
+                    tokens=size.tokens,
+                    phase=size.phase,
+                    layer_us=layer_us,
+                    step_us=round(layer_us * self._job.model.num_moe_layers, 4),
+                    baseline_layer_us=other_us,
+                    gain=other_us and other_us / layer_us,
+                )
+                timings.append(timing)
+        return tuple(timings)
+
+
+def _classes(tactics: Iterable[Params]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(str(params[CLASS]) for params in tactics))
+
+
+def _change(before: int | None, after: int | None) -> int | None:
+    return None if before is None or after is None else after - before

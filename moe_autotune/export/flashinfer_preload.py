@@ -1,0 +1,120 @@
+"""The plugin that gives FlashInfer's tuner, inside vLLM or SGLang, the entries that an export holds.
+
+The tuner then times only what it lacks. The engines' own files cannot do this on several GPUs: their names hash the
+server's whole config, and vLLM tunes no operator at all once it finds one.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+ENTRIES_VARIABLE = "MOE_AUTOTUNE_FLASHINFER"
+ENTRIES_SUBFOLDER = "flashinfer_entries"
+
+_TUNER_MODULE = "flashinfer.autotuner"
+# `load_configs` replaces these, which other operators keep beside their entries.
+_KEPT_STATE = ("_namespaced_records", "_dirty_namespaces")
+_logger = logging.getLogger("moe_autotune")
+
+
+def register() -> None:
+    """The engines' entry point. It imports nothing, because importing FlashInfer can start CUDA before a fork."""
+    if not os.environ.get(ENTRIES_VARIABLE, "").strip():
+        return
+    if _TUNER_MODULE in sys.modules:
+        _attach(sys.modules[_TUNER_MODULE])
+    elif not any(isinstance(finder, _ImportWatch) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _ImportWatch())
+
+
+class _ImportWatch:
+    """Attaches to the tuner's module as soon as the engine has imported it."""
+
+    def __init__(self) -> None:
+        self._is_finding = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != _TUNER_MODULE or self._is_finding:
+            return None
+        self._is_finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_finding = False
+        if spec and spec.loader:
+            spec.loader.exec_module = functools.partial(_execute, spec.loader.exec_module)  # type: ignore[method-assign]
+        return spec
+
+
+def _execute(exec_module: Any, module: ModuleType) -> None:
+    exec_module(module)
+    _attach(module)
+
+
+def _attach(module: ModuleType) -> None:
+    try:
+        tuner_class = module.AutoTuner
+        if not hasattr(tuner_class, "_moe_autotune_preload"):
+            tuner_class._moe_autotune_preload = _Preload(tuner_class)
+    except AttributeError as error:  # whatever has changed, the server must still start
+        _logger.warning("moe-autotune does not know this FlashInfer's tuner (%s), so it will tune for itself.", error)
+
+
+class _Preload:
+    """Loads before the first choice, when the GPU is known, and again whenever the engine loads or clears entries."""
+
+    def __init__(self, tuner_class: Any) -> None:
+        self._is_due = True
+        self._load_configs = tuner_class.load_configs
+        choose_one, clear_cache = tuner_class.choose_one, tuner_class.clear_cache
+        tuner_class.choose_one = self._after_loading(choose_one)
+        tuner_class.load_configs = self._making_due(self._load_configs)
+        tuner_class.clear_cache = self._making_due(clear_cache)
+
+    def _after_loading(self, method: Any) -> Any:
+        @functools.wraps(method)
+        def call(tuner: Any, *args: Any, **options: Any) -> Any:
+            if self._is_due:
+                self._is_due = False
+                self._load(tuner)
+            return method(tuner, *args, **options)
+
+        return call
+
+    def _making_due(self, method: Any) -> Any:
+        @functools.wraps(method)
+        def call(*args: Any, **options: Any) -> Any:
+            self._is_due = True
+            return method(*args, **options)
+
+        return call
+
+    def _load(self, tuner: Any) -> None:
+        folder = Path(os.environ.get(ENTRIES_VARIABLE, "").strip(), ENTRIES_SUBFOLDER)
+        try:
+            paths = sorted(folder.expanduser().glob("[!.]*.json"))
+            with _keeping_state(tuner):
+                loaded = [path for path in paths if self._load_configs(tuner, str(path)) is not False]
+        except Exception as error:  # a damaged file must cost only its tactics
+            _logger.warning("moe-autotune cannot read %s (%s), so FlashInfer will tune for itself.", folder, error)
+            return
+        if not loaded:
+            _logger.warning("%s has no entries for this GPU and FlashInfer, which will tune for itself.", folder)
+
+
+@contextlib.contextmanager
+def _keeping_state(tuner: Any) -> Iterator[None]:
+    kept = {name: getattr(tuner, name).copy() for name in _KEPT_STATE if hasattr(tuner, name)}
+    try:
+        yield
+    finally:
+        for name, value in kept.items():
+            setattr(tuner, name, value)

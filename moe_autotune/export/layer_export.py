@@ -1,0 +1,93 @@
+"""Exporting the results of an engine's layer: the flag that picks its kernel, and any of FlashInfer's tactics."""
+
+import functools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+from moe_autotune.backends.engine_layer import LAYER_BACKENDS
+from moe_autotune.backends.engine_layer.space import PICKED_BY, read_choice
+from moe_autotune.cache import TacticCache, Winner
+from moe_autotune.errors import InputError
+from moe_autotune.export.exporter import Caches, Collision, Exporter
+from moe_autotune.export.flashinfer_files import ANY_VALUE
+from moe_autotune.export.flashinfer_preload import ENTRIES_SUBFOLDER, ENTRIES_VARIABLE
+from moe_autotune.export.provenance import Export
+from moe_autotune.planning.engines import ENGINES
+
+# FlashInfer ignores a file that leaves one of these out. None of them changes what a tactic means.
+_OTHER_LIBRARIES = ("cuda", "cublas", "cudnn", "cudnn_frontend", "cutlass_dsl")
+
+
+class LayerExporter(Exporter):
+    kernel: ClassVar[str]
+
+    @classmethod
+    def engines(cls) -> tuple[str, ...]:
+        return (LAYER_BACKENDS[cls.name][0],)
+
+    @property
+    def folder_variable(self) -> str:
+        return ENTRIES_VARIABLE
+
+    def tables(self, caches: Caches) -> dict[str, str]:
+        entries = {key: entry for cache in caches for key, entry in self._entries(cache)}
+        if not entries:
+            return {}
+        content = {"_metadata": _metadata(caches[0]), **dict(sorted(entries.items()))}
+        return {f"{ENTRIES_SUBFOLDER}/{self.kernel}.json": json.dumps(content, indent=1) + "\n"}
+
+    def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
+        engine = ENGINES[self.engine]
+        files = tuple(folder / name for name in self.tables(caches))
+        # Naming a kernel can change what else the engine picks, so its own choice is left to it.
+        is_own_choice = all(cache.backends[self.name].settings.get(PICKED_BY) == "engine" for cache in caches)
+        flags = () if is_own_choice else (engine.backend_flag, self.kernel)
+        if not files:
+            return Export(backend=self.name, files=(), flags=flags)
+        note = f"{ENTRIES_VARIABLE} turns on a plugin, so install moe-autotune beside {engine.title} on every node."
+        environment = {ENTRIES_VARIABLE: str(folder)}
+        return Export(backend=self.name, files=files, environment=environment, flags=flags, notes=(note,))
+
+    def collisions(self, caches: Caches) -> list[Collision]:
+        found = []
+        tuned = [cache for cache in caches if any(self._entries(cache))]
+        for cache in tuned[1:]:
+            if _metadata(cache) != _metadata(tuned[0]):
+                reason = "One FlashInfer export cannot serve two GPUs or releases. Export each to a folder of its own"
+                found.append(Collision(tuned[0], cache, reason))
+        return found
+
+    def _entries(self, cache: TacticCache) -> Iterator[tuple[str, list[Any]]]:
+        for winner in cache.backends[self.name].winners:
+            try:
+                yield from _winner_entries(winner)
+            except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+                raise InputError(
+                    f"The {self.name} results at {winner.tokens} tokens are damaged. Tune again."
+                ) from None
+
+
+def _winner_entries(winner: Winner) -> Iterator[tuple[str, list[Any]]]:
+    """What FlashInfer's tuner wrote for the bucket, with our winner in the place of its own."""
+    for operator, (key, entry) in json.loads(winner.tuner_entries or "{}").items():
+        runner, _, *rest = entry  # the rest says how it was timed, without which FlashInfer times it again
+        choice = read_choice(winner.params[operator])
+        if choice is None:
+            raise ValueError(operator)
+        yield key, [runner, choice[1], *rest]
+
+
+def _metadata(cache: TacticCache) -> dict[str, str]:
+    environment = cache.environment
+    known = {"flashinfer_version": environment.versions.get("flashinfer", ""), "gpu": environment.device.name}
+    return known | {f"{library}_version": ANY_VALUE for library in _OTHER_LIBRARIES}
+
+
+@functools.cache
+def __getattr__(name: str) -> type[LayerExporter]:
+    """Each exporter's class goes by its backend's name, which is how the registry finds it."""
+    if name not in LAYER_BACKENDS:
+        raise AttributeError(name)
+    return type(name, (LayerExporter,), {"name": name, "kernel": LAYER_BACKENDS[name][1], "__module__": __name__})

@@ -1,0 +1,179 @@
+"""Duels: two of an engine's layers, each in a worker of its own, timed in turns so that drift hits both alike."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from moe_autotune.backends.space import Space
+from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.measure.bench import Workload
+from moe_autotune.measure.trial import Failure, Trial
+from moe_autotune.planning.buckets import ROUTING_SAMPLES, tuning_bytes
+from moe_autotune.tactic import Tactic
+from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench
+from moe_autotune.tuning.settings import Settings
+from moe_autotune.tuning.tuner import Tuner
+from moe_autotune.units import GIB, format_tokens
+
+_BLOCKS_TOGETHER = 8  # each times every routing once, on both sides
+_BLOCKS_APART = 4  # fewer, because each change of sides then starts a worker
+_CONTEXT_BYTES = GIB  # CUDA's own, in the second worker
+
+
+class Pair(NamedTuple):
+    """One size's samples. Those of equal index had the same routing, and were taken close together."""
+
+    baseline: Trial
+    challenger: Trial
+
+
+class Duel(NamedTuple):
+    pairs: dict[int, Pair]  # by size
+    tactics: list[Tactic]  # the challenger's
+
+
+class ForfeitError(MoeAutotuneError):
+    """One side could not be timed."""
+
+    def __init__(self, reason: str, *, by_baseline: bool, is_certain: bool) -> None:
+        super().__init__(reason)
+        self.by_baseline = by_baseline
+        self.is_certain = is_certain  # if not, the other side's worker may have been in the way
+
+
+class _Side:
+    def __init__(self, space: Space, sizes: Sequence[int], tuner: Tuner, settings: Settings, is_baseline: bool) -> None:
+        self.workload = Workload(space, max(sizes), settings.routing, settings.seed)
+        self.tactics: dict[int, Tactic] = {}
+        self._sizes = sizes
+        self._tuner = tuner
+        self._limit_s = settings.trial_limit_s
+        self._is_baseline = is_baseline
+        self._bench: JournaledBench | None = None
+
+    @property
+    def bench(self) -> JournaledBench:
+        """Its worker starts with the first answer that the journal lacks."""
+        if self._bench is None:
+            cluster, journal = self._tuner.cluster, self._tuner.journal(self.workload.space.problem)
+            self._bench = JournaledBench(cluster.slots[0], self.workload, journal, self._limit_s, cluster.cpu_threads)
+        return self._bench
+
+    def rest(self) -> None:
+        if self._bench:
+            self._bench.close()
+        self._bench = None
+
+    def check(self) -> None:
+        """Find what the server would run at each size, and hold that to the reference."""
+        for tokens in self._sizes:
+            if tokens in self.tactics:
+                continue
+            try:
+                candidates = self.bench.candidates(tokens)
+                verified = self.bench.verify(candidates.default, (tokens,))
+                if verified.failure and self.bench.forget_failures(tokens):  # the machine may have been repaired
+                    verified = self.bench.verify(candidates.default, (tokens,))
+            except BenchError as error:
+                raise self._forfeit(str(error), is_certain=False) from None
+            if verified.failure:
+                is_certain = verified.failure is not Failure.OUT_OF_MEMORY
+                raise self._forfeit(f"{verified.failure}: {verified.reason}", is_certain=is_certain)
+            if candidates.doubt:
+                raise self._forfeit(f"at {format_tokens(tokens)}, {candidates.doubt}", is_certain=False)
+            self.tactics[tokens] = candidates.default
+
+    def samples_us(self, tokens: int) -> list[float]:
+        try:
+            return [self.bench.ask("sample", self.tactics[tokens], tokens, turn) for turn in range(ROUTING_SAMPLES)]
+        except BenchError as error:
+            raise self._forfeit(str(error), is_certain=False) from None
+
+    def _forfeit(self, reason: str, *, is_certain: bool) -> ForfeitError:
+        return ForfeitError(reason, by_baseline=self._is_baseline, is_certain=is_certain)
+
+
+class Duels:
+    """One baseline against each challenger in turn. Close it to end the baseline's worker."""
+
+    def __init__(
+        self, baseline: Space, sizes: Sequence[int], tuner: Tuner, settings: Settings, budget_bytes: int
+    ) -> None:
+        """`budget_bytes` is the room beside one layer's weights."""
+        self._sizes = sorted(sizes)
+        self._tuner = tuner
+        self._settings = settings
+        self._budget_bytes = budget_bytes
+        self._baseline = _Side(baseline, self._sizes, tuner, settings, is_baseline=True)
+
+    def close(self) -> None:
+        self._baseline.rest()
+
+    def against(self, space: Space) -> Duel:
+        """Raises `ForfeitError`."""
+        challenger = _Side(space, self._sizes, self._tuner, self._settings, is_baseline=False)
+        try:
+            if self._fits_beside(space):
+                try:
+                    return self._duel(challenger, is_together=True)
+                except ForfeitError as error:  # as where the GPU admits one process at a time
+                    if error.is_certain:
+                        raise
+            return self._duel(challenger, is_together=False)
+        finally:
+            challenger.rest()
+
+    def _fits_beside(self, space: Space) -> bool:
+        top_tokens = self._sizes[-1]
+        first_bytes = tuning_bytes(self._baseline.workload.space, top_tokens)
+        second_bytes = _CONTEXT_BYTES + space.problem.weight_bytes + tuning_bytes(space, top_tokens)
+        return first_bytes + second_bytes <= self._budget_bytes
+
+    def _duel(self, challenger: _Side, *, is_together: bool) -> Duel:
+        sides = self._baseline, challenger
+        for side, other in (sides, sides[::-1]):
+            if not is_together:
+                other.rest()
+            side.check()
+        journal = self._tuner.journal(self._baseline.workload.space.problem)
+        keys = {tokens: self._key(challenger, tokens) for tokens in self._sizes}
+        found = {tokens: journal.find(key) or () for tokens, key in keys.items()}
+        if _are_whole(list(found.values())):
+            for key in keys.values():
+                journal.count_reuse(key)
+            pairs = {tokens: Pair(*trials) for tokens, trials in found.items()}
+        else:
+            pairs = self._time(sides, is_together=is_together)
+            for tokens, pair in pairs.items():
+                journal.add(keys[tokens], pair)
+        return Duel(pairs, list(challenger.tactics.values()))
+
+    def _time(self, sides: tuple[_Side, _Side], *, is_together: bool) -> dict[int, Pair]:
+        samples_us: dict[tuple[int, int], list[float]] = defaultdict(list)
+        for index, tokens in turns(self._sizes, is_together=is_together):
+            if not is_together:
+                sides[1 - index].rest()
+            samples_us[index, tokens] += sides[index].samples_us(tokens)
+        trials = {key: Trial(samples_us=tuple(values)) for key, values in samples_us.items()}
+        return {tokens: Pair(trials[0, tokens], trials[1, tokens]) for tokens in self._sizes}
+
+    def _key(self, challenger: _Side, tokens: int) -> dict[str, object]:
+        own = challenger.bench.key("duel", tokens, [challenger.tactics[tokens]])
+        return {**own, "against": self._baseline.bench.key("duel", tokens, [self._baseline.tactics[tokens]])}
+
+
+def turns(sizes: Sequence[int], *, is_together: bool) -> list[tuple[int, int]]:
+    """Which side, 0 or 1, is timed at which size, in order. They lead in turn, which cancels a steady drift."""
+    blocks = _BLOCKS_TOGETHER if is_together else _BLOCKS_APART
+    order = [side for block in range(blocks) for side in ((0, 1) if block % 2 else (1, 0))]
+    if is_together:
+        return [(side, tokens) for tokens in sizes for side in order]
+    return [(side, tokens) for side in order for tokens in sizes]
+
+
+def _are_whole(lines: list[tuple[Trial, ...]]) -> bool:
+    """Whether the journal, which somebody may have edited, has equally many samples for every side and size."""
+    samples = [trial.samples_us for line in lines for trial in line]
+    if any(len(line) != 2 for line in lines) or len(set(map(len, samples))) != 1:
+        return False
+    return all(each and min(each) > 0 for each in samples)

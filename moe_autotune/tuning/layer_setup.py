@@ -1,0 +1,90 @@
+"""From a job to the engine's layer that it would run."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from moe_autotune.backends import space_class
+from moe_autotune.backends.engine_layer import layer_backend
+from moe_autotune.backends.engine_layer.setup import ServerSetup
+from moe_autotune.backends.engine_layer.space import LayerSpace
+from moe_autotune.device import Device
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.kernel import AUTO, Kernel
+from moe_autotune.planning.vllm.deployment import VllmDeployment
+from moe_autotune.planning.vllm.kernels import _all2all
+from moe_autotune.problem import Problem
+from moe_autotune.readers.privacy import is_kept_variable
+
+# A serve command may name its container's folders, and an allocator that is set up for a whole model.
+_PLACE_ENDINGS = ("_DIR", "_ROOT", "_PATH", "_BASE", "_HOME")
+_MOST_FILES = 5000  # of a folder that a variable names
+
+
+def layer_space(job: Job, kernel: str, problem: Problem, device: Device) -> LayerSpace:
+    """The job's layer under that value of the backend flag, or without the flag if the job's own kernel is that."""
+    kind = space_class(layer_backend(job.engine.name, kernel))
+    assert issubclass(kind, LayerSpace)
+    own = job.kernel(device)
+    if not (isinstance(own, Kernel) and own.name == kernel):
+        job = job.deployed(moe_backend=kernel)
+    return kind(problem, device, server_setup(job, device))
+
+
+def server_setup(job: Job, device: Device) -> ServerSetup:
+    model, deployment = job.model, job.deployment
+    kernel = job.kernel(device)
+    batch_limit = job.tokens(device).batch_limit
+    variables = _steering_variables(job)
+    setup = ServerSetup(
+        engine_picks=deployment.moe_backend == AUTO,
+        expected_class=kernel.experts_class if isinstance(kernel, Kernel) else "",
+        method=model.checkpoint.method,
+        weights_only=model.checkpoint.weights_only,
+        has_zero_points=model.checkpoint.has_zero_points,
+        has_dynamic_inputs=model.checkpoint.dynamic_inputs,
+        family=model.family,
+        router=model.router.name.lower(),
+        batch_limit=batch_limit,
+        startup_tuned_tokens=batch_limit if deployment.enable_flashinfer_autotune else 0,
+        variables=tuple(sorted(variables.items())),
+        files_digest=_files_digest(variables, job.engine.tables.folder_variable),
+    )
+    if not isinstance(deployment, VllmDeployment):
+        return setup
+    return replace(
+        setup,
+        dp_size=deployment.data_parallel_size,
+        pcp_size=deployment.prefill_context_parallel_size,
+        sp_size=deployment.tensor_parallel_size if deployment.is_sequence_parallel else 1,
+        all2all=_all2all(deployment, model, device) or setup.all2all,
+        has_eplb=deployment.enable_eplb,
+        has_lora=deployment.enable_lora,
+        input_quantization=deployment.moe_input_quantization,
+    )
+
+
+def _steering_variables(job: Job) -> dict[str, str]:
+    """The serve command's, over those of this shell, from which it would be run."""
+    inherited = {name: value for name, value in os.environ.items() if is_kept_variable(name, value)}
+    return {
+        name: value
+        for name, value in {**inherited, **job.variables}.items()
+        if name == job.engine.tables.folder_variable or not (name.endswith(_PLACE_ENDINGS) or "ALLOC_CONF" in name)
+    }
+
+
+def _files_digest(variables: Mapping[str, str], table_variable: str) -> str:
+    """So that a timing is not reused once the tables behind it have changed."""
+    named = {value for name, value in variables.items() if name == table_variable or name.startswith("MOE_AUTOTUNE_")}
+    digest = hashlib.sha256()
+    for place in sorted(filter(os.path.exists, named)):
+        paths = Path(place).rglob("*.json") if os.path.isdir(place) else [Path(place)]  # noqa: PTH112 - it never raises
+        for path in sorted(itertools.islice(paths, _MOST_FILES)):
+            if path.is_file() and os.access(path, os.R_OK):
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:12] if named else ""

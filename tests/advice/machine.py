@@ -1,0 +1,114 @@
+"""A machine whose workers answer from a script, so that a whole comparison runs in a moment."""
+
+import json
+from dataclasses import dataclass, field
+
+from moe_autotune import api
+from moe_autotune.backends.engine_layer.space import CLASS, LayerSpace, write_choice
+from moe_autotune.backends.space import Candidates
+from moe_autotune.environment import Environment
+from moe_autotune.measure.roofline import Roofline
+from moe_autotune.measure.trial import Failure, WorkerError
+from moe_autotune.readers.job import read_job
+from moe_autotune.tactic import Tactic
+from moe_autotune.tuning.progress import Progress
+from moe_autotune.versions import installed_versions
+from moe_autotune.workers.cluster import Cluster, Slot
+from tests.support import H100
+
+SERVERS_TACTIC, OTHER_TACTIC = write_choice(0, [8, 0]), write_choice(0, [16, 1])
+
+
+@dataclass
+class Machine:
+    """`speeds` gives a kernel's time as a multiple of the usual, or a function of the tokens that does.
+
+    A kernel's name stands for it as shipped, with a `+` for each variable of an export that is set.
+    """
+
+    speeds: dict = field(default_factory=dict)
+    device: object = H100
+    broken: dict = field(default_factory=dict)  # by kernel, why it cannot be built
+    wrong: tuple = ()  # the kernels whose results are
+    doubted: tuple = ()  # the sizes at which FlashInfer's tuner runs out of memory
+    drift: object = None  # from the number of samples taken so far, to a factor
+    most_workers: int = 8
+    samples: int = 0
+    started: list = field(default_factory=list)
+    alive: set = field(default_factory=set)
+    notes: list = field(default_factory=list)
+
+    @property
+    def cluster(self):
+        slot = Slot("cuda:0", lambda build, **_: _Worker(self, build.args[0].space))
+        environment = Environment(self.device, installed_versions())
+        return Cluster(environment=environment, slots=(slot,), free_bytes=self.device.memory_bytes)
+
+    def tune(self, folder, line, sizes=None, **settings):
+        """The result of `tune` for a serve command."""
+        job = read_job({"server_args": line, **settings}, folder)
+        progress = Progress()
+        progress.note = self.notes.append
+        options = {"effort": "quick", "time_budget": None, "sizes": sizes}
+        return api.tune_job(job, options, self.cluster, folder, progress, fresh=False)[1]
+
+
+class _Worker:
+    def __init__(self, machine, space):
+        self._machine, self._space = machine, space
+        self._is_layer = isinstance(space, LayerSpace)
+        self._name = "ours" if space.name == "triton" else space.name
+        if self._is_layer:
+            ours = [name for name, _ in space.setup.variables if "MOE_AUTOTUNE" in name or "CONFIG" in name]
+            self._name = space.kernel + "+" * len(ours)
+
+    def start(self):
+        machine = self._machine
+        if self in machine.alive:
+            return
+        if reason := machine.broken.get(self._name):
+            raise WorkerError(Failure.UNAVAILABLE, reason)
+        if len(machine.alive) >= machine.most_workers:
+            raise WorkerError(Failure.ERROR, "CUDA-capable device(s) is/are busy or unavailable")
+        machine.alive.add(self)
+        machine.started.append(self._name)
+
+    def close(self):
+        self._machine.alive.discard(self)
+
+    def call(self, method, *args, limit_s=None):
+        return getattr(self, method)(*args)
+
+    def notes(self):
+        return []
+
+    def roofline(self):
+        return Roofline(bytes_per_s=1e12, flops_per_s=1e15)
+
+    def candidates(self, tokens):
+        if not self._is_layer:
+            return Candidates(self._space.default(tokens))
+        params = {CLASS: f"{self._space.kernel} class"}
+        if not self._space.searches:
+            return Candidates(Tactic(self._space.name, params))
+        default = Tactic(self._space.name, {**params, "moe": SERVERS_TACTIC})
+        if tokens in self._machine.doubted:
+            return Candidates(default, doubt="its tuner gave up")
+        entries = json.dumps({"moe": [f"('moe', {tokens})", ["Runner", [8, 0], ["policy"]]]})
+        return Candidates(default, (({"moe": OTHER_TACTIC},),), opaque=True, tuner_entries=entries)
+
+    def verify(self, tactic, sizes):
+        if self._name in self._machine.wrong:
+            raise WorkerError(Failure.WRONG_RESULT, "relative error 1")
+        return 1
+
+    def screen(self, tactic, tokens, best_us):
+        return tuple(self.sample(tactic, tokens, turn) for turn in range(4))
+
+    def sample(self, tactic, tokens, turn):
+        machine = self._machine
+        machine.samples += 1
+        name = self._name.rstrip("+") + "+" if tactic.params.get("moe") == OTHER_TACTIC else self._name
+        speed = machine.speeds.get(name, machine.speeds.get(name.rstrip("+"), 1.0))
+        factor = speed(tokens) if callable(speed) else speed
+        return (100 + tokens) * factor * (machine.drift(machine.samples) if machine.drift else 1)

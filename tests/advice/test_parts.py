@@ -1,0 +1,68 @@
+"""The command's text, the sizes, and the order of a duel."""
+
+import shlex
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moe_autotune.advice.command import changed_words, shell_line
+from moe_autotune.advice.sizes import Wanted, choose_sizes, read_sizes
+from moe_autotune.buckets import bucket_ladder
+from moe_autotune.errors import InputError
+from moe_autotune.tuning.duel import turns
+
+FLAG = ("--moe-backend", "marlin")
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("vllm serve m -tp 2", "NEW=1 vllm serve m -tp 2"),
+        ("A=b NEW=0 vllm serve m", "A=b NEW=1 vllm serve m"),
+        ("vllm serve --moe-backend triton m", "NEW=1 vllm serve m"),
+        ("vllm serve --moe_backend=triton m --moe-backend cutlass -ep", "NEW=1 vllm serve m -ep"),
+        ("vllm serve m --header NEW=0", "NEW=1 vllm serve m --header NEW=0"),
+    ],
+)
+def test_only_the_same_variable_and_flag_are_replaced(line, expected):
+    assert changed_words(line.split(), {"NEW": "1"}, FLAG) == (*expected.split(), *FLAG)
+
+
+def test_a_shell_reads_the_line_back_as_the_same_words():
+    value, words = "/my dir/$HOME's `id`", ['{"a": [1, 2]}', "<hidden>", "a;b\nc", "", "*", "X=1 2"]
+    script = 'printf "%s\\0" "$FOLDER" "$@"'
+    line = shell_line([f"FOLDER={value}", "sh", "-c", script, "sh", *words])
+    assert subprocess.run(["sh", "-c", line], capture_output=True, text=True).stdout.split("\0")[:-1] == [value, *words]
+    assert shlex.split(line)[0] == f"FOLDER={value}"
+
+
+@pytest.mark.parametrize("value", ["Decode, 8 4K", ["8", 4096, "decode"], ("decode,8", "4096")])
+def test_sizes_read_the_same_however_they_are_written(value):
+    assert read_sizes(value) == Wanted(frozenset({8, 4096}), frozenset({"decode"}))
+
+
+@pytest.mark.parametrize("value", ["", "0", "-1", "fast", "1,024", "1.5", ",".join(map(str, range(1, 14)))])
+def test_a_bad_size_is_refused(value):
+    with pytest.raises(InputError, match="--sizes"):
+        read_sizes(value)
+
+
+@given(st.integers(1, 20_000), st.sets(st.integers(1, 20_000), max_size=4), st.sampled_from([1, 2, 8]))
+def test_each_size_is_a_bucket_and_each_one_asked_for_matters(cap, asked, dp_size):
+    buckets, asked = bucket_ladder(cap), frozenset(tokens for tokens in asked if tokens <= cap)
+    sizes = choose_sizes(Wanted(asked), buckets, dp_size)
+    assert {size.tokens for size in sizes} <= set(buckets)
+    assert sizes[-1].tokens == cap
+    serving = {min(bucket for bucket in buckets if bucket >= tokens) for tokens in asked}
+    assert {size.tokens for size in sizes if size.matters} == (serving or {size.tokens for size in sizes})
+
+
+@pytest.mark.parametrize("is_together", [True, False])
+def test_a_steady_drift_falls_on_both_sides_alike(is_together):
+    order = turns([1, 16, 128], is_together=is_together)
+    for tokens in (1, 16, 128):
+        times = [[step for step, turn in enumerate(order) if turn == (side, tokens)] for side in (0, 1)]
+        assert sum(times[0]) == sum(times[1])
+        assert len(times[0]) == len(times[1]) >= 4

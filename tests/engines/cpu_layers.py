@@ -1,0 +1,148 @@
+"""Builds the engines' own layers on a CPU, through our runner. Tests call this through `engine_process`.
+
+Selection, loading and the Triton path are the engines' own. `cpu_engines` replaces the CUDA operators round them.
+"""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import warnings
+from unittest import mock
+
+import torch
+
+from moe_autotune.backends import make_runner
+from moe_autotune.backends.engine_layer.space import CLASS
+from moe_autotune.errors import UnavailableError
+from moe_autotune.kernels.reference import activate, mismatch, reference_moe
+from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
+from moe_autotune.problem import Activation, Problem
+from tests.engines import cpu_engines, plugin_layers, vllm_selection
+
+CPU = torch.device("cpu")
+GPT_OSS = Activation(alpha=1.702, beta=1, limit=7)
+_ANY_SIZES = {"num_experts": 1, "top_k": 1, "hidden_size": 16, "intermediate_size": 16}
+
+
+def run_layer(space, tokens):
+    """The class that ran, how its output differs from the reference's, and the tile heights that it launched."""
+    with _engine(space), mock.patch.dict(os.environ):
+        runner = make_runner(space, CPU)
+        runner.prepare()
+        problem = runner.problem
+        first_expert = problem.first_expert(problem.ep_ranks[0])
+        weights, batch = synthetic_weights(problem), synthetic_batch(problem, tokens)
+        batch.topk_ids[0] = (first_expert + torch.arange(problem.top_k)) % problem.num_experts
+        roundings = runner.roundings()
+        expected = reference_moe(problem, weights, batch, first_expert, roundings[0])
+        packed = runner.pack(weights, consume=True)
+        tactic = runner.candidates(1).default
+        out = torch.full_like(batch.hidden, torch.nan)
+        workspace = torch.full((runner.workspace_bytes(tokens),), 0xFF, dtype=torch.uint8)
+        runner.stage(batch, workspace)
+        launched = cpu_engines._launched(lambda: runner.run(tactic, packed, batch, out, workspace, first_expert))
+        runner.collect(out)
+    return tactic.params[CLASS], mismatch(problem, out, expected, roundings[0]), launched
+
+
+def chosen_classes(spaces):
+    """For each, the class that vLLM's own selection gives our layer once our weights are in it, or else the reason."""
+    results = []
+    for space in spaces:
+        with _engine(space):
+            runner = make_runner(space, CPU)
+            try:
+                runner.prepare()
+                runner.layer.load(synthetic_weights(runner.problem))
+            except UnavailableError as error:
+                results.append(str(error))
+            else:
+                results.append(runner.layer.chosen_class)
+    return results
+
+
+def loaded_parameters(space):
+    """What the engine's loader made of our weights, before any kernel's shuffle, and the weights themselves."""
+    with _engine(space):
+        runner = make_runner(space, CPU)
+        runner.prepare()
+        weights = synthetic_weights(runner.problem)
+        runner.layer.load(weights)
+    as_lists = {name: _plain(value.data) for name, value in runner.layer._experts.named_parameters()}
+    return as_lists, {name: _plain(tensor) for name, tensor in weights.tensors().items()}
+
+
+def parameters_of(names):
+    """The parameters' names of each "module:attribute"."""
+    _import_vllm_before_it_sees_a_gpu()
+    found = {}
+    for name in names:
+        module, _, path = name.partition(":")
+        target = importlib.import_module(module)
+        for part in path.split("."):
+            target = getattr(target, part)
+        found[name] = list(inspect.signature(target).parameters)
+    return found
+
+
+def _plain(tensor):
+    """As NumPy holds it, since torch would send it through shared memory."""
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+
+
+def _engine(space):
+    return _vllm(space.device) if space.engine == "vllm" else _sglang(space.device)
+
+
+@contextlib.contextmanager
+def _vllm(device):
+    _import_vllm_before_it_sees_a_gpu()
+    cpu_engines.install("vllm_triton", device)
+
+    def topk_softmax(weights, ids, _, logits, renormalize, *__, **___):
+        assert renormalize
+        _top_k(weights, ids, logits)
+
+    def swigluoai(out, values):
+        out.copy_(activate(GPT_OSS, torch.cat([values[:, 0::2], values[:, 1::2]], 1).float()))
+
+    torch.ops._moe_C.topk_softmax = topk_softmax
+    torch.ops._C.swigluoai_and_mul = swigluoai
+    torch.ops._C.cutlass_scaled_mm_supports_fp8 = torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda _: True
+    with mock.patch.object(torch.accelerator, "empty_cache"), vllm_selection._gpu(device.arch):
+        yield
+
+
+@functools.cache
+def _import_vllm_before_it_sees_a_gpu():
+    """On a GPU these would load CUDA extensions. And what is first imported under `_gpu` is forgotten after it."""
+    importlib.import_module("vllm.model_executor.model_loader")
+    importlib.import_module("moe_autotune.backends.engine_layer.vllm_layer").get_quantization_config("fp8")
+    with warnings.catch_warnings(record=True):  # its kernels warn of deprecations, whatever the filters
+        importlib.import_module("moe_autotune.backends.engine_layer.flashinfer_tuner")
+
+
+@contextlib.contextmanager
+def _sglang(device):
+    cpu_engines.install("sglang_triton", device)
+    plugin_layers.do_without_unused_libraries()
+    topk = importlib.import_module("sglang.srt.layers.moe.topk")
+
+    def route(router, hidden, logits):
+        assert router.topk_config.renormalize
+        weights = torch.empty(len(hidden), router.topk_config.top_k)
+        ids = torch.empty_like(weights, dtype=torch.int32)
+        _top_k(weights, ids, logits)
+        return topk.StandardTopKOutput(weights, ids, logits)
+
+    with contextlib.ExitStack() as stack, mock.patch.object(topk.TopK, "forward", route):
+        plugin_layers._answer_for_sglang(plugin_layers.Server(Problem(**_ANY_SIZES), "cpu", stack))
+        yield
+
+
+def _top_k(weights, ids, logits):
+    chosen, indices = logits.float().topk(ids.shape[1])
+    weights.copy_(chosen.softmax(-1))
+    ids.copy_(indices)
