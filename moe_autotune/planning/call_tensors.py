@@ -1,6 +1,5 @@
 """What a stock engine's MoE call holds beside its workspace. All of it follows from the shape."""
 
-from moe_autotune.formats import Precision
 from moe_autotune.planning.allocator import Allocation
 from moe_autotune.planning.deployment import PLUGIN_BACKEND, Deployment
 from moe_autotune.planning.engines import ENGINES
@@ -29,8 +28,9 @@ def call_tensors(deployment: Deployment, space: CallMemory, tokens: int, kernel_
 
 def _input_bytes(deployment: Deployment, space: CallMemory, tokens: int) -> int:
     """The input, apart from the quantized copy that the kernel reads."""
-    precision, is_cutlass = space.problem.precision, space.name == PLUGIN_BACKEND
-    travels_quantized = precision.quantized and not (is_cutlass and precision is Precision.FP8_BLOCK)
+    is_cutlass = space.name == PLUGIN_BACKEND
+    # CUTLASS takes 16-bit inputs for block FP8, and on Hopper for MXFP4.
+    travels_quantized = space.engine_quantized_input_bytes(1) if is_cutlass else space.problem.format.quantizes_inputs
     if deployment.senders == 1 or not travels_quantized:
         return space.engine_hidden_bytes(tokens)
     # A rank's own 16-bit input and output cover half of the tokens at most, so the one whole output counts for both.

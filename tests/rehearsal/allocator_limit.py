@@ -96,6 +96,7 @@ def leave_out_kernels():
     sys.modules["flashinfer"].mxfp8_quantize = _mxfp8_results
     sys.modules["flashinfer"].block_scale_interleave = _interleaved
     binding._Runner = AllocatingRunner
+    binding.Module.interleave_moe_weights_for_sm90_mixed_gemm = lambda *_: None  # its caller allocates the result
     spec = SimpleNamespace(build_and_load=lambda: binding.Module(describe_device("cuda"), computes=False))
     core.gen_cutlass_fused_moe_sm90_module = core.gen_cutlass_fused_moe_sm100_module = lambda *_: spec
 

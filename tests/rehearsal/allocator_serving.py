@@ -96,7 +96,8 @@ def _vllm_cutlass(engine, stack):
     config = runner._layer_config
     parallel = dataclasses.replace(config.moe_parallel_config, ep_size=problem.ep_size, tp_size=problem.tp_size)
     config.moe_parallel_config = parallel
-    experts = seam.FlashInferExperts(config, _vllm_quant_config(problem, packed))
+    is_mixed = problem.precision == "mxfp4" and engine.space.device.arch == 90
+    experts = seam.FlashInferExperts(config, _vllm_quant_config(problem, packed, is_mixed))
     call = _plugin(engine, stack) if engine.in_pieces else core.cutlass_fused_moe
     stack.enter_context(mock.patch.object(seam, "flashinfer_cutlass_fused_moe", call))
     # Only the compiled kernel is replaced. FlashInfer's wrapper still allocates the swizzled scales.
