@@ -13,7 +13,7 @@ from moe_autotune.engines.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.log import Log
 from moe_autotune.engines.seams import ChangedEngineError, parameter_names
 from moe_autotune.engines.sglang_layer import kernel_of, setting_of
-from moe_autotune.planning.pieces import Bound, obstacle, piece_tokens
+from moe_autotune.planning.pieces import OFFLOADS_EXPERTS, SUMS_EXPERTS_ITSELF, Bound, obstacle, piece_tokens
 
 TARGET = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.run_moe_core"
 
@@ -67,9 +67,9 @@ def _prepare(layer: Any, bound: Bound, log: Log) -> "_Layer | None":
 
 def _objection(layer: Any) -> str | None:
     if layer.moe_runner_config.no_combine:
-        return "the model sums each token's experts itself, from the rows of the whole batch"
+        return SUMS_EXPERTS_ITSELF
     if hasattr(layer.quant_method, "gpu_method") or hasattr(layer.quant_method, "base_method"):
-        return "experts that are kept off the GPU would be fetched for every piece"
+        return OFFLOADS_EXPERTS
     return None
 
 
@@ -115,7 +115,7 @@ class _Layer:
         routing, tokens = dispatched.topk_output, len(dispatched.hidden_states)
         trtllm = sys.modules.get(_TRTLLM_MODULE)
         if trtllm and trtllm.is_deferred_finalize_enabled():
-            return "the model sums each token's experts itself, from the rows of the whole batch"
+            return SUMS_EXPERTS_ITSELF
         if not _ROUTING_FIELDS.issuperset(getattr(routing, "_fields", ["unknown"])):
             return f"its routing comes as a {type(routing).__name__}"
         if hasattr(routing, "topk_config") and self._capturer() is not None:

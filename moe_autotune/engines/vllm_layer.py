@@ -1,5 +1,6 @@
 """One of vLLM's experts objects, in our terms."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from moe_autotune.kernels.weights import DTYPES
 from moe_autotune.planning.kernel import Kernel
 from moe_autotune.planning.pieces import Setting
 from moe_autotune.planning.vllm.classes import kernel_name, kernel_of_class
+from moe_autotune.planning.vllm.experts import HIGH_THROUGHPUT
 from moe_autotune.problem import Activation, Problem
 
 # The parameters of a modular kernel's two methods.
@@ -24,6 +26,7 @@ Shape = tuple[int, ...]
 Shapes = tuple[Shape, Shape, Shape]  # of workspace13, workspace2 and the output
 
 _ACTIVATIONS = {"gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
+_NO_CONSTANTS = SimpleNamespace(alpha=1.0, beta=0.0, clamp_limit=None)
 _FOUR_BIT_WEIGHTS = {"nvfp4": Precision.NVFP4, "mxfp4": Precision.MXFP4, "int4": Precision.INT4}
 
 
@@ -60,6 +63,7 @@ def problem_of(experts: Any) -> Problem:
         per_channel=precision is Precision.FP8 and quant.per_act_token_quant,
         ep_size=config.moe_parallel_config.ep_size,
         tp_size=config.moe_parallel_config.tp_size,
+        only_local_tokens=setting_of(experts).exchange == HIGH_THROUGHPUT,
     )
 
 
@@ -74,7 +78,8 @@ def _precision(experts: Any) -> Precision:
 
 
 def _activation(experts: Any) -> Activation:
-    kind, constants = experts.moe_config.activation, experts.activation_config
+    kind = experts.moe_config.activation
+    constants = getattr(experts, "activation_config", _NO_CONSTANTS)  # the TRT-LLM classes keep theirs elsewhere
     if kind.value == "silu":
         return Activation(limit=constants.clamp_limit or None)
     if kind.value in ("swigluoai", "swigluoai_uninterleave"):

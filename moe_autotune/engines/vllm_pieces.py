@@ -15,7 +15,7 @@ from moe_autotune.engines.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.log import Log
 from moe_autotune.engines.seams import by_name, parameter_names
 from moe_autotune.engines.vllm_layer import APPLY_NAMES, SHAPES_NAMES, Shapes, kernel_of, setting_of
-from moe_autotune.planning.pieces import Bound, obstacle, piece_tokens
+from moe_autotune.planning.pieces import SUMS_EXPERTS_ITSELF, Bound, obstacle, piece_tokens
 from moe_autotune.units import round_up
 
 Arguments = dict[str, Any]
@@ -62,10 +62,9 @@ class _Calls:
         """Models set hooks and defer finalizing after the kernel is built, so these are asked in each large call."""
         if tokens <= self.piece_tokens:
             return False
-        if self._experts.post_gemm2_hook is not None:
-            return self._refuse("the model takes the second GEMM's rows for the whole batch")
-        if self._experts.moe_config.should_defer_moe_finalize(tokens):
-            return self._refuse("the model sums each token's experts itself, from the rows of the whole batch")
+        experts = self._experts
+        if experts.post_gemm2_hook is not None or experts.moe_config.should_defer_moe_finalize(tokens):
+            return self._refuse(SUMS_EXPERTS_ITSELF)
         return True
 
     def can_cut(self, arguments: Arguments) -> bool:

@@ -75,11 +75,14 @@ class KernelsExporter(Exporter):
             notes.append(f"Our kernels serve batches of {sizes}, and {self._title}'s the others: {cache.problem}.")
         return Export(
             backend=self.name,
-            files=tuple(folder / path for path in self.tables(caches)),
+            files=(*(folder / _cache_name(cache) for cache in caches), *theirs.files),
             environment={KERNELS_VARIABLE: str(folder), **theirs.environment},
             flags=theirs.flags,
             notes=(*notes, *theirs.notes),
         )
+
+    def damage(self, caches: Caches, folder: Path) -> list[str]:
+        return self._rival_exporter.damage(caches, folder)
 
     def _require_a_win(self, caches: Caches) -> None:
         for cache in caches:

@@ -9,7 +9,10 @@ from moe_autotune.planning.deployment import Deployment
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.kernel import AUTO
 from moe_autotune.planning.kv_cache import has_fp8_cache
+from moe_autotune.planning.pieces import Bound
 from moe_autotune.planning.plan import Plan
+from moe_autotune.units import format_bytes
+from moe_autotune.variables import WORKSPACE_VARIABLE
 
 # The largest that is enough is offered: from the limit up, a segment is reused only for a tensor of nearly its size.
 _SPLIT_SIZES_MIB = (512, 128, 32)
@@ -69,6 +72,17 @@ def split_limits(plan: Plan) -> Iterator[Change]:
 def allocator_options(plan: Plan) -> Iterator[Change]:
     """The one kind that goes furthest."""
     return iter(list(expandable_segments(plan)) or list(split_limits(plan)))
+
+
+def bounded_workspace(plan: Plan) -> Iterator[Change]:
+    """Only where the plugin would cut the largest batch, and that saves memory."""
+    if plan.call is None or plan.job.deployment.workspace_bound == Bound():
+        return
+    bounded = replace(plan.call, job=plan.job.deployed(workspace_bound=Bound()))
+    if sum(bounded.profile_run_held_bytes) < sum(plan.call.profile_run_held_bytes):
+        workspace = format_bytes(bounded.profile_run_workspace_bytes)
+        effect = f"with no tuning, our plugin runs the same batches in pieces, in {workspace}"
+        yield Change({"workspace_bound": Bound()}, f"{WORKSPACE_VARIABLE}=auto", effect)
 
 
 def lower_caps(plan: Plan) -> Iterator[Change]:

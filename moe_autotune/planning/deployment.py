@@ -9,6 +9,7 @@ from moe_autotune.device import Device
 from moe_autotune.planning.allocator import Allocator, AllocatorOptions
 from moe_autotune.planning.body import Body
 from moe_autotune.planning.model import Model
+from moe_autotune.planning.pieces import Bound
 
 PLUGIN_BACKEND = "flashinfer_cutlass"  # whose calls our vLLM plugin takes over
 NODE_GPUS = 8
@@ -76,6 +77,7 @@ class Deployment(ABC):
     enable_flashinfer_autotune: bool = True
     expandable_segments: bool = False
     allocator_options: AllocatorOptions = field(default_factory=AllocatorOptions)
+    workspace_bound: Bound | None = None  # MOE_AUTOTUNE_WORKSPACE
 
     engine: ClassVar[str]  # its name in `planning.engines`
     splits_vocabulary_evenly: ClassVar[bool]  # or else pads it until it divides
@@ -85,6 +87,11 @@ class Deployment(ABC):
     def plugin_backend(self) -> str | None:
         """The backend that our plugin runs in pieces, if it is on."""
         return None
+
+    @property
+    @abstractmethod
+    def exchange(self) -> str | None:
+        """How tokens reach other ranks' experts, as `pieces.Setting` takes it."""
 
     @property
     def allocator(self) -> Allocator:

@@ -3,10 +3,16 @@
 from collections.abc import Iterator, Mapping
 
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
+from moe_autotune.planning.changes import bounded_workspace
+from moe_autotune.planning.pieces import caveat
 from moe_autotune.planning.plan import Plan
 from moe_autotune.planning.reasons import gap_reasons
+from moe_autotune.planning.remedies import round_tokens
 from moe_autotune.planning.verdict import Verdict
 from moe_autotune.units import MIB, format_bytes
+from moe_autotune.variables import WORKSPACE_VARIABLE
+
+_LEAST_CACHE_GAIN = 1.05  # pieces cost large batches about 2%
 
 
 def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
@@ -15,16 +21,17 @@ def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
     notes = [*_overflow(plan), *_unchecked_kernel(plan), *job.model.notes]
     notes += job.deployment.notes(job.model, job.gpu or plan.device)
     notes += [*_gaps(plan), *_draft(plan), *_short_cache(plan), *_changed_cap(plan), *_unread_memory(plan)]
-    notes += [*_unmodelled_options(plan), *_small_pieces(plan)]
+    notes += [*_unmodelled_options(plan), *_small_pieces(plan), *_bound(plan), *_gain_from_bound(plan)]
     for name, backend in plan.supported.items():
-        notes += [f"{name}: {caveat}" for caveat in backend.space.caveats(versions)]
+        notes += [f"{name}: {text}" for text in backend.space.caveats(versions)]
         if backend.engine and (reason := plan.engine_refusal(name)):
             notes.append(f"{name}: {reason}")
     return notes
 
 
 def _overflow(plan: Plan) -> Iterator[str]:
-    if plan.tokens.profile_run < plan.overflow_tokens:
+    in_small_pieces = plan.call and plan.call.bound_tokens < plan.overflow_tokens
+    if plan.tokens.profile_run < plan.overflow_tokens or in_small_pieces:
         return
     tops = [top for one in plan.supported.values() for top in one.largest.buckets[-1:]]
     reached = "in serving" if plan.tokens.serving >= plan.overflow_tokens else "in the profile run only"
@@ -77,6 +84,32 @@ def _small_pieces(plan: Plan) -> Iterator[str]:
             f"The plugin's pieces are this small only if `tune` was given --memory-budget "
             f"{plan.call.piece_budget_bytes // MIB}MiB or less."
         )
+
+
+def _bound(plan: Plan) -> Iterator[str]:
+    call, bound = plan.call, plan.job.deployment.workspace_bound
+    if call and call.in_pieces and plan.job.deployment.has_draft:
+        yield "A draft layer in another precision needs a tune of its own, or FlashInfer's tuner keeps a buffer for it."
+    if call is None or bound is None:
+        return
+    if call.bound_obstacle:
+        yield f"The plan counts no saving from {WORKSPACE_VARIABLE}, because {call.bound_obstacle}."
+    elif call.bound_tokens >= plan.tokens.profile_run:
+        yield f"{WORKSPACE_VARIABLE} changes nothing here: every batch fits in one piece."
+    else:
+        pieces = f"Batches run in pieces of {call.bound_tokens:,} tokens, if moe-autotune is installed on every node."
+        yield f"{pieces} {caveat(bound, call.space) or ''}".strip()
+
+
+def _gain_from_bound(plan: Plan) -> Iterator[str]:
+    """A server that fits is offered no remedy, but its workspace still comes out of the KV cache."""
+    if plan.verdict is not Verdict.FITS or not plan.is_for_server or plan.job.deployment.workspace_bound:
+        return
+    for change in bounded_workspace(plan):
+        before = plan.memory.kv_cache_tokens or 0
+        after = plan.replanned(change.applied(plan.job)).memory.kv_cache_tokens or 0
+        if after > _LEAST_CACHE_GAIN * before:
+            yield f"{change.text} would raise the KV cache to about {round_tokens(after):,} tokens: {change.effect}."
 
 
 def _changed_cap(plan: Plan) -> Iterator[str]:

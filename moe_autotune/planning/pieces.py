@@ -13,8 +13,12 @@ PIECE_MULTIPLE = SCALE_TILE_ROWS
 # Each piece reads the weights again. In NVIDIA's timings (aiconfigurator), this many rows make that cost about 2%.
 ROWS_PER_EXPERT = 512
 
+# Obstacles that a plugin finds in the layer itself, and `plan` in the job.
+SUMS_EXPERTS_ITSELF = "the model sums each token's experts itself, from the rows of the whole batch"
+OFFLOADS_EXPERTS = "experts that are kept off the GPU would be fetched for every piece"
+
 _HIGH_THROUGHPUT = "deepep_high_throughput"
-# These hand the kernel a plain list of tokens, and wait until it has finished. SGLang's "none" is among them.
+# vLLM's names for those that hand the kernel a plain list of tokens. None of SGLang's is among them.
 _PLAIN_EXCHANGES = (
     *("allgather_reducescatter", "naive", "pplx", _HIGH_THROUGHPUT),
     *("flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided", "flashinfer_all2allv"),
@@ -48,7 +52,7 @@ def obstacle(setting: Setting) -> str | None:
     if setting.has_lora:
         return "LoRA keeps an adapter's number for each token of the whole batch"
     if setting.exchange not in (None, *_PLAIN_EXCHANGES):
-        return f"{setting.exchange} does not hand the kernel a plain list of tokens"
+        return f"{setting.exchange[:60]} does not hand the kernel a plain list of tokens"
     if setting.exchange == _HIGH_THROUGHPUT and setting.kernel == "deep_gemm":
         return f"with {_HIGH_THROUGHPUT}, DeepGEMM already makes room only for the rows that arrive"
     return None

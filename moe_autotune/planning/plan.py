@@ -96,8 +96,10 @@ class Plan:
         """What a call of the engine's kernel allocates."""
         if self.kernel is None:
             return None
-        budget = self.budget
-        return EnginePlan(self.job, self.kernel.memory, budget.bytes, budget.margin_bytes, self.kernel.keeps_workspace)
+        kernel, budget = self.kernel, self.budget
+        return EnginePlan(
+            self.job, kernel.memory, budget.bytes, budget.margin_bytes, kernel.keeps_workspace, kernel.checked
+        )
 
     @cached_property
     def memory(self) -> Memory:

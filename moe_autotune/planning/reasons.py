@@ -133,6 +133,8 @@ def _call_sum(call: EnginePlan) -> str:
     workspace = format_bytes(call.profile_run_workspace_bytes)
     if call.in_pieces:
         text = f"Our plugin runs {name} in pieces, in one workspace of {workspace} for {tokens}"
+    elif call.bound_tokens < call.tokens.profile_run:
+        text = f"In pieces of {call.bound_tokens:,}, {name} needs {workspace} for {tokens}"
     else:
         text = f"{name} needs {workspace} for {tokens}" + ", whatever the cap" * _blames_the_cap(call)
     tensor_bytes, least_bytes = call.profile_run_tensor_bytes, call.profile_run_least_bytes

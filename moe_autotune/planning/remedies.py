@@ -20,13 +20,14 @@ _MOST_COMBINED_LAYOUTS = 6
 
 # Each list runs from the least disruptive kind of change to the most.
 _ALONE = (
-    *(changes.expandable_segments, changes.split_limits, changes.lower_caps, changes.default_kernel),
+    *(changes.expandable_segments, changes.split_limits, changes.bounded_workspace),
+    *(changes.lower_caps, changes.default_kernel),
     *(changes.larger_shares, changes.other_static_shares, changes.fewer_seqs, changes.safe_batches),
     *(changes.shorter_contexts, changes.context_parallel, changes.fp8_cache, changes.no_engine_tuner),
 )
 _TOGETHER = (
-    *(changes.allocator_options, changes.lower_caps, changes.larger_shares, changes.usual_static_share),
-    changes.smaller_batches,
+    *(changes.allocator_options, changes.bounded_workspace, changes.lower_caps, changes.larger_shares),
+    *(changes.usual_static_share, changes.smaller_batches),
     *(changes.fewer_seqs, changes.shorter_contexts, changes.fp8_cache, changes.no_engine_tuner),
 )
 

@@ -10,15 +10,17 @@ from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_ROWS
 from moe_autotune.backends.space import Space
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.planning.allocator import SEGMENT_BYTES, Allocation
+from moe_autotune.planning.bounded import job_obstacle, piece_tensors
 from moe_autotune.planning.buckets import plan_buckets
 from moe_autotune.planning.call_tensors import call_tensors
 from moe_autotune.planning.deployment import Tokens
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.kernel import CallMemory
+from moe_autotune.planning.pieces import piece_tokens
 from moe_autotune.units import ceil_div
 
 _ADVICE_STEP_TOKENS = 256
-_ANY_BUDGET_BYTES = 2**63
+_ANY_BUDGET_BYTES = _ANY_TOKENS = 2**63
 
 
 class Verdict(StrEnum):
@@ -38,6 +40,7 @@ class EnginePlan:
     budget_bytes: int
     margin_bytes: int | None = None  # as in `Budget`
     keeps_workspace: bool = False  # as in `Kernel`
+    is_checked: bool = True  # as `Kernel.checked`
 
     @cached_property
     def tokens(self) -> Tokens:
@@ -47,6 +50,21 @@ class EnginePlan:
     def in_pieces(self) -> bool:
         """Whether our plugin runs the calls, in one workspace and without the engine's tuner."""
         return isinstance(self.space, Space) and self.job.deployment.plugin_backend == self.space.name
+
+    @cached_property
+    def bound_obstacle(self) -> str | None:
+        """Why MOE_AUTOTUNE_WORKSPACE would do nothing, to follow "because"."""
+        if not self.is_checked:
+            return "it is not known whether this kernel can run in pieces"
+        return job_obstacle(self.job, self.space.name, self.tokens.per_expert)
+
+    @cached_property
+    def bound_tokens(self) -> int:
+        """The most that MOE_AUTOTUNE_WORKSPACE lets the kernel take at once."""
+        bound = self.job.deployment.workspace_bound
+        if bound is None or self.bound_obstacle:
+            return _ANY_TOKENS
+        return piece_tokens(bound, self.space)
 
     @property
     def _plugin_space(self) -> Space:
@@ -74,6 +92,7 @@ class EnginePlan:
     def _piece_tokens(self, budget_bytes: int) -> int:
         cap, reach = self.job.tune_max_num_tokens, self.tokens.serving
         piece = plan_buckets(self._plugin_space, cap, reach, budget_bytes).piece_tokens
+        piece = min(piece, self.bound_tokens)
         # The plugin cuts FP4 scales only between whole tiles.
         return max(piece, SCALE_TILE_ROWS) if piece and self.space.problem.format.is_four_bit else piece
 
@@ -86,7 +105,7 @@ class EnginePlan:
         """The kernel's own scratch for one call."""
         if self.in_pieces:
             return self._plugin_space.workspace_bytes(self.piece_tokens)
-        return self.space.engine_workspace_bytes(self._call_tokens(tokens))
+        return self.space.engine_workspace_bytes(min(self._call_tokens(tokens), self.bound_tokens))
 
     def least_bytes(self, tokens: int) -> int:
         """The room without which a call fails."""
@@ -103,8 +122,11 @@ class EnginePlan:
 
     def _tensors(self, tokens: int) -> list[Allocation]:
         tokens = self._call_tokens(tokens)
-        kernel_tokens = min(tokens, self.piece_tokens) if self.in_pieces else tokens
-        return call_tensors(self.job.deployment, self.space, tokens, kernel_tokens)
+        kernel_tokens = min(tokens, self.piece_tokens if self.in_pieces else self.bound_tokens)
+        tensors = call_tensors(self.job.deployment, self.space, tokens, kernel_tokens)
+        if kernel_tokens < tokens and not self.in_pieces:
+            tensors += piece_tensors(self.space, tokens, kernel_tokens, self.keeps_workspace)
+        return tensors
 
     @cached_property
     def profile_run_tensor_bytes(self) -> int:

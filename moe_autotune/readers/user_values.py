@@ -16,7 +16,8 @@ from moe_autotune.readers.privacy import is_kept_variable, without_secrets
 from moe_autotune.readers.settings import find_negated_switch, find_setting, refuse_typo
 from moe_autotune.readers.sources import Source, open_config, open_in_place_of_model
 from moe_autotune.readers.values import builtin, key_name, parse_mapping, parse_switch, parse_text, printable, shown
-from moe_autotune.variables import CACHE_VARIABLE
+from moe_autotune.readers.workspace_bound import parse_bound
+from moe_autotune.variables import CACHE_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
 
 MAX_NESTING = 6  # files and lines that name one another
 MAX_KEYS = 1000
@@ -41,8 +42,8 @@ _VERIFIED_VARIABLES = (
     "VLLM_PLUGINS",
     "SGLANG_MOE_CONFIG_DIR",
     "SGLANG_CACHE_DIR",
-    "MOE_AUTOTUNE_CACHE",
-    "MOE_AUTOTUNE_WORKSPACE",
+    "SGLANG_PLUGINS",
+    KERNELS_VARIABLE,
 )
 
 
@@ -254,6 +255,8 @@ def _from_variables(variables: Value) -> UserValues:
             user.values["allocator_options"] = Value(options, typed, typed, variables.base_dir)
         elif name == CACHE_VARIABLE:
             user.values["uses_plugin"] = Value(bool(value), typed, typed, variables.base_dir)
+        elif name == WORKSPACE_VARIABLE:
+            user.values["workspace_bound"] = Value(parse_bound(text), typed, typed, variables.base_dir)
         elif name not in _VERIFIED_VARIABLES:
             user.ignored.append(printable(typed))
     return user

@@ -15,3 +15,9 @@ def contest(problem, device, engine, cap=64, lost=(), choose=None):
     )
     backends = {**theirs.backends, "triton": dataclasses.replace(ours, winners=winners)}
     return dataclasses.replace(theirs, backends=backends)
+
+
+def kernels_variable(folder, *arguments, **options):
+    """The variable that switches our kernels on, with such a cache."""
+    contest(*arguments, **options).save(folder / "contest.cache.json")
+    return {"MOE_AUTOTUNE_KERNELS": str(folder)}

@@ -8,9 +8,11 @@ import dataclasses
 import functools
 import importlib.machinery
 import logging
+import multiprocessing
 import os
 import sys
 import tomllib
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import EntryPoint
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,10 +24,35 @@ from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import hidden_dtype
+from tests.engines import cpu_engines
 
 _FUSED_MOE = "vllm.model_executor.layers.fused_moe"
 _FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
 _QUANTIZATION = {"fp8": _FP8, "fp8_block": _FP8 | {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}}
+
+
+@functools.cache
+def _pool():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def in_own_process(test):
+    """Runs a test's body in the one process that holds the engines. Its arguments must be picklable."""
+
+    @functools.wraps(test)
+    def submit(**arguments):
+        _pool().submit(_run_test, test.__module__, test.__name__, arguments).result(timeout=600)
+
+    return submit
+
+
+def _run_test(module, name, arguments):
+    getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+
+
+def same(actual, expected):
+    """pytest does not explain a failed `assert` in another process."""
+    assert actual == expected, f"{actual} is not {expected}"
 
 
 def vllm_module(name=""):
@@ -35,8 +62,7 @@ def vllm_module(name=""):
 def declared_entry_point(group):
     """From pyproject.toml, since an editable installation may be older than it."""
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    ((name, value),) = project["entry-points"][group].items()
-    return EntryPoint(name, value, group)
+    return EntryPoint("moe_autotune", project["entry-points"][group]["moe_autotune"], group)
 
 
 class Server:
@@ -94,6 +120,13 @@ class Server:
         assert (reason := self.mismatch(out, batch)) is None, f"{tokens} tokens: {reason}"
         return list(self.calls)
 
+    def said(self, words):
+        """Raises unless exactly one line of the log has those words."""
+        assert sum(words in line for line in self.log) == 1, f"{words!r} in {self.log}"
+
+    def lock(self):
+        """What the engine does once it has warmed up."""
+
     def checkpoint(self):
         """(global expert, projection, parameter, tensor) for each tensor of the local experts."""
         problem, (gate_up, down) = self.problem, self.weights
@@ -111,7 +144,7 @@ class Server:
 
 
 class VllmServer(Server):
-    def build(self, environment, backend="triton", all2all=None, layer_options=(), **config_options):
+    def build(self, environment, backend="triton", layer_options=(), **config_options):
         import vllm.plugins
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.distributed import parallel_state
@@ -138,9 +171,10 @@ class VllmServer(Server):
         self.layer.quant_method.process_weights_after_loading(self.layer)
         return self
 
-    def config(self, backend, **options):
+    def config(self, backend="triton", parallel=(), **options):
         problem, config = self.problem, vllm_module("config")
         ranks = {"ep_size": problem.ep_size, "ep_rank": problem.ep_size - 1, "use_ep": problem.ep_size > 1}
+        ranks |= dict(parallel)
         return config.FusedMoEConfig(
             num_experts=problem.num_experts,
             num_logical_experts=problem.num_experts,
@@ -168,13 +202,12 @@ class VllmServer(Server):
         layer_class = vllm_module("routed_experts").RoutedExperts
         return layer_class("model.layers.0.mlp.experts", config.in_dtype, config, quant, experts, **options)
 
+    def lock(self):
+        self.manager.lock()
+
     @property
     def experts(self):
         return self.layer.quant_method.moe_kernel.fused_experts
-
-    @property
-    def kept_bytes(self):
-        return sum(len(each) for each in self.manager._current_workspaces if each is not None)
 
     def forward(self, hidden, ids, weights):
         with torch.inference_mode():
@@ -248,8 +281,6 @@ SERVERS = {"vllm": VllmServer, "sglang": SglangServer}
 @contextlib.contextmanager
 def on_cpu(engine, problem, gpu, environment, **options):
     """The server, with CPU tensors that count as being on that GPU."""
-    from tests.engines import cpu_engines
-
     with contextlib.ExitStack() as stack:
         server = SERVERS[engine](problem, "cpu", stack)
         if engine == "vllm":
@@ -258,6 +289,43 @@ def on_cpu(engine, problem, gpu, environment, **options):
         stack.enter_context(mock.patch("moe_autotune.environment.describe_device", lambda _: gpu))
         (_answer_for_vllm if engine == "vllm" else _answer_for_sglang)(server)
         yield server.build(environment, **options)
+
+
+@contextlib.contextmanager
+def on_gpu(engine, problem, environment, **options):
+    with contextlib.ExitStack() as stack:
+        server = SERVERS[engine](problem, "cuda", stack)
+        if "REHEARSE_LEDGER" in os.environ:
+            (_quantize_for_vllm if engine == "vllm" else _import_sglang_without_kernels)(server)
+        yield server.build(environment, **options)
+
+
+def _import_sglang_without_kernels(server):
+    """Its quantization methods import operators that the stand-in for its compiled library lacks."""
+    importlib.import_module("sglang")
+    do_without_unused_libraries()
+    importlib.import_module("sgl_kernel").__getattr__ = _unused_operator
+    for name in ("quantization", "elementwise", "kvcacheio"):
+        sys.modules.setdefault(f"sgl_kernel.{name}", mock.MagicMock())
+
+
+def _unused_operator(name):
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return mock.Mock(side_effect=NotImplementedError(name))
+
+
+def _quantize_for_vllm(server):
+    """On the stand-in its operator computes nothing, and our kernels take what it gives."""
+    utils = vllm_module("utils")
+    original = utils.per_token_group_quant_fp8
+
+    def quantize(values, group, **options):
+        out, scale = original(values, group, **options)
+        cpu_engines._quantize(out, values, scale, group)
+        return out, scale
+
+    server.patch(utils, "per_token_group_quant_fp8", quantize)
 
 
 def _answer_for_vllm(server):

@@ -58,6 +58,10 @@ class SglangDeployment(Deployment):
             raise InputError(f"SGLang needs --attn-dp-size ({self._attn_dp_size}) to divide --tp-size ({tp}).")
 
     @property
+    def exchange(self) -> str | None:
+        return None if self.moe_a2a_backend == "none" else self.moe_a2a_backend
+
+    @property
     def _ep_size(self) -> int:
         return self.ep_size if self.moe_a2a_backend == "none" else self.tensor_parallel_size
 

@@ -22,8 +22,8 @@ _UNCHECKED_NAMES = (
     *("flashinfer_trtllm_routed", "experimental_sgl_trtllm", "flashinfer_cutedsl", "flashinfer_megamoe", "cutlass"),
     *("humming", "experimental_sgl_marlin", "lora_cutedsl", "lora_triton", "lora_marlin", "hpc_ops", "gluon"),
 )
-_TUNED_BY = {"triton": "sglang_triton", "flashinfer_cutlass": "flashinfer_cutlass"}
-_SCRATCH = {
+TUNED_BY = {"triton": "sglang_triton", "flashinfer_cutlass": "flashinfer_cutlass"}
+SCRATCH = {
     **dict.fromkeys((*TRTLLM_RUNNERS, "flashinfer_mxfp4"), scratch.fused_activation),
     "deep_gemm": scratch.deep_gemm,
 }
@@ -50,9 +50,9 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
         device=device,
         hidden_size=round_up(problem.hidden_size, 256 if problem.precision is Precision.MXFP4 else 1),
         intermediate_size=shard,
-        scratch=_SCRATCH.get(name, scratch.two_buffers),
+        scratch=SCRATCH.get(name, scratch.two_buffers),
         fp8_block=block if problem.format.block_scaled else None,
-        backend=_TUNED_BY.get(name) if checked and not is_partial else None,
+        backend=TUNED_BY.get(name) if checked and not is_partial else None,
         is_monolithic=name == "flashinfer_trtllm",
         checked=checked,
     )

@@ -3,7 +3,7 @@
 from moe_autotune.device import Device
 from moe_autotune.planning import scratch
 from moe_autotune.planning.kernel import Kernel
-from moe_autotune.planning.sglang.kernels import _SCRATCH, _TUNED_BY
+from moe_autotune.planning.sglang.kernels import SCRATCH, TUNED_BY
 from moe_autotune.problem import Problem
 
 
@@ -15,6 +15,6 @@ def kernel_of_runner(name: str, padded: Problem, device: Device) -> Kernel:
         device=device,
         hidden_size=padded.hidden_size,
         intermediate_size=padded.intermediate_size,
-        scratch=_SCRATCH.get(name, scratch.two_buffers),
-        backend=_TUNED_BY.get(name),
+        scratch=SCRATCH.get(name, scratch.two_buffers),
+        backend=TUNED_BY.get(name),
     )

@@ -4,7 +4,7 @@ from moe_autotune.device import Device
 from moe_autotune.planning import scratch
 from moe_autotune.planning.kernel import Kernel
 from moe_autotune.planning.vllm import experts
-from moe_autotune.planning.vllm.kernels import _TUNED_BY
+from moe_autotune.planning.vllm.kernels import TUNED_BY
 from moe_autotune.problem import Problem
 
 _BY_CLASS = {each.cls: each for each in vars(experts).values() if isinstance(each, experts.Experts)}
@@ -27,6 +27,6 @@ def kernel_of_class(experts_class: str, padded: Problem, device: Device) -> Kern
         hidden_size=padded.hidden_size,
         intermediate_size=padded.intermediate_size,
         scratch=known.scratch if known else scratch.two_buffers,
-        backend=_TUNED_BY.get(experts_class),
+        backend=TUNED_BY.get(experts_class),
         checked=known is not None,
     )

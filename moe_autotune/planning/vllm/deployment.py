@@ -83,6 +83,13 @@ class VllmDeployment(Deployment):
         return PLUGIN_BACKEND if self.uses_plugin and not self.is_batched else None
 
     @property
+    def exchange(self) -> str | None:
+        if not self.sends_tokens and self.all2all_backend != "passthrough":
+            return None
+        # `auto` may pick another, which gives the kernel the same list of tokens.
+        return "allgather_reducescatter" if self.all2all_backend == "auto" else self.all2all_backend
+
+    @property
     def bars_expandable_segments(self) -> bool:
         # They move pages that a connector has registered, unless the KV cache is in the cumem allocator's pool.
         return self.has_kv_connector and not self.enable_cumem_allocator

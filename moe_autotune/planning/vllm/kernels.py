@@ -28,7 +28,7 @@ _UNCHECKED_NAMES = (
     *("flashinfer_b12x", "b12x", "triton_unfused", "hpc", "emulation"),
     *("flashinfer_trtllm_afp8", "flashinfer_cutlass_afp8"),
 )
-_TUNED_BY = {classes.TRITON.cls: "vllm_triton", classes.FLASHINFER_CUTLASS.cls: "flashinfer_cutlass"}
+TUNED_BY = {classes.TRITON.cls: "vllm_triton", classes.FLASHINFER_CUTLASS.cls: "flashinfer_cutlass"}
 _ACTIVATION_NAMES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2_no_mul"}
 _ONE_SIDED_TOP_K = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 22)
 _WHOLE_BLOCKS = "Add --enable-expert-parallel, or use fewer GPUs for each expert."
@@ -184,7 +184,7 @@ def _kernel(experts: Experts, layer: Layer, block: int | None) -> Kernel:
         intermediate_size=round_up(layer.problem.intermediate_size, intermediate_multiple),
         scratch=experts.scratch,
         fp8_block=block,
-        backend=_TUNED_BY.get(experts.cls),
+        backend=TUNED_BY.get(experts.cls),
         keeps_workspace=experts.keeps_workspace,
         is_monolithic=experts.routers is not None,
         is_batched=experts.is_batched,

@@ -1,0 +1,43 @@
+"""What MOE_AUTOTUNE_WORKSPACE does to a job, by the rule that the plugins follow."""
+
+from moe_autotune.planning.allocator import Allocation
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.kernel import CallMemory
+from moe_autotune.planning.pieces import OFFLOADS_EXPERTS, SUMS_EXPERTS_ITSELF, Setting, obstacle
+from moe_autotune.units import ceil_div
+
+_PLUGIN_NAME = "moe_autotune"
+# The plugins see these habits in the layer itself. A plan has only the model's class, and the flags, to go by.
+_SUMS_EXPERTS_ITSELF = ("MuseSpark", "Ergo")
+_LORA_FLAGS = ("enable_lora", "lora_paths")
+_OFFLOAD_FLAGS = ("kt_weight_path", "enable_paged_experts")
+_FP8_BYTES_PER_128_VALUES = 132  # with their scale
+
+
+def job_obstacle(job: Job, kernel: str, is_batched: bool) -> str | None:
+    """Why the plugin would leave that kernel's workspace as it is, to follow "because"."""
+    plugins_variable = f"{job.engine.name.upper()}_PLUGINS"
+    loaded = job.variables.get(plugins_variable, _PLUGIN_NAME)
+    if _PLUGIN_NAME not in [name.strip() for name in loaded.split(",")]:
+        return f"{plugins_variable} does not list {_PLUGIN_NAME}"
+    if job.model.architecture.startswith(_SUMS_EXPERTS_ITSELF):
+        return SUMS_EXPERTS_ITSELF
+    unread = {name.lstrip("-").replace("-", "_") for name in job.ignored}
+    if unread.intersection(_OFFLOAD_FLAGS):
+        return OFFLOADS_EXPERTS
+    has_lora = getattr(job.deployment, "enable_lora", False) or bool(unread.intersection(_LORA_FLAGS))
+    setting = Setting(kernel=kernel, exchange=job.deployment.exchange, is_batched=is_batched, has_lora=has_lora)
+    return obstacle(setting)
+
+
+def piece_tensors(memory: CallMemory, tokens: int, piece_tokens: int, keeps_workspace: bool) -> list[Allocation]:
+    """What a call that is cut holds beside a piece's workspace, and one that is whole does not."""
+    if not keeps_workspace:  # most such kernels allocate their output too, which is then copied
+        return [Allocation(memory.engine_hidden_bytes(piece_tokens))]
+    # vLLM can no longer lay the output over the workspace.
+    tensors = [Allocation(memory.engine_hidden_bytes(tokens), is_kept=True)]
+    if memory.problem.format.is_fp8 and not memory.engine_quantized_input_bytes(tokens):
+        # The workspace's figure then holds the quantized input, but only a piece's.
+        values = (tokens - piece_tokens) * memory.problem.hidden_size
+        tensors.append(Allocation(ceil_div(values, 128) * _FP8_BYTES_PER_128_VALUES))
+    return tensors
