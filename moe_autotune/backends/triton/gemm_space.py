@@ -131,8 +131,9 @@ class GemmSpace:
         if self.rows_per_column == 2:  # whole tiles may change threads, and under TMA in float32
             # Without options it stays uncounted, since a released cache may hold a tiling that only just fits.
             has_options = tiling.scales_ahead or tiling.tma_store or tiling.subtiles > 1
-            is_wide = has_options and tiling.tma and not self.device.has_tensor_memory
-            converted_bytes = max(tile_bytes, min(2 * tile_bytes, _MOST_CONVERTED_BYTES) * is_wide)
+            is_wide = has_options and tiling.tma and (self.block_scaled or not self.device.has_tensor_memory)
+            wide_bytes = 4 * tile_bytes if self.block_scaled else min(2 * tile_bytes, _MOST_CONVERTED_BYTES)
+            converted_bytes = max(tile_bytes, wide_bytes * is_wide)
         # A flattened loop loads its next tile during the epilogue, so the two cannot share memory.
         return pipeline_bytes + converted_bytes + stored_bytes
 
@@ -146,10 +147,20 @@ class GemmSpace:
         registers, threads = self.accumulator_registers(tiling), 32 * tiling.warps
         if not (32 if tiling.warps == 8 else 0) <= registers <= (128 if self.uses_wide_mma(tiling) else 64):
             return False
+        loops = tiling.persistent or (tiling.strided and self.device.has_tensor_memory)
+        if tiling.scales_ahead and loops and self.weight_rows(tiling) == _MAX_WEIGHT_ROWS:
+            return False
         if not self.aligned:
             loaded = (tiling.block_m + self.weight_rows(tiling)) * tiling.block_k // threads
             return loaded <= 48 and tiling.block_m <= 64 and not tiling.persistent and registers <= 64
         return tiling.block_m * self.weight_rows(tiling) // threads <= self._most_results(tiling)
+
+    def has_registers_for_options(self, tiling: Tiling) -> bool:
+        """On Blackwell, the widest tiles spill once an option is added to the work of their epilogue."""
+        results = tiling.block_m * self.weight_rows(tiling) // (32 * tiling.warps)
+        by_column = self.problem.has_bias or self.problem.per_channel
+        quantizes = self.name == "up" and self.problem.format.is_fp8
+        return not (self.device.has_tensor_memory and results > 64 and (by_column or quantizes))
 
     def _most_results(self, tiling: Tiling) -> int:
         """How many products a thread can hold in the epilogue, as found by compiling with Triton 3.6 and 3.9."""

@@ -41,6 +41,8 @@ def combining_changes(down: Leader, tokens: int) -> list[Params]:
     weight_bytes = load.experts * problem.expert_bytes
     if local_routes < _LEAST_LOCAL_ROUTES * tokens or result_bytes < _LEAST_RESULT_SHARE * weight_bytes:
         return []
+    if not down.gemm.has_registers_for_options(down.tiling):
+        return []
     subtiles = 2 if down.tiling.block_n > _WIDEST_WHOLE_TILE else 1
     fused = {"fused_combine": True, **down.gemm.spelt({"tma_store": False, "subtiles": subtiles})}
     return [fused, {"fused_combine": UNSET}]  # the best tactic so far may have it from a neighbouring bucket
@@ -99,6 +101,8 @@ def _fitting(leader: Leader, fields: Params) -> list[Params]:
     if not fields.keys() <= {*gemm.choices, *gemm.options}:
         return []
     changed = leader.tiling._replace(**fields)  # type: ignore[arg-type]
-    if not gemm.suits_registers(changed) or gemm.rejects(changed) or cannot_build_tiling(changed):
+    if not (gemm.suits_registers(changed) and gemm.has_registers_for_options(changed)):
+        return []
+    if gemm.rejects(changed) or cannot_build_tiling(changed):
         return []
     return [gemm.spelt(fields)]
