@@ -35,6 +35,7 @@ def run_layer(space, tokens):
         first_expert = problem.first_expert(problem.ep_ranks[0])
         weights, batch = synthetic_weights(problem), synthetic_batch(problem, tokens)
         batch.topk_ids[0] = (first_expert + torch.arange(problem.top_k)) % problem.num_experts
+        assert problem == space.problem  # Triton's kernels need no padding
         roundings = runner.roundings()
         expected = reference_moe(problem, weights, batch, first_expert, roundings[0])
         packed = runner.pack(weights, consume=True)
@@ -70,7 +71,7 @@ def loaded_parameters(space):
         runner.prepare()
         weights = synthetic_weights(runner.problem)
         runner.layer.load(weights)
-    as_lists = {name: _plain(value.data) for name, value in runner.layer._experts.named_parameters()}
+    as_lists = {name: _plain(value.data) for name, value in runner.layer.experts.named_parameters()}
     return as_lists, {name: _plain(tensor) for name, tensor in weights.tensors().items()}
 
 

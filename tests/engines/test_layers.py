@@ -102,7 +102,7 @@ def test_a_kernel_that_vllm_refuses_or_would_not_pick_is_a_reason(engine_process
         ("vllm", {"ep_size": 2, "activation": Activation("relu2", gated=False)}, "TritonExperts"),
         ("vllm", GPT_OSS, "TritonExperts"),
         ("vllm", {"precision": "fp8_block", "tp_size": 2}, "TritonExperts"),
-        ("vllm", {"precision": "fp8_block", "tp_size": 2, "intermediate_size": 64}, "TritonExperts"),
+        ("vllm", {"precision": "fp8_block", "tp_size": 2, "intermediate_size": 192}, "TritonExperts"),
         ("vllm", {"precision": "fp8"}, "TritonExperts"),
         ("vllm", {"precision": "fp8", "per_channel": True}, "TritonExperts"),
         ("vllm", {"precision": "int4", "tp_size": 2}, "TritonWNA16Experts"),

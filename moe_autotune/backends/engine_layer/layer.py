@@ -3,6 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from moe_autotune.kernels.weights import ExpertWeights
 class EngineLayer(ABC):
     """The first rank's routed experts, behind a softmax router. Building one makes the engine choose its kernel."""
 
+    experts: Any  # the engine's module
     chosen_class: str  # known once it is built
     ran_class: str  # in the last call. Some classes hand certain batches to another.
     workspace_bytes = 0  # what the last call took from a buffer that the engine keeps between calls

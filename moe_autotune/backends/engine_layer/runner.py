@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pkgutil
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from moe_autotune.backends.engine_layer.layer import EngineLayer
 from moe_autotune.backends.engine_layer.space import CLASS, LayerSpace
+from moe_autotune.backends.engine_layer.split_blocks import finer_blocks, load_split
 from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Candidates
 from moe_autotune.errors import UnavailableError
@@ -34,6 +36,7 @@ class LayerRunner(Runner[LayerSpace]):
         self.problem = space.held_problem
         self.result: Tensor | None = None  # of the last call, or of each replay of the last one that was captured
         self._tuner: FlashInferTuner | None = None
+        self._input_blocks: tuple[int, int] | None = None
 
     def prepare(self) -> None:
         os.environ.update(self.space.setup.variables)  # before the engine is imported, which reads some of them
@@ -42,6 +45,9 @@ class LayerRunner(Runner[LayerSpace]):
         except ImportError as error:
             raise UnavailableError(f"cannot drive the installed {self.space.engine}: {error}") from error
         self.layer: EngineLayer = layer_class(self.space, self.device)
+        if self.space.splits_blocks:
+            (_, up_depth), (_, down_depth) = finer_blocks(self.layer.experts)
+            self._input_blocks = up_depth, down_depth
         if self.space.uses_flashinfer:
             from moe_autotune.backends.engine_layer.flashinfer_tuner import FlashInferTuner
 
@@ -50,10 +56,15 @@ class LayerRunner(Runner[LayerSpace]):
     def roundings(self) -> tuple[Rounding, ...]:
         own = roundings_of(self.layer.chosen_class, self.problem.precision, e8m0=self.layer.uses_e8m0)
         has_our_plugin = any(name.startswith("MOE_AUTOTUNE_") for name, _ in self.space.setup.variables)
-        return tuple(dict.fromkeys([*own, DEFAULT_ROUNDING])) if has_our_plugin else own
+        if has_our_plugin:
+            own += (DEFAULT_ROUNDING,)
+        return tuple(dict.fromkeys(replace(rounding, input_blocks=self._input_blocks) for rounding in own))
 
     def pack(self, weights: ExpertWeights, *, consume: bool = False) -> Packed:
-        self.layer.load(weights)
+        if self.space.splits_blocks:
+            load_split(self.layer.experts, weights)
+        else:
+            self.layer.load(weights)
         if consume:
             for tensor in weights.tensors().values():
                 tensor.set_(torch.UntypedStorage(0, device=tensor.device))  # the engine is about to need this room

@@ -37,14 +37,14 @@ class SglangLayer(EngineLayer):
         try:
             self._publish("auto" if is_left else space.kernel, device)
             with default_dtype(hidden_dtype(self._problem)), device:
-                self._experts = self._build()
+                self.experts = self._build(is_presharded=not space.splits_blocks)
                 self._router = TopK(self._problem.top_k, layer_id=0, renormalize=True)
         except (ValueError, NotImplementedError) as error:
             raise UnavailableError(f"SGLang cannot build it here: {error}") from error
-        runner = self._experts.runner_backend
-        self._router.bind_runner_backend(runner, routing_method_type=self._experts.routing_method_type)
+        runner = self.experts.runner_backend
+        self._router.bind_runner_backend(runner, routing_method_type=self.experts.routing_method_type)
         self.chosen_class = runner.value if runner else space.kernel
-        method = getattr(self._experts, "scheme", None) or self._experts.quant_method
+        method = getattr(self.experts, "scheme", None) or self.experts.quant_method
         self.ran_class = f"{type(method).__name__}/{self.chosen_class}"
 
     @property
@@ -52,14 +52,14 @@ class SglangLayer(EngineLayer):
         return self.chosen_class == "deep_gemm" and bool(deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0)
 
     def load(self, weights: ExpertWeights) -> None:
-        self._form.load(self._experts, weights, first_expert=0, respelt=self._respelt)
+        self._form.load(self.experts, weights, first_expert=0, respelt=self._respelt)
 
     def finish_loading(self) -> None:
         with default_dtype(hidden_dtype(self._problem)):
-            self._experts.quant_method.process_weights_after_loading(self._experts)
+            self.experts.quant_method.process_weights_after_loading(self.experts)
 
     def forward(self, hidden: Tensor, logits: Tensor) -> Tensor:
-        return self._experts(hidden, self._router(hidden, logits))
+        return self.experts(hidden, self._router(hidden, logits))
 
     def _publish(self, runner: str, device: torch.device) -> None:
         """The layer reads the server's settings, and its place among the ranks, from the process."""
@@ -75,7 +75,7 @@ class SglangLayer(EngineLayer):
         runtime_context.get_parallel().override_permanently(tp_group=SimpleNamespace(world_size=ranks, rank_in_group=0))
         initialize_moe_config()
 
-    def _build(self) -> FusedMoE:
+    def _build(self, *, is_presharded: bool) -> FusedMoE:
         problem = self._problem
         return FusedMoE(
             num_experts=problem.num_experts,
@@ -86,7 +86,7 @@ class SglangLayer(EngineLayer):
             params_dtype=hidden_dtype(problem),
             quant_config=self._quantization(),
             prefix=LAYER_NAME,
-            use_presharded_weights=True,
+            use_presharded_weights=is_presharded,  # it refines no blocks for such a checkpoint
             with_bias=problem.has_bias,
             routing_method_type=RoutingMethodType.Renormalize,
             activation=_ACTIVATIONS[problem.activation.name],

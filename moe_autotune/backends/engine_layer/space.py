@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.backends.engine_layer.setup import ServerSetup
 from moe_autotune.backends.space import Candidates, Space
-from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK, split_block
 from moe_autotune.problem import Problem
 from moe_autotune.records import digest
 from moe_autotune.tactic import Tactic
@@ -50,8 +50,17 @@ class LayerSpace(Space):
         return self.uses_flashinfer and self.kernel != "flashinfer_cutlass"
 
     @property
+    def splits_blocks(self) -> bool:
+        """Whether TP cuts the FP8 blocks and this kernel takes finer ones, where the others have the shard padded."""
+        takes_finer = self.kernel == "triton" or (self.engine, self.kernel) == ("sglang", "deep_gemm")
+        is_cut = LEAST_FP8_BLOCK <= split_block(self.problem.intermediate_size) < FP8_BLOCK
+        return self.problem.format.block_scaled and takes_finer and is_cut
+
+    @property
     def held_problem(self) -> Problem:
         """The shard that the first rank holds: engines give it whole groups of scales, where TP would cut one."""
+        if self.splits_blocks:
+            return self.problem
         facts = self.problem.format
         multiple = FP8_BLOCK if facts.block_scaled else facts.scale_group or 1
         return replace(self.problem, intermediate_size=round_up(self.problem.intermediate_size, multiple))

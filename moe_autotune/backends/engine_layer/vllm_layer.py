@@ -56,8 +56,8 @@ class VllmLayer(EngineLayer):
         self._config.scheduler_config.max_num_batched_tokens = self._setup.batch_limit
         with self._as_in_start_up():
             self._router = create_fused_moe_router(self._problem.top_k, self._problem.num_experts, renormalize=True)
-        self._experts = self._build_default(space.kernel) if self._setup.engine_picks else self._build(space.kernel)
-        self.chosen_class = self.ran_class = _class_of(self._experts)
+        self.experts = self._build_default(space.kernel) if self._setup.engine_picks else self._build(space.kernel)
+        self.chosen_class = self.ran_class = _class_of(self.experts)
         self._stand_alone()
 
     @property
@@ -66,17 +66,17 @@ class VllmLayer(EngineLayer):
 
     def load(self, weights: ExpertWeights) -> None:
         first_expert = self._problem.first_expert(self._problem.ep_ranks[0])
-        with replaced(self._experts.moe_config.moe_parallel_config, tp_size=1):
-            self._form.load(self._experts, weights, first_expert)
+        with replaced(self.experts.moe_config.moe_parallel_config, tp_size=1):
+            self._form.load(self.experts, weights, first_expert)
 
     def finish_loading(self) -> None:
         with self._as_in_start_up():
-            self._experts.quant_method.process_weights_after_loading(self._experts)
-            self._experts._ensure_moe_quant_config_init()
-        self._watch(self._experts.quant_method.moe_kernel.fused_experts)
+            self.experts.quant_method.process_weights_after_loading(self.experts)
+            self.experts._ensure_moe_quant_config_init()
+        self._watch(self.experts.quant_method.moe_kernel.fused_experts)
 
     def forward(self, hidden: Tensor, logits: Tensor) -> Tensor:
-        experts, method = self._experts, self._experts.quant_method
+        experts, method = self.experts, self.experts.quant_method
         self.workspace_bytes = 0
         padding = experts.moe_config.hidden_dim - hidden.shape[1]
         if padding and not method.skip_forward_padding:
@@ -212,7 +212,7 @@ class VllmLayer(EngineLayer):
 
     def _stand_alone(self) -> None:
         """The class is chosen. From here on, the layer gets the tokens of all ranks as its own, and our router."""
-        config = self._experts.moe_config
+        config = self.experts.moe_config
         parallel = config.moe_parallel_config
         config.max_num_tokens *= parallel.dp_size * parallel.pcp_size
         config.routing_method = self._router.kernel_routing_method_type
