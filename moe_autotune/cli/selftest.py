@@ -37,7 +37,7 @@ def selftest(path: Path, only: tuple[str, ...], time_limit: str, device: str | N
                 step for step in stage.steps if not only or any(t.lower() in step.name.lower() for t in only)
             ]
         if not any(stage.steps for stage in stages):
-            raise InputError(f"No step's name holds {shown(only[0])}. Try kernels, memory, tune or latency.")
+            raise InputError(f"No step's name holds {shown(only[0])}. Try kernels, memory, tune, latency or engine.")
         report.save(path)
         note(f"Self-test on {cluster.environment.device.name}; results go to {path} as they come.")
         for stage in stages:

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from moe_autotune.backends import make_runner, make_space
+from moe_autotune.backends.engine_layer.space import CLASS, LayerSpace
 from moe_autotune.backends.space import Space
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.selection import CacheSet
@@ -103,7 +104,8 @@ def backend_memory(space: Space, device: str) -> Finding:
     if any(used > planned + MIB for planned, used in sizes.values()):
         raise MoeAutotuneError(f"more memory than estimated: {detail}")
     figures = {name: {"estimated_bytes": plan, "measured_bytes": used} for name, (plan, used) in sizes.items()}
-    return Finding(" ".join([f"right results; {detail}", *bench.notes()]), figures)
+    source = f" from {default.params[CLASS]}" if isinstance(space, LayerSpace) else ""
+    return Finding(" ".join([f"right results{source}; {detail}", *bench.notes()]), figures)
 
 
 def cuda_memory(space: Space, folder: Path, device: str) -> Finding:

@@ -9,12 +9,15 @@ from typing import NamedTuple
 import torch
 
 from moe_autotune.backends import make_space
+from moe_autotune.backends.engine_layer import KERNELS
+from moe_autotune.backends.engine_layer.space import LayerSpace
 from moe_autotune.device import Device
 from moe_autotune.environment import Environment
 from moe_autotune.formats import Precision
 from moe_autotune.problem import Problem
 from moe_autotune.selftest import checks
 from moe_autotune.selftest.step import Step
+from moe_autotune.tuning.layer_setup import accepted_layers
 from moe_autotune.tuning.side_by_side import RIVALS, contender_unavailable
 
 _NO_GPU = "needs a CUDA device"
@@ -59,12 +62,20 @@ def plan_stages(environment: Environment, device: str, folder: Path) -> list[Sta
     ]
     timed = [step for case in cases for step in _tuning_steps(case, own, environment, device, folder)]
     rivals = [_rival_step(name, case, environment, device) for name in RIVALS if name != _CUTLASS for case in cases]
-    cutlass = [
+    layers = [space for engine in KERNELS for space in _layers(engine, environment)]
+    engine_steps = [_layer_step(space, device) for space in layers if not space.uses_flashinfer]
+    flashinfer = [
         *_memory_steps(_CUTLASS, environment, device),
         *(_rival_step(_CUTLASS, case, environment, device) for case in cases),
+        *(_layer_step(space, device) for space in layers if space.uses_flashinfer),
     ]
-    building = [dataclasses.replace(step, limit_s=float("inf"), builds_library=True) for step in cutlass]
-    return [Stage(kernels + memory, parallel=True), Stage(timed + rivals + building, parallel=False)]
+    building = [dataclasses.replace(step, limit_s=float("inf"), builds_library=True) for step in flashinfer]
+    return [
+        Stage(kernels + memory, parallel=True),
+        Stage(timed + rivals, parallel=False),
+        Stage(engine_steps, parallel=True),
+        Stage(building, parallel=False),
+    ]
 
 
 def _triton_steps(environment: Environment, device: str) -> Iterator[Step]:
@@ -86,6 +97,19 @@ def _memory_steps(backend: str, environment: Environment, device: str) -> Iterat
         space = make_space(backend, dataclasses.replace(checks.SMALL, precision=precision), environment.device)
         skipped = space.unsupported() or space.unavailable(environment.versions)
         yield Step(f"memory: {backend}, {precision}", partial(checks.backend_memory, space, device), skipped)
+
+
+def _layers(engine: str, environment: Environment) -> Iterator[LayerSpace]:
+    if environment.device.is_gpu and engine in environment.versions:
+        for precision in (*_GPU_PRECISIONS, Precision.INT4):
+            problem = dataclasses.replace(checks.SMALL, precision=precision)
+            yield from accepted_layers(engine, problem, environment.device)
+
+
+def _layer_step(space: LayerSpace, device: str) -> Step:
+    name = f"engine: {space.engine}, {space.kernel}, {space.problem.precision}"
+    check = partial(checks.backend_memory, space, device)
+    return Step(name, check, space.unsupported(), limit_s=space.build_allowance_s(), builds_library=True)
 
 
 def _tuning_steps(case: _Case, backend: str, environment: Environment, device: str, folder: Path) -> Iterator[Step]:

@@ -84,7 +84,7 @@ def _time_row(row: Row, workload: Workload, result: BackendResult, bench: Journa
     winner = result.winners[bucket_index(result.buckets, piece_tokens)]
     tuned, default = Tactic(space.name, winner.params), Tactic(space.name, winner.default_params)
     if piece_tokens > winner.tokens:
-        default = bench.ask("candidates", piece_tokens).default
+        default = bench.candidates(piece_tokens).default
         if not space.serves or space.rejects(tuned, piece_tokens):  # as an export, or TunedMoE, serves this size
             tuned = default
     verified = bench.verify(tuned, (tokens,))

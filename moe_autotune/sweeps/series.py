@@ -44,7 +44,8 @@ def _plan_deployed(sweep: Sweep, deployed: Deployed, cluster: Cluster) -> Iterat
     for name, reason in planned.skipped.items():
         yield from (skipped(name, routing, reason) for routing in sweep.routings)
     # Of an uneven split, the ranks with the most experts set the pace.
-    for task in (task for task in planned.tasks if task.space == planned.plan.backends[task.space.name].space):
+    largest = {name: backend.space.problem for name, backend in planned.plan.backends.items()}
+    for task in (task for task in planned.tasks if task.space.problem == largest[task.space.name]):
         sizes = case_sizes(sweep.tokens, task.plan.buckets, planned.plan.tokens.serving)
         for routing in sweep.routings:
             try:

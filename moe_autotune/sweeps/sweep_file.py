@@ -83,11 +83,15 @@ def _sweep(document: Mapping[str, Any], axes: Mapping[str, list[Any]], path: Pat
         device=parse_choice(document["device"], "device", ("cpu", "cuda")) if "device" in document else None,
         gpu=read_gpu(parse_text(document["gpu"], "gpu"), base_dir) if "gpu" in document else None,
         deployed=tuple(deployed),
-        backends=tuple(dict.fromkeys(parse_choice(item, "A backend", BACKENDS) for item in axes["backends"])),
+        backends=tuple(dict.fromkeys(map(_backend, axes["backends"]))),
         routings=tuple(dict.fromkeys(read_routing(item, base_dir) for item in axes["routings"])) or (Routing(),),
         tokens=tuple(sorted({parse_count(item, "tokens") for item in axes["tokens"]})),
         settings=read_settings({key: document[key] for key in _TUNING_KEYS if key in document}, base_dir),
     )
+
+
+def _backend(item: object) -> str:
+    return parse_choice(item, "A backend", BACKENDS.names_for(item))
 
 
 def _items(value: object, name: str) -> list[Any]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from moe_autotune.backends import space_class
-from moe_autotune.backends.engine_layer import layer_backend
+from moe_autotune.backends.engine_layer import KERNELS, layer_backend
 from moe_autotune.backends.engine_layer.setup import ServerSetup
 from moe_autotune.backends.engine_layer.space import LayerSpace
 from moe_autotune.device import Device
@@ -17,6 +17,7 @@ from moe_autotune.planning.kernel import AUTO, Kernel
 from moe_autotune.planning.vllm.deployment import VllmDeployment
 from moe_autotune.planning.vllm.kernels import _all2all
 from moe_autotune.problem import Problem
+from moe_autotune.readers.job import read_job
 from moe_autotune.readers.privacy import is_kept_variable
 
 # A serve command may name its container's folders, and an allocator that is set up for a whole model.
@@ -32,6 +33,24 @@ def layer_space(job: Job, kernel: str, problem: Problem, device: Device) -> Laye
     if not (isinstance(own, Kernel) and own.name == kernel):
         job = job.deployed(moe_backend=kernel)
     return kind(problem, device, server_setup(job, device))
+
+
+def accepted_layers(engine: str, problem: Problem, device: Device) -> list[LayerSpace]:
+    """For a layer that no job describes: the engine's default kernel, then each other one that it accepts."""
+    job = _job_for(engine, problem)
+    choice = job.kernels(device)
+    names = [kernel.name for kernel in (choice.chosen, *choice.alternatives) if kernel]
+    return [layer_space(job, name, problem, device) for name in names if name in KERNELS[engine]]
+
+
+def _job_for(engine: str, problem: Problem) -> Job:
+    settings = {name: getattr(problem, name) for name in ("num_experts", "top_k", "hidden_size")}
+    settings |= {"engine": engine, "precision": problem.precision.value, "tp": problem.tp_size * problem.ep_size}
+    settings["intermediate_size"] = problem.intermediate_size * problem.tp_size
+    settings |= {"ep": problem.ep_size > 1} if engine == "vllm" else {"ep_size": problem.ep_size}
+    job = read_job(settings, Path())
+    form = {name: getattr(problem, name) for name in ("activation", "has_bias", "per_channel")}
+    return replace(job, model=replace(job.model, **form))
 
 
 def server_setup(job: Job, device: Device) -> ServerSetup:

@@ -1,3 +1,4 @@
+import importlib
 import importlib.util
 import json
 import os
@@ -37,6 +38,19 @@ def test_the_timed_benchmark_tunes_times_and_names_what_it_left_out(tmp_path):
         f"Speed over grouped_mm: geometric mean {latencies['grouped_mm']['4'] / latencies['cpu']['4']:.2f}x" in screen
     )
     assert "vllm_triton is left out: runs on cuda devices only" in screen
+
+
+def test_the_goal_is_stated_against_the_engines_fastest_kernel_at_each_size(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    latencies = {
+        "triton": {1: 8, 64: 98},
+        "vllm_triton": {1: 13, 64: 400},
+        "grouped_mm": {1: 1, 64: 1},  # no kernel of the engine's
+        "vllm_layer_marlin": {1: 20, 64: 60},
+        "router": {1: 2, 64: 2},
+    }
+    line = importlib.import_module("kernel_timed").summary([latencies], "triton")[-1]
+    assert line == "Speed over the engine's fastest kernel: geometric mean 0.95x, worst 0.60x"
 
 
 def test_each_option_shows_its_change_and_does_not_spill():

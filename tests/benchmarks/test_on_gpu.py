@@ -33,7 +33,7 @@ def run(*args, **variables):
 def test_the_timed_benchmark_keeps_off_a_gpu_that_is_in_use(tmp_path):
     held = torch.empty(torch.cuda.mem_get_info(0)[0] * 3 // 4, dtype=torch.uint8, device="cuda:0")
     try:
-        screen = run("-c", TIMED, "--models", "toy", "--tokens", "1", "--effort", "quick", "-o", tmp_path)
+        screen = run("-c", TIMED, "--models=toy", "--tokens=1", "--effort=quick", "--engine=none", "-o", tmp_path)
     finally:
         del held
         torch.cuda.empty_cache()

@@ -81,6 +81,20 @@ def test_a_gpu_with_the_core_packages_gets_every_kind_of_step(tmp_path):
     assert not any("vllm" in name or "flashinfer" in name for name in runnable)
 
 
+def test_each_kernel_of_an_installed_engine_is_a_step_and_flashinfers_come_last(tmp_path):
+    versions = {**installed_versions(), "vllm": "1", "sglang": "1"}
+    stages = plan_stages(Environment(H100, versions), "cuda:0", tmp_path)
+    names = [step.name for stage in stages for step in stage.steps if step.name.startswith("engine")]
+    wanted = (
+        "vllm, marlin, int4",
+        "vllm, deep_gemm, fp8_block",
+        "sglang, triton, bf16",
+        "vllm, flashinfer_cutlass, bf16",
+    )
+    assert {f"engine: {name}" for name in wanted} <= set(names)
+    assert names == sorted(names, key=lambda name: "flashinfer" in name)
+
+
 def test_the_memory_check_fails_on_an_estimate_that_is_too_low(monkeypatch):
     monkeypatch.setattr(CpuSpace, "workspace_bytes", lambda self, tokens: 1000)
     with pytest.raises(MoeAutotuneError, match="more memory than estimated"):
@@ -91,6 +105,14 @@ def test_the_memory_check_fails_on_an_estimate_that_is_too_low(monkeypatch):
 @pytest.mark.real_gpu(reason="a real model's shapes are too slow to compute on the host")
 def test_the_self_test_passes_on_this_gpu(tmp_path):
     result = run_cli("selftest", "--only", "memory: triton", "--only", "Qwen3", "--time-limit", "4m", "-o", tmp_path)
+    assert result.exit_code == 0, result.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.real_gpu(reason="a worker for each precision is slow, and the rehearsal has its own cases")
+@pytest.mark.skipif("vllm" not in installed_versions(), reason="needs vLLM")
+def test_vllms_own_layers_give_right_results_on_this_gpu(tmp_path):
+    result = run_cli("selftest", "--only=engine: vllm, triton", "--only=engine: vllm, marlin", "-o", tmp_path)
     assert result.exit_code == 0, result.stdout
 
 
