@@ -57,9 +57,10 @@ def test_the_self_test_passes_each_kind_of_step_and_names_the_stand_in(tmp_path,
     monkeypatch.setattr(stages, "_GPU_CASES", [stages._Case("Small", small_problem(), sizes=(1,), tuning_s=10)])
     backends = "triton", "vllm_triton", "sglang_triton", "flashinfer_cutlass"
     wanted = ["Small", "kernels: triton, geglu", *(f"memory: {backend}, fp8_block" for backend in backends)]
+    wanted.append("engine: sglang, triton, fp8_block")
     result = run_cli("selftest", *(f"--only={text}" for text in wanted), "--time-limit=20m", "-o", tmp_path)
     report = json.loads((tmp_path / "selftest.json").read_text())
     assert {step["status"] for step in report["steps"]} == {"passed"}, result.stdout
     kinds = {step["name"].partition(":")[0] for step in report["steps"]}
-    assert kinds == {"kernels", "memory", "tune", "layer", "graph replay", "latency"}
+    assert kinds == {"kernels", "memory", "tune", "layer", "graph replay", "latency", "engine"}
     assert (result.exit_code, report["finished"], report["environment"]["device"]["name"]) == (0, True, NAME)

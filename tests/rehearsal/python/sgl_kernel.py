@@ -2,6 +2,9 @@
 
 from stand_in.sglang_operators import launch_operator
 
-moe_align_block_size = launch_operator
-moe_sum_reduce = launch_operator
-sgl_per_token_quant_fp8 = launch_operator
+
+def __getattr__(name):
+    """Its MoE layer imports the operators of every quantization method."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return launch_operator

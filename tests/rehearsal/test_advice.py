@@ -1,0 +1,28 @@
+"""`tune vllm serve MODEL` to its advice, where vLLM's default is not a Triton kernel."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.rehearsal.advice import advice_for, timed_classes
+
+pytestmark = [pytest.mark.rehearsal, pytest.mark.usefixtures("stand_in_log")]
+
+
+def test_bf16_on_blackwell_drives_flashinfers_tuner_and_exports_its_entries(tmp_path):
+    advice = advice_for(tmp_path, "B200")
+    baseline = advice["kernels"][0]
+    assert (baseline["kernel"], baseline["status"]) == ("flashinfer_trtllm", "baseline")
+    assert {"TritonExperts", "FlashInferExperts", *baseline["classes"]} <= timed_classes(advice)
+    entries = json.loads(Path(advice["export"], "flashinfer_entries", "flashinfer_trtllm.json").read_text())
+    assert entries.pop("_metadata")["gpu"].startswith("Stand-in")
+    assert len(entries) == 1
+
+
+def test_awq_on_ampere_has_nothing_to_tune_and_says_to_change_nothing(tmp_path):
+    quantization = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+    advice = advice_for(tmp_path, "A100", quantization)
+    assert (advice["decision"], timed_classes(advice)) == ("keep", {"MarlinExperts"})
+    humming = next(row for row in advice["kernels"] if row["kernel"] == "humming")
+    assert humming["reason"].startswith("vLLM cannot build it here")
