@@ -47,7 +47,10 @@ class Ballots:
 
     def is_unanimous(self, vote: bool) -> bool:
         """Whether every rank votes yes. All that ask get the same answer, however late they are."""
-        store = self._group.get_group_store()
+        try:
+            store = self._group.get_group_store()
+        except (AttributeError, RuntimeError):  # then no rank has one, and "no" is the answer that cannot hang
+            return False
         self._count += 1
         prefix = f"moe_autotune/{self._count}"
         keys = [f"{prefix}/{rank}" for rank in range(self._group.size())]

@@ -4,6 +4,7 @@ Importing an engine changes a process for good, so tests call these in one of th
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import importlib.machinery
@@ -29,6 +30,18 @@ from tests.engines import cpu_engines
 _FUSED_MOE = "vllm.model_executor.layers.fused_moe"
 _FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
 _QUANTIZATION = {"fp8": _FP8, "fp8_block": _FP8 | {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}}
+_FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
+_PER_CHANNEL = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": _FLOAT8 | {"strategy": "channel", "dynamic": False},
+            "input_activations": _FLOAT8 | {"strategy": "token", "dynamic": True},
+        }
+    },
+}
 
 
 @functools.cache
@@ -127,6 +140,11 @@ class Server:
     def lock(self):
         """What the engine does once it has warmed up."""
 
+    def quantization(self, get_config_class):
+        """The engine's reading of the checkpoint's `quantization_config`."""
+        config = _PER_CHANNEL if self.problem.per_channel else _QUANTIZATION.get(self.problem.precision)
+        return config and get_config_class(config["quant_method"]).from_config(copy.deepcopy(config))
+
     def checkpoint(self):
         """(global expert, projection, parameter, tensor) for each tensor of the local experts."""
         problem, (gate_up, down) = self.problem, self.weights
@@ -135,7 +153,7 @@ class Server:
             for name, source, half in (("gate_proj", gate_up, 0), ("up_proj", gate_up, 1), ("down_proj", down, None)):
                 tensors = {"weight": source.weight[local]}
                 if source.scale is not None:
-                    tensors[scale_name] = source.scale[local]
+                    tensors[scale_name] = source.scale[local, :, None] if problem.per_channel else source.scale[local]
                 if source.input_scale is not None:
                     tensors["input_scale"] = source.input_scale
                 for parameter, tensor in tensors.items():
@@ -192,13 +210,12 @@ class VllmServer(Server):
         )
 
     def _layer(self, config, **options):
-        from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+        from vllm.model_executor.layers.quantization import get_quantization_config
 
         experts = vllm_module("expert_map_manager").ExpertMapManager(
             8192, config.experts_per_token, config.num_experts, 0, None, config.moe_parallel_config, "linear", False
         )
-        quantization = _QUANTIZATION.get(self.problem.precision)
-        quant = quantization and Fp8Config.from_config(quantization)
+        quant = self.quantization(get_quantization_config)
         layer_class = vllm_module("routed_experts").RoutedExperts
         return layer_class("model.layers.0.mlp.experts", config.in_dtype, config, quant, experts, **options)
 
@@ -226,7 +243,7 @@ class SglangServer(Server):
         from sglang.srt.layers.moe import utils
         from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
         from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
-        from sglang.srt.layers.quantization.fp8 import Fp8Config
+        from sglang.srt.layers.quantization import BASE_QUANTIZATION_METHODS
         from sglang.srt.runtime_context import get_parallel
 
         problem = self.problem
@@ -245,7 +262,6 @@ class SglangServer(Server):
         self.patch(plugins, "entry_points", lambda group: [declared_entry_point(group)])
         self.stack.callback(plugins.HookRegistry.reset)
         plugins.load_plugins()
-        quantization = _QUANTIZATION.get(problem.precision)
         sizes = problem.num_experts, problem.hidden_size, problem.intermediate_size
         with self.device:
             self.layer = FusedMoE(
@@ -253,7 +269,7 @@ class SglangServer(Server):
                 layer_id=0,
                 top_k=problem.top_k,
                 params_dtype=hidden_dtype(problem),
-                quant_config=quantization and Fp8Config.from_config(quantization),
+                quant_config=self.quantization(BASE_QUANTIZATION_METHODS.get),
                 **options,
             )
         self._load()

@@ -34,7 +34,8 @@ SMALLEST_PIECES = {"MOE_AUTOTUNE_WORKSPACE": "1KiB"}
 
 
 def problem_of(precision, ep_size):
-    return dataclasses.replace(BF16, precision=precision, ep_size=ep_size, num_local_experts=0)
+    form = {"precision": precision.removesuffix("_channel"), "per_channel": precision == "fp8_channel"}
+    return dataclasses.replace(BF16, **form, ep_size=ep_size, num_local_experts=0)
 
 
 def theirs(*sizes):
@@ -55,7 +56,7 @@ def test_the_engines_kernel_runs_whole_or_in_pieces(engine, precision, ep_size):
 
 
 @each_engine
-@pytest.mark.parametrize(("precision", "ep_size"), [("bf16", 2), ("fp8_block", 1), ("fp8", 2)])
+@pytest.mark.parametrize(("precision", "ep_size"), [("bf16", 2), ("fp8_block", 1), ("fp8", 2), ("fp8_channel", 1)])
 @in_own_process
 def test_our_kernels_serve_the_buckets_that_they_won(engine, precision, ep_size, tmp_path):
     problem = problem_of(precision, ep_size)

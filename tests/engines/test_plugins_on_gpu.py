@@ -78,6 +78,17 @@ def test_our_kernels_are_loaded_by_warm_up_and_replay_whole_and_in_pieces(engine
         same(served, [("ours", 7)])
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs sglang")
+@in_own_process
+def test_torch_compile_traces_sglangs_layer_whole_and_our_kernels_still_serve(tmp_path):
+    problem = problem_of("bf16")
+    won = kernels_variable(tmp_path, problem, describe_device("cuda"), "sglang", 128, choose=one_of_two)
+    with clean_log(tmp_path), on_gpu("sglang", problem, won | SMALLEST_PIECES) as server:
+        server.serve(7)
+        server.layer.run_moe_core = torch.compile(server.layer.run_moe_core, fullgraph=True, backend="eager")
+        same(server.serve(7)[-1], ("ours", 7))
+
+
 @needs_hopper
 @in_own_process
 def test_vllms_cutlass_replays_in_pieces(tmp_path):
