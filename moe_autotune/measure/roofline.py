@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from moe_autotune.device import Device
+from moe_autotune.environment import describe_device
 from moe_autotune.kernels.weights import DTYPES
 from moe_autotune.measure.routing import Routing, routing_turns
 from moe_autotune.measure.timing import sample_us
@@ -58,7 +60,13 @@ def measure_roofline(problem: Problem, device: torch.device, room_bytes: int = 2
     size, dtype = min(2 ** int(math.log2(max(fitting, 16))), 8192 if on_gpu else 512), DTYPES[problem.hidden_precision]
     # A CPU without 16-bit arithmetic is at its fastest in float32.
     rate = max(_gemm_flops_per_s(size, each, device) for each in ({dtype} if on_gpu else {dtype, torch.float32}))
-    return Roofline(bytes_per_s, rate * problem.format.rate_over_bf16)
+    return Roofline(bytes_per_s, rate * rate_over_bf16(problem, describe_device(device)))
+
+
+def rate_over_bf16(problem: Problem, device: Device) -> int:
+    """A GPU without FP4 tensor cores widens four-bit weights, and multiplies them in 16 bits."""
+    is_widened = problem.format.is_four_bit and device.is_gpu and not device.has_fp4
+    return 1 if is_widened else problem.format.rate_over_bf16
 
 
 def _gemm_flops_per_s(size: int, dtype: torch.dtype, device: torch.device) -> float:

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_autotune import InputError, Problem
-from moe_autotune.measure.roofline import Roofline, Work, layer_work
+from moe_autotune.measure.roofline import Roofline, Work, layer_work, rate_over_bf16
 from moe_autotune.measure.routing import Routing, route
 from moe_autotune.measure.routing_reader import MAX_TRACE_BYTES, read_routing
-from tests.support import TINY
+from tests.support import B200, H100, TINY
 
 WIDE = Problem(num_experts=128, top_k=8, hidden_size=64, intermediate_size=64)
 TRACE = ((3, 1), (0, 7), (3, 2))
@@ -92,6 +92,14 @@ def test_the_roofline_counts_active_experts_and_takes_the_slower_bound():
     assert work == Work(flops=2 * 16 * 3 * 64 * 64, moved_bytes=16 * 3 * 64 * 64 * 2 + 2 * 2 * 64 * 2)
     assert Roofline(bytes_per_s=1e6, flops_per_s=1e9).latency_us(work) == pytest.approx(work.moved_bytes)
     assert Roofline(bytes_per_s=1e9, flops_per_s=1e6).latency_us(work) == pytest.approx(work.flops)
+
+
+@pytest.mark.parametrize(
+    ("precision", "on_hopper", "on_blackwell"), [("fp8", 2, 2), ("mxfp4", 1, 2), ("nvfp4", 1, 4), ("int4", 1, 1)]
+)
+def test_the_roofline_counts_on_the_tensor_cores_that_the_gpu_has(precision, on_hopper, on_blackwell):
+    problem = dataclasses.replace(WIDE, precision=precision)
+    assert (rate_over_bf16(problem, H100), rate_over_bf16(problem, B200)) == (on_hopper, on_blackwell)
 
 
 @pytest.mark.parametrize(("ep_size", "ratio"), [(8, 1.5), (32, 4.4)])
