@@ -107,11 +107,14 @@ def plan_job(job: "Job") -> PlanResult:
 
 def tuning_tasks(job: "Job", cluster: "Cluster", note: Callable[[str], object]) -> "tuple[Tasks, Lineup | None]":
     """What `tune_job` would tune, and the engine's kernels that it would compare. Nothing is allocated or written."""
-    from moe_autotune.advice.lineup import obstacle_to_advice, plan_lineup
+    from moe_autotune.advice.lineup import comparable_tasks, obstacle_to_advice, plan_lineup
     from moe_autotune.tuning.tasks import plan_tasks
 
-    tasks = plan_tasks(job, cluster)
-    lineup = None if obstacle_to_advice(job, cluster) else plan_lineup(tasks)
+    if obstacle_to_advice(job, cluster):
+        tasks, lineup = plan_tasks(job, cluster), None
+    else:
+        tasks = comparable_tasks(job, cluster)
+        lineup = plan_lineup(tasks)
     if not (lineup and lineup.first_tasks):
         tasks.require_some()
     for line in [*tasks.described(), *(lineup.described() if lineup else ())]:

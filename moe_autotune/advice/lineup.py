@@ -1,7 +1,7 @@
 """The line-up: which of the engine's kernels a job compares, decided before anything is allocated."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moe_autotune.advice.command import changed_job
 from moe_autotune.backends.engine_layer import KERNELS
@@ -12,7 +12,7 @@ from moe_autotune.planning.kernel import Kernel
 from moe_autotune.planning.plan import Plan
 from moe_autotune.planning.sglang.deployment import SglangDeployment
 from moe_autotune.tuning.layer_setup import layer_space
-from moe_autotune.tuning.tasks import Task, Tasks
+from moe_autotune.tuning.tasks import Task, Tasks, plan_tasks
 from moe_autotune.units import format_bytes
 from moe_autotune.workers.cluster import Cluster
 
@@ -77,6 +77,15 @@ def obstacle_to_advice(job: Job, cluster: Cluster) -> str | None:
     if kernel.name not in KERNELS[engine.name]:
         return f"{engine.title} would run {kernel.name}, which cannot be timed here, so nothing is compared with it."
     return None
+
+
+def comparable_tasks(job: Job, cluster: Cluster) -> Tasks:
+    """Our backends' tasks, for the layer that the advised command would build."""
+    tasks = plan_tasks(job, cluster)
+    flags = flags_to_keep_layer(job, job.running(job.engine.triton_backend), tasks.plan.device)
+    if not flags:
+        return tasks
+    return replace(plan_tasks(changed_job(job, {}, flags), cluster), plan=tasks.plan)
 
 
 def plan_lineup(tasks: Tasks) -> Lineup:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
+from moe_autotune.cache.wins import OUR_BACKEND
 from moe_autotune.device import Device
 from moe_autotune.errors import LayoutError
 from moe_autotune.formats import Precision
@@ -72,6 +73,8 @@ class Job:
 
     def running(self, backend: str) -> "Job":
         """This job with the engine told to run the kernel that a backend tunes. That can change the problem."""
+        if backend == OUR_BACKEND:  # the plugins put our kernels in the place of the engine's Triton kernel
+            backend = self.engine.triton_backend
         name = self.engine.tuned_kernels.get(backend)
         return self.deployed(moe_backend=name) if name else self
 

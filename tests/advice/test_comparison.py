@@ -222,6 +222,11 @@ def test_sglang_is_compared_on_one_layer_whatever_the_runner_would_fuse(tmp_path
     assert advice.command == f"{line} --moe-runner-backend deep_gemm --disable-shared-experts-fusion"
     check_verify_accepts(advice, "B200")
 
+    result = Machine({"triton+": 0.5}, device=B200).tune(tmp_path / "triton", line, tune_max_num_tokens=16)
+    assert result.advice.command.endswith("--moe-runner-backend triton --disable-shared-experts-fusion")
+    assert {cache.problem.num_experts for cache in result} == {256}  # a table for 257 would go unread
+    check_verify_accepts(result.advice, "B200")
+
     line += " --moe-runner-backend triton"
     advice = Machine({"flashinfer_trtllm": 0.5}, device=B200).tune(tmp_path, line, tune_max_num_tokens=16).advice
     assert advice.decision == "keep"
