@@ -7,7 +7,6 @@ import click
 
 from moe_autotune.cli.output import json_option, print_json
 from moe_autotune.export.exporter import export_engines
-from moe_autotune.export.plugin_kernels import kernels_only_if_named
 from moe_autotune.export.provenance import Export
 from moe_autotune.export.writer import Exported, export_caches
 from moe_autotune.readers.values import key_name
@@ -44,9 +43,8 @@ def export(
     CACHE is a cache, or a folder that `tune` wrote. Results for other problems that DIR already holds are kept.
     """
     merge_into = merge_into and merge_into.expanduser()
-    backend = backend and key_name(backend)
-    with kernels_only_if_named(backend):
-        exported = export_caches(caches, engine, output, backend=backend, merge_into=merge_into, overwrite=overwrite)
+    backend = key_name(backend) if backend else None
+    exported = export_caches(caches, engine, output, backend=backend, merge_into=merge_into, overwrite=overwrite)
     if as_json:
         exports = [{**to_record(each), "files": list(map(str, each.files))} for each in exported.exports]
         print_json({"engine": engine, "folder": str(exported.folder), "exports": exports, "notes": exported.notes})

@@ -53,6 +53,11 @@ class Exporter(ABC):
         """The variables and flags that, switched on, make the engine pass over the export."""
         return ()
 
+    @property
+    def only_if_named(self) -> str | None:
+        """Why an export without --backend leaves these results out, if it does."""
+        return None
+
     def refusal(self, problem: Problem) -> str | None:
         """Why the engine would never run this problem with the backend."""
         return None

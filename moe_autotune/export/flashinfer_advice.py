@@ -59,7 +59,7 @@ def _for_engine(engine: Engine, written: Written) -> Switches:
             )
     if written.is_merged:
         return result
-    if engine.has_plugin:
+    if engine.has_cutlass_plugin:
         _add_plugin(engine, written, result)
     else:
         result.advice.append(

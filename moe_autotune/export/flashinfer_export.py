@@ -35,7 +35,7 @@ class CutlassExporter(Exporter):
 
     @property
     def folder_variable(self) -> str | None:
-        return CACHE_VARIABLE if _has_plugin(self.engine) else None
+        return CACHE_VARIABLE if _has_cutlass_plugin(self.engine) else None
 
     def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
         return export_flashinfer(caches, self.engine, folder, merge_into=merge_into)
@@ -70,7 +70,7 @@ def export_flashinfer(
     targets = _merge_targets(merge_into, caches, engine) if merge_into else []
     single, store = _own_file(folder, caches[0]), _own_store(folder, caches[0])
     files = [path for own in (single, store) if own for path in own.write(_entries(caches, engine))]
-    if _has_plugin(engine):
+    if _has_cutlass_plugin(engine):
         for cache in caches:
             files.append(_plugin_path(folder, cache))
             cache.save(files[-1])
@@ -103,7 +103,7 @@ def check_flashinfer(caches: Sequence[TacticCache], engine: str, folder: Path) -
         files: list[TunerFile] = [SingleFile.load(folder / FILE_NAME)]
         if (folder / STORE_NAME).is_dir():
             files += [each for each in find_tuner_files(folder / STORE_NAME) if not _mismatch(each, caches[0])]
-        for cache in caches if _has_plugin(engine) else ():
+        for cache in caches if _has_cutlass_plugin(engine) else ():
             if TacticCache.load(path := _plugin_path(folder, cache)).tactics(BACKEND) != cache.tactics(BACKEND):
                 reasons.append(f"{path} no longer has the exported tactics")
     except (InputError, KeyError) as error:
@@ -136,8 +136,8 @@ def flashinfer_collisions(caches: Sequence[TacticCache], engine: str) -> list[Co
     return collisions
 
 
-def _has_plugin(engine: str) -> bool:
-    return engine in ENGINES and ENGINES[engine].has_plugin
+def _has_cutlass_plugin(engine: str) -> bool:
+    return engine in ENGINES and ENGINES[engine].has_cutlass_plugin
 
 
 def _remove_other_caches(folder: Path, written: Sequence[Path]) -> None:

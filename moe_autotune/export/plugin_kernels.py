@@ -1,8 +1,5 @@
 """Exporting our Triton kernels to the plugins, which run them in the buckets where they beat the engine's own."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from pathlib import Path
 
 from moe_autotune.cache import TacticCache
@@ -12,20 +9,7 @@ from moe_autotune.errors import InputError
 from moe_autotune.export.exporter import EXPORTERS, Caches, Collision, Exporter
 from moe_autotune.export.provenance import Export
 from moe_autotune.planning.engines import ENGINES
-from moe_autotune.problem import Problem
 from moe_autotune.variables import KERNELS_SUBFOLDER, KERNELS_VARIABLE
-
-_is_wanted = ContextVar("is_wanted", default=True)
-
-
-@contextlib.contextmanager
-def kernels_only_if_named(backend: str | None) -> Iterator[None]:
-    """Within this, an export leaves our kernels out unless they are the backend that the user named."""
-    token = _is_wanted.set(backend == OUR_BACKEND)
-    try:
-        yield
-    finally:
-        _is_wanted.reset(token)
 
 
 class KernelsExporter(Exporter):
@@ -51,9 +35,8 @@ class KernelsExporter(Exporter):
     def ignored_under(self) -> tuple[str, ...]:
         return *self._rival_exporter.ignored_under, "--enable-lora"
 
-    def refusal(self, problem: Problem) -> str | None:
-        if _is_wanted.get():
-            return None
+    @property
+    def only_if_named(self) -> str:
         return (
             f"Our own kernels reach {self._title} only after `moe-autotune tune` with --backend {self.name} "
             f"--backend {self._rival}, and `export` with --backend {self.name}. This export does not name them"

@@ -10,6 +10,7 @@ from moe_autotune.backends.engine_layer import LAYER_BACKENDS, layer_backend
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.cache import Winner
 from moe_autotune.cache.selection import Results, choose, problem_differences
+from moe_autotune.cache.wins import OUR_BACKEND
 from moe_autotune.device import Device
 from moe_autotune.environment import Environment, describe_device
 from moe_autotune.export.delivery import unconfirmed, undelivered
@@ -19,6 +20,7 @@ from moe_autotune.planning.engines import ENGINES
 from moe_autotune.planning.job import Job, all_shares
 from moe_autotune.planning.kernel import AUTO, Kernel, Refusal
 from moe_autotune.problem import Problem
+from moe_autotune.variables import KERNELS_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,10 @@ class Verifier:
         if isinstance(kernel, Kernel) and named not in held and layer_backend(job.engine.name, kernel.name) in held:
             usable = [each for each in tuned if each == kernel.backend or each not in job.engine.tuned_kernels]
             return [layer_backend(job.engine.name, kernel.name), *filter(self._is_switched_on, usable)]
-        return [named] if named else tuned
+        if named is None:
+            return tuned
+        runs_ours = named == job.engine.triton_backend and self.variables.get(KERNELS_VARIABLE)
+        return [named, OUR_BACKEND] if runs_ours and OUR_BACKEND in held else [named]
 
     def _is_switched_on(self, backend: str) -> bool:
         if self.stored.engine is None:

@@ -43,7 +43,7 @@ def export_caches(
     exporters = exporters_for(engine)
     if backend and backend not in exporters:
         raise InputError(f"{engine} cannot load {backend} results. Choose from: {', '.join(_listed(exporters))}.")
-    caches, notes = _choose(sources, engine, {backend: exporters[backend]} if backend else exporters)
+    caches, notes = _choose(sources, engine, backend)
     if merge_into and not any(exporters[cache.recommended].merges for cache in caches):
         merging = " and ".join(name for name, exporter in exporters.items() if exporter.merges)
         raise InputError(f"--merge-into is for {merging} results, and none are being exported. Leave it out.")
@@ -66,10 +66,9 @@ def export_caches(
     return Exported(engine, folder, tuple(exports), (*comparison, *notes))
 
 
-def _choose(
-    sources: Sequence[Path], engine: str, exporters: Mapping[str, Exporter]
-) -> tuple[list[TacticCache], list[str]]:
+def _choose(sources: Sequence[Path], engine: str, named: str | None) -> tuple[list[TacticCache], list[str]]:
     """One cache for each backend, problem and GPU, and what to say of the choice."""
+    exporters = {name: each for name, each in exporters_for(engine).items() if named in (None, name)}
     found = CacheSet.load(*sources)
     for error in found.damage.values():
         raise error
@@ -88,7 +87,8 @@ def _choose(
     for group in groups.values():
         here = Environment(group[0].cache.environment.device, versions)
         results = choose(group, here) or _only_one(group)
-        if reason := exporters[results.backend].refusal(results.problem):
+        exporter = exporters[results.backend]
+        if reason := exporter.refusal(results.problem) or (not named and exporter.only_if_named):
             notes.append(f"{reason}, so its {results.backend} results are left out.")
             continue
         caches.append(results.cache.only(results.backend))

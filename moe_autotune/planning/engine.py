@@ -72,7 +72,7 @@ class Engine:
     triton_backend: str  # our backend that tunes its Triton kernel
     tables: Tables
     cutlass: CutlassUse
-    has_plugin: bool  # whether ours can run inside it
+    has_cutlass_plugin: bool  # whether our plugin can give its FlashInfer CUTLASS calls our tactics
     fills_memory_first: bool  # whether the KV cache takes its share before any batch runs, leaving scratch the rest
     expandable_segments_caveat: str = ""  # what rules them out, where the flags do not show it
 

@@ -201,7 +201,7 @@ def _combined_on_more_gpus(plan: Plan) -> Iterator[list[Change]]:
 def _plugin(plan: Plan) -> Iterator[list[Change]]:
     """Only for the kernel that the engine runs anyway."""
     runs_cutlass = plan.kernel is not None and plan.kernel.backend == PLUGIN_BACKEND
-    if not (plan.job.engine.has_plugin and runs_cutlass) or plan.engine_refusal(PLUGIN_BACKEND):
+    if not (plan.job.engine.has_cutlass_plugin and runs_cutlass) or plan.engine_refusal(PLUGIN_BACKEND):
         return
     served = plan.replanned(plan.job.deployed(uses_plugin=True))
     # Pieces shrink the workspace but not the input and output, whose segments may need an allocator option too.

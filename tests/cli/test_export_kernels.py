@@ -8,9 +8,11 @@ import pytest
 
 from moe_autotune.cache.store import store_results
 from moe_autotune.cache.wins import describe_wins, won_tactics
+from moe_autotune.planning.plan import make_plan
 from moe_autotune.problem import Problem
+from moe_autotune.readers.job import read_job
 from tests.engines.contests import contest
-from tests.support import H100, TRITON_BACKENDS, run_cli
+from tests.support import B200, H100, TRITON_BACKENDS, run_cli
 
 PROBLEM = Problem(num_experts=8, top_k=2, hidden_size=256, intermediate_size=128)
 SHAPE = ("--num-experts", 8, "--top-k", 2, "--hidden-size", 256, "--intermediate-size", 128)
@@ -43,7 +45,7 @@ def test_its_settings_pass_verify_until_they_or_the_files_change(tmp_path, engin
 
     assert verify().exit_code == verify("--backend", "triton").exit_code == 0
     exported["environment"]["MOE_AUTOTUNE_KERNELS"] = tmp_path
-    assert "neither this export nor a copy" in verify("--backend", "triton").stdout
+    assert "neither this export nor a copy" in verify().stdout
     next((out / "plugin_kernels").iterdir()).write_text("{}")
     assert "has changed since it was exported" in verify().stdout
 
@@ -96,3 +98,11 @@ def test_only_timings_of_one_size_and_one_routing_are_compared():
     shorter = changed(cache, "vllm_triton", winners=cache.backends["vllm_triton"].winners[:3])
     assert describe_wins(shorter, "vllm_triton") == "1 to 4 tokens"
     assert won_tactics(changed(cache, "triton", settings={"routing": "zipf:1.2"}), "vllm_triton") == {}
+
+
+def test_they_are_tuned_for_the_layer_that_sglang_builds_for_its_triton_kernel():
+    plan = run_cli("plan", "sglang", "serve", "--model-path", "deepseek-v3", "--tp-size", 8, "--gpu", "B200", "--json")
+    assert json.loads(plan.stdout)["kernel"]["name"] == "flashinfer_trtllm"  # which leaves the shared expert outside
+    job = read_job({"model": "deepseek-v3", "engine": "sglang", "tp": 8}, Path())
+    backends = make_plan(job, B200).backends
+    assert backends["triton"].space.problem.num_experts == backends["sglang_triton"].space.problem.num_experts == 257

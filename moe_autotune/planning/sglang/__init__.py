@@ -56,7 +56,7 @@ ENGINE = Engine(
         store_variable=None,
         store_folder="~/.cache/sglang/flashinfer/autotune (or the same folder under SGLANG_CACHE_DIR)",
     ),
-    has_plugin=False,
+    has_cutlass_plugin=False,
     fills_memory_first=True,
     expandable_segments_caveat="not with Mooncake over EFA, or the weight cache's daemon",
 )

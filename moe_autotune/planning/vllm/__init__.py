@@ -51,6 +51,6 @@ ENGINE = Engine(
         # Left alone, vLLM gives gpt-oss the kernel for bf16 input, which Blackwell does not have.
         mxfp4_flags=("--quantization-config.moe.activation", "mxfp8"),
     ),
-    has_plugin=True,
+    has_cutlass_plugin=True,
     fills_memory_first=False,
 )
