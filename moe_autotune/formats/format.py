@@ -9,6 +9,7 @@ class Format:
 
     weight_bits: int
     input_bits: int  # of a GEMM's input, as the tensor cores take it
+    is_fp8: bool = False  # of the weights
     scale_bytes_per_weight: float = 0.0  # a scale for a whole tensor or row counts as nothing
     scale_group: int = 0  # how many neighbours in a row share a scale; 0 where it is the whole row or a block
     block_scaled: bool = False  # whether a square block of weights shares a scale
@@ -19,10 +20,6 @@ class Format:
     def bytes_per_weight(self) -> float:
         """Scales included."""
         return self.weight_bits / 8 + self.scale_bytes_per_weight
-
-    @property
-    def is_fp8(self) -> bool:
-        return self.weight_bits == 8
 
     @property
     def is_four_bit(self) -> bool:

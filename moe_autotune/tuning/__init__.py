@@ -1,1 +1,1 @@
-"""Search, measurement, workers and the journal."""
+"""Finding winners: search, finals and the journal."""

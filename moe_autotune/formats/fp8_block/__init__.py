@@ -16,6 +16,7 @@ def split_block(intermediate_size: int) -> int:
 FORMAT = Format(
     weight_bits=8,
     input_bits=8,
+    is_fp8=True,
     scale_bytes_per_weight=4 / FP8_BLOCK**2,
     block_scaled=True,
     # A kernel that rounds GEMM1's output otherwise than the reference moves some of GEMM2's inputs by a whole step,
