@@ -80,7 +80,7 @@ class _Layers:
         """Settled by a layer's first call, which SGLang makes to warm up before it captures a graph."""
         w1, hidden = call["w1"], call["hidden_states"]
         settings = [call[name] for name in _SETTINGS]
-        key = w1.data_ptr(), w1.shape, hidden.dtype, call["topk_ids"].shape[1], *settings
+        key = w1.data_ptr(), w1.shape, hidden.dtype, call["topk_ids"].shape[1], call["a1_q"] is None, *settings
         if key not in self._known:
             if hidden.is_cuda and torch.cuda.is_current_stream_capturing():
                 return None
@@ -110,6 +110,8 @@ class _Layers:
             for name in _SWITCHES:
                 if call[name]:
                     raise InputError(f"ours have no {name}.")
+            if call["a1_q"] is not None:  # the hidden states, which ours read, may then never have been written
+                raise InputError("some batches arrive in FP8, and ours do not take those.")
             wins = self._kernels.find(self._problem(call), call["w1"].device)
             if call["hidden_states"].dtype != hidden_dtype(wins.problem):
                 raise InputError(f"its batches are not those of {wins.problem}.")
@@ -138,11 +140,10 @@ class _Layers:
 
 
 def _packed(wins: Wins, call: Call) -> Packed:
-    """An input that SGLang has quantized already is passed over: ours were timed quantizing it themselves."""
     tensors = {
         "gate_up_weight": call["w1"],
         "gate_up_scale": call["w1_scale"],
-        "gate_up_input_scale": call["a1_scale"] if call["a1_q"] is None else None,
+        "gate_up_input_scale": call["a1_scale"],
         "gate_up_bias": call["b1"],
         "down_weight": call["w2"],
         "down_scale": call["w2_scale"],

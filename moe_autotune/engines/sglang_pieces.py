@@ -130,7 +130,7 @@ class _Layer:
             hidden_states=dispatched.hidden_states[rows],
             hidden_states_scale=cut_scales(dispatched.hidden_states_scale, rows, tokens, self._is_swizzled),
             topk_output=_cut_routing(dispatched.topk_output, rows),
-            hidden_states_pre_quant=None,  # only a saving: without it, the runner quantizes the piece itself
+            hidden_states_pre_quant=_cut_pre_quantized(dispatched.hidden_states_pre_quant, rows),
         )
 
     def _new_output(self, part: Tensor, tokens: int) -> Tensor:
@@ -144,6 +144,17 @@ def _cut_routing(routing: Any, rows: slice) -> Any:
     if (real_tokens := fields.get("num_token_non_padded")) is not None:
         changes["num_token_non_padded"] = (real_tokens - rows.start).clamp(0, rows.stop - rows.start)
     return routing._replace(**changes)
+
+
+def _cut_pre_quantized(pre_quantized: Any, rows: slice) -> Any:
+    """A plain pair of FP8 rows and scales may be the only copy of the tokens. The runners read it by its strides.
+
+    The named forms are made from the hidden states, so without them the runner quantizes the piece itself.
+    """
+    if type(pre_quantized) is not tuple:
+        return None
+    values, scales = pre_quantized
+    return values[rows], scales[rows]
 
 
 def _is_start_of(part: Tensor, hidden: Tensor) -> bool:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from moe_autotune import Problem
+from moe_autotune.backends.triton.features import as_an_engine_quantizes
 from moe_autotune.engines.log import Log
 from moe_autotune.engines.vllm_pieces import run_in_pieces
 from moe_autotune.kernels.reference import reference_moe
@@ -362,10 +363,29 @@ def test_sglang_keeps_its_input_when_asked_and_scales_the_output(with_ours, tmp_
         assert torch.equal(given, batch.hidden)
 
 
+@pytest.mark.parametrize(("with_ours", "tokens", "calls"), [(False, 130, (128, 2)), (True, 4, (4,))])
+@in_own_process
+def test_sglang_may_give_its_tokens_only_in_fp8(with_ours, tokens, calls, tmp_path):
+    """As for GLM-5-Next under context parallelism, where the 16-bit hidden states are never written."""
+    problem = problem_of("fp8_block", 1)
+    environment = kernels_variable(tmp_path, problem, H100, "sglang", 4) if with_ours else SMALLEST_PIECES
+    with on_cpu("sglang", problem, H100, environment) as server:
+        from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+        server.serve(1)
+        server.calls.clear()
+        batch = server.batch(tokens)
+        quantized = as_an_engine_quantizes(problem, server.weights, batch)
+        routing = StandardTopKOutput(batch.topk_weights, batch.topk_ids, None)
+        with torch.inference_mode():
+            out = server.layer(torch.zeros_like(batch.hidden), routing, (quantized.hidden, quantized.hidden_scale))
+        same((server.mismatch(out, batch), server.calls), (None, theirs(*calls)))
+
+
 @in_own_process
 def test_sglang_runners_that_route_get_their_logits_and_padding_count_cut():
     with on_cpu("sglang", BF16, H100, SMALLEST_PIECES) as server:
-        from sglang.srt.layers.moe.moe_runner.flashinfer_trtllm import flashinfer_trtllm_deferred_finalize_context
+        from sglang.srt.layers.moe.moe_runner import flashinfer_trtllm as trtllm
         from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
         from sglang.srt.layers.moe.topk import BypassedTopKOutput
 
@@ -377,9 +397,10 @@ def test_sglang_runners_that_route_get_their_logits_and_padding_count_cut():
         seen, hidden, logits = [], torch.randn(300, 128), torch.randn(300, 4)
         server.patch(server.layer.quant_method, "apply", runner)
         routing = BypassedTopKOutput(hidden, logits, None, torch.tensor(200))
-        assert torch.equal(server.layer(hidden, routing, ("values", "scales")), hidden + logits[:, :1])
+        made_early = trtllm.Nvfp4RoutedInputPreQuant("values", "scales", ready=None)
+        assert torch.equal(server.layer(hidden, routing, made_early), hidden + logits[:, :1])
         same(seen, [(128, None), (72, None), (0, None)])
-        with flashinfer_trtllm_deferred_finalize_context():
+        with trtllm.flashinfer_trtllm_deferred_finalize_context():
             server.layer(hidden, routing)
         same(seen[3:], [(200, None)])
         server.said("sums each token's experts itself")
