@@ -14,6 +14,7 @@ from moe_autotune.engines.cutting import Cutter, can_cut_scales, cut_scales, des
 from moe_autotune.engines.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.log import Log
 from moe_autotune.engines.seams import by_name, parameter_names
+from moe_autotune.engines.vllm_deep_gemm import limit_warm_up
 from moe_autotune.engines.vllm_layer import APPLY_NAMES, SHAPES_NAMES, Shapes, kernel_of, setting_of
 from moe_autotune.planning.pieces import SUMS_EXPERTS_ITSELF, Bound, obstacle, piece_tokens
 from moe_autotune.units import round_up
@@ -26,6 +27,7 @@ _MONOLITHIC_NAMES = (
     *("expert_map", "a1q_scale", "apply_router_weight_on_input", "num_expert_group", "e_score_correction_bias"),
     *("routed_scaling_factor", "topk_group", "routing_replay_out", "input_ids", "hash_indices_table"),
 )
+_WARMED_UP_BY_VLLM = ("DeepGemmExperts", "TritonOrDeepGemmExperts")
 _ALIGNMENT_ITEMS = 256  # vLLM aligns each workspace to as many bytes
 
 
@@ -43,6 +45,8 @@ def run_in_pieces(experts: Any, bound: Bound, log: Log) -> None:
     else:
         names = [name for name in ("apply", "apply_precomputed_routing") if hasattr(experts, name)]
         methods = {name: _Monolithic(getattr(experts, name), calls).apply for name in names}
+    if title in _WARMED_UP_BY_VLLM:
+        limit_warm_up(calls.piece_tokens)
     vars(experts).update(methods)
     log.info(describe_pieces(title, bound, memory))
 

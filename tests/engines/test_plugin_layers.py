@@ -1,5 +1,6 @@
 """Both engines' own layer classes, through the plugins, against the reference."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -241,6 +242,34 @@ def test_a_hook_that_the_model_sets_later_gets_the_whole_batch():
         peak_of(server, 300)
         same([len(call.args[1]) for call in hook.call_args_list], [300, 300])
         server.said("sums each token's experts itself")
+
+
+@in_own_process
+def test_deep_gemms_warm_up_asks_for_no_more_workspace_than_a_piece():
+    problem = dataclasses.replace(BF16, precision="fp8_block")
+    with on_cpu("vllm", problem, H100, SMALLEST_PIECES) as server:
+        from vllm.model_executor.warmup import deep_gemm_warmup as warm_up
+
+        deep_gemm, launched_rows = vllm_module("experts.deep_gemm_moe"), []
+        for module in (deep_gemm, warm_up):
+            server.patch(module, "get_mk_alignment_for_contiguous_layout", lambda: [128, 128])
+        stand_ins = {
+            "get_dp_group": lambda: mock.Mock(world_size=8),
+            "num_compute_units": lambda _: H100.sm_count,
+            "mk_alignment_scope": lambda _: contextlib.nullcontext(),
+            "m_grouped_fp8_gemm_nt_contiguous": lambda _, weight, out, ids: launched_rows.append(len(out)),
+            "_get_grouped_gemm_params": warm_up._get_grouped_gemm_params,  # so that the plugin's change is undone
+        }
+        server.stack.enter_context(mock.patch.multiple(warm_up, **stand_ins))
+        quant, layer = server.experts.quant_config, server.layer
+        experts = deep_gemm.DeepGemmExperts(server.config(), quant)
+        kernel = vllm_module("modular_kernel").FusedMoEKernel(layer.quant_method.moe_kernel.prepare_finalize, experts)
+        sizes = 8 * 1024, 8 * 1024, problem.up_size, problem.hidden_size, problem.top_k, 4, 4
+        kernel.impl._allocate_buffers(torch.bfloat16, server.device, *sizes, None, layer.activation)  # the profile run
+        server.lock()
+        weights = layer.w13_weight, layer.w2_weight, quant.w1_scale, quant.w2_scale
+        warm_up._deepgemm_grouped_fp8_gemm_nt_contiguous_warmup(*weights, problem.top_k, max_tokens=1024)
+        same(max(launched_rows), 768)  # a piece's 256 routes, and each expert's padding
 
 
 @in_own_process
