@@ -55,8 +55,11 @@ class _Calls:
     """What modular and monolithic kernels share: whether a call can be cut, and its arguments for each piece."""
 
     def __init__(self, experts: Any, piece_tokens: int, log: Log) -> None:
+        from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
         self.piece_tokens = piece_tokens
         self._experts = experts
+        self._nothing_to_reduce = TopKWeightAndReduceNoOP
         self._cutter = Cutter(piece_tokens)
         self._log = log
         # Read once here, so that a vLLM which has renamed them fails now and not in a call.
@@ -69,7 +72,9 @@ class _Calls:
         experts = self._experts
         if experts.post_gemm2_hook is not None or experts.moe_config.should_defer_moe_finalize(tokens):
             return self._refuse(SUMS_EXPERTS_ITSELF)
-        return True
+        if experts.is_monolithic() or isinstance(experts.finalize_weight_and_reduce_impl(), self._nothing_to_reduce):
+            return True
+        return self._refuse(SUMS_EXPERTS_ITSELF)
 
     def can_cut(self, arguments: Arguments) -> bool:
         hidden, scales = arguments["hidden_states"], arguments.get("a1q_scale")

@@ -245,6 +245,16 @@ def test_a_hook_that_the_model_sets_later_gets_the_whole_batch():
 
 
 @in_own_process
+def test_a_kernel_that_leaves_the_sum_to_its_model_gets_the_whole_batch():
+    """Muse Spark's kernels for AMD keep the rows of their last call for a reducer of their own."""
+    with on_cpu("vllm", BF16, H100, SMALLEST_PIECES) as server:
+        server.patch(server.experts, "finalize_weight_and_reduce_impl", mock.Mock)
+        peak_of(server, 300)
+        same(server.calls, theirs(300, 300))
+        server.said("sums each token's experts itself")
+
+
+@in_own_process
 def test_deep_gemms_warm_up_asks_for_no_more_workspace_than_a_piece():
     problem = dataclasses.replace(BF16, precision="fp8_block")
     with on_cpu("vllm", problem, H100, SMALLEST_PIECES) as server:
