@@ -13,7 +13,14 @@ from moe_autotune.engines.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.log import Log
 from moe_autotune.engines.seams import ChangedEngineError, parameter_names
 from moe_autotune.engines.sglang_layer import kernel_of, setting_of
-from moe_autotune.planning.pieces import OFFLOADS_EXPERTS, SUMS_EXPERTS_ITSELF, Bound, obstacle, piece_tokens
+from moe_autotune.planning.pieces import (
+    OFFLOADS_EXPERTS,
+    RESERVES_WORKSPACE,
+    SUMS_EXPERTS_ITSELF,
+    Bound,
+    obstacle,
+    piece_tokens,
+)
 
 TARGET = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.run_moe_core"
 
@@ -70,6 +77,8 @@ def _objection(layer: Any) -> str | None:
         return SUMS_EXPERTS_ITSELF
     if hasattr(layer.quant_method, "gpu_method") or hasattr(layer.quant_method, "base_method"):
         return OFFLOADS_EXPERTS
+    if getattr(layer.quant_method, "_fi_kernel", None) == "trtllm_sm100":
+        return RESERVES_WORKSPACE
     return None
 
 

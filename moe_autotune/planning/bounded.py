@@ -1,9 +1,10 @@
 """What MOE_AUTOTUNE_WORKSPACE does to a job, by the rule that the plugins follow."""
 
+from moe_autotune.device import Family
 from moe_autotune.planning.allocator import Allocation
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.kernel import CallMemory
-from moe_autotune.planning.pieces import OFFLOADS_EXPERTS, SUMS_EXPERTS_ITSELF, Setting, obstacle
+from moe_autotune.planning.pieces import OFFLOADS_EXPERTS, RESERVES_WORKSPACE, SUMS_EXPERTS_ITSELF, Setting, obstacle
 from moe_autotune.units import ceil_div
 
 _PLUGIN_NAME = "moe_autotune"
@@ -14,7 +15,7 @@ _OFFLOAD_FLAGS = ("kt_weight_path", "enable_paged_experts")
 _FP8_BYTES_PER_128_VALUES = 132  # with their scale
 
 
-def job_obstacle(job: Job, kernel: str, is_batched: bool) -> str | None:
+def job_obstacle(job: Job, kernel: CallMemory, is_batched: bool) -> str | None:
     """Why the plugin would leave that kernel's workspace as it is, to follow "because"."""
     plugins_variable = f"{job.engine.name.upper()}_PLUGINS"
     loaded = job.variables.get(plugins_variable, _PLUGIN_NAME)
@@ -25,9 +26,17 @@ def job_obstacle(job: Job, kernel: str, is_batched: bool) -> str | None:
     unread = {name.lstrip("-").replace("-", "_") for name in job.ignored}
     if unread.intersection(_OFFLOAD_FLAGS):
         return OFFLOADS_EXPERTS
+    if _reserves_workspace(job, kernel):
+        return RESERVES_WORKSPACE
     has_lora = getattr(job.deployment, "enable_lora", False) or bool(unread.intersection(_LORA_FLAGS))
-    setting = Setting(kernel=kernel, exchange=job.deployment.exchange, is_batched=is_batched, has_lora=has_lora)
+    setting = Setting(kernel=kernel.name, exchange=job.deployment.exchange, is_batched=is_batched, has_lora=has_lora)
     return obstacle(setting)
+
+
+def _reserves_workspace(job: Job, kernel: CallMemory) -> bool:
+    """MXFP4 experts in an FP8 or ModelOpt checkpoint go through another class, which allocates in each call."""
+    is_trtllm = kernel.name == "flashinfer_mxfp4" and kernel.device.family is Family.BLACKWELL
+    return is_trtllm and job.model.checkpoint.method not in ("fp8", "modelopt")
 
 
 def piece_tensors(memory: CallMemory, tokens: int, piece_tokens: int, keeps_workspace: bool) -> list[Allocation]:

@@ -16,6 +16,7 @@ ROWS_PER_EXPERT = 512
 # Obstacles that a plugin finds in the layer itself, and `plan` in the job.
 SUMS_EXPERTS_ITSELF = "the model sums each token's experts itself, from the rows of the whole batch"
 OFFLOADS_EXPERTS = "experts that are kept off the GPU would be fetched for every piece"
+RESERVES_WORKSPACE = "SGLang reserves this kernel's workspace for the largest batch as it loads the weights"
 
 _HIGH_THROUGHPUT = "deepep_high_throughput"
 # vLLM's names for those that hand the kernel a plain list of tokens. None of SGLang's is among them.

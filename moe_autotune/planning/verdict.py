@@ -56,7 +56,7 @@ class EnginePlan:
         """Why MOE_AUTOTUNE_WORKSPACE would do nothing, to follow "because"."""
         if not self.is_checked:
             return "it is not known whether this kernel can run in pieces"
-        return job_obstacle(self.job, self.space.name, self.tokens.per_expert)
+        return job_obstacle(self.job, self.space, self.tokens.per_expert)
 
     @cached_property
     def bound_tokens(self) -> int:

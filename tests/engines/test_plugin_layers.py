@@ -446,6 +446,15 @@ def test_sglang_runners_that_route_get_their_logits_and_padding_count_cut():
 
 
 @in_own_process
+def test_a_workspace_that_sglang_has_reserved_is_used_whole():
+    with on_cpu("sglang", BF16, H100, SMALLEST_PIECES) as server:
+        server.layer.quant_method._fi_kernel = "trtllm_sm100"  # as its MXFP4 method has on Blackwell
+        peak_of(server, 300)
+        same(server.calls, theirs(300, 300))
+        server.said("SGLang reserves")
+
+
+@in_own_process
 def test_sglang_with_lora_or_another_signature_is_left_as_it_was(tmp_path):
     with on_cpu("sglang", BF16, H100, SMALLEST_PIECES, settings={"enable_lora": True}) as server:
         peak_of(server, 300)

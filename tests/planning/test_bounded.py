@@ -69,6 +69,13 @@ def test_where_the_plugin_would_step_aside_nothing_is_offered_or_counted(line, r
     assert sum(reason in note and "counts no saving" in note for note in bounded["notes"]) == 1
 
 
+@pytest.mark.parametrize(("model", "is_reserved"), [("gpt-oss-120b", True), ("deepseek-v4-flash --tp 4", False)])
+def test_a_workspace_that_sglang_reserves_as_it_loads_is_not_bounded(model, is_reserved):
+    line = f"sglang serve {model} --chunked-prefill-size 65536"
+    stock, bounded = plan(line, "B200"), plan(f"{AUTO} {line}", "B200")
+    assert (bounded["memory"] == stock["memory"]) == is_reserved
+
+
 def test_sglang_gets_it_too():
     line = "sglang serve deepseek-v3 --tp 8 --chunked-prefill-size 65536"
     bounded = plan(f"{AUTO} {line}")["memory"]
