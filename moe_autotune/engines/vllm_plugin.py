@@ -2,13 +2,18 @@
 
 import os
 
+from moe_autotune.engines.log import Log
 from moe_autotune.variables import CACHE_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
 
 
 def register() -> None:
     """Do what our variables ask for, if any is set. docs/plugins.md describes them."""
     variables = WORKSPACE_VARIABLE, CACHE_VARIABLE, KERNELS_VARIABLE
-    if any(os.environ.get(name, "").strip() for name in variables):
+    if not any(os.environ.get(name, "").strip() for name in variables):
+        return
+    try:
         from moe_autotune.engines.vllm_hooks import install
-
+    except Exception as error:  # it imports private parts of Triton, and vLLM lets a plugin's error stop the server
+        Log("vllm").warning(f"moe-autotune is off: it does not load with these libraries ({error}). Upgrade it.")
+    else:
         install()

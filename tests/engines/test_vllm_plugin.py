@@ -72,6 +72,13 @@ def test_unset_it_does_nothing_and_imports_nothing_heavy(group):
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "\n"
 
 
+def test_a_library_that_has_changed_under_our_imports_does_not_stop_vllm(monkeypatch, warnings_logged):
+    monkeypatch.setenv("MOE_AUTOTUNE_WORKSPACE", "auto")
+    monkeypatch.setitem(sys.modules, "moe_autotune.engines.vllm_hooks", None)  # so that importing it fails
+    declared_entry_point("vllm.general_plugins").load()()
+    assert ["moe-autotune is off" in line for line in warnings_logged] == [True]
+
+
 @pytest.mark.parametrize(
     ("precision", "options"),
     [
