@@ -64,6 +64,22 @@ def chosen_classes(spaces):
     return results
 
 
+def block_fp8_operators(space):
+    """Which of FlashInfer's TRT-LLM operators for block FP8 the layer calls."""
+    names = "trtllm_fp8_block_scale_moe", "trtllm_fp8_block_scale_routed_moe"
+    operators = {name: mock.Mock(return_value=torch.zeros(1)) for name in names}
+    with (
+        _engine(space),
+        mock.patch.multiple("flashinfer.fused_moe", **operators),
+        mock.patch.object(torch.accelerator, "current_device_index", lambda: 0),
+    ):
+        runner = make_runner(space, CPU)
+        runner.prepare()
+        runner.pack(synthetic_weights(runner.problem))
+        runner.layer.forward(*runner._random_inputs(2))
+    return [name for name in names if operators[name].called]
+
+
 def loaded_parameters(space):
     """What the engine's loader made of our weights, before any kernel's shuffle, and the weights themselves."""
     with _engine(space):

@@ -167,6 +167,13 @@ def test_four_bit_weights_land_where_vllms_kernels_read_them(engine_process):
     assert np.array_equal(got["w2_scales"], ours["down_scale"].transpose(0, 2, 1))
 
 
+@pytest.mark.parametrize(("dp", "operator"), [(1, "moe"), (2, "routed_moe")])
+def test_under_dp_trtllms_kernel_gets_routes_as_in_the_server(engine_process, dp, operator):
+    """FlashInfer keeps the two calls' tactics under different keys."""
+    _, space = baseline("vllm", "B200", "fp8_block", {}, dp=dp, ep=True, all2all_backend="allgather_reducescatter")
+    assert engine_process(cpu_layers.block_fp8_operators, space) == [f"trtllm_fp8_block_scale_{operator}"]
+
+
 def test_what_only_a_gpu_calls_still_takes_our_arguments(engine_process):
     experts = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
     tuner = "flashinfer.autotuner:AutoTuner"

@@ -73,7 +73,10 @@ class VllmLayer(EngineLayer):
         with self._as_in_start_up():
             self.experts.quant_method.process_weights_after_loading(self.experts)
             self.experts._ensure_moe_quant_config_init()
-        self._watch(self.experts.quant_method.moe_kernel.fused_experts)
+        kernel = self.experts.quant_method.moe_kernel
+        self._watch(kernel.fused_experts)
+        if kernel.is_monolithic and self._setup.dp_size > 1:
+            _let_routes_through(kernel.prepare_finalize)
 
     def forward(self, hidden: Tensor, logits: Tensor) -> Tensor:
         experts, method = self.experts, self.experts.quant_method
@@ -241,3 +244,14 @@ class VllmLayer(EngineLayer):
 def _class_of(experts: RoutedExperts) -> str:
     method = experts.quant_method
     return (getattr(method, "experts_cls", None) or type(method)).__name__
+
+
+def _let_routes_through(stage: Any) -> None:
+    """The stage that gathers DP ranks' tokens can take them routed already. The one for a single rank cannot."""
+
+    def prepare_routed(hidden: Tensor, weights: Tensor, ids: Tensor, **options: Any) -> tuple[Any, ...]:
+        quantized, scale, _ = stage.prepare(hidden, None, **options)
+        return quantized, scale, weights, ids
+
+    stage.prepare_routed = prepare_routed
+    stage.supports_precomputed_routing = lambda: True
