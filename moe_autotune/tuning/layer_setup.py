@@ -68,6 +68,7 @@ def server_setup(job: Job, device: Device) -> ServerSetup:
         family=model.family,
         router=model.router.name.lower(),
         batch_limit=batch_limit,
+        has_graphs=deployment.has_graphs,
         startup_tuned_tokens=batch_limit if deployment.enable_flashinfer_autotune else 0,
         variables=tuple(sorted(variables.items())),
         files_digest=_files_digest(variables, job.engine.tables.folder_variable),

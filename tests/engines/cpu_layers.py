@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import operator
 import os
 import warnings
 from unittest import mock
@@ -78,6 +79,14 @@ def block_fp8_operators(space):
         runner.pack(synthetic_weights(runner.problem))
         runner.layer.forward(*runner._random_inputs(2))
     return [name for name in names if operators[name].called]
+
+
+def layer_attribute(space, path):
+    """Of our runner's `layer`, once that is built."""
+    with _engine(space), mock.patch.dict(os.environ):
+        runner = make_runner(space, CPU)
+        runner.prepare()
+        return operator.attrgetter(path)(runner.layer)
 
 
 def loaded_parameters(space):

@@ -174,6 +174,14 @@ def test_under_dp_trtllms_kernel_gets_routes_as_in_the_server(engine_process, dp
     assert engine_process(cpu_layers.block_fp8_operators, space) == [f"trtllm_fp8_block_scale_{operator}"]
 
 
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_flashinfers_tuner_uses_graphs_where_the_servers_would(engine_process, is_eager):
+    """The server times again an entry that was timed in another way."""
+    _, space = baseline("vllm", "B200", "nvfp4", {}, moe_backend="flashinfer_cutedsl", enforce_eager=is_eager)
+    size = engine_process(cpu_layers.layer_attribute, space, "experts.moe_config.max_capture_size")
+    assert (size == 0) == is_eager
+
+
 def test_what_only_a_gpu_calls_still_takes_our_arguments(engine_process):
     experts = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
     tuner = "flashinfer.autotuner:AutoTuner"

@@ -29,6 +29,7 @@ class ServerSetup:
     input_quantization: str | None = None
 
     batch_limit: int = DEFAULT_TUNE_MAX_NUM_TOKENS
+    has_graphs: bool = True
     startup_tuned_tokens: int = MAX_TOKENS  # how far the server runs FlashInfer's tuner as it starts
     variables: tuple[tuple[str, str], ...] = ()
     files_digest: str = ""  # of the tables and exports that those variables name

@@ -180,6 +180,8 @@ class VllmLayer(EngineLayer):
             in_dtype=hidden_dtype(problem),
             moe_backend=moe_backend,
             max_num_tokens=setup.batch_limit,
+            # Only whether it is 0 counts: CuTe-DSL's NVFP4 tactics are then timed without graphs.
+            max_capture_size=setup.batch_limit if setup.has_graphs else 0,
             has_bias=problem.has_bias,
             is_lora_enabled=setup.has_lora,
             **self._swiglu_constants(),
