@@ -11,6 +11,7 @@ from moe_autotune.backends import space_class
 from moe_autotune.backends.engine_layer import KERNELS, layer_backend
 from moe_autotune.backends.engine_layer.setup import ServerSetup
 from moe_autotune.backends.engine_layer.space import LayerSpace
+from moe_autotune.buckets import MAX_TOKENS, bucket_index, bucket_ladder
 from moe_autotune.device import Device
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.kernel import AUTO, Kernel
@@ -69,7 +70,7 @@ def server_setup(job: Job, device: Device) -> ServerSetup:
         router=model.router.name.lower(),
         batch_limit=batch_limit,
         has_graphs=deployment.has_graphs,
-        startup_tuned_tokens=batch_limit if deployment.enable_flashinfer_autotune else 0,
+        startup_tuned_tokens=_startup_tuned_tokens(job, device),
         variables=tuple(sorted(variables.items())),
         files_digest=_files_digest(variables, job.engine.tables.folder_variable),
     )
@@ -85,6 +86,19 @@ def server_setup(job: Job, device: Device) -> ServerSetup:
         has_lora=deployment.enable_lora,
         input_quantization=deployment.moe_input_quantization,
     )
+
+
+def _startup_tuned_tokens(job: Job, device: Device) -> int:
+    """The largest bucket that the server's own run of FlashInfer's tuner reaches."""
+    if not job.deployment.enable_flashinfer_autotune:
+        return 0
+    return _bucket_of(job.tokens(device).batch_limit)
+
+
+def _bucket_of(tokens: int) -> int:
+    """FlashInfer keeps a size's tactic under the next bucket up, all of which it then serves."""
+    buckets = bucket_ladder(MAX_TOKENS)
+    return buckets[bucket_index(buckets, tokens)]
 
 
 def _steering_variables(job: Job) -> dict[str, str]:

@@ -21,6 +21,7 @@ from moe_autotune.planning.engines import ENGINES
 from moe_autotune.planning.kernel import Kernel
 from moe_autotune.problem import Activation, Problem
 from moe_autotune.readers.job import read_job
+from moe_autotune.tuning.layer_setup import server_setup
 from moe_autotune.tuning.tasks import plan_tasks
 from moe_autotune.workers.cluster import preset_cluster
 from tests.engines import cpu_layers
@@ -180,6 +181,18 @@ def test_flashinfers_tuner_uses_graphs_where_the_servers_would(engine_process, i
     _, space = baseline("vllm", "B200", "nvfp4", {}, moe_backend="flashinfer_cutedsl", enforce_eager=is_eager)
     size = engine_process(cpu_layers.layer_attribute, space, "experts.moe_config.max_capture_size")
     assert (size == 0) == is_eager
+
+
+@pytest.mark.parametrize(
+    ("line", "tokens"),
+    [
+        ("vllm serve qwen3-30b-a3b -dp 4 -ep --max-num-batched-tokens 5000", 8192),
+        ("vllm serve qwen3-30b-a3b --no-enable-flashinfer-autotune", 0),
+    ],
+)
+def test_the_baseline_is_tuned_as_far_as_the_server_tunes(line, tokens):
+    job = read_job({"server_args": line}, Path())
+    assert server_setup(job, B200).startup_tuned_tokens == tokens
 
 
 def test_what_only_a_gpu_calls_still_takes_our_arguments(engine_process):
