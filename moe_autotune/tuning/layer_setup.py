@@ -12,7 +12,7 @@ from moe_autotune.backends.engine_layer import KERNELS, layer_backend
 from moe_autotune.backends.engine_layer.setup import ServerSetup
 from moe_autotune.backends.engine_layer.space import LayerSpace
 from moe_autotune.buckets import MAX_TOKENS, bucket_index, bucket_ladder
-from moe_autotune.device import Device
+from moe_autotune.device import Device, Family
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.kernel import AUTO, Kernel
 from moe_autotune.planning.vllm.deployment import VllmDeployment
@@ -24,6 +24,8 @@ from moe_autotune.readers.privacy import is_kept_variable
 # A serve command may name its container's folders, and an allocator that is set up for a whole model.
 _PLACE_ENDINGS = ("_DIR", "_ROOT", "_PATH", "_BASE", "_HOME")
 _MOST_FILES = 5000  # of a folder that a variable names
+_MOST_SGLANG_REQUESTS = 4096  # by default, on each attention rank
+_SGLANG_PREFILL_TUNERS = ("Glm5Next", "KimiK3")  # the model classes that tune their experts for prefill too
 
 
 def layer_space(job: Job, kernel: str, problem: Problem, device: Device) -> LayerSpace:
@@ -90,9 +92,25 @@ def server_setup(job: Job, device: Device) -> ServerSetup:
 
 def _startup_tuned_tokens(job: Job, device: Device) -> int:
     """The largest bucket that the server's own run of FlashInfer's tuner reaches."""
-    if not job.deployment.enable_flashinfer_autotune:
+    deployment = job.deployment
+    if not deployment.enable_flashinfer_autotune:
         return 0
-    return _bucket_of(job.tokens(device).batch_limit)
+    if isinstance(deployment, VllmDeployment):
+        return _bucket_of(job.tokens(device).batch_limit)
+    if _sglang_tunes_prefill(job, device):
+        return MAX_TOKENS
+    attention_ranks = deployment.tensor_parallel_size // deployment.dense_tp_size
+    requests = deployment.max_num_seqs or _MOST_SGLANG_REQUESTS * attention_ranks
+    return 1 << (requests - 1).bit_length()  # it gives FlashInfer the next power of two as its cap
+
+
+def _sglang_tunes_prefill(job: Job, device: Device) -> bool:
+    """It tunes on one batch of decodes. TRT-LLM's kernels then cover only that size, and CUTLASS covers all."""
+    kernel = job.kernel(device)
+    is_cutlass = device.family is not Family.BLACKWELL or (isinstance(kernel, Kernel) and "cutlass" in kernel.name)
+    is_asked = "SGLANG_FLASHINFER_AUTOTUNE_EXTEND" in _steering_variables(job)
+    has_wide_decodes = bool(job.deployment.speculative_method)  # by how much is not known here
+    return is_cutlass or is_asked or has_wide_decodes or job.model.architecture.startswith(_SGLANG_PREFILL_TUNERS)
 
 
 def _bucket_of(tokens: int) -> int:

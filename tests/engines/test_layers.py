@@ -14,6 +14,7 @@ from moe_autotune.advice.lineup import obstacle_to_advice, plan_lineup
 from moe_autotune.backends import BACKENDS, make_space, space_class
 from moe_autotune.backends.engine_layer import KERNELS, LAYER_BACKENDS, layer_backend
 from moe_autotune.backends.engine_layer.setup import ServerSetup
+from moe_autotune.buckets import MAX_TOKENS
 from moe_autotune.device import Family
 from moe_autotune.formats.int4.codec import unpack_nibbles
 from moe_autotune.planning.checkpoint import Checkpoint
@@ -188,6 +189,11 @@ def test_flashinfers_tuner_uses_graphs_where_the_servers_would(engine_process, i
     [
         ("vllm serve qwen3-30b-a3b -dp 4 -ep --max-num-batched-tokens 5000", 8192),
         ("vllm serve qwen3-30b-a3b --no-enable-flashinfer-autotune", 0),
+        ("sglang serve --model-path qwen3-30b-a3b", 4096),
+        ("sglang serve --model-path qwen3-30b-a3b --max-running-requests 300", 512),
+        ("sglang serve --model-path qwen3-30b-a3b --tp-size 2 --dp-size 2 --enable-dp-attention", 8192),
+        ("sglang serve --model-path qwen3-30b-a3b --moe-runner-backend flashinfer_cutlass", MAX_TOKENS),
+        ("SGLANG_FLASHINFER_AUTOTUNE_EXTEND=1 sglang serve --model-path qwen3-30b-a3b", MAX_TOKENS),
     ],
 )
 def test_the_baseline_is_tuned_as_far_as_the_server_tunes(line, tokens):
