@@ -89,6 +89,13 @@ def layer_attribute(space, path):
         return operator.attrgetter(path)(runner.layer)
 
 
+def sglang_precompiles(space):
+    """Whether SGLang, in the environment that our runner leaves, would compile DeepGEMM for every batch size."""
+    with _engine(space), mock.patch.dict(os.environ):
+        make_runner(space, CPU).prepare()
+        return importlib.import_module("sglang.srt.environ").envs.SGLANG_JIT_DEEPGEMM_PRECOMPILE.get()
+
+
 def loaded_parameters(space):
     """What the engine's loader made of our weights, before any kernel's shuffle, and the weights themselves."""
     with _engine(space):

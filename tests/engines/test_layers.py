@@ -201,6 +201,10 @@ def test_the_baseline_is_tuned_as_far_as_the_server_tunes(line, tokens):
     assert server_setup(job, B200).startup_tuned_tokens == tokens
 
 
+def test_sglang_compiles_deep_gemm_only_for_the_sizes_that_are_timed(engine_process):
+    assert not engine_process(cpu_layers.sglang_precompiles, layer("sglang", "triton"))
+
+
 def test_what_only_a_gpu_calls_still_takes_our_arguments(engine_process):
     experts = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
     tuner = "flashinfer.autotuner:AutoTuner"

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from moe_autotune.backends.engine_layer.flashinfer_tuner import FlashInferTuner
 
 _LAYERS = {"vllm": f"{__package__}.vllm_layer:VllmLayer", "sglang": f"{__package__}.sglang_layer:SglangLayer"}
+# SGLang's first call of DeepGEMM would compile for 16,384 batch sizes, which outlasts a trial's time limit.
+_OWN_VARIABLES = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0"}
 _UNCHOSEN_LOGIT = -60.0  # far below the logarithm of any router weight, and yet no infinity
 _GAVE_UP = "FlashInfer's tuner gave up here, most likely for lack of memory, so the default may not be the server's"
 
@@ -39,7 +41,8 @@ class LayerRunner(Runner[LayerSpace]):
         self._input_blocks: tuple[int, int] | None = None
 
     def prepare(self) -> None:
-        os.environ.update(self.space.setup.variables)  # before the engine is imported, which reads some of them
+        # Before the engine is imported, which reads some of them.
+        os.environ.update(dict(self.space.setup.variables) | _OWN_VARIABLES)
         try:
             layer_class = pkgutil.resolve_name(_LAYERS[self.space.engine])
         except ImportError as error:
