@@ -205,6 +205,15 @@ def test_sglang_compiles_deep_gemm_only_for_the_sizes_that_are_timed(engine_proc
     assert not engine_process(cpu_layers.sglang_precompiles, layer("sglang", "triton"))
 
 
+@pytest.mark.parametrize(
+    ("setup", "form"),
+    [({"router": "grouped_sigmoid"}, "BYPASSED"), ({"router": "sigmoid"}, "STANDARD"), ({"family": "mixtral"}, "STANDARD")],
+)
+def test_sglang_routes_inside_trtllms_kernel_only_where_the_model_would(engine_process, setup, form):
+    space = layer("sglang", "flashinfer_trtllm", B200, ServerSetup(**setup), precision="fp8_block")
+    assert engine_process(cpu_layers.layer_attribute, space, "_router.topk_config.output_format.name") == form
+
+
 def test_what_only_a_gpu_calls_still_takes_our_arguments(engine_process):
     experts = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
     tuner = "flashinfer.autotuner:AutoTuner"

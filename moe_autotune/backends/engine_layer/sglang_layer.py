@@ -25,6 +25,8 @@ from moe_autotune.kernels.weights import ExpertWeights, hidden_dtype
 _ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2"}
 _METHODS = {"awq": "awq_marlin", "gptq": "gptq_marlin"}  # as SGLang converts those checkpoints by itself
 _E8M0_BIAS = 127
+# The families for which their kind of router does not settle it, since each model's class must declare its own.
+_ROUTES_IN_KERNEL = {"cohere2_moe": True, **dict.fromkeys(("mixtral", "granitemoe", "hunyuan_v1_moe"), False)}
 
 
 class SglangLayer(EngineLayer):
@@ -88,12 +90,18 @@ class SglangLayer(EngineLayer):
             prefix=LAYER_NAME,
             use_presharded_weights=is_presharded,  # it refines no blocks for such a checkpoint
             with_bias=problem.has_bias,
-            routing_method_type=RoutingMethodType.Renormalize,
+            routing_method_type=RoutingMethodType.Renormalize if self._can_route_in_kernel else None,
             activation=_ACTIVATIONS[problem.activation.name],
             is_gated=problem.gated,
             gate_up_interleaved=self._form.interleaves,
             **self._swiglu_constants(),
         )
+
+    @property
+    def _can_route_in_kernel(self) -> bool:
+        """If the model's router cannot, SGLang routes first, and FlashInfer keeps the tactics under other keys."""
+        setup = self._form.setup
+        return _ROUTES_IN_KERNEL.get(setup.family, setup.router not in ("sigmoid", "other"))
 
     def _swiglu_constants(self) -> dict[str, float | None]:
         activation = self._problem.activation
