@@ -170,7 +170,8 @@ def _sglang(device):
         _top_k(weights, ids, logits)
         return topk.StandardTopKOutput(weights, ids, logits)
 
-    with contextlib.ExitStack() as stack, mock.patch.object(topk.TopK, "forward", route):
+    platform = importlib.import_module("sglang.srt.runtime_context").override_platform(is_sm100=device.arch == 100)
+    with contextlib.ExitStack() as stack, platform, mock.patch.object(topk.TopK, "forward", route):
         plugin_layers._answer_for_sglang(plugin_layers.Server(Problem(**_ANY_SIZES), "cpu", stack))
         yield
 

@@ -207,11 +207,25 @@ def test_sglang_compiles_deep_gemm_only_for_the_sizes_that_are_timed(engine_proc
 
 @pytest.mark.parametrize(
     ("setup", "form"),
-    [({"router": "grouped_sigmoid"}, "BYPASSED"), ({"router": "sigmoid"}, "STANDARD"), ({"family": "mixtral"}, "STANDARD")],
+    [
+        ({"router": "grouped_sigmoid"}, "BYPASSED"),
+        ({"router": "sigmoid"}, "STANDARD"),
+        ({"family": "mixtral"}, "STANDARD"),
+    ],
 )
 def test_sglang_routes_inside_trtllms_kernel_only_where_the_model_would(engine_process, setup, form):
     space = layer("sglang", "flashinfer_trtllm", B200, ServerSetup(**setup), precision="fp8_block")
     assert engine_process(cpu_layers.layer_attribute, space, "_router.topk_config.output_format.name") == form
+
+
+@pytest.mark.parametrize("gpu", ["H100", "B200"])
+@pytest.mark.parametrize("flag", ["auto", "marlin"])
+def test_sglang_runs_the_int4_kernel_that_its_row_names(engine_process, gpu, flag):
+    kernel, space = baseline("sglang", gpu, "int4", {"method": "compressed_tensors"}, moe_backend=flag)
+    assert engine_process(cpu_layers.layer_attribute, space, "chosen_class") == kernel.name
+    # With `auto` in the setup, this one leaves the choice to SGLang, which holds the plan to it.
+    left = layer("sglang", "marlin", space.device, space.setup, precision="int4")
+    assert engine_process(cpu_layers.layer_attribute, left, "chosen_class") == kernel.name
 
 
 def test_what_only_a_gpu_calls_still_takes_our_arguments(engine_process):

@@ -35,7 +35,8 @@ class SglangLayer(EngineLayer):
         self._form = CheckpointForm(self._problem, space.setup)
         load_plugins()  # ours among them, which the setup's variables may switch on
         # SGLang's default mostly follows from the model's class, so it is named. Only int4's is left to the layer.
-        is_left = self._problem.precision is Precision.INT4 and space.kernel == "marlin"
+        is_int4_marlin = self._problem.precision is Precision.INT4 and space.kernel == "marlin"
+        is_left = is_int4_marlin and space.setup.engine_picks
         try:
             self._publish("auto" if is_left else space.kernel, device)
             with default_dtype(hidden_dtype(self._problem)), device:

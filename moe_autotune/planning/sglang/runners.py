@@ -31,13 +31,19 @@ def find_runner(requested: str, a2a: str, model: Model, device: Device | None) -
     if family is Family.BLACKWELL and a2a == "none" and _prefers_trtllm(model):
         return "flashinfer_trtllm"
     if model.precision is Precision.INT4:
-        return "marlin"
+        return "triton" if family is Family.BLACKWELL and _is_triton_int4(model) else "marlin"
     is_nemotron = model.architecture.startswith("NemotronH") and model.checkpoint.method in ("", "modelopt")
     if is_nemotron and family.value >= Family.ADA.value:
         return "flashinfer_cutlass"
     if model.precision.facts.block_scaled and a2a in _DEEP_GEMM_A2A:
         return "deep_gemm"
     return "triton"
+
+
+def _is_triton_int4(model: Model) -> bool:
+    checkpoint = model.checkpoint
+    is_compressed = checkpoint.method in ("", "compressed_tensors")
+    return is_compressed and not checkpoint.has_zero_points and checkpoint.group_size in (None, 32, 128)
 
 
 def _for_nvfp4(model: Model, family: Family) -> str:
