@@ -78,6 +78,8 @@ class _Preload:
         tuner_class.choose_one = self._after_loading(choose_one)
         tuner_class.load_configs = self._making_due(self._load_configs)
         tuner_class.clear_cache = self._making_due(clear_cache)
+        # On one GPU, SGLang captures its decode graphs in a context that would hide all entries from files.
+        tuner_class._isolate_legacy_configs = False
 
     def _after_loading(self, method: Any) -> Any:
         @functools.wraps(method)

@@ -65,7 +65,7 @@ def library(monkeypatch):
     made, tuner_class = Library(), autotuner.AutoTuner
     monkeypatch.setattr(tuner_class, "_instance", None)
     monkeypatch.setattr(tuner_class, "_profile_single_kernel", lambda _, *args, **kw: made.profile(*args, **kw))
-    for name in ("choose_one", "load_configs", "clear_cache"):  # which the plugin replaces
+    for name in ("choose_one", "load_configs", "clear_cache", "_isolate_legacy_configs"):  # which the plugin replaces
         monkeypatch.setattr(tuner_class, name, getattr(tuner_class, name))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
@@ -135,6 +135,15 @@ def test_a_server_takes_our_entries_and_still_tunes_the_rest(library, driver, tm
     library.call(1)
     autotuner.AutoTuner.get().load_configs(str(own_file))
     assert library.call(2) == (16, 0)
+
+
+def test_sglangs_decode_graphs_on_one_gpu_take_our_entries(library, driver, tmp_path, monkeypatch):
+    export(driver, library, tmp_path, tokens=2)
+    monkeypatch.setenv(ENTRIES_VARIABLE, str(tmp_path))
+    flashinfer_preload.register()
+    store = {"cache_root": tmp_path / "store", "cache_scope": "context"}
+    with sys.modules["flashinfer"].autotune_v2(mode="replay", strict_replay=True, **store):  # a miss raises
+        assert library.call(2) == (16, 0)
 
 
 @pytest.mark.parametrize("damage", ["another GPU", "not JSON"])
