@@ -13,6 +13,7 @@ from moe_autotune.device import Device
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan, make_plan
 from moe_autotune.planning.verdict import Verdict
+from moe_autotune.planning.vllm.priorities import deep_gemm_costs_accuracy
 from moe_autotune.tactic import Params
 from moe_autotune.tuning.duel import Duel
 from moe_autotune.tuning.layer_setup import server_setup
@@ -72,7 +73,7 @@ class RowMaker:
             gain=overall(gains(pairs), self._deciding),
             timings=self._timings(own_us, baseline_us),
         )
-        if row.status is Status.FASTER and (reason := self._objection(contender.job)):
+        if row.status is Status.FASTER and (reason := self._objection(contender)):
             return replace(row, status=Status.BARRED, reason=reason)
         return row
 
@@ -90,8 +91,11 @@ class RowMaker:
         )
         return self._with_plan(row, self._plan(contender.job))
 
-    def _objection(self, changed: Job) -> str | None:
+    def _objection(self, contender: Contender) -> str | None:
         """What the layer's time does not show."""
+        changed = contender.job
+        if contender.kernel.name == "deep_gemm" and deep_gemm_costs_accuracy(changed.model, self._device):
+            return "vLLM has found that its power-of-two scales cost this model accuracy on Blackwell"
         before, after = self._plan_before, self._plan(changed)
         order = list(Verdict)
         if order.index(after.verdict) > order.index(before.verdict):

@@ -215,6 +215,12 @@ def test_a_flag_that_would_change_how_tokens_travel_is_not_advised(tmp_path):
     assert Machine({"triton+": 0.5}, device=B200).tune(tmp_path, line, tune_max_num_tokens=16).advice.advised
 
 
+def test_a_kernel_that_is_known_to_cost_the_model_accuracy_is_not_advised(tmp_path):
+    machine = Machine({"deep_gemm": 0.5}, device=B200)
+    advice = machine.tune(tmp_path, "vllm serve qwen3.5-35b-a3b", precision="fp8_block", tune_max_num_tokens=1).advice
+    assert (advice.decision, rows(advice)["deep_gemm"].status) == ("keep", Status.BARRED)
+
+
 def test_sglang_is_compared_on_one_layer_whatever_the_runner_would_fuse(tmp_path):
     line = "sglang serve --model-path deepseek-v3 --tp-size 8"
     advice = Machine({"deep_gemm": 0.5}, device=B200).tune(tmp_path, line, tune_max_num_tokens=16).advice

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moe_autotune.device import Family
+from moe_autotune.device import Device, Family
 from moe_autotune.formats import Precision
 from moe_autotune.planning.model import Model
 from moe_autotune.planning.vllm import experts as classes
@@ -30,6 +30,10 @@ def candidates(layer: Layer, model: Model, deployment: VllmDeployment) -> list[C
     if model.precision is Precision.MXFP4:
         return _mxfp4(layer, model, deployment)
     return _plain(_int4(layer, model, deployment))
+
+
+def deep_gemm_costs_accuracy(model: Model, device: Device) -> bool:
+    return model.family in _WITHOUT_DEEP_GEMM and device.has_fp4
 
 
 def _plain(order: list[Experts]) -> list[Candidate]:
@@ -73,8 +77,7 @@ def _fp8(layer: Layer, model: Model, deployment: VllmDeployment) -> list[Candida
     wants_deep_gemm = deployment.use_deep_gemm
     if wants_deep_gemm:
         return [Candidate(experts, on_request=experts.name != "deep_gemm") for experts in order]
-    is_excluded = model.family in _WITHOUT_DEEP_GEMM and layer.device.has_fp4
-    skips_deep_gemm = wants_deep_gemm is False or is_excluded
+    skips_deep_gemm = wants_deep_gemm is False or deep_gemm_costs_accuracy(model, layer.device)
     return [Candidate(experts, on_request=skips_deep_gemm and experts.name == "deep_gemm") for experts in order]
 
 
