@@ -16,6 +16,11 @@ from moe_autotune.planning.verdict import Verdict
 from moe_autotune.readers.privacy import HIDDEN
 from moe_autotune.units import format_tokens
 
+_DRAFT_KERNEL_SETTINGS = {
+    "vllm": '"moe_backend": "auto" in --speculative-config',
+    "sglang": "--speculative-moe-runner-backend",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
@@ -121,6 +126,11 @@ def _about_the_command(findings: Findings, words: Sequence[str]) -> Iterator[str
         return
     if any(HIDDEN in word for word in words):
         yield f"Put your own secret back where the command says {HIDDEN}."
+    if winner.flags and findings.job.deployment.has_draft:
+        yield (
+            "The draft model gets the same kernel, and the server will not start if that refuses the draft's "
+            f"precision. Then give the draft its own, with {_DRAFT_KERNEL_SETTINGS[findings.job.engine.name]}."
+        )
     if winner.environment:
         yield f"The server reads {findings.export_folder}, so every node needs that folder."
     yield from winner.notes

@@ -221,6 +221,13 @@ def test_a_kernel_that_is_known_to_cost_the_model_accuracy_is_not_advised(tmp_pa
     assert (advice.decision, rows(advice)["deep_gemm"].status) == ("keep", Status.BARRED)
 
 
+def test_a_flag_that_the_draft_model_inherits_comes_with_a_warning(tmp_path):
+    line = FP8 + """ --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'"""
+    advice = Machine({"deep_gemm": 0.5}).tune(tmp_path, line, tune_max_num_tokens=1).advice
+    assert advice.command.endswith("--moe-backend deep_gemm")
+    assert any("--speculative-config" in note for note in advice.notes)
+
+
 def test_sglang_is_compared_on_one_layer_whatever_the_runner_would_fuse(tmp_path):
     line = "sglang serve --model-path deepseek-v3 --tp-size 8"
     advice = Machine({"deep_gemm": 0.5}, device=B200).tune(tmp_path, line, tune_max_num_tokens=16).advice
