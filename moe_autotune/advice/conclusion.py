@@ -5,17 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.advice.command import shell_line
+from moe_autotune.advice.command import changed_job, shell_line
 from moe_autotune.advice.contenders import Contender
 from moe_autotune.advice.judging import WORTHWHILE_GAIN
 from moe_autotune.advice.record import Advice, Decision, Phase, Row, Size, Status
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
+from moe_autotune.device import Device
 from moe_autotune.environment import Environment
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.verdict import Verdict
 from moe_autotune.readers.privacy import HIDDEN
 from moe_autotune.units import format_tokens
 
+_INT4_VARIABLE = "VLLM_USE_FLASHINFER_MOE_INT4"
 _DRAFT_KERNEL_SETTINGS = {
     "vllm": '"moe_backend": "auto" in --speculative-config',
     "sglang": "--speculative-moe-runner-backend",
@@ -116,9 +118,22 @@ def _about_the_limits(findings: Findings) -> Iterator[str]:
         yield f"Prefill was not timed, because the buckets end at {format_tokens(findings.sizes[-1].tokens)}."
     if job.gpu and job.gpu.name != device.name:
         yield f"This holds for {device.name}, on which it was measured, and not for {job.gpu.name}."
+    if _is_trtllm_int4_switched_off(job, device):
+        yield (
+            f"flashinfer_trtllm was not timed, because vLLM offers it for int4 only with {_INT4_VARIABLE}=1. To compare "
+            f"it, tune again with that variable set and with --moe-backend {findings.rows[0].kernel}."
+        )
     served = findings.advised or findings.rows[0]
     if served.verdict not in (None, Verdict.FITS):
         yield f"The plan for this server is {served.verdict}. Give the command to `moe-autotune plan` to see why."
+
+
+def _is_trtllm_int4_switched_off(job: Job, device: Device) -> bool:
+    if job.engine.name != "vllm":
+        return False
+    jobs = job, changed_job(job, {_INT4_VARIABLE: "1"}, ())
+    before, after = ("flashinfer_trtllm" in each.kernels(device).accepted for each in jobs)
+    return after and not before
 
 
 def _about_the_command(findings: Findings, words: Sequence[str]) -> Iterator[str]:

@@ -228,6 +228,19 @@ def test_a_flag_that_the_draft_model_inherits_comes_with_a_warning(tmp_path):
     assert any("--speculative-config" in note for note in advice.notes)
 
 
+def test_the_int4_kernel_that_vllm_keeps_behind_a_variable_is_pointed_out(tmp_path):
+    def advice_for(line):
+        machine = Machine({"flashinfer_trtllm": 0.5}, device=B200)
+        return machine.tune(tmp_path, line, precision="int4", tune_max_num_tokens=1).advice
+
+    advice = advice_for("vllm serve qwen3-30b-a3b")
+    assert advice.decision == "keep"
+    assert any("VLLM_USE_FLASHINFER_MOE_INT4=1" in note and "--moe-backend marlin" in note for note in advice.notes)
+    advice = advice_for("VLLM_USE_FLASHINFER_MOE_INT4=1 vllm serve qwen3-30b-a3b --moe-backend marlin")
+    assert advice.command.startswith("VLLM_USE_FLASHINFER_MOE_INT4=1 ")
+    assert advice.command.endswith("--moe-backend flashinfer_trtllm")
+
+
 def test_sglang_is_compared_on_one_layer_whatever_the_runner_would_fuse(tmp_path):
     line = "sglang serve --model-path deepseek-v3 --tp-size 8"
     advice = Machine({"deep_gemm": 0.5}, device=B200).tune(tmp_path, line, tune_max_num_tokens=16).advice
