@@ -4,13 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from moe_autotune.advice.command import changed_job
-from moe_autotune.backends.engine_layer import KERNELS
 from moe_autotune.device import Device
 from moe_autotune.planning.buckets import plan_buckets
+from moe_autotune.planning.comparable import obstacle_to_comparing
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.kernel import Kernel
 from moe_autotune.planning.plan import Plan
-from moe_autotune.planning.sglang.deployment import SglangDeployment
 from moe_autotune.tuning.layer_setup import layer_space
 from moe_autotune.tuning.tasks import Task, Tasks, plan_tasks
 from moe_autotune.units import format_bytes
@@ -67,16 +66,7 @@ def obstacle_to_advice(job: Job, cluster: Cluster) -> str | None:
         return f"{engine.title}'s kernels can be timed only on a GPU. Run this on the GPU that will serve."
     if engine.name not in cluster.environment.versions:
         return f"{engine.title} is not installed here, so its kernels cannot be timed. Run this in the serving image."
-    kernel = job.kernel(device)
-    if not isinstance(kernel, Kernel):
-        return f"The server would not start. {kernel.reason}"
-    if kernel.is_batched or job.tokens(device).per_expert:
-        return f"With this all-to-all backend {engine.title} runs batched kernels, which cannot be timed on one GPU."
-    if isinstance(job.deployment, SglangDeployment) and job.deployment.moe_a2a_backend != "none":
-        return "With --moe-a2a-backend, SGLang builds another layer, which cannot be timed on one GPU."
-    if kernel.name not in KERNELS[engine.name]:
-        return f"{engine.title} would run {kernel.name}, which cannot be timed here, so nothing is compared with it."
-    return None
+    return obstacle_to_comparing(job, device)
 
 
 def comparable_tasks(job: Job, cluster: Cluster) -> Tasks:

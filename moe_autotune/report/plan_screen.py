@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.planning.comparable import obstacle_to_comparing
 from moe_autotune.planning.kernel import AUTO
 from moe_autotune.planning.plan import Plan
 from moe_autotune.planning.reasons import describe_call
@@ -153,11 +154,13 @@ def _tuning(plan: Plan, details: bool) -> Iterator[str]:
         return
     backend = plan.kernel.backend
     planned = plan.backends.get(backend or "")
-    if backend and not (planned and planned.unsupported):
-        text = f"`moe-autotune tune --backend {backend}` tunes this kernel."
+    if obstacle := obstacle_to_comparing(plan.job, plan.device):
+        is_tunable = backend and not (planned and planned.unsupported)
+        yield obstacle + (f" `moe-autotune tune --backend {backend}` tunes this kernel alone." if is_tunable else "")
     else:
-        text = "No backend tunes this kernel's tactics."
-    yield text + " --details shows what tuning needs." * (not details)
+        yield "On the GPU, `moe-autotune tune` with these arguments times each kernel and says which to serve with."
+    if not details:
+        yield "--details shows what tuning needs."
 
 
 def _model(plan: Plan) -> Iterator[str]:

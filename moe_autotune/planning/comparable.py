@@ -1,0 +1,21 @@
+"""Whether `tune` can set a job's kernel beside the engine's others, on one GPU."""
+
+from moe_autotune.backends.engine_layer import KERNELS
+from moe_autotune.device import Device
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.kernel import Kernel
+from moe_autotune.planning.sglang.deployment import SglangDeployment
+
+
+def obstacle_to_comparing(job: Job, device: Device) -> str | None:
+    """As whole sentences."""
+    engine, kernel = job.engine, job.kernel(device)
+    if not isinstance(kernel, Kernel):
+        return f"The server would not start. {kernel.reason}"
+    if kernel.is_batched or job.tokens(device).per_expert:
+        return f"With this all-to-all backend {engine.title} runs batched kernels, which cannot be timed on one GPU."
+    if isinstance(job.deployment, SglangDeployment) and job.deployment.moe_a2a_backend != "none":
+        return "With --moe-a2a-backend, SGLang builds another layer, which cannot be timed on one GPU."
+    if kernel.name not in KERNELS.get(engine.name, ()):
+        return f"{engine.title} would run {kernel.name}, which cannot be timed, so nothing is compared with it."
+    return None
