@@ -9,6 +9,8 @@ from tests.rehearsal.log import clean_log
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+os.environ.pop("COLUMNS", None)  # screens follow it, and xdist's workers inherit one from readline
+
 REHEARSING = "REHEARSE_LEDGER" in os.environ
 if REHEARSING and "PYTEST_XDIST_WORKER" in os.environ:
     # Each test process gets GPUs of its own, or a tuner would leave out one whose memory another test holds.

@@ -5,9 +5,12 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def engine_process():
-    """Calls a function in a process of its own, since importing an engine changes torch and the environment."""
+    """Calls a function in a process of its own, since importing an engine changes torch and the environment.
+
+    Each file gets a new one, because vLLM keeps the GPU that an earlier file made it see.
+    """
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("needs Triton's interpreter; with a GPU, test_engines_on_gpu.py runs the engines themselves")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
