@@ -120,8 +120,8 @@ def _about_the_limits(findings: Findings) -> Iterator[str]:
         yield f"This holds for {device.name}, on which it was measured, and not for {job.gpu.name}."
     if _is_trtllm_int4_switched_off(job, device):
         yield (
-            f"flashinfer_trtllm was not timed, because vLLM offers it for int4 only with {_INT4_VARIABLE}=1. To compare "
-            f"it, tune again with that variable set and with --moe-backend {findings.rows[0].kernel}."
+            f"flashinfer_trtllm was not timed, because vLLM offers it for int4 only with {_INT4_VARIABLE}=1. "
+            f"To compare it, tune again with that variable set and with --moe-backend {findings.rows[0].kernel}."
         )
     served = findings.advised or findings.rows[0]
     if served.verdict not in (None, Verdict.FITS):

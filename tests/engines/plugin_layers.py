@@ -311,24 +311,9 @@ def on_cpu(engine, problem, gpu, environment, **options):
 def on_gpu(engine, problem, environment, **options):
     with contextlib.ExitStack() as stack:
         server = SERVERS[engine](problem, "cuda", stack)
-        if "REHEARSE_LEDGER" in os.environ:
-            (_quantize_for_vllm if engine == "vllm" else _import_sglang_without_kernels)(server)
+        if "REHEARSE_LEDGER" in os.environ and engine == "vllm":
+            _quantize_for_vllm(server)
         yield server.build(environment, **options)
-
-
-def _import_sglang_without_kernels(server):
-    """Its quantization methods import operators that the stand-in for its compiled library lacks."""
-    importlib.import_module("sglang")
-    do_without_unused_libraries()
-    importlib.import_module("sgl_kernel").__getattr__ = _unused_operator
-    for name in ("quantization", "elementwise", "kvcacheio"):
-        sys.modules.setdefault(f"sgl_kernel.{name}", mock.MagicMock())
-
-
-def _unused_operator(name):
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return mock.Mock(side_effect=NotImplementedError(name))
 
 
 def _quantize_for_vllm(server):

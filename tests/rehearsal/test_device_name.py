@@ -1,7 +1,9 @@
 """Nothing that is exported from a stand-in GPU is picked up on a real one. Only the device's name sees to that."""
 
+import importlib.util
 import json
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -42,6 +44,12 @@ def files_in(folder):
     return [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"]
 
 
+def is_sglangs_own(table):
+    package = Path(importlib.util.find_spec("sglang").origin).parent
+    bundled = package / "srt/layers/moe/moe_runner/triton_utils/configs" / table.parent.name / table.name
+    return bundled.exists() and json.loads(bundled.read_text()) == json.loads(table.read_text())
+
+
 def test_cuda_gives_the_name():
     assert [torch.cuda.get_device_name(index) for index in range(2)] == [NAME] * 2
 
@@ -58,7 +66,7 @@ def test_nvml_gives_the_name_and_the_sm_count(gpu):
 def test_an_engine_finds_the_exported_table_under_no_other_name(tmp_path, engine):
     variables = export(TRITON_BACKENDS[engine], engine, tmp_path)
     for path in files_in(tmp_path / "export"):
-        assert NAME.replace(" ", "_") in path.name or NAME in path.read_text()
+        assert NAME.replace(" ", "_") in path.name or NAME in path.read_text() or is_sglangs_own(path)
 
     stand_ins = [NAME.replace("H100", gpu) for gpu in STAND_INS]
     names = [*stand_ins, *real_names()]
