@@ -140,6 +140,7 @@ class _Runner:
         call.experts, call.hidden = call.fc2.shape[:2]
         call.inter = call.fc2.shape[2] * {torch.int64: 16, torch.uint8: 2}.get(self.weight_dtype, 1)
         call.is_mixed = self.is_mixed
+        call.quant_scales = call.quant_scales or []  # optional, and SGLang gives none for bf16
         self._check_operands(call)
         self._check_scales(call)
         self._check_ids(call)

@@ -23,16 +23,16 @@ _CONFIG = {
 }
 
 
-def advice_for(folder, gpu, quantization=None):
+def advice_for(folder, gpu, quantization=None, serve=("vllm", "serve"), **config):
     """As `--json` prints it. `verify` must accept what it advises."""
     model = folder / "model"
     model.mkdir()
-    (model / "config.json").write_text(json.dumps({**_CONFIG, "quantization_config": quantization}))
+    (model / "config.json").write_text(json.dumps({**_CONFIG, "quantization_config": quantization, **config}))
     # Inductor's own launcher loads kernels from files, which the stand-in cannot.
     variables = {**ONE_GPU, "REHEARSE_GPU": gpu, "TORCHDYNAMO_DISABLE": 1}
     search = "--tune-max-num-tokens=1", "--effort=quick", "--time-budget=1s", f"--output={folder / 'tuned'}"
-    advice = command_record("tune", *search, "vllm", "serve", model, **variables)["advice"]
-    assert f"vllm serve {model}" in advice["command"]
+    advice = command_record("tune", *search, *serve, model, **variables)["advice"]
+    assert shlex.join([*serve, str(model)]) in advice["command"]
     if advice["verify_command"]:
         assert command_record(*shlex.split(advice["verify_command"])[1:], **variables)["ok"]
     return advice

@@ -26,3 +26,10 @@ def test_awq_on_ampere_has_nothing_to_tune_and_says_to_change_nothing(tmp_path):
     assert (advice["decision"], timed_classes(advice)) == ("keep", {"MarlinExperts"})
     humming = next(row for row in advice["kernels"] if row["kernel"] == "humming")
     assert humming["reason"].startswith("vLLM cannot build it here")
+
+
+def test_gpt_oss_on_hopper_is_compared_with_openais_kernels(tmp_path):
+    gpt_oss = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "swiglu_limit": 7.0}
+    advice = advice_for(tmp_path, "H100", {"quant_method": "mxfp4"}, **gpt_oss)
+    assert advice["kernels"][0]["classes"] == ["OAITritonMxfp4ExpertsMonolithic"]
+    assert timed_classes(advice) == {"OAITritonMxfp4ExpertsMonolithic", "FlashInferExperts", "MarlinExperts"}

@@ -31,11 +31,14 @@ def _keeping_weights(pack):
 def _with_result(run):
     @functools.wraps(run)
     def run_with_result(runner, tactic, packed, batch, out, workspace, first_expert):
+        hidden, logits = map(alias, runner._staged(workspace, len(out)))
+        given = torch.empty_like(hidden)
+        if not is_large(out):  # SGLang's layer, with our kernels in it, overwrites its input
+            enqueue(functools.partial(given.copy_, hidden), [workspace], duration_us=0)
         with without_values():  # its operators would read what the kernels before them never wrote
             run(runner, tactic, packed, batch, out, workspace, first_expert)
         if not is_large(out):
-            staged = runner._staged(workspace, len(out))
-            compute = _reference(runner, *map(alias, [*staged, runner.result]), first_expert)
+            compute = _reference(runner, given, logits, alias(runner.result), first_expert)
             enqueue(compute, [runner.result, workspace], duration_us=0)
 
     return run_with_result
