@@ -8,6 +8,10 @@ LOWER_BOUND_TESTS := tests/test_lower_bounds.py tests/report/test_plan_plot.py t
 	$(patsubst %,tests/cli/test_%.py,main job_options foreign_flags show) tests/sweeps/test_sweep.py \
 	$(patsubst %,tests/readers/test_%.py,documents yaml_numbers nvml hub)
 
+# The tests import a small part of the engines, in hundreds of processes. So pip compiles none of it, and Python keeps
+# what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest-triton test-lower-bounds test-gpu rehearse lint
 
 # The cap and the time budget keep it under two minutes on two slow cores.
@@ -50,12 +54,12 @@ lint: .venv/tests-installed
 	touch $@
 
 .venv/tests-installed: .venv/core-installed tests/requirements.txt tests/requirements-engines.txt
-	$(PIP) --editable '.[flashinfer,plot,hub,ray]' --requirement tests/requirements.txt
-	$(PIP) --no-deps --requirement tests/requirements-engines.txt
+	$(PIP) --no-compile --editable '.[flashinfer,plot,hub,ray]' --requirement tests/requirements.txt
+	$(PIP) --no-deps --no-compile --requirement tests/requirements-engines.txt
 	touch $@
 
 .venv/oldest-triton: | .venv/core-installed
-	$(PIP) --no-deps --target $@ triton==3.6.0
+	$(PIP) --no-deps --no-compile --target $@ triton==3.6.0
 
 # The oldest matplotlib was built for NumPy 1.
 .venv/lower-bounds: pyproject.toml | .venv/core-installed
@@ -64,5 +68,6 @@ lint: .venv/tests-installed
 
 .venv-rehearsal/installed: pyproject.toml tests/rehearsal/requirements.txt tests/requirements-engines.txt
 	test -x .venv-rehearsal/bin/python || $(PYTHON) -m venv .venv-rehearsal
-	.venv-rehearsal/bin/python -m pip install $(QUIETLY) --no-deps --editable . --requirement tests/rehearsal/requirements.txt
+	.venv-rehearsal/bin/python -m pip install $(QUIETLY) --no-deps --no-compile --editable . \
+		--requirement tests/rehearsal/requirements.txt
 	touch $@
