@@ -135,7 +135,8 @@ def usual_static_share(plan: Plan) -> Iterator[Change]:
 
 def fewer_seqs(plan: Plan) -> Iterator[Change]:
     limits = plan.job.deployment.limits(plan.job.model, plan.device)
-    for seqs in _round_numbers_below(limits.seqs, _LEAST_SEQS) if plan.budget.source != "memory_budget" else ():
+    for each in _round_numbers_below(limits.seqs, _LEAST_SEQS) if plan.budget.source != "memory_budget" else ():
+        seqs = each * plan.job.deployment.seqs_ranks
         yield _flag(plan, "max_num_seqs", seqs, f"at most {seqs:,} requests run at once")
 
 

@@ -114,6 +114,16 @@ class Deployment(ABC):
         return self.tensor_parallel_size
 
     @property
+    def mlp_tp_size(self) -> int:
+        """The same for dense MLPs."""
+        return self.dense_tp_size
+
+    @property
+    def seqs_ranks(self) -> int:
+        """Among how many attention ranks `max_num_seqs` is divided."""
+        return 1
+
+    @property
     def copies_towers(self) -> bool:
         return self.mm_encoder_tp_mode == "data"
 

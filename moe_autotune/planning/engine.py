@@ -49,9 +49,17 @@ class Flags:
     counterparts: Mapping[str, str] = field(default_factory=dict)  # what to give in place of another engine's setting
     variables: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that environment variables set
     spellings: Mapping[str, str] = field(default_factory=dict)  # its flag for a setting, where that is not vLLM's
+    rejected: Mapping[str, str] = field(default_factory=dict)  # flags that it lacks, and what replaces each
+    takes_underscores: bool = True  # in the place of a flag's dashes
+    unsized: tuple[str, ...] = ()  # how the flags begin that are not read, yet may take much memory
 
     def spelling(self, setting: str) -> str:
         return self.spellings.get(setting, "--" + setting.replace("_", "-"))
+
+    def mended(self, flag: str) -> str | None:
+        """What to write for a flag that the engine lacks: empty for nothing, None if it is not known to lack it."""
+        dashed = flag.replace("_", "-")
+        return self.rejected.get(dashed, None if self.takes_underscores or dashed == flag else dashed)
 
 
 @dataclass(frozen=True, kw_only=True)

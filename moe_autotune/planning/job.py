@@ -36,6 +36,14 @@ class Job:
     def engine(self) -> Engine:
         return ENGINES[self.deployment.engine]
 
+    @property
+    def flag_refusal(self) -> str | None:
+        """We read both engines' spellings, and old ones, but a serve command has to pass its engine's parser."""
+        flags = (word.partition("=")[0] for word in self.serve_words if word.startswith("-"))
+        mended = {flag[:60]: new for flag in flags if (new := self.engine.flags.mended(flag[:60])) is not None}
+        fixes = [f"Replace {flag} with {new}." if new else f"Remove {flag}." for flag, new in mended.items()]
+        return f"This release does not take {' or '.join(mended)}. {' '.join(fixes)}" if mended else None
+
     def deployed(self, **changes: Any) -> "Job":
         """This job with some of the engine's settings changed."""
         return replace(self, deployment=replace(self.deployment, **changes))

@@ -20,6 +20,7 @@ class Request:
     least_cache_bytes: int  # the smallest cache with which the engine starts
     block_bytes: int = 0  # of the cache's pool, where it is one of blocks
     has_states: bool = False
+    pool_bytes: int = 0  # what a flag sets aside for recurrent states, whatever the requests
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,7 +54,7 @@ class Memory:
         """How many requests of the full length the cache holds at once."""
         if self.kv_cache_bytes is None or self.request is None or not self.request.size_bytes:
             return None
-        return self.kv_cache_bytes / self.request.size_bytes
+        return max(self.kv_cache_bytes - self.request.pool_bytes, 0) / self.request.size_bytes
 
     @property
     def kv_cache_tokens(self) -> int | None:

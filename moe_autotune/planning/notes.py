@@ -13,6 +13,13 @@ from moe_autotune.units import MIB, format_bytes
 from moe_autotune.variables import WORKSPACE_VARIABLE
 
 _LEAST_CACHE_GAIN = 1.05  # pieces cost large batches about 2%
+_MOVE_MEMORY = (  # how the names of unread flags and variables begin
+    *("offload-", "num-gpu-blocks", "max-total-tokens", "kt-weight-path", "enable-paged-experts", "enable-hisparse"),
+    *("mamba-full-memory-ratio", "swa-full-tokens-ratio", "enable-unified-memory", "enable-symm-mem"),
+    *("cuda-graph-config", "cuda-graph-bs-", "cuda-graph-backend-", "cuda-graph-max-bs-prefill"),
+    *("mm-enable-dp-encoder", "enable-lora", "lora-paths", "dcp-size", "decode-context-parallel-size"),
+    "SGLANG-ENABLE-POST-CAPTURE-KV-SIZING",
+)
 
 
 def find_notes(plan: Plan, versions: Mapping[str, str]) -> list[str]:
@@ -69,7 +76,7 @@ def _short_cache(plan: Plan) -> Iterator[str]:
 
 def _unread_memory(plan: Plan) -> Iterator[str]:
     for name in plan.job.ignored if plan.budget.source != "memory_budget" else ():
-        if name.lstrip("-").replace("_", "-").startswith(("offload-", "num-gpu-blocks", "max-total-tokens")):
+        if name.lstrip("-").replace("_", "-").startswith(_MOVE_MEMORY):
             yield f"The plan leaves out {name}, which changes where memory goes."
 
 

@@ -76,6 +76,7 @@ class Plan:
             return []
         job, layer = self.job, self._kernel_or_refusal
         others = job.engine.find_refusals(job.deployment, job.model, self.device)
+        others = [job.flag_refusal, *others] if job.flag_refusal else others
         return [*others, layer.reason] if isinstance(layer, Refusal) else others
 
     @cached_property

@@ -37,6 +37,10 @@ def _weights(budget: Budget, memory: Memory) -> Iterator[Reason]:
 
 
 def gap_reasons(job: Job, memory: Memory) -> Iterator[Reason]:
+    for name in job.ignored:
+        if name.lstrip("-").replace("_", "-").startswith(job.engine.flags.unsized):
+            text = f"The plan leaves out {name}, which divides the model otherwise, so a GPU may hold more."
+            yield Reason("weights", Verdict.AT_RISK, text, is_gap=True)
     if not memory.stage.is_sized:
         text = f"The weights, and so the KV cache, cannot be sized, because {job.model.body.weights_gap}."
         yield Reason("weights", Verdict.AT_RISK, text, is_gap=True)
@@ -69,6 +73,8 @@ def _cache(job: Job, budget: Budget, memory: Memory) -> Iterator[Reason]:
     is_whole = request.least_cache_bytes >= request.size_bytes
     which = f"One request of {format_tokens(memory.limits.length or 0)}" if is_whole else "Even a short request"
     need = f"{which} needs {format_bytes(request.size_bytes if is_whole else request.least_cache_bytes)} of KV cache"
+    if request.pool_bytes:
+        need = f"--max-mamba-cache-size and a short request need {format_bytes(request.least_cache_bytes)} of KV cache"
     if not given_bytes:
         yield from _room_for(request.least_cache_bytes, need, memory)
     elif given_bytes < request.least_cache_bytes:

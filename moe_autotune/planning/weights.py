@@ -83,7 +83,11 @@ def shards_of(matrix: Matrix, deployment: Deployment) -> int:
     """Into how many distinct parts the ranks cut a matrix."""
     if matrix.split is Split.COPIED:
         return 1
-    ranks = deployment.shared_expert_tp_size if matrix.is_shared_expert else deployment.dense_tp_size
+    ranks = deployment.dense_tp_size
+    if matrix.is_shared_expert:
+        ranks = deployment.shared_expert_tp_size
+    elif matrix.name in ("gate_proj", "up_proj", "down_proj"):
+        ranks = deployment.mlp_tp_size
     return min(ranks, matrix.most_shards or ranks)
 
 

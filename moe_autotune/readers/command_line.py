@@ -19,6 +19,7 @@ SERVE_WORDS = "serve words"  # the key under which `read_words` keeps a serve co
 _VLLM_IMAGE = re.compile(r"(\S*/)?vllm/vllm-openai\S*|\S*vllm-openai[:@]\S+")
 _PROGRAM = re.compile(rf"(\S*/)?({'|'.join(ENGINES)}|python[\d.]*|uv|docker|podman|sudo|env|nohup)")
 VARIABLE = re.compile(r"(?:--env=)?([A-Z_][A-Z0-9_]*)=(.*?);?", re.DOTALL)
+_EP_PAIRS = ({"ep", "enable_expert_parallel"}, {"ep", "ep_size"})  # --ep stands for either
 _SHELL_OPERATOR = re.compile(r"[|;&]+|[\d&]?>.*")
 # Flags of the engines that take no value, so that a word after one can be the model.
 _SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "no_")
@@ -170,7 +171,7 @@ def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbre
 
 def _names(flag: str, setting: Setting) -> bool:
     named = find_setting(flag) or find_negated_switch(flag)
-    return named is not None and (named == setting or {named.key, setting.key} == {"ep", "enable_expert_parallel"})
+    return named is not None and (named == setting or {named.key, setting.key} in _EP_PAIRS)
 
 
 def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str | bool:

@@ -163,8 +163,11 @@ BOTH_ENGINES = (
     Setting("speculative_method", parse_word, "NAME", aliases=("spec_method", "speculative_algorithm")),
     Setting("speculative_model", parse_text, "MODEL", aliases=_DRAFT_MODEL_ALIASES),
     Setting("num_redundant_experts", _few, "N", "EPLB's extra experts.", ("ep_num_redundant_experts",)),
+    Setting("enable_eplb", parse_switch, "", "Balance the experts' load."),
+    Setting("nnodes", _ranks, "N"),
     Setting("ep", _switch_or_ranks, "[N]"),  # stands for enable_expert_parallel or for ep_size
     Setting("enable_flashinfer_autotune", parse_switch),
+    Setting("disable_flashinfer_autotune", parse_switch),
     Setting("dtype", _choice(("auto", *DTYPES)), "NAME"),
     Setting("quantization", parse_word, "NAME", aliases=("q",)),
     Setting("revision", _revision, "NAME"),
@@ -175,7 +178,6 @@ VLLM = (
     Setting("enable_expert_parallel", parse_switch, "", "Spread whole experts over TP x DP x PCP ranks (-ep)."),
     Setting("prefill_context_parallel_size", _ranks, "N", "PCP ranks.", ("pcp",)),
     Setting("decode_context_parallel_size", _ranks, "N", "DCP ranks.", ("dcp", "dcp_size")),
-    Setting("enable_eplb", parse_switch, "", "Balance the experts' load."),
     Setting("eplb_config", parse_mapping, "JSON", "Read for num_redundant_experts."),
     Setting("all2all_backend", _choice(ALL2ALL_BACKENDS), "NAME", "How tokens travel between EP ranks."),
     Setting("enable_chunked_prefill", parse_switch),
@@ -203,14 +205,21 @@ SGLANG = (
     Setting("ep_size", _ranks, "N", "EP ranks, among those of --tp-size.", ("expert_parallel_size",)),
     Setting("moe_dp_size", _ranks, "N", "Copies of the MoE layer.", ("moe_data_parallel_size",)),
     Setting("attn_dp_size", _ranks, "N", "Attention's DP ranks.", ("attention_data_parallel_size",)),
-    Setting("enable_dp_attention", parse_switch, "", "Take --dp-size as --attn-dp-size."),
+    Setting("enable_dp_attention", parse_switch, "", "Take --dp-size as --attn-dp-size, as before SGLang 1.0."),
     Setting("moe_a2a_backend", _choice(A2A_BACKENDS), "NAME", "How tokens travel between EP ranks."),
     Setting("disable_shared_experts_fusion", parse_switch, "", "The shared expert runs apart."),
     Setting("enforce_shared_experts_fusion", parse_switch, "", "The shared expert runs in the MoE kernel."),
-    Setting("disable_flashinfer_autotune", parse_switch),
     Setting("enable_two_batch_overlap", parse_switch),
     Setting("enable_single_batch_overlap", parse_switch),
     Setting("max_prefill_tokens", parse_count, "N"),
+    Setting("attn_cp_size", _ranks, "N", aliases=("attention_context_parallel_size",)),
+    Setting("moe_dense_tp_size", _ranks, "N"),
+    Setting("page_size", parse_count, "N"),
+    Setting("max_mamba_cache_size", parse_count, "N"),
+    Setting("disaggregation_mode", _choice(("null", "prefill", "decode")), "NAME"),
+    Setting("cuda_graph_max_bs_decode", parse_count, "N"),
+    Setting("disable_decode_cuda_graph", parse_switch),
+    Setting("disable_prefill_cuda_graph", parse_switch),
 )
 OWN_SETTINGS = {"vllm": VLLM, "sglang": SGLANG}  # those that only one engine has
 
@@ -221,11 +230,18 @@ def _by_name(settings: Iterable[Setting]) -> dict[str, Setting]:
 
 _OUR_NAMES = _by_name((*OURS, *MODEL))
 _ENGINE_NAMES = _by_name(chain(BOTH_ENGINES, *OWN_SETTINGS.values()))
+_VLLM_OPPOSITES = {
+    opposite + setting.key.removeprefix(prefix): setting
+    for setting in (*BOTH_ENGINES, *VLLM)
+    for prefix, opposite in (("enable_", "disable_"), ("disable_", "enable_"))
+    if setting.key.startswith(prefix)
+}
 # Real keys of the engines and their evaluation files, which are no typos though they resemble a setting.
 _LOOKALIKES = frozenset(
     (
-        *("attn_cp_size", "dwdp_size", "max_running_requests_cap", "runner", "device", "max_tokens", "name"),
-        *("ec_transfer_config", "language_only", "mamba_cache_dtype"),
+        *("dwdp_size", "max_running_requests_cap", "runner", "device", "max_tokens", "name"),
+        *("ec_transfer_config", "language_only", "mamba_cache_dtype", "cuda_graph_max_bs", "cuda_graph_bs"),
+        "cuda_graph_bs_decode",
     )
 )
 _SHORTEST_ABBREVIATION = 8
@@ -237,8 +253,9 @@ def find_setting(name: str) -> Setting | None:
 
 
 def find_negated_switch(name: str) -> Setting | None:
-    """The switch that `--no-NAME` turns off."""
-    setting = find_setting(key_name(name)[3:]) if key_name(name).startswith("no_") else None
+    """The switch that `--no-NAME` turns off. vLLM also pairs each `--enable-NAME` with a `--disable-NAME`."""
+    verb, _, rest = key_name(name).partition("_")
+    setting = find_setting(rest) if verb == "no" else _VLLM_OPPOSITES.get(key_name(name))
     return setting if setting and not setting.metavar else None
 
 
@@ -247,7 +264,7 @@ def find_abbreviated(name: str) -> Setting | None:
     start = key_name(name)
     found = {setting for known, setting in _ENGINE_NAMES.items() if known.startswith(start)}
     # --enable-ep is as likely to stand for expert parallelism as for --enable-eplb.
-    usable = len(start) >= _SHORTEST_ABBREVIATION and start != "enable_ep"
+    usable = len(start) >= _SHORTEST_ABBREVIATION and start not in ("enable_ep", "cuda_graph_max_bs")
     return found.pop() if len(found) == 1 and usable else None
 
 

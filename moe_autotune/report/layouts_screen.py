@@ -53,6 +53,7 @@ def layouts_screen(layouts: Sequence[PlannedLayout], fewer: PlannedLayout | None
         gpus = fewer.plan.job.deployment.num_gpus
         notes.append(f"It also fits on {gpus}, with {fewer.flags}, so these GPUs could run separate servers.")
     notes += dict.fromkeys(reason.text for reason in first.reasons if reason.is_gap)
+    notes += [f"{job.engine.title} refuses even the first layout. {text}" for text in first.refusals]
     footer = "\n".join(textwrap.fill(note, _WIDTH, break_on_hyphens=False) for note in notes)
     return "\n\n".join([click.style(heading, bold=True), _table(layouts[:_MOST_ROWS]), footer])
 

@@ -89,7 +89,8 @@ def _verdict(plan: Plan, *, has_remedies: bool) -> Iterator[str]:
         texts = [f"{title} should start on {gpus} x {plan.device.name}."]
     yield f"{word}. {texts[0]}"
     yield from texts[1:]
-    if plan.verdict is Verdict.DOES_NOT_FIT and not has_remedies and plan.budget.source != "memory_budget":
+    layouts_may_help = not (has_remedies or plan.job.flag_refusal) and plan.budget.source != "memory_budget"
+    if plan.verdict is Verdict.DOES_NOT_FIT and layouts_may_help:
         yield "`moe-autotune layouts` with --num-gpus shows what other layouts, or more GPUs, would leave."
 
 

@@ -50,3 +50,8 @@ def test_the_order_is_the_one_that_is_stated_and_tokens_count_every_dp_rank():
 def test_what_it_says(line, status, words):
     result = run_cli("layouts", *line.split())
     assert (result.exit_code, words in " ".join(result.output.split())) == (status, True)
+
+
+def test_the_screen_says_why_every_layout_is_refused():
+    line = "--gpu H200 --num-gpus 2 sglang serve qwen3-30b-a3b --disable-cuda-graph"
+    assert "--disable-decode-cuda-graph" in run_cli("layouts", *line.split()).stdout

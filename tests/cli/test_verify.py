@@ -231,7 +231,7 @@ def test_deepep_pads_the_hidden_size_and_sends_only_local_tokens(tmp_path):
 
 def test_sglangs_triton_results_are_for_the_layer_that_it_builds_for_that_kernel(tmp_path):
     shard = {"hidden_size": 7168, "intermediate_size": 256, "precision": "fp8_block", "tp_size": 8}
-    line = ["deepseek-v3", "--gpu", "B200", "--engine", "sglang", "--tp", 8, *SMALL_BATCHES.split()]
+    line = ["deepseek-v3", "--gpu", "B200", "--engine", "sglang", "--tp", 8, "--page-size", 32, *SMALL_BATCHES.split()]
     store(tmp_path, "sglang_triton", B200, num_experts=257, top_k=9, **shard)
     assert verify(tmp_path, *line, "--moe-runner-backend", "triton") == {}
     assert "SGLang runs flashinfer_trtllm on this GPU" in run_cli("verify", tmp_path, *line).stdout

@@ -263,6 +263,13 @@ def _install_vllm():
     return kernels.get_moe_configs, kernels.get_device_name_as_file_name, utils.enable_swap_ab
 
 
+def stand_in_for_multimodal_packages():
+    """SGLang's server settings import these. transformers must first find that they are absent."""
+    importlib.import_module("transformers.models.auto.processing_auto")
+    for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.functional", "sentencepiece"):
+        sys.modules.setdefault(name, mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None)))
+
+
 @functools.cache
 def _install_sglang():
     layer, tables, sorter = (
@@ -270,10 +277,7 @@ def _install_sglang():
         for name in ("fused_moe", "fused_moe_triton_config", "moe_align_block_size")
     )
     kernels = importlib.import_module("sglang.kernels.ops.moe.fused_moe_triton_kernels")
-    # Its server settings import these for multimodal models. transformers must first find that they are absent.
-    importlib.import_module("transformers.models.auto.processing_auto")
-    for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.functional", "sentencepiece"):
-        sys.modules.setdefault(name, mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None)))
+    stand_in_for_multimodal_packages()
     layer._is_cuda = kernels._is_cuda = True
     tables.get_device_name = lambda: _Gpu.device.name
     tables._get_cuda_shared_memory_per_block_optin = lambda: _Gpu.device.shared_bytes

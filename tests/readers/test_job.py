@@ -105,6 +105,9 @@ def test_a_model_from_its_shape_alone():
         ("-O0", {"enable_flashinfer_autotune": False, "cudagraph_mode": "none"}),
         ("-cc.cudagraph_mode PIECEWISE", {"cudagraph_mode": "piecewise"}),
         ("-O3 --enable-chunked-prefill --no-enable-chunked-prefill", {"enable_chunked_prefill": False}),
+        ("--enable-chunked-prefill --disable-chunked-prefill", {"enable_chunked_prefill": False}),
+        ("--disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager", {}),
+        ("--disable-flashinfer-autotune", {"enable_flashinfer_autotune": False}),
         ("--max-model-len -1 --ep 8", {"fits_model_len": True}),
         ("MOE_AUTOTUNE_CACHE=/tuned", {"uses_plugin": True}),
     ],
@@ -120,8 +123,10 @@ def test_an_sglang_line_needs_no_engine_flag():
         "--chunked-prefill-size 4096 --mem-frac 0.8 --enable-eplb"
     )
     sizes = {"tensor_parallel_size": 8, "data_parallel_size": 8, "ep_size": 4, "max_num_batched_tokens": 4096}
-    assert job.deployment == SglangDeployment(**sizes, enable_dp_attention=True, gpu_memory_utilization=0.8)
-    assert job.ignored == ("--enable-eplb",)
+    assert job.deployment == SglangDeployment(
+        **sizes, enable_dp_attention=True, gpu_memory_utilization=0.8, enable_eplb=True
+    )
+    assert job.ignored == ()
 
 
 @pytest.mark.parametrize(

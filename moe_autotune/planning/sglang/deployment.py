@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from moe_autotune.device import Device
 from moe_autotune.errors import InputError, LayoutError
@@ -43,6 +43,18 @@ class SglangDeployment(Deployment):
     disable_shared_experts_fusion: bool = False
     enforce_shared_experts_fusion: bool = False
     overlaps_batches: bool = False
+    enable_two_batch_overlap: bool = False
+    enable_eplb: bool = False
+    attn_cp_size: int = 1
+    moe_dense_tp_size: int | None = None
+    nnodes: int = 1
+    page_size: int | None = None
+    max_mamba_cache_size: int | None = None
+    disaggregation_mode: str = "null"
+    speculates_across_stages: bool = False
+    cuda_graph_max_bs_decode: int | None = None
+    disable_decode_cuda_graph: bool = False
+    disable_prefill_cuda_graph: bool = False
 
     engine = "sglang"
     splits_vocabulary_evenly = False
@@ -56,6 +68,8 @@ class SglangDeployment(Deployment):
             raise InputError(f"SGLang needs --ep-size ({ep}) x --moe-dp-size ({moe_dp}) to equal --tp-size ({tp}).")
         if tp % self._attn_dp_size:
             raise InputError(f"SGLang needs --attn-dp-size ({self._attn_dp_size}) to divide --tp-size ({tp}).")
+        if tp % (ranks := self._attn_dp_size * self.attn_cp_size):
+            raise InputError(f"SGLang needs --attn-dp-size x --attn-cp-size ({ranks}) to divide --tp-size ({tp}).")
 
     @property
     def exchange(self) -> str | None:
@@ -72,7 +86,28 @@ class SglangDeployment(Deployment):
 
     @property
     def dense_tp_size(self) -> int:
-        return self.tensor_parallel_size // self._attn_dp_size
+        return self.tensor_parallel_size // self._attn_dp_size // self.attn_cp_size
+
+    @property
+    def mlp_tp_size(self) -> int:
+        # DP attention gathers tokens for dense MLPs too.
+        return 1 if self.moe_dense_tp_size == 1 else self.tensor_parallel_size
+
+    @property
+    def seqs_ranks(self) -> int:
+        return self._attn_dp_size
+
+    @property
+    def has_graphs(self) -> bool:
+        return self._has_decode_graphs or self._has_prefill_graphs
+
+    @property
+    def _has_decode_graphs(self) -> bool:
+        return not (self.enforce_eager or self.disable_decode_cuda_graph or self.disaggregation_mode == "prefill")
+
+    @property
+    def _has_prefill_graphs(self) -> bool:
+        return not (self.enforce_eager or self.disable_prefill_cuda_graph or self.disaggregation_mode == "decode")
 
     @property
     def num_gpus(self) -> int:
@@ -99,25 +134,29 @@ class SglangDeployment(Deployment):
         if self.gpu_memory_utilization:
             return self.gpu_memory_utilization
         chunk = self.max_prefill_tokens if self.max_num_batched_tokens == UNCHUNKED else self._chunk(device)
+        if self.disaggregation_mode == "decode":
+            chunk = self.max_num_seqs or self._graph_seqs(device)
         reserved_mib = 512 + 1.5 * max(chunk, 2048) + 128 * self.tensor_parallel_size * self.pipeline_parallel_size
         reserved_mib += self._graph_reserve_mib(model, device)
         if device.memory_bytes > 60 * GIB:
             reserved_mib = max(reserved_mib, 10 * 1024)
-        reserved_mib += 2048 if self.moe_a2a_backend == "deepep" else 0
+        reserved_mib += 2048 if self.moe_a2a_backend == "deepep" and self._has_decode_graphs else 0
         share = max(1 - reserved_mib * MIB / device.memory_bytes, 0.0)
         has_tower = model.body.tower_parameters and not self.language_model_only
         return round(share * (_VISION_FACTOR if has_tower else 1), 3)
 
     def _graph_reserve_mib(self, model: Model, device: Device) -> float:
-        if self.enforce_eager:
-            return 0
         seqs = self._graph_seqs(device)
         gathered_mib = seqs * self._attn_dp_size * (4.5 if seqs > 300 else 3) if self._attn_dp_size > 1 else 0
         prefill_mib = 1536 if any(each.is_latent for each in model.body.attentions) else 512
-        return 2 * seqs + gathered_mib + prefill_mib
+        if self.disaggregation_mode == "prefill":
+            gathered_mib = 0
+        return 2 * seqs * self._has_decode_graphs + gathered_mib + prefill_mib * self._has_prefill_graphs
 
     def _graph_seqs(self, device: Device | None) -> int:
         """The largest batch of decodes that it captures."""
+        if self.cuda_graph_max_bs_decode:
+            return self.cuda_graph_max_bs_decode
         if self.max_num_seqs:
             return max(self.max_num_seqs // self._attn_dp_size, 1)
         memory_gib, is_wide = _memory_gib(device), self.tensor_parallel_size >= 4
@@ -132,7 +171,17 @@ class SglangDeployment(Deployment):
     def limits(self, model: Model, device: Device | None) -> Limits:
         batch_tokens = ceil_div(self.tokens(model, device).batch_limit, self._attn_dp_size)
         length = self.max_model_len or model.max_model_len
-        return Limits(batch_tokens=batch_tokens, seqs=self._graph_seqs(device), length=length)
+        # Batches beyond the largest graph still run, and are sampled.
+        seqs = max(self._graph_seqs(device), (self.max_num_seqs or 0) // self._attn_dp_size)
+        return Limits(batch_tokens=batch_tokens, seqs=seqs, length=length)
+
+    def repairs(self) -> list[tuple[dict[str, Any], str, str]]:
+        repairs: list[tuple[dict[str, Any], str, str]] = [
+            ({"moe_dense_tp_size": 1}, "--moe-dense-tp-size 1", "each GPU holds the dense MLPs whole")
+        ]
+        if self.kv_cache_dtype.startswith("fp8"):
+            repairs.append(({"kv_cache_dtype": "fp8_e4m3"}, "--kv-cache-dtype fp8_e4m3", "SGLang's usual FP8 cache"))
+        return repairs
 
     def layout(self, model: Model, device: Device | None) -> Layout:
         redundant = self.num_redundant_experts or 0
@@ -187,8 +236,9 @@ class SglangDeployment(Deployment):
             for attn_dp in reversed(divisors(tp)):
                 for ep in sorted({1, tp}) if self.moe_a2a_backend == "none" else (1,):
                     sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": stages, "attn_dp_size": attn_dp}
-                    changed = replace(plain, ep_size=ep, **sizes)  # type: ignore[arg-type]
-                    yield changed, changed._flags_from(self)
+                    if tp % (attn_dp * self.attn_cp_size) == 0:
+                        changed = replace(plain, ep_size=ep, **sizes)  # type: ignore[arg-type]
+                        yield changed, changed._flags_from(self)
 
     def _flags_from(self, before: Self) -> str:
         """This layout in full, and whatever undoes that of `before`."""
@@ -197,6 +247,8 @@ class SglangDeployment(Deployment):
 
     def notes(self, model: Model, device: Device | None) -> list[str]:
         notes = []
+        if self.enable_dp_attention:
+            notes.append(f"--enable-dp-attention is planned as --attn-dp-size {self._attn_dp_size}, its form in 1.0.")
         if self._fuses(model, device):
             notes.append(
                 "SGLang fuses the shared expert into this layer, which adds an expert and a top-k slot. "

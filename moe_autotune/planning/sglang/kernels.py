@@ -22,6 +22,11 @@ _UNCHECKED_NAMES = (
     *("flashinfer_trtllm_routed", "experimental_sgl_trtllm", "flashinfer_cutedsl", "flashinfer_megamoe", "cutlass"),
     *("humming", "experimental_sgl_marlin", "lora_cutedsl", "lora_triton", "lora_marlin", "hpc_ops", "gluon"),
 )
+_A2A_RUNNERS = {  # which runners can follow each all-to-all backend
+    **dict.fromkeys(("deepep", "deepep_v2", "mooncake", "nixl", "pplx"), ("deep_gemm",)),
+    "flashinfer_nvlink_one_sided": ("flashinfer_cutlass", "flashinfer_trtllm", "deep_gemm"),
+    "flashinfer_megamoe": ("flashinfer_megamoe",),
+}
 TUNED_BY = {"triton": "sglang_triton", "flashinfer_cutlass": "flashinfer_cutlass"}
 SCRATCH = {
     **dict.fromkeys((*TRTLLM_RUNNERS, "flashinfer_mxfp4"), scratch.fused_activation),
@@ -59,6 +64,10 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
 
 
 def _objection(name: str, deployment: SglangDeployment, model: Model, problem: Problem, device: Device) -> str | None:
+    a2a = deployment.moe_a2a_backend
+    if a2a in _A2A_RUNNERS and name in KERNEL_NAMES and name not in _A2A_RUNNERS[a2a]:
+        others = "flashinfer_cutedsl" if model.precision is Precision.NVFP4 else " or ".join(_A2A_RUNNERS[a2a])
+        return f"takes no tokens from {a2a}. Give --moe-runner-backend {others}, or another --moe-a2a-backend"
     if name in TRTLLM_RUNNERS and device.family is not Family.BLACKWELL:
         return "needs a data-centre Blackwell GPU. Remove --moe-runner-backend"
     if name in ("deep_gemm", "flashinfer_mxfp4") and not device.has_tma:

@@ -16,13 +16,18 @@ QWEN_CLASSES = (
     *("Qwen3MoeForCausalLM", "Qwen3VLMoeForConditionalGeneration", "Qwen3NextForCausalLM"),
     *("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM", "Qwen4ExpForConditionalGeneration"),
 )
-_DEEP_GEMM_A2A = ("deepep", "deepep_v2", "mooncake", "nixl")
+_DEEP_GEMM_A2A = ("deepep", "mooncake", "nixl")
+_RUNNER_OF_A2A = {"deepep_v2": "deep_gemm", "pplx": "deep_gemm", "flashinfer_megamoe": "flashinfer_megamoe"}
 
 
 def find_runner(requested: str, a2a: str, model: Model, device: Device | None) -> str:
     """The runner's name under that --moe-runner-backend and --moe-a2a-backend. Without a GPU, as on Hopper."""
     if requested != AUTO:
         return requested
+    if a2a in _RUNNER_OF_A2A:
+        return _RUNNER_OF_A2A[a2a]
+    if a2a in _DEEP_GEMM_A2A and _takes_deep_gemm(model):
+        return "deep_gemm"
     family = device.family if device and device.is_gpu else Family.HOPPER
     if model.precision is Precision.NVFP4:
         return _for_nvfp4(model, family)
@@ -35,9 +40,15 @@ def find_runner(requested: str, a2a: str, model: Model, device: Device | None) -
     is_nemotron = model.architecture.startswith("NemotronH") and model.checkpoint.method in ("", "modelopt")
     if is_nemotron and family.value >= Family.ADA.value:
         return "flashinfer_cutlass"
-    if model.precision.facts.block_scaled and a2a in _DEEP_GEMM_A2A:
-        return "deep_gemm"
     return "triton"
+
+
+def _takes_deep_gemm(model: Model) -> bool:
+    """Beside DeepEP and its like."""
+    facts, name = model.precision.facts, model.architecture
+    is_own_fp8 = facts.is_fp8 and model.checkpoint.method not in ("compressed_tensors", "modelopt")
+    picks_it = name.startswith(("DeepseekV4", "MiniMaxM3", "Ergo")) and model.precision is not Precision.NVFP4
+    return facts.block_scaled or is_own_fp8 or picks_it
 
 
 def _is_triton_int4(model: Model) -> bool:

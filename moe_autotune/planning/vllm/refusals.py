@@ -28,6 +28,8 @@ def find_refusals(deployment: Deployment, model: Model, device: Device) -> list[
 
 def _attention_refusals(deployment: VllmDeployment, model: Model, device: Device) -> Iterator[str]:
     attentions = model.body.attentions
+    if deployment.kv_cache_dtype in ("bf16", "fp16"):
+        yield f"vLLM has no --kv-cache-dtype {deployment.kv_cache_dtype}. Write bfloat16 or float16."
     if any(each.has_top_k for each in attentions) and not device.has_tma:
         yield "vLLM has no kernel for this model's sparse attention before Hopper. Use a later GPU."
         return

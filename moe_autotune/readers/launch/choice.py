@@ -63,6 +63,8 @@ def command_settings(command: ServeCommand, source: Source, overruled: Container
             continue
         if setting.key in overruled and setting.key != "engine":
             del settings[name]
+        elif setting.key == "nnodes" and UNKNOWN.search(str(value)):
+            settings[name] = None  # a cluster's scheduler gives it, and it changes no size
         elif setting.key not in _CONTENT_UNREAD:
             _require_known(str(value), f"gives {name}", source)
             if setting.key in ("model", "config"):
