@@ -50,6 +50,7 @@ class Troublemaker:
             file.write("called\n")
         calls = len(marks.read_text().split())
         if calls <= times:
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)  # tests started under nohup ignore it
             os.kill(os.getpid(), number)
         return calls
 
