@@ -1,10 +1,12 @@
 """What one backend's tuning found."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from moe_autotune.records import RECORDED_IF_SET
 from moe_autotune.tactic import Params
+
+_CUT_SHORT = "cut_short"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,3 +57,16 @@ class BackendResult:
     @property
     def buckets(self) -> tuple[int, ...]:
         return tuple(winner.tokens for winner in self.winners)
+
+    @property
+    def cut_short(self) -> frozenset[int]:
+        """The buckets whose search stopped early, so that their winners may not be the best."""
+        listed = self.settings.get(_CUT_SHORT, "").split()
+        return frozenset(tokens for tokens in self.buckets if str(tokens) in listed)
+
+    def with_cut_short(self, buckets: Iterable[int]) -> "BackendResult":
+        """The same results, with exactly these buckets marked as cut short."""
+        settings = {name: value for name, value in self.settings.items() if name != _CUT_SHORT}
+        if listed := " ".join(map(str, sorted(set(buckets)))):
+            settings[_CUT_SHORT] = listed
+        return replace(self, settings=settings)
