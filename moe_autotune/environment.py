@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moe_autotune.device import Device
+from moe_autotune.requirements import require
 from moe_autotune.versions import installed_versions
 
 if TYPE_CHECKING:
@@ -24,7 +25,8 @@ class Environment:
 
 
 def describe_device(device: "torch.device | str") -> Device:
-    """The live device. Imports torch."""
+    """The live device. All that measures or serves asks this first, so torch's release is checked here."""
+    require("torch")
     import torch
 
     if torch.device(device).type == "cpu":

@@ -1,18 +1,13 @@
-"""Prints the lowest release that pyproject.toml allows of each light package, for `make test-lower-bounds`."""
+"""Prints the oldest release that we allow of each light package, for `make test-lower-bounds`."""
 
-import tomllib
-from pathlib import Path
+from moe_autotune.requirements import OLDEST
 
 # Too large to install twice. Triton has `make test-oldest-triton`.
-HEAVY = ("torch", "triton", "flashinfer-python", "ray")
+HEAVY = ("torch", "triton", "ray")
 
 
 def lowest_releases():
-    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"].values()
-    requirements = [*project["dependencies"], *(each for extra in extras for each in extra)]
-    bounds = dict(each.partition(";")[0].split(">=") for each in requirements)
-    return {name: version for name, version in bounds.items() if name not in HEAVY}
+    return {name: version for name, version in OLDEST.items() if name not in HEAVY}
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import click
 from moe_autotune.cli.foreign_flags import refuse_foreign_flags
 from moe_autotune.cli.output import print_json
 from moe_autotune.errors import InputError, MoeAutotuneError, suggestion
+from moe_autotune.requirements import OLDEST, missing, require
 
 # Each is a module here with a command of the same name, imported on demand so that `plan` starts quickly.
 _COMMANDS = ("plan", "layouts", "tactics", "tune", "show", "verify", "export", "sweep", "selftest")
@@ -29,7 +30,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         as_json = "--json" in ctx.args
         try:
-            return self._invoke_naming_owners(ctx)
+            return self._invoke_explaining(ctx)
         except MoeAutotuneError as error:
             click.echo(f"Error: {error}", err=True)
             if as_json:
@@ -39,9 +40,14 @@ class _Commands(click.Group):
             click.echo("\nInterrupted. Finished trials are in the journal: the same command resumes.", err=True)
             ctx.exit(130)
 
-    def _invoke_naming_owners(self, ctx: click.Context) -> object:
+    def _invoke_explaining(self, ctx: click.Context) -> object:
         try:
+            require("click", "pyyaml", "rich", "packaging", "filelock")
             return super().invoke(ctx)
+        except ModuleNotFoundError as error:
+            if error.name in OLDEST:
+                raise missing(error.name) from None
+            raise
         except click.NoSuchOption as error:
             refuse_foreign_flags(error.ctx or ctx, [error.option_name])
             raise
