@@ -15,7 +15,7 @@ from moe_autotune.records import from_record, plain_number, to_record
 from moe_autotune.units import MIB
 
 FORMAT = "moe-autotune cache"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds only optional fields to version 1
 MAX_CACHE_BYTES = 16 * MIB
 
 
@@ -33,9 +33,9 @@ class CacheFile:
         if record.pop("format", None) != FORMAT:
             raise _foreign_error(path)
         version = plain_number(record.pop("version", None))
-        if version != FORMAT_VERSION:
+        if version not in (1, FORMAT_VERSION):
             raise CacheError(
-                f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}. "
+                f"{path} has format version {version!r:.20}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade moe-autotune, or tune again."
             )
         try:

@@ -189,7 +189,10 @@ def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str |
         return True
     if not (has_next() or (pending and setting.key == "server_args")):
         raise InputError(f"{flag} needs a value, as in {flag} {setting.metavar}.")
-    return pending.pop()
+    values = [pending.pop()]
+    while setting.metavar.endswith("...") and has_next() and not pending[-1].startswith("$"):
+        values.append(pending.pop())
+    return " ".join(values)
 
 
 def _set_nested(settings: dict[str, Any], path: list[str], value: object) -> None:

@@ -87,6 +87,11 @@ def parse_backends(value: object, name: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(parse_choice(word, name, BACKENDS.names_for(word)) for word in words))
 
 
+def _words(value: object, name: str) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else parse_text(value, name).split()
+    return tuple(parse_word(item, name) for item in items)
+
+
 def _revision(value: object, name: str) -> str:
     return parse_text(str(value) if type(value) is int else value, name)
 
@@ -165,6 +170,8 @@ BOTH_ENGINES = (
     Setting("num_redundant_experts", _few, "N", "EPLB's extra experts.", ("ep_num_redundant_experts",)),
     Setting("enable_eplb", parse_switch, "", "Balance the experts' load."),
     Setting("nnodes", _ranks, "N"),
+    Setting("enable_lora", parse_switch),
+    Setting("lora_target_modules", _words, "NAME..."),
     Setting("ep", _switch_or_ranks, "[N]"),  # stands for enable_expert_parallel or for ep_size
     Setting("enable_flashinfer_autotune", parse_switch),
     Setting("disable_flashinfer_autotune", parse_switch),
@@ -190,7 +197,6 @@ VLLM = (
     Setting("kv_offloading_size", _is_given, "GIB"),
     Setting("enable_sleep_mode", parse_switch),
     Setting("enable_cumem_allocator", parse_switch),
-    Setting("enable_lora", parse_switch),
     Setting("kv_cache_memory_bytes", parse_bytes, "SIZE", "The KV cache's size on each GPU.", ("kv_cache_memory",)),
     Setting("enable_extensible_kv_cache", parse_switch),
     Setting("enable_elastic_ep", parse_switch),
@@ -220,6 +226,8 @@ SGLANG = (
     Setting("cuda_graph_max_bs_decode", parse_count, "N"),
     Setting("disable_decode_cuda_graph", parse_switch),
     Setting("disable_prefill_cuda_graph", parse_switch),
+    Setting("lora_paths", _is_given, "PATH..."),
+    Setting("lora_backend", parse_word, "NAME"),
 )
 OWN_SETTINGS = {"vllm": VLLM, "sglang": SGLANG}  # those that only one engine has
 

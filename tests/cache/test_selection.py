@@ -106,7 +106,7 @@ def test_what_a_later_release_added_costs_its_backend_alone_and_survives_a_rewri
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda text: text.replace('"version": 1', '"version": 99'),
+        lambda text: text.replace('"version": 2', '"version": 99'),
         lambda text: text[:100],
         lambda text: text.replace('"top_k"', '"new_field": 1, "top_k"'),
         lambda text: text.replace('"gemm"', '"new_knob": 1, "gemm"'),

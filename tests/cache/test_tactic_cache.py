@@ -59,7 +59,7 @@ def test_numbers_that_another_tool_respelt_read_the_same(path, respell):
         (lambda text: "", "is damaged"),
         (lambda text: "[" * 100_000, "is damaged"),
         (lambda text: '{"1": {"BLOCK_SIZE_M": 16}}', "is not a moe-autotune cache"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade moe-autotune"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "Upgrade moe-autotune"),
         (lambda text: text.replace('"native"', '"magic"'), "unknown cpu tactic at 1 tokens: gemm is 'magic'"),
         (lambda text: text.replace('"cpu": {', '"tpu": {').replace('"cpu"', '"tpu"'), "Unknown backend"),
         (lambda text: text.replace('"tokens": 4,', '"tokens": 1,'), "must rise"),

@@ -14,7 +14,7 @@ ENGINE = Engine(
     deployment=VllmDeployment,
     flags=Flags(
         server_module=r"vllm\.entrypoints\.[\w.]+",
-        idle=("nnodes",),
+        idle=("nnodes", "lora_target_modules"),
         implied={
             "has_kv_connector": ("kv_transfer_config", "kv_offloading_size"),
             "enable_cumem_allocator": ("enable_cumem_allocator", "enable_sleep_mode"),

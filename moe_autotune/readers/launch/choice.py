@@ -16,7 +16,7 @@ from moe_autotune.readers.values import printable, shown
 
 MAX_COMMANDS = 64
 
-_CONTENT_UNREAD = ("kv_transfer_config", "env")
+_CONTENT_UNREAD = ("kv_transfer_config", "lora_paths", "env")
 _FLAG_LIST = re.compile(r"\$\{\w*(ARGS|FLAGS|OPTS|OPTIONS|PARAMS|EXTRA|\[@\])\w*\}")
 
 
