@@ -19,8 +19,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from kernel_cases import MODELS, add_case_options
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.kernel_cases import MODELS, add_case_options
 from moe_autotune import TacticCache
 from moe_autotune.backends import BACKENDS, make_space
 from moe_autotune.backends.engine_layer import LAYER_BACKENDS

@@ -1,9 +1,9 @@
 """Replays recorded timings through the real search code, beside random search, local search and Optuna's TPE.
 
-The CSV has one row per configuration: parameter columns, then one `*_ms` column per device. Columns with gaps
+Each CSV has one row per configuration: parameter columns, then one `*_ms` column per device. Columns with gaps
 are left out. The figure is how many distinct trials it takes to time a configuration within 2% of the optimum.
 
-    python benchmarks/search_replay.py TIMINGS.csv
+    python benchmarks/search_replay.py TIMINGS.csv...
 """
 
 import argparse
@@ -113,13 +113,14 @@ def trials_needed(strategy: str, table: dict[Point, float], noise: float, seed: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("timings", type=Path)
-    parser.add_argument("--seeds", type=int, default=20, help="runs per device")
+    parser.add_argument("timings", type=Path, nargs="+")
+    parser.add_argument("--seeds", type=int, default=20, help="runs for each table")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--strategy", action="append", choices=list(STRATEGIES))
     options = parser.parse_args()
-    tables, seeds = read_tables(options.timings), range(options.first_seed, options.first_seed + options.seeds)
-    print(f"{len(tables)} devices, {len(seeds)} runs each\n{'strategy':14}noise  median     p90  within 64")
+    tables = [table for path in options.timings for table in read_tables(path)]
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    print(f"{len(tables)} tables, {len(seeds)} runs each\n{'strategy':14}noise  median     p90  within 64")
     for strategy in options.strategy or STRATEGIES:
         for noise in (0.0, 0.02):
             needed = sorted(trials_needed(strategy, table, noise, seed) for table in tables for seed in seeds)

@@ -3,8 +3,9 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -25,10 +26,11 @@ from moe_autotune.measure.bench import Bench, Workload
 from moe_autotune.measure.roofline import layer_work, measure_roofline
 from moe_autotune.measure.routing import Routing
 from moe_autotune.measure.timing import make_stopwatch
-from moe_autotune.measure.trial import WrongResultError
+from moe_autotune.measure.trial import Trial, WrongResultError
 from moe_autotune.planning.buckets import plan_buckets, tuning_bytes
 from moe_autotune.planning.budget import CUDA_ALLOWANCE_BYTES, usable_for_tuning
 from moe_autotune.problem import Activation, Problem
+from moe_autotune.records import from_record
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.selftest.step import Finding
 from moe_autotune.tactic import Tactic
@@ -40,6 +42,9 @@ from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.units import MIB, format_bytes, format_latency
 from moe_autotune.workers.cluster import local_cluster
 
+if TYPE_CHECKING:  # it imports Triton, which a machine without a GPU may lack
+    from moe_autotune.backends.triton.features import FeatureCase
+
 SMALL = Problem(num_experts=16, top_k=4, hidden_size=512, intermediate_size=256, ep_size=2)
 _ACTIVATIONS = (
     Activation(),
@@ -49,6 +54,7 @@ _ACTIVATIONS = (
     Activation("relu2", gated=False),
 )
 _MEMORY_TOKENS = 600
+_REPLAYS = 20
 
 
 def cpu_kernels() -> Finding:
@@ -71,13 +77,14 @@ def cpu_kernels() -> Finding:
     return Finding(f"{count} cases match the reference")
 
 
-def triton_kernel(name: str, device: str) -> Finding:
-    from moe_autotune.backends.triton.features import check_case, feature_cases
+def triton_kernels(cases: Sequence["FeatureCase"], device: str, replays: int = _REPLAYS) -> Finding:
+    from moe_autotune.backends.triton.features import check_case
 
-    (case,) = (case for case in feature_cases(describe_device(device)) if case.name == name)
-    if reason := check_case(case, torch.device(device)):
-        raise WrongResultError(reason)
-    return Finding("matches the reference")
+    for case in cases:
+        if reason := check_case(case, torch.device(device), replays):
+            raise WrongResultError(f"at {case.tokens:,} tokens and {reason}")
+    sizes = ", ".join(str(case.tokens) for case in cases)
+    return Finding(f"right at {sizes} tokens, with the same bits in {replays} replays")
 
 
 def triton_compiles(gpu: Device) -> Finding:
@@ -112,7 +119,8 @@ def cuda_memory(space: Space, folder: Path, device: str) -> Finding:
     """What CUDA takes outside PyTorch's allocator once a tune's kernels are loaded. Nothing else may use the GPU."""
     probed_bytes = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     cache = _tuned_cache(space.problem, folder, device)
-    launched = _launched_tactics(Journal(folder, space.problem, cache.environment), space.name)
+    trials = screened_trials(Journal(folder, space.problem, cache.environment), space.name)
+    launched = {tactic: tokens for tactic, tokens, trial in trials if not trial.failure}
     bench = Bench(Workload(space, cache.buckets[-1], Routing(), seed=0), device)
     for tactic, tokens in launched.items():
         bench.sample(tactic, tokens, turn=0)
@@ -174,14 +182,12 @@ def latency(name: str, problem: Problem, sizes: Sequence[int], folder: Path | No
     return Finding(f"by tokens (over the roofline) {', '.join(words)}", {"roofline": roofline, "sizes": rows})
 
 
-def _launched_tactics(journal: Journal, backend: str) -> dict[Tactic, int]:
-    """Each tactic that was timed, with a bucket in which it was."""
-    launched = {}
+def screened_trials(journal: Journal, backend: str) -> Iterator[tuple[Tactic, int, Trial]]:
+    """Each tactic that a search tried, with the bucket and the outcome."""
     for record in map(json.loads, journal.path.read_text().splitlines()):
-        key, trial = record["key"], record["trials"][0]
-        if key["step"] == "screen" and key["backend"] == backend and not trial.get("failure"):
-            launched[Tactic(backend, key["params"][0])] = key["tokens"][0]
-    return launched
+        key = record["key"]
+        if key["step"] == "screen" and key["backend"] == backend:
+            yield Tactic(backend, key["params"][0]), key["tokens"][0], from_record(Trial, record["trials"][0])
 
 
 def _check_layer(layer: TunedMoE, pool: CheckPool, batch: Batch, graphs: bool) -> None:

@@ -81,15 +81,16 @@ def plan_stages(environment: Environment, device: str, folder: Path) -> list[Sta
 def _triton_steps(environment: Environment, device: str) -> Iterator[Step]:
     missing = None if "triton" in environment.versions else "needs triton, which is not installed"
     if device == "cpu" or missing:
-        yield Step("kernels: triton", partial(checks.triton_kernel, "", device), missing or _NO_GPU)
+        yield Step("kernels: triton", partial(checks.triton_kernels, (), device), missing or _NO_GPU)
         for arch in (80, 90, 100):
             gpu = Device(name=f"sm_{arch}", arch=arch, sm_count=128)
             yield Step(f"compile: triton for sm_{arch}", partial(checks.triton_compiles, gpu), missing)
         return
-    from moe_autotune.backends.triton.features import feature_cases
+    from moe_autotune.backends.triton.features import feature_cases, looping_case
 
     for case in feature_cases(environment.device):
-        yield Step(f"kernels: triton, {case.name}", partial(checks.triton_kernel, case.name, device), case.skipped)
+        forms = [form for form in (case, looping_case(case)) if not form.skipped]
+        yield Step(f"kernels: triton, {case.name}", partial(checks.triton_kernels, forms, device), case.skipped)
 
 
 def _memory_steps(backend: str, environment: Environment, device: str) -> Iterator[Step]:

@@ -1,6 +1,9 @@
-"""One small case for each feature and precision of the kernels, to check them on a device."""
+"""A case for each feature and precision of the kernels, to check them on a device."""
 
 import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +26,11 @@ _TILING = {"block_m": 64, "block_n": 128, "warps": 8, "stages": 2, "group_m": 1}
 _UNSORTED_TOKENS = 11
 _SORTED_TOKENS = 23
 _PADDING_ROWS = 3
+# The looping form of a case. Its depth outlasts any pipeline, and its tiles fill a large GPU several times over.
+_EXTRA_DEPTH = 768
+_LOOPING_TOKENS = (1500, 42)  # the second is as many as go without the sort, or with split-K
+_LOOPING_STAGES = (4, 3, 2)
+_LOOPING_SMS = 2
 
 _PRECISIONS: dict[str, dict[str, Any]] = {
     "bf16": {},
@@ -68,7 +76,7 @@ _FEATURES: dict[str, tuple[dict[str, Any], dict[str, Value]]] = {
     "no sort, split-K, bias, late wait": (_SPLIT, {"sort": False, "split_k": 2, **_LATE}),
     "fp8_block, split-K, strided, late wait": (
         {**_SPLIT, **_PRECISIONS["fp8_block"]},
-        {"block_m": 32, "split_k": 2, "strided": True, **_LATE},
+        {"block_m": 16, "split_k": 2, "strided": True, **_LATE},
     ),
     "fused combine, late wait": (_NARROW, {"fused_combine": True, **_LATE}),
     "fp8_block, fused combine, persistent": (
@@ -106,6 +114,28 @@ def feature_cases(device: Device) -> list[FeatureCase]:
     return [*cases.values(), *quantized]
 
 
+def looping_case(case: FeatureCase) -> FeatureCase:
+    """The case with full pipelines, and with several tiles for each program that loops.
+
+    Only there does one tile's store overlap the next one's loads, which is where a miscompile is likeliest.
+    """
+    if case.skipped:
+        return case
+    problem = case.space.problem
+    is_one_tile_wide = problem.per_channel and problem.intermediate_size < _TILING["block_n"]
+    deeper = dataclasses.replace(
+        problem,
+        hidden_size=problem.hidden_size + _EXTRA_DEPTH,
+        intermediate_size=problem.intermediate_size + (0 if is_one_tile_wide else _EXTRA_DEPTH),
+    )
+    space = TritonSpace(deeper, dataclasses.replace(case.space.device, sm_count=_LOOPING_SMS))
+    for tokens, stages in itertools.product(_LOOPING_TOKENS, _LOOPING_STAGES):
+        tactic = case.tactic.changed({"up_stages": stages, "down_stages": stages})
+        if not (reason := space.rejects(tactic, tokens)):
+            break
+    return FeatureCase(f"{case.name}, looping", space, tactic, tokens, reason, case.quantized_hidden)
+
+
 def awkward_batches(problem: Problem, tokens: int, device: torch.device) -> dict[str, Batch]:
     """Routings that a kernel could get wrong, for the last of the problem's ranks."""
     batch, first = synthetic_batch(problem, tokens, device), problem.first_expert(problem.ep_ranks[-1])
@@ -132,18 +162,39 @@ def as_an_engine_quantizes(problem: Problem, weights: ExpertWeights, batch: Batc
     return QuantizedBatch(to_e4m3(hidden / divisors), batch.topk_ids, batch.topk_weights, scale)
 
 
-def check_case(case: FeatureCase, device: torch.device) -> str | None:
-    """How the kernels' result differs from the reference's, or None."""
+def check_case(case: FeatureCase, device: torch.device, replays: int = 0) -> str | None:
+    """How the kernels' result differs from the reference's or from that of `replays` replays of a graph, or None."""
     problem, runner = case.space.problem, TritonRunner(case.space, device)
     weights, first_expert = synthetic_weights(problem, device), problem.first_expert(problem.ep_ranks[-1])
     for name, batch in awkward_batches(problem, case.tokens, device).items():
         out = torch.full_like(batch.hidden, torch.nan)
         workspace = torch.full((runner.workspace_bytes(case.tokens),), 0xFF, dtype=torch.uint8, device=device)
         given = as_an_engine_quantizes(problem, weights, batch) if case.quantized_hidden else batch
-        runner.run(case.tactic, runner.pack(weights), given, out, workspace, first_expert)
+        call = functools.partial(runner.run, case.tactic, runner.pack(weights), given, out, workspace, first_expert)
+        call()
         if reason := mismatch(problem, out, reference_moe(problem, weights, batch, first_expert)):
             return f"with {name}, {reason}"
+        if (
+            replays
+            and not case.tactic.params.get("fused_combine")
+            and (count := _differing_replays(call, out, workspace, replays))
+        ):
+            return f"with {name}, {count} of {replays} replays differ from the first run"
     return None
+
+
+def _differing_replays(call: Callable[[], None], out: torch.Tensor, workspace: torch.Tensor, replays: int) -> int:
+    """A race that spoils too few values for the reference's tolerance still changes some bits."""
+    first = out.clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    differing = torch.zeros((), dtype=torch.int64, device=out.device)
+    for _ in range(replays):
+        out.fill_(torch.nan)
+        workspace.fill_(0xFF)
+        graph.replay()
+        differing += (out != first).any()
+    return int(differing)
 
 
 def _case(name: str, device: Device, shape: dict[str, Any], changes: dict[str, Value]) -> FeatureCase:

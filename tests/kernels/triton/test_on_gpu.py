@@ -4,7 +4,13 @@ import pytest
 import torch
 from triton import knobs
 
-from moe_autotune.backends.triton.features import as_an_engine_quantizes, awkward_batches, check_case, feature_cases
+from moe_autotune.backends.triton.features import (
+    as_an_engine_quantizes,
+    awkward_batches,
+    check_case,
+    feature_cases,
+    looping_case,
+)
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.environment import describe_device
@@ -36,6 +42,30 @@ def test_each_feature_matches_the_reference(name):
     if case.skipped:
         pytest.skip(case.skipped)
     assert check_case(case, CUDA) is None
+
+
+@pytest.mark.real_gpu(reason="too slow to compute on the host")
+@pytest.mark.parametrize("name", [case.name for case in feature_cases(H100)])
+def test_each_feature_is_right_and_repeatable_when_its_programs_loop(name):
+    case = looping_case(next(case for case in feature_cases(describe_device(CUDA)) if case.name == name))
+    if case.skipped:
+        pytest.skip(case.skipped)
+    assert check_case(case, CUDA, replays=200) is None
+
+
+def test_a_replay_that_changes_one_bit_is_found(monkeypatch):
+    run, calls = TritonRunner.run, []
+
+    def run_then_spoil(runner, tactic, packed, batch, out, *rest):
+        run(runner, tactic, packed, batch, out, *rest)
+        if calls:
+            out.view(torch.int16)[0, 0] ^= 1
+        calls.append(tactic)
+
+    case = feature_cases(describe_device(CUDA))[0]
+    assert check_case(case, CUDA, replays=2) is None
+    monkeypatch.setattr(TritonRunner, "run", run_then_spoil)
+    assert "2 of 2 replays differ" in check_case(case, CUDA, replays=2)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8_block"])
