@@ -6,6 +6,7 @@ from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Compiled
 from moe_autotune.backends.triton.compiler import cannot_build
 from moe_autotune.backends.triton.space import TritonSpace
+from moe_autotune.errors import UnavailableError
 from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resources
 from moe_autotune.kernels.triton.layer import POINTER_ALIGNMENT_BYTES, Layer
 from moe_autotune.kernels.weights import (
@@ -17,6 +18,7 @@ from moe_autotune.kernels.weights import (
     projection_layout,
 )
 from moe_autotune.tactic import Tactic
+from moe_autotune.versions import installed_versions
 
 
 class TritonRunner(Runner[TritonSpace]):
@@ -32,6 +34,11 @@ class TritonRunner(Runner[TritonSpace]):
     def __init__(self, space: TritonSpace, device: torch.device) -> None:
         super().__init__(space, device)
         self._layers: dict[tuple[object, ...], Layer] = {}
+
+    def prepare(self) -> None:
+        """Also for results that an earlier release of ours tuned with this Triton."""
+        if reason := self.space.unavailable(installed_versions()):
+            raise UnavailableError(f"The triton backend {reason}. Upgrade Triton, with the torch that it belongs to.")
 
     def routing_dtypes(self) -> tuple[torch.dtype, ...]:
         """Routers give these, and converting them would cost a decode step two more launches."""

@@ -4,11 +4,12 @@ Options are parameters that a tactic leaves out while they have their defaults. 
 as it was before they existed, in caches, journals and deny rules.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 from moe_autotune.backends.space import Candidates, Space, outside_choices
+from moe_autotune.backends.triton.compiler import unfit_release
 from moe_autotune.backends.triton.default import MAX_UNSORTED_BLOCK_M, default_tiling, expected_load
 from moe_autotune.backends.triton.gemm_space import GemmSpace
 from moe_autotune.backends.triton.ranking import ranked_tilings
@@ -45,6 +46,9 @@ class TritonSpace(Space):
         if self.problem.num_local_experts > MAX_LOCAL_EXPERTS:
             return f"takes at most {MAX_LOCAL_EXPERTS:,} experts on one rank"
         return None
+
+    def unavailable(self, versions: Mapping[str, str]) -> str | None:
+        return super().unavailable(versions) or unfit_release(self.device, versions["triton"])
 
     def default(self, tokens: int) -> Tactic:
         up, down = (default_tiling(gemm, tokens) for gemm in self.gemms)
