@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from moe_autotune.backends import space_class
 from moe_autotune.cache.cache_file import CacheFile
 from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem, locked, shape_stem
+from moe_autotune.cache.merging import merge
 from moe_autotune.cache.result import BackendResult
 from moe_autotune.cache.selection import device_fields
 from moe_autotune.cache.tactic_cache import TacticCache, Unread, read_backends, recommend
@@ -29,14 +29,15 @@ def store_results(
 ) -> tuple[Path, TacticCache]:
     """Write these backends' results into the cache that the folder has for this problem here, or into a new one.
 
-    Earlier winners above the new top bucket stay, as far as `allows` lets them.
+    Earlier winners stay where they are better founded, and above the new top bucket, as far as `allows` lets them.
     """
     stem = file_stem(problem, environment.device)
     with locked(folder / (stem + CACHE_SUFFIX)):
         path = _shared_path(folder, problem, environment) or _new_path(folder, stem)
         backends, unread = _earlier_results(path, results, note)
         for name, result in results.items():
-            backends[name] = _with_higher_buckets(name, result, backends.get(name), allows)
+            earlier = backends.get(name)
+            backends[name] = _merged(path, name, result, earlier, allows, note) if earlier else result
         backends = dict(sorted(backends.items()))
         cache = TacticCache(
             problem=problem, environment=environment, recommended=recommend(backends), backends=backends, unread=unread
@@ -100,25 +101,20 @@ def _earlier_results(
     return backends, {name: each for name, each in unread.items() if name not in results}
 
 
-def _with_higher_buckets(
-    backend: str, new: BackendResult, earlier: BackendResult | None, allows: Callable[[Tactic], bool]
+def _merged(
+    path: Path,
+    backend: str,
+    new: BackendResult,
+    earlier: BackendResult,
+    allows: Callable[[Tactic], bool],
+    note: Callable[[str], object],
 ) -> BackendResult:
-    if earlier is None or new.limited_by == "failures":
-        return new
-    failed = {Tactic(backend, each.params) for each in new.rejections if each.discredits}
-    kept = []
-    for winner in earlier.winners:
-        if winner.tokens > new.buckets[-1]:
-            tactic = Tactic(backend, winner.params)
-            if tactic in failed or not allows(tactic):
-                break
-            kept.append(winner)
-    if not kept:
-        return new
-    return replace(
-        new,
-        winners=(*new.winners, *kept),
-        limited_by=earlier.limited_by,
-        settings={**new.settings, "kept_above": str(new.buckets[-1])},
-        rejections=(*new.rejections, *(each for each in earlier.rejections if each.tokens > new.buckets[-1])),
-    )
+    merged = merge(backend, new, earlier, allows)
+    if merged.kept_buckets:
+        note(
+            f"{backend}: the earlier winners stay in {len(merged.kept_buckets)} of {len(new.buckets)} buckets, "
+            "since their search went further than this one."
+        )
+    if merged.has_loss:
+        note(f"{backend}: the earlier search went further, but does not hold here. It is in {keep_copy(path).name}.")
+    return merged.result

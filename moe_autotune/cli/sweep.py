@@ -58,7 +58,6 @@ def sweep(
         _print(results, comparison)
     if dry_run:
         return
-    note(f"Wrote results.csv, results.json and report.html in {folder}")
     if comparison and comparison.regressions:
         raise MoeAutotuneError(f"{len(comparison.regressions)} of {comparison.compared} cases regressed.")
     if comparison and comparison.too_noisy:
@@ -67,7 +66,7 @@ def sweep(
             "Run the noisier sweep again on a quiet machine, with --fresh."
         )
     if not any(row.status == "ok" for row in results.rows):
-        raise MoeAutotuneError("No case ran. The results give each one's reason.")
+        raise MoeAutotuneError("No case ran. Each row gives its reason.")
 
 
 def _run(spec: "Sweep", cluster: "Cluster", folder: Path | None, old: list[Row] | None, fresh: bool) -> SweepResults:
@@ -89,7 +88,7 @@ def _run(spec: "Sweep", cluster: "Cluster", folder: Path | None, old: list[Row] 
     note(f"{spec.name}, on {cluster.environment.device.name}. {status_counts(results.rows)}")
     with shown_progress() as progress:
         tuner = Tuner(cluster, folder, progress, fresh=fresh)
-        results = record_sweep(results, run_series(series, spec.settings, tuner), folder)
+        results = record_sweep(results, run_series(series, spec.settings, tuner), folder, note)
     note(f"{tuner.trials_run:,} trials run, {tuner.trials_reused:,} reused from the journal.")
     return results
 

@@ -47,13 +47,29 @@ def run_series(series: Sequence[Series], settings: Settings, tuner: Tuner) -> It
             tuner.progress.advance(_TIMING_WORK, measured=False)
             yield tuple(_failed(row, str(error)) if row.status == "planned" else row for row in each.rows)
         else:
-            folder = tuner.folder / "caches" / re.sub(r"[^\w.]+", "-", first.routing).strip("-")
-            store_results(folder, space.problem, tuner.cluster.environment, {space.name: result})
+            result = _stored(result, space, routed, tuner)
             trials_before = tuner.trials_run
             rows = _time_rows(each.rows, space, result, routed, tuner)
             tuner.progress.advance(_TIMING_WORK, measured=tuner.trials_run > trials_before)
             yield rows
         left -= 1
+
+
+def _stored(result: BackendResult, space: Space, settings: Settings, tuner: Tuner) -> BackendResult:
+    """The result with the winners that its cache then holds, some of which a further search may have left."""
+    folder = tuner.folder / "caches" / re.sub(r"[^\w.]+", "-", str(settings.routing)).strip("-")
+    _, cache = store_results(
+        folder,
+        space.problem,
+        tuner.cluster.environment,
+        {space.name: result},
+        allows=lambda tactic: not settings.denies(tactic),
+        note=tuner.progress.note,
+    )
+    stored = cache.backends[space.name]
+    by_bucket = {winner.tokens: winner for winner in stored.winners}
+    winners = tuple(by_bucket.get(winner.tokens, winner) for winner in result.winners)
+    return replace(result, winners=winners, rejections=stored.rejections)
 
 
 def _time_rows(
