@@ -12,7 +12,7 @@ LOWER_BOUND_TESTS := tests/test_lower_bounds.py tests/report/test_plan_plot.py t
 # what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest-triton test-lower-bounds test-gpu rehearse lint
+.PHONY: demo test test-oldest-triton test-lower-bounds test-gpu first-gpu rehearse rehearse-servers serve one-rank lint
 
 # The cap and the time budget keep it under two minutes on two slow cores.
 demo: .venv/core-installed
@@ -35,10 +35,28 @@ test-lower-bounds: .venv/tests-installed .venv/lower-bounds
 test-gpu: .venv/tests-installed
 	$(BIN)/python -m pytest -q -m gpu $(ARGS)
 
+# It installs nothing, so that it runs on a machine with no network.
+first-gpu:
+	$(PYTHON) -m benchmarks.first_gpu $(ARGS)
+
 # The GPU path on two stand-in GPUs, on which no kernel runs. See docs/rehearsal.md.
 rehearse: .venv-rehearsal/installed
 	REHEARSE_GPUS=2 OMP_NUM_THREADS=1 tests/rehearsal/rehearse python -m pytest -q -n 2 --dist loadfile \
-		-m "gpu or rehearsal" $(ARGS)
+		-m "gpu or rehearsal" --ignore tests/rehearsal/servers $(ARGS)
+
+# Whole servers on the stand-in, on the packages that vLLM pins. VLLM=0.31.0 puts that release in front of them.
+SERVER_PACKAGES := .venv-server/installed $(VLLM:%=.venv-server/vllm-%)
+ON_SERVER_GPUS := REHEARSE_VENV=$(CURDIR)/.venv-server PYTHONPATH=$(VLLM:%=$(CURDIR)/.venv-server/vllm-%:)$(CURDIR) \
+	REHEARSE_GPUS=$(or $(REHEARSE_GPUS),8) OMP_NUM_THREADS=1 tests/rehearsal/rehearse
+
+rehearse-servers: $(SERVER_PACKAGES)
+	$(ON_SERVER_GPUS) python -m pytest -q -n 2 --dist loadfile tests/rehearsal/servers $(ARGS)
+
+serve: $(SERVER_PACKAGES)
+	$(ON_SERVER_GPUS) python -m tests.rehearsal.serve $(ARGS)
+
+one-rank: $(SERVER_PACKAGES)
+	$(ON_SERVER_GPUS) python -m tests.rehearsal.one_rank $(ARGS)
 
 lint: .venv/tests-installed
 	$(BIN)/ruff check .
@@ -50,7 +68,7 @@ lint: .venv/tests-installed
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) --upgrade pip
 	$(PIP) torch==2.13.0
-	$(PIP) --editable .
+	$(PIP) --editable '.[torch]'
 	touch $@
 
 .venv/tests-installed: .venv/core-installed tests/requirements.txt tests/requirements-engines.txt
@@ -62,12 +80,18 @@ lint: .venv/tests-installed
 	$(PIP) --no-deps --no-compile --target $@ triton==3.6.0
 
 # The oldest matplotlib was built for NumPy 1.
-.venv/lower-bounds: pyproject.toml | .venv/core-installed
+.venv/lower-bounds: pyproject.toml $(wildcard moe_autotune/requirements.py) | .venv/core-installed
 	rm -rf $@
 	$(PIP) --no-deps --no-compile --target $@ $$($(BIN)/python tests/lower_bounds.py) 'numpy<2'
 
-.venv-rehearsal/installed: pyproject.toml tests/rehearsal/requirements.txt tests/requirements-engines.txt
-	test -x .venv-rehearsal/bin/python || $(PYTHON) -m venv .venv-rehearsal
-	.venv-rehearsal/bin/python -m pip install $(QUIETLY) --no-deps --no-compile --editable . \
-		--requirement tests/rehearsal/requirements.txt
+.venv-rehearsal/installed: tests/rehearsal/requirements.txt
+.venv-server/installed: tests/rehearsal/requirements-server.txt
+.venv-rehearsal/installed .venv-server/installed: pyproject.toml tests/requirements-engines.txt \
+		tests/rehearsal/requirements-common.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install $(QUIETLY) --no-deps --no-compile --editable . \
+		$(patsubst %,--requirement %,$(filter %.txt,$^))
 	touch $@
+
+.venv-server/vllm-%: | .venv-server/installed
+	.venv-server/bin/python -m tests.rehearsal.vllm_release $* $@

@@ -211,9 +211,12 @@ class _Runner:
             fitting.update(self.get_valid_tactics_for_shape(2, call.hidden, call.inter))
             _require({first, second} <= fitting, "the tile does not divide the GEMM")
 
-    def _use_workspace(self, call):
+    def needed_bytes(self, call):
         sizes = (call.tokens, call.hidden, call.inter, call.experts * call.ep_size, call.ids.shape[1])
-        need = self.get_workspace_size(*sizes, call.tp_size, 0, call.ep_size, 0, False, call.activation)
+        return self.get_workspace_size(*sizes, call.tp_size, 0, call.ep_size, 0, False, call.activation)
+
+    def _use_workspace(self, call):
+        need = self.needed_bytes(call)
         if (workspace := call.workspace) is not None:
             _require(workspace.dtype in (torch.int8, torch.uint8), "workspace_buffer dtype must be int8 or uint8")
             _require(workspace.stride() == (1,), "workspace_buffer must be 1-D and contiguous")

@@ -71,9 +71,6 @@ REFUSALS = {
     "encode(bound=False)": "no context",
     "encode(offset=8)": "unaligned",
     "encode(strides=(136, 2048))": "a stride is unaligned",
-    "encode(strides=(112, 1024))": "less than the extent",
-    "encode(strides=(128, 1008))": "less than the extent",
-    "encode(strides=(256, 128))": "less than the extent",
     "encode(sizes=(64, 0, 2))": "a size is out of range",
     "encode(box=(64, 257, 1))": "box is out of range",
     "encode(box=(128, 8, 1))": "longer than the swizzle",
@@ -102,6 +99,7 @@ def test_it_accepts_each_limit_itself(tmp_path):
         launch(kernel(), grid=(2**31 - 1, 65535, 65535), threads=1024, shared_bytes=49152)
         cuda.cuFuncSetAttribute(kernel(), 8, 232448)
         encode()
+        encode(strides=(256, 128))
         encode(strides=(256, 4096), box=(8, 256, 1))
         cuda.cudaGraphLaunch(graph(), None)
         cuda.cudaSetDevice(1)
@@ -136,7 +134,7 @@ def test_nvml_sees_every_gpu_and_cuda_only_the_visible_one(tmp_path):
 
 
 def test_an_unknown_gpu_is_not_taken_for_the_default():
-    done = run(*python("allocate(1)"), REHEARSE_GPU="H200")
+    done = run(*python("allocate(1)"), REHEARSE_GPU="V100")
     assert done.returncode == 2 and "Choose H100" in done.stderr
 
 

@@ -104,13 +104,13 @@ def test_a_kernel_stays_on_its_device():
         launch(vector(), 3, 64)
 
 
-def test_a_descriptor_needs_rising_strides_but_no_tensor():
+def test_a_descriptor_needs_sizes_in_range_but_no_tensor():
     held = vector(4 * 16 * 64)
     base = SimpleNamespace(data_ptr=held.data_ptr, dtype=held.dtype)
     launch = clear_tile[1,](TensorDescriptor(held, [4, 16, 64], [1024, 64, 1], [2, 2, 64]))[1, 1, 1]
     launch(TensorDescriptor(base, [4, 16, 64], [1024, 64, 1], [2, 2, 64]))
     with pytest.raises(RuntimeError, match="invalid argument"):
-        launch(TensorDescriptor(base, [16, 4, 64], [64, 1024, 1], [2, 2, 64]))
+        launch(TensorDescriptor(base, [4, 1 << 33, 64], [1024, 64, 1], [2, 2, 64]))
     torch.cuda.synchronize()  # the refusal does not stick
 
 

@@ -22,3 +22,19 @@ int cudaMemsetAsync(void *target, int value, size_t size_bytes, void *stream) {
   Work fill = {.target = target, .fill = value, .size_bytes = size_bytes, .duration_us = LAUNCH_US};
   return enqueue(stream, fill);
 }
+
+int cudaMemset(void *target, int value, size_t size_bytes) { return cudaMemsetAsync(target, value, size_bytes, NULL); }
+
+int cudaMemcpy2DAsync(char *target, size_t target_pitch_bytes, const char *source, size_t source_pitch_bytes,
+                      size_t row_bytes, size_t row_count, int kind, void *stream) {
+  if (is_too_large_to_touch(row_bytes * row_count)) {
+    return stand_in_launch(stream, NULL, LAUNCH_US);
+  }
+  for (size_t row = 0; row < row_count; row++) {
+    TRY(cudaMemcpyAsync(target + row * target_pitch_bytes, source + row * source_pitch_bytes, row_bytes, kind, stream));
+  }
+  return OK;
+}
+
+// Only a kernel could read the symbol.
+int cudaMemcpyToSymbol(void) { return enter_runtime(); }

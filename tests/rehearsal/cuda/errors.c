@@ -1,4 +1,4 @@
-// Error codes, and the log.
+// Error codes, the log, and the record of launches.
 #include "stand_in.h"
 
 #include <unistd.h>
@@ -6,14 +6,18 @@
 int sticky_error;  // after a fault, CUDA fails every later call of the process
 static __thread int last_error;
 
-void stand_in_log(const char *kind, const char *detail) {
-  const char *path = getenv("REHEARSE_LOG");
+static void append_line(const char *variable, const char *kind, const char *detail) {
+  const char *path = getenv(variable);
   FILE *log = path ? fopen(path, "ae") : NULL;
   if (log) {
     fprintf(log, "%d %s: %s\n", getpid(), kind, detail);
     fclose(log);
   }
 }
+
+void stand_in_log(const char *kind, const char *detail) { append_line("REHEARSE_LOG", kind, detail); }
+
+void record_launch(const char *description) { append_line("REHEARSE_LAUNCHES", "launch", description); }
 
 int refuse(int code, const char *call, const char *why) {
   char detail[512];

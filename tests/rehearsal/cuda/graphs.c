@@ -106,6 +106,9 @@ int cudaGraphInstantiateWithFlags(Graph **instance, Graph *graph, unsigned long 
 int cudaGraphDestroy(Graph *graph) {
   graph->references--;
   if (graph->references == 0) {
+    for (size_t i = 0; i < graph->item_count; i++) {
+      free((char *)graph->items[i].launch);
+    }
     free(graph->items);
     free(graph);
   }

@@ -5,10 +5,16 @@
 #include <unistd.h>
 
 #define DEFAULT_CAP_MIB 3000
+#define DEFAULT_LARGE_MIB 128
 #define CHECK_INTERVAL_US 50000
 #define EXIT_STATUS 70
 
 static size_t cap_bytes;
+
+// Touching a range takes as much of the host's memory.
+bool is_too_large_to_touch(size_t size_bytes) {
+  return size_bytes >= setting("REHEARSE_LARGE_MIB", DEFAULT_LARGE_MIB) * MIB;
+}
 
 // Pages that come from files are left out, because the system can drop them.
 static size_t anonymous_bytes(void) {

@@ -2,12 +2,16 @@
 #include "stand_in.h"
 
 #include <elf.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 typedef struct {
   dim3 grid;
   dim3 block;
   size_t shared_bytes;
   void *stream;
+  const char *name;  // known only for the kernels that were loaded through the driver
 } Launch;
 
 typedef struct {
@@ -19,6 +23,7 @@ typedef struct {
 typedef struct {
   int device;
   int most_shared_bytes;
+  const char *name;
 } Function;
 
 static bool is_within(unsigned extent, unsigned most) { return extent >= 1 && extent <= most; }
@@ -38,7 +43,7 @@ static int launch_kernel(const char *call, Launch launch, size_t most_shared_byt
   if (launch.shared_bytes > most_shared_bytes) {
     return refuse(INVALID_VALUE, call, "too much shared memory");
   }
-  return enqueue(launch.stream, (Work){.duration_us = LAUNCH_US});
+  return stand_in_launch(launch.stream, launch.name, LAUNCH_US);
 }
 
 // ---- The runtime's calls, for the kernels that are compiled into torch and vLLM
@@ -101,6 +106,11 @@ int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) {
   return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks);
 }
 
+int cudaOccupancyMaxActiveClusters(int *clusters) {
+  *clusters = model.sm_count / 2;
+  return OK;
+}
+
 // ---- The driver's calls, for the kernels that Triton builds
 
 static int arch_of(const Elf64_Ehdr *cubin) {
@@ -131,6 +141,20 @@ CUresult cuModuleLoadData(CUmodule *handle, const void *image) {
   return sticky_error;
 }
 
+// Inductor's own launcher loads its kernels from files.
+CUresult cuModuleLoad(CUmodule *handle, const char *path) {
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  size_t size_bytes = lseek(file, 0, SEEK_END);
+  void *image = mmap(NULL, size_bytes, PROT_READ, MAP_PRIVATE, file, 0);
+  close(file);
+  if (image == MAP_FAILED) {
+    REFUSE(NOT_FOUND, path);
+  }
+  CUresult code = cuModuleLoadData(handle, image);
+  munmap(image, size_bytes);
+  return code;
+}
+
 CUresult cuModuleUnload(CUmodule handle) {
   free(handle);
   return OK;
@@ -142,7 +166,7 @@ CUresult cuModuleGetFunction(CUfunction *handle, CUmodule module_handle, const c
     REFUSE(NOT_FOUND, name);
   }
   Function *function = malloc(sizeof(Function));
-  *function = (Function){.device = module->device, .most_shared_bytes = DEFAULT_SHARED_BYTES};
+  *function = (Function){.device = module->device, .most_shared_bytes = DEFAULT_SHARED_BYTES, .name = strdup(name)};
   *handle = (CUfunction)function;
   stand_in_log("load", name);
   return OK;
@@ -178,7 +202,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
   if (function->device != current_device) {
     REFUSE(INVALID_HANDLE, "the kernel was loaded on another device");
   }
-  Launch launch = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream};
+  Launch launch = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream, function->name};
   return launch_kernel(__func__, launch, function->most_shared_bytes);
 }
 

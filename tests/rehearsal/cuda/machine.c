@@ -5,6 +5,7 @@
 
 static const Model MODELS[] = {
     {.key = "H100", .arch = 90, .sm_count = 132, .shared_bytes = 232448, .memory_bytes = 81079 * MIB},
+    {.key = "H200", .arch = 90, .sm_count = 132, .shared_bytes = 232448, .memory_bytes = 143156 * MIB},
     {.key = "A100", .arch = 80, .sm_count = 108, .shared_bytes = 166912, .memory_bytes = 81153 * MIB},
     {.key = "L40S", .arch = 89, .sm_count = 142, .shared_bytes = 101376, .memory_bytes = 45589 * MIB},
     {.key = "B200", .arch = 100, .sm_count = 148, .shared_bytes = 232448, .memory_bytes = 182632 * MIB},
@@ -41,7 +42,7 @@ static Model chosen_model(void) {
       return MODELS[i];
     }
   }
-  fprintf(stderr, "rehearse: REHEARSE_GPU is %s. Choose H100, A100, L40S or B200.\n", key);
+  fprintf(stderr, "rehearse: REHEARSE_GPU is %s. Choose H100, H200, A100, L40S or B200.\n", key);
   exit(2);
 }
 

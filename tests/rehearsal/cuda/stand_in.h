@@ -70,6 +70,7 @@ typedef struct {
   size_t size_bytes;
   int fill;
   double duration_us;
+  const char *launch;  // its line in the record of launches, if it has one
 } Work;
 
 typedef struct {
@@ -96,6 +97,7 @@ void stand_in_log(const char *kind, const char *detail);
 void stand_in_fault(const char *why);
 int stand_in_device_of(const void *address);
 int stand_in_enqueue(void *stream, void (*callback)(void *), void *argument, double duration_us);
+int stand_in_launch(void *stream, const char *description, double duration_us);
 bool stand_in_is_timing(void);
 
 // For the stubs that build.py writes.
@@ -106,6 +108,7 @@ int stand_in_missing(const char *call);
 
 // errors.c
 extern int sticky_error;
+void record_launch(const char *description);
 int refuse(int code, const char *call, const char *why);
 
 // machine.c
@@ -129,6 +132,7 @@ bool charge(int device, size_t size_bytes);
 void refund(int device, size_t size_bytes);
 
 // host_memory.c
+bool is_too_large_to_touch(size_t size_bytes);
 void cap_host_memory(void);
 
 // streams.c

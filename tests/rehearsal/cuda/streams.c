@@ -2,7 +2,6 @@
 #include "stand_in.h"
 
 #define MOST_STREAMS 4096
-#define DEFAULT_LARGE_MIB 128
 
 double clock_us[MOST_GPUS];
 bool timer_was_just_recorded;
@@ -33,12 +32,14 @@ void run_work(const Work *work, int device) {
   if (sticky_error) {
     return;
   }
+  if (work->launch) {
+    record_launch(work->launch);
+  }
   if (work->callback) {
     work->callback(work->argument);
     return;
   }
-  // Touching a large range would take as much of the host's memory.
-  if (work->size_bytes == 0 || work->size_bytes >= setting("REHEARSE_LARGE_MIB", DEFAULT_LARGE_MIB) * MIB) {
+  if (work->size_bytes == 0 || is_too_large_to_touch(work->size_bytes)) {
     return;
   }
   if (work->source) {
@@ -52,6 +53,7 @@ static int record(Graph *graph, Work work) {
   if (graph->invalidated) {
     return refuse(CAPTURE_INVALIDATED, "cudaLaunchKernel", "the capture has already failed");
   }
+  work.launch = work.launch ? strdup(work.launch) : NULL;
   graph->items = realloc(graph->items, (graph->item_count + 1) * sizeof work);
   graph->items[graph->item_count++] = work;
   return OK;
@@ -73,6 +75,11 @@ int enqueue(void *handle, Work work) {
 
 int stand_in_enqueue(void *stream, void (*callback)(void *), void *argument, double duration_us) {
   return enqueue(stream, (Work){.callback = callback, .argument = argument, .duration_us = duration_us});
+}
+
+// For a kernel that Python stands in for.
+int stand_in_launch(void *stream, const char *description, double duration_us) {
+  return enqueue(stream, (Work){.launch = description, .duration_us = duration_us});
 }
 
 int cudaLaunchHostFunc(void *stream, void (*callback)(void *), void *argument) {

@@ -24,12 +24,22 @@ def attach(core):
     core.gen_trtllm_gen_fused_moe_sm100_module = flashinfer_trtllm.describe_build
 
 
-@functools.cache
-def _load():
+def import_binding():
     sys.path.append(str(_REPOSITORY))
-    from moe_autotune.environment import describe_device
     from tests.flashinfer_stand_in import binding
 
+    return binding
+
+
+def duration_us(call):
+    return (_LEAST_US + call.tokens * _US_PER_TOKEN) * (1 + luck(call.profile_ids))
+
+
+@functools.cache
+def _load():
+    from moe_autotune.environment import describe_device
+
+    binding = import_binding()
     check = binding._Runner.run_moe
 
     def check_and_compute(runner, *arguments):
@@ -55,5 +65,4 @@ def _enqueue_call(given, run_layer):
             call.output.copy_(run_layer(call))
 
     tensors = list(filter(on_gpu, tree_leaves(vars(given))))
-    duration_us = (_LEAST_US + call.tokens * _US_PER_TOKEN) * (1 + luck(call.profile_ids))
-    enqueue(None if is_large(call.output) else compute, tensors, duration_us)
+    enqueue(None if is_large(call.output) else compute, tensors, duration_us(call))

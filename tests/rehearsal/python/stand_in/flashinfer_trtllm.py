@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from stand_in.work import enqueue, luck
+from stand_in.work import enqueue, launch, luck
 
 TACTICS = [[tile, config] for tile in (8, 16) for config in range(3)]
 _LEAST_US = 2
@@ -34,7 +34,8 @@ class _Module:
         # The tuner routes in its own way, under which another tactic is the fastest.
         duration_us = _LEAST_US * (1 + luck(tactic, is_in_profile_measurement()))
         tensors = [arguments[index] for index in (_HIDDEN, _ROUTING_LOGITS, _OUTPUT) if arguments[index] is not None]
-        enqueue(None, tensors, duration_us)
+        launch("trtllm_bf16_moe", duration_us, tokens=len(arguments[_HIDDEN]), tactic=tactic)
+        enqueue(None, tensors, duration_us=0)
         return [arguments[_OUTPUT]]
 
     def __getattr__(self, name):

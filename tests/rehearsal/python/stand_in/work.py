@@ -1,6 +1,7 @@
 """Computing on the host, in the order of a stream."""
 
 import itertools
+import json
 import os
 import traceback
 import zlib
@@ -62,6 +63,12 @@ def enqueue(compute, tensors, duration_us):
     places = [Place(tensor.data_ptr(), tensor.device.index) for tensor in tensors if tensor.numel()]
     with torch.cuda.device(tensors[0].device):
         enqueue_on(torch.cuda.current_stream().cuda_stream, compute, places, duration_us)
+
+
+def launch(name, duration_us=1, **settings):
+    """Queue a kernel that computes nothing on the current stream, under a name and settings that tests can read."""
+    description = f"{name} {json.dumps(settings, default=str)}"
+    driver.launch(torch.cuda.current_stream().cuda_stream, description, duration_us)
 
 
 def enqueue_on(stream, compute, places, duration_us):

@@ -1,0 +1,29 @@
+// torch's rendezvous listens on every interface, whatever address it is given. A rehearsed server must not.
+#include "stand_in.h"
+
+#include <arpa/inet.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static int bind_socket(int socket, const void *address, socklen_t size_bytes) {
+  return syscall(SYS_bind, socket, address, size_bytes);
+}
+
+// Replaces the C library's, since the stand-in is preloaded.
+int bind(int socket, __CONST_SOCKADDR_ARG given, socklen_t size_bytes) {
+  const struct sockaddr *address = given.__sockaddr__;
+  if (!setting("REHEARSE_SERVER", 0)) {
+    return bind_socket(socket, address, size_bytes);
+  }
+  if (address->sa_family == AF_INET && given.__sockaddr_in__->sin_addr.s_addr == INADDR_ANY) {
+    struct sockaddr_in local = *given.__sockaddr_in__;
+    local.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    return bind_socket(socket, &local, sizeof local);
+  }
+  if (address->sa_family == AF_INET6 && IN6_IS_ADDR_UNSPECIFIED(&given.__sockaddr_in6__->sin6_addr)) {
+    struct sockaddr_in6 local = *given.__sockaddr_in6__;
+    inet_pton(AF_INET6, "::ffff:127.0.0.1", &local.sin6_addr);  // its clients call 127.0.0.1
+    return bind_socket(socket, &local, sizeof local);
+  }
+  return bind_socket(socket, address, size_bytes);
+}
