@@ -166,25 +166,28 @@ def _notes(cache: TacticCache, engine: Engine) -> list[str]:
 
 
 def _rows(cache: TacticCache, engine: Engine) -> dict[int, Tactic]:
-    """Rows whose nearest key gives each batch its own bucket's winner, and above the cap the engine's choice.
+    """Rows whose nearest key gives each batch its own bucket's winner, and the engine's choice where nothing beat it.
 
     The engine takes the nearest key where we take the next bucket up. A key on both sides of every change makes
     the two agree, so that no tactic serves a size outside the bucket that it was checked for.
     """
-    backend = engine.triton_backend
-    tuned = dict(zip(cache.backends[backend].buckets, cache.tactics(backend), strict=True))
-    cap = max(tuned)
+    result = cache.backends[engine.triton_backend]
+    buckets, winners = result.buckets, cache.tactics(engine.triton_backend)
     default, landmarks = _engine_choice(cache, engine)
-    rows = dict(tuned)
-    for low, high in pairwise(tuned):
-        if tuned[low] != tuned[high]:
-            rows[low + 1] = tuned[high]
-    rows[cap + 1] = default(cap + 1)
-    for low, high in pairwise(sorted({cap + 1, *(tokens for tokens in landmarks if tokens > cap)})):
-        while default(low) != default(high):
-            before = default(low)
-            low += bisect_left(range(low, high), True, key=lambda tokens: default(tokens) != before)
-            rows |= {low - 1: before, low: default(low)}
+
+    def served(tokens: int) -> Tactic:
+        index = bisect_left(buckets, tokens)
+        if index == len(buckets):
+            return default(tokens)
+        keeps_finer_rows = winners[index] == default(buckets[index]) and not result.settings.get("deny")
+        return default(tokens) if keeps_finer_rows else winners[index]
+
+    rows = {tokens: served(tokens) for tokens in (*buckets, buckets[-1] + 1)}
+    for low, high in pairwise(sorted({*rows, *(tokens + 1 for tokens in buckets), *landmarks})):
+        while served(low) != served(high):
+            before = served(low)
+            low += bisect_left(range(low, high), True, key=lambda tokens: served(tokens) != before)
+            rows |= {low - 1: before, low: served(low)}
     return dict(sorted(rows.items()))
 
 
