@@ -10,6 +10,7 @@ from moe_autotune.backends import make_runner
 from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, CallForm, call_forms
 from moe_autotune.backends.flashinfer_cutlass.library import call_with_workspace, profile_ids
+from moe_autotune.backends.flashinfer_cutlass.space import fuses_finalize, unguarded_release
 from moe_autotune.buckets import MAX_TOKENS, bucket_index, even_pieces
 from moe_autotune.cache.selection import Results, choose
 from moe_autotune.engines.cutting import Cutter
@@ -24,6 +25,7 @@ from moe_autotune.runtime.tactic_table import TacticTable, runnable_table, tuned
 from moe_autotune.runtime.workspace import new_workspace
 from moe_autotune.units import format_bytes, round_up
 from moe_autotune.variables import CACHE_VARIABLE, EXPORT_SUBFOLDER
+from moe_autotune.versions import installed_versions
 
 Arguments = dict[str, Any]
 
@@ -37,7 +39,7 @@ _UNDERSTOOD = _REQUIRED | {
 }
 _SIZED_BY = (
     *("output_dtype", "activation_type", "tp_size", "tp_rank", "ep_size", "ep_rank"),
-    *("use_deepseek_fp8_block_scale", "use_w4_group_scaling", "use_mxfp8_act_scaling"),
+    *("use_deepseek_fp8_block_scale", "use_w4_group_scaling", "use_mxfp8_act_scaling", "use_fused_finalize"),
 )
 _NVFP4_GROUP, _MXFP8_GROUP = 16, 32  # values of the input that share a scale
 
@@ -66,6 +68,9 @@ class TunedCall:
         self._bound = bound
         self._log = log or Log("vllm")
         self.caches = read_caches(CACHE_VARIABLE, source, EXPORT_SUBFOLDER, self._log)
+        # A server that was given repeatable tactics stays so in the layers that FlashInfer has to tune.
+        self._stays_unfused = any(_is_unfused(each) for each in self.caches.results if each.backend == BACKEND)
+        self._hazard = unguarded_release(installed_versions())
         self._servings: dict[CallForm, _Tuned | Cutter] = {}
         self._ballots: dict[Any, Ballots] = {}  # by the group that tunes together
         self._is_tuned_everywhere: dict[tuple[Any, CallForm], bool] = {}
@@ -77,6 +82,9 @@ class TunedCall:
             self._log.warning(f"moe-autotune is off: this vLLM {change}, unlike 0.35. Upgrade moe-autotune.")
             return self._original(*positional, **arguments)
         form = _call_form(arguments)
+        if self._hazard and form.use_deepseek_fp8_block_scale and form.ep_size > 1:
+            self._log.warning(f"moe-autotune leaves a MoE layer alone: {self._hazard}.")
+            return self._original(**arguments)
         if form not in self._servings:
             self._servings[form] = self._choose(form, arguments["input"].device)
         serving = self._servings[form]
@@ -94,13 +102,14 @@ class TunedCall:
             tactic = table.tactics[bucket_index(table.buckets, len(piece["input"]))]
             return {
                 "workspace_buffer": self._shared_workspace(serving.workspace_bytes, device),
-                "use_fused_finalize": not table.problem.deterministic,
+                "use_fused_finalize": fuses_finalize(table.problem, tactic.params),
                 "profile_ids": profile_ids(tactic),
             }
-        if self._workspace is None:
-            return {}
+        options: Arguments = {"use_fused_finalize": False} if self._stays_unfused else {}
         # A draft model's layer would otherwise allocate as much again, beside the buffer that we hold anyway.
-        return {"workspace_buffer": self._shared_workspace(_needed_bytes(form, piece), device)}
+        if self._workspace is not None:
+            options["workspace_buffer"] = self._shared_workspace(_needed_bytes(form, piece | options), device)
+        return options
 
     def _choose(self, form: CallForm, device: torch.device) -> _Tuned | Cutter:
         try:
@@ -133,10 +142,11 @@ class TunedCall:
         deterministic = torch.are_deterministic_algorithms_enabled()
         caller = vllm.ENGINE.cutlass.caller
         problems = [problem for problem in self.caches.problems(BACKEND) if form in call_forms(problem, caller)]
-        problems = [problem for problem in problems if problem.deterministic >= deterministic]
+        if deterministic:
+            problems = [each for each in problems if all(map(_is_unfused, self.caches.candidates(each, BACKEND)))]
         if not problems:
             raise CacheError(f"{CACHE_VARIABLE} has no {BACKEND} results for {_describe(form, deterministic)}")
-        problems.sort(key=lambda problem: problem.deterministic)  # vLLM's own call may fuse finalize
+        problems.sort(key=lambda problem: not problem.deterministic)  # whoever tuned so has asked for it
         served = [problem for problem in problems if choose(self.caches.candidates(problem, BACKEND), here)]
         return self.caches.find((served or problems)[0], here, BACKEND)
 
@@ -163,6 +173,8 @@ class TunedCall:
             is_tuned = isinstance(self._servings[form], _Tuned)
             ballots = self._ballots.setdefault(group, Ballots(group))
             self._is_tuned_everywhere[group, form] = is_everywhere = ballots.is_unanimous(is_tuned)
+            if not is_everywhere:  # ranks that tune together must time the same list of tactics
+                self._stays_unfused = ballots.is_unanimous(self._stays_unfused)
             if is_tuned and not is_everywhere:
                 self._log.warning(
                     "moe-autotune lets FlashInfer tune a MoE layer, since another rank has no cache for it or no "
@@ -178,6 +190,10 @@ class TunedCall:
         if torch.cuda.is_current_stream_capturing():  # a graph keeps the address, so this one must never be freed
             self._captured[len(self._workspace)] = self._workspace
         return self._workspace
+
+
+def _is_unfused(results: Results) -> bool:
+    return not any(fuses_finalize(results.problem, each.params) for each in results.cache.backends[BACKEND].winners)
 
 
 def _seam_change(positional: tuple[Any, ...], arguments: Arguments) -> str | None:

@@ -62,6 +62,10 @@ class Exporter(ABC):
         """Why the engine would never run this problem with the backend."""
         return None
 
+    def hazard(self, cache: TacticCache) -> str | None:
+        """Why the libraries that it was tuned with must not serve it."""
+        return None
+
     def collisions(self, caches: Caches) -> list[Collision]:
         return []
 

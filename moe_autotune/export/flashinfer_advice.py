@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND
 from moe_autotune.cache import TacticCache
-from moe_autotune.export.flashinfer_keys import cutlass_use
+from moe_autotune.export.flashinfer_keys import cutlass_use, finalize_forms
 from moe_autotune.formats import Precision
 from moe_autotune.planning.engine import Engine
 from moe_autotune.planning.engines import ENGINES
@@ -23,8 +23,8 @@ class Written(NamedTuple):
     is_merged: bool  # into the engine's own files
 
     @property
-    def is_deterministic(self) -> bool:
-        return any(cache.problem.deterministic for cache in self.caches)
+    def is_unfused(self) -> bool:
+        return False in finalize_forms(self.caches)
 
 
 class Switches(NamedTuple):
@@ -41,7 +41,7 @@ def switches(engine: str, written: Written) -> Switches:
     if written.has_store:
         environment[str(cutlass_use(engine).store_variable)] = str(written.folder / STORE_NAME)
         advice.append("Or set the variable and call under flashinfer.autotune_v2(mode='replay').")
-    if written.is_deterministic:
+    if written.is_unfused:
         advice.append("Pass use_fused_finalize=False, as these tactics were tuned.")
     return Switches(environment, (), advice)
 
@@ -52,10 +52,11 @@ def _for_engine(engine: Engine, written: Written) -> Switches:
     has_mxfp8_input = any(device.has_fp4 for device in mxfp4_devices)
     result = Switches({}, (engine.backend_flag, BACKEND, *(use.mxfp4_flags if has_mxfp8_input else ())), [])
     if use.fused_finalize_variable:
-        result.environment[use.fused_finalize_variable] = "0" if written.is_deterministic else "1"
-        if not written.is_deterministic:
+        result.environment[use.fused_finalize_variable] = "0" if written.is_unfused else "1"
+        if not written.is_unfused:
             result.advice.append(
-                f"These tactics need fused finalize. To keep {engine.title}'s default, tune with --deterministic."
+                f"These tactics need fused finalize, whose results vary between runs. To keep {engine.title}'s "
+                f"default, tune again for {engine.title}, without {use.fused_finalize_variable}."
             )
     if written.is_merged:
         return result
@@ -74,7 +75,7 @@ def _add_plugin(engine: Engine, written: Written, result: Switches) -> None:
     result.environment[CACHE_VARIABLE] = str(written.folder)
     result.advice.append(f"{CACHE_VARIABLE} turns on the plugin, so install moe-autotune beside {title} on every node.")
     is_on_one_gpu = all(cache.problem.tp_size == cache.problem.ep_size == 1 for cache in written.caches)
-    if store_variable and written.has_store and is_on_one_gpu and not written.is_deterministic:
+    if store_variable and written.has_store and is_on_one_gpu and not written.is_unfused:
         result.environment[store_variable] = str(written.folder / STORE_NAME)
         result.advice.append("On one GPU the store alone delivers the tactics, though not the smaller workspace.")
     result.advice.append(f"Never put {FILE_NAME} in place of {title}'s own file: it would then tune no other operator.")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND
+from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem, first_release_stem
 from moe_autotune.cache.selection import CacheSet
@@ -13,7 +14,7 @@ from moe_autotune.errors import InputError
 from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.flashinfer_advice import FILE_NAME, STORE_NAME, Written, switches
 from moe_autotune.export.flashinfer_files import ANY_VALUE, ManagedStore, SingleFile, TunerFile, find_tuner_files
-from moe_autotune.export.flashinfer_keys import Key, cutlass_use, flashinfer_version, tuner_entries
+from moe_autotune.export.flashinfer_keys import Key, cutlass_use, finalize_forms, flashinfer_version, tuner_entries
 from moe_autotune.export.provenance import Export
 from moe_autotune.planning.engines import ENGINES
 from moe_autotune.problem import Problem
@@ -42,6 +43,9 @@ class CutlassExporter(Exporter):
 
     def refusal(self, problem: Problem) -> str | None:
         return engine_refusal(problem, self.engine)
+
+    def hazard(self, cache: TacticCache) -> str | None:
+        return unsafe_release(cache.problem, cache.environment.versions)
 
     def collisions(self, caches: Caches) -> list[Collision]:
         return flashinfer_collisions(caches, self.engine)
@@ -156,11 +160,12 @@ def _with_results(caches: Sequence[TacticCache]) -> list[TacticCache]:
 
 def _refusals(caches: Sequence[TacticCache], engine: str) -> list[str]:
     reasons = [reason for cache in caches if (reason := engine_refusal(cache.problem, engine))]
+    reasons += [reason for cache in caches if (reason := unsafe_release(cache.problem, cache.environment.versions))]
     if len(places := {"{gpu} with FlashInfer {flashinfer_version}".format(**_identity(c)) for c in caches}) > 1:
         reasons.append(f"One FlashInfer export cannot serve {' and '.join(sorted(places))}. Export each on its own")
-    if cutlass_use(engine).fused_finalize_variable and len({cache.problem.deterministic for cache in caches}) > 1:
+    if cutlass_use(engine).fused_finalize_variable and len(finalize_forms(caches)) > 1:
         title = ENGINES[engine].title
-        reasons.append(f"{title} is deterministic in all layers or in none. Export only caches of one kind")
+        reasons.append(f"{title} fuses finalize in all layers or in none. Export only caches of one kind")
     return reasons + [collision.reason for collision in flashinfer_collisions(caches, engine)]
 
 
@@ -182,10 +187,11 @@ def _mismatch(file: TunerFile, cache: TacticCache) -> str | None:
 
 def _merge_targets(path: Path, caches: Sequence[TacticCache], engine: str) -> list[TunerFile]:
     always_fuses = engine in ENGINES and not cutlass_use(engine).fused_finalize_variable
-    if always_fuses and any(cache.problem.deterministic for cache in caches):
+    if always_fuses and False in finalize_forms(caches):
         title = ENGINES[engine].title
         raise InputError(
-            f"{title}'s own call always fuses finalize, so deterministic tactics need the plugin: do not merge."
+            f"{title}'s own call always fuses finalize, so these repeatable tactics need the plugin: do not merge. "
+            f"Or accept results that vary between runs, and tune with {ENGINES[engine].backend_flag} {BACKEND}."
         )
     if not (found := find_tuner_files(path.absolute())):
         raise InputError(f"{path} holds no FlashInfer autotune file or store. Start the engine once, so that it tunes.")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, Caller, CallForm, call_forms
-from moe_autotune.backends.flashinfer_cutlass.space import STAGES
+from moe_autotune.backends.flashinfer_cutlass.space import STAGES, fuses_finalize
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_index, bucket_ladder
 from moe_autotune.cache import TacticCache
 from moe_autotune.planning.engine import CutlassUse
@@ -56,19 +56,27 @@ def tuner_entries(cache: TacticCache, engine: str, known_keys: Iterable[str] = (
     entries: dict[Key, int] = {}
     forms = call_forms(cache.problem, use.caller, cache.environment.device)
     for form, tokens, stage in itertools.product(forms, sorted(sizes), STAGES):
-        tactic_id = int(result.winners[bucket_index(result.buckets, tokens)].params[stage])
+        params = result.winners[bucket_index(result.buckets, tokens)].params
         biases = [shape[:2] if form.has_bias else (0,) for shape in (form.fc1_shape, form.fc2_shape)]
         shapes = ((tokens, form.input_width), form.fc1_shape, biases[0], form.fc2_shape, biases[1])
-        for options in _key_options(form, cache.problem, use, release(version)):
-            entries[f"trtllm::fused_moe::{stage}", RUNNER, shapes, options] = tactic_id
+        fuses = fuses_finalize(cache.problem, params)
+        for options in _key_options(form, cache.problem, use, release(version), fuses):
+            entries[f"trtllm::fused_moe::{stage}", RUNNER, shapes, options] = int(params[stage])
     return entries
+
+
+def finalize_forms(caches: Iterable[TacticCache]) -> set[bool]:
+    """The values of `use_fused_finalize` that their winners need."""
+    return {fuses_finalize(cache.problem, each.params) for cache in caches for each in cache.backends[BACKEND].winners}
 
 
 def flashinfer_version(cache: TacticCache) -> str:
     return cache.environment.versions.get("flashinfer", "unknown")
 
 
-def _key_options(form: CallForm, problem: Problem, use: CutlassUse, version: tuple[int, ...]) -> Iterator[Key]:
+def _key_options(
+    form: CallForm, problem: Problem, use: CutlassUse, version: tuple[int, ...], fuses: bool
+) -> Iterator[Key]:
     """What `MoERunner.get_cache_key_extras` may return in that version."""
     if version < _OPTIONS_IN_KEYS_FROM:
         yield ()
@@ -85,5 +93,5 @@ def _key_options(form: CallForm, problem: Problem, use: CutlassUse, version: tup
             *map(Dtype, (form.input_dtype, form.weight_dtype, form.output_dtype)),
             *(form.top_k, *layout, alltoall),
             *(form.use_deepseek_fp8_block_scale, form.use_w4_group_scaling, form.use_mxfp8_act_scaling),
-            *(humming, min_latency, pdl, form.activation_type, packed_weights, not problem.deterministic),
+            *(humming, min_latency, pdl, form.activation_type, packed_weights, fuses),
         )

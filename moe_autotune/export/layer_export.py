@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.backends.engine_layer.space import PICKED_BY, read_choice
+from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND as CUTLASS
+from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.cache import TacticCache, Winner
 from moe_autotune.errors import InputError
 from moe_autotune.export.exporter import Caches, Collision, Exporter
@@ -49,6 +51,9 @@ class LayerExporter(Exporter):
         note = f"{ENTRIES_VARIABLE} turns on a plugin, so install moe-autotune beside {engine.title} on every node."
         environment = {ENTRIES_VARIABLE: str(folder)}
         return Export(backend=self.name, files=files, environment=environment, flags=flags, notes=(note,))
+
+    def hazard(self, cache: TacticCache) -> str | None:
+        return unsafe_release(cache.problem, cache.environment.versions) if self.kernel == CUTLASS else None
 
     def collisions(self, caches: Caches) -> list[Collision]:
         found = []

@@ -130,16 +130,12 @@ def test_an_empty_batch_launches_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("order", [(False, True), (True, False)])
-def test_torchs_deterministic_mode_chooses_between_caches(order, tmp_path, monkeypatch):
+def test_a_deterministic_cache_serves_before_one_that_fuses(order, tmp_path):
     problem = problem_of("bf16")
     source = saved(tmp_path, *(cache_for(dataclasses.replace(problem, deterministic=each)) for each in order))
     with standing_in(H100) as module:
-        for deterministic in (False, True):
-            monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda on=deterministic: on)
-            TunedCall(core.cutlass_fused_moe, source)(**arguments_for(problem, 2))
-    assert [(call.fused_finalize, call.profile_ids) for call in module.calls] == [
-        (fused, ids_for(problem, 2)) for fused in (True, False)
-    ]
+        TunedCall(core.cutlass_fused_moe, source)(**arguments_for(problem, 2))
+    assert [(call.fused_finalize, call.profile_ids) for call in module.calls] == [(False, ids_for(problem, 2))]
 
 
 def stale(cache):

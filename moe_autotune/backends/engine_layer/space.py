@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.backends.engine_layer.setup import ServerSetup
+from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.backends.space import Candidates, Space
 from moe_autotune.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK, split_block
 from moe_autotune.problem import Problem
@@ -75,7 +76,9 @@ class LayerSpace(Space):
 
     def unavailable(self, versions: Mapping[str, str]) -> str | None:
         """The engine itself says which other library a kernel lacks."""
-        return None if self.engine in versions else f"needs {self.engine}, which is not installed"
+        if self.engine not in versions:
+            return f"needs {self.engine}, which is not installed"
+        return unsafe_release(self.problem, versions) if self.kernel == "flashinfer_cutlass" else None
 
     def default(self, tokens: int) -> Tactic:
         return Tactic(self.name, {CLASS: "unknown"})

@@ -20,7 +20,7 @@ from moe_autotune.versions import installed_versions
 class CutlassLibrary:
     """Loads the compiled module, which the first time on a machine means building it. Raises `UnavailableError`."""
 
-    def __init__(self, space: CutlassSpace, device: torch.device) -> None:
+    def __init__(self, space: CutlassSpace, device: torch.device, fuses_finalize: bool) -> None:
         if reason := space.unavailable(installed_versions()):
             raise UnavailableError(reason)
         problem = self._problem = space.kernel_problem
@@ -41,7 +41,7 @@ class CutlassLibrary:
                 "tp_size": problem.tp_size,
                 # Block FP8 guards against a batch with no local row only when it believes that there are other ranks.
                 "ep_size": max(problem.ep_size, 2 if problem.format.block_scaled else 1),
-                "use_fused_finalize": not problem.deterministic,
+                "use_fused_finalize": fuses_finalize,
                 **precision_flags(problem.precision, mixed=space.has_mixed_input),
             }
             self.workspace_bytes(1)  # builds the module, and creates its runner on the right device

@@ -7,7 +7,7 @@ import torch
 from moe_autotune.backends.flashinfer_cutlass.inputs import quantize_fp8, quantize_mxfp8, shaped
 from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary, profile_ids
 from moe_autotune.backends.flashinfer_cutlass.packing import ARGUMENTS, MIXED_SCALES, QUANT_SCALES, pack_weights
-from moe_autotune.backends.flashinfer_cutlass.space import FALLBACK_ID, STAGES, CutlassSpace
+from moe_autotune.backends.flashinfer_cutlass.space import FALLBACK_ID, STAGES, CutlassSpace, fuses_finalize
 from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Candidates
 from moe_autotune.formats import Precision
@@ -18,9 +18,22 @@ from moe_autotune.units import format_bytes
 
 
 class CutlassRunner(Runner[CutlassSpace]):
+    def __init__(self, space: CutlassSpace, device: torch.device) -> None:
+        super().__init__(space, device)
+        self._libraries: dict[bool, CutlassLibrary] = {}
+
     @cached_property
     def _library(self) -> CutlassLibrary:
-        return CutlassLibrary(self.space, self.device)
+        """With the longest lists that the problem allows, and so the largest workspace."""
+        return self._library_that(fuses=not self.problem.deterministic)
+
+    def _library_for(self, tactic: Tactic) -> CutlassLibrary:
+        return self._library_that(fuses=fuses_finalize(self.problem, tactic.params))
+
+    def _library_that(self, *, fuses: bool) -> CutlassLibrary:
+        if fuses not in self._libraries:
+            self._libraries[fuses] = CutlassLibrary(self.space, self.device, fuses)
+        return self._libraries[fuses]
 
     def prepare(self) -> None:
         _ = self._library
@@ -31,13 +44,15 @@ class CutlassRunner(Runner[CutlassSpace]):
         return (WEIGHT_ONLY if self.space.has_mixed_input else DEFAULT_ROUNDING,)
 
     def candidates(self, tokens: int) -> Candidates:
-        return self.space.candidates_among(tokens, self._library.stage_ids, self._library.can_launch)
+        library = self._library_for(self.space.default(tokens))
+        return self.space.candidates_among(tokens, library.stage_ids, library.can_launch)
 
     def cannot_run(self, tactic: Tactic) -> str | None:
-        for stage, tactic_id, ids in zip(STAGES, profile_ids(tactic), self._library.stage_ids, strict=True):
+        library = self._library_for(tactic)
+        for stage, tactic_id, ids in zip(STAGES, profile_ids(tactic), library.stage_ids, strict=True):
             if tactic_id != FALLBACK_ID and tactic_id not in ids:
                 return f"this FlashInfer build's {stage} ids are {ids.start} to {ids.stop - 1}, not {tactic_id}"
-            if tactic_id in self._library.misfits:
+            if tactic_id in library.misfits:
                 return f"the tiles of {stage} id {tactic_id} do not divide this layer"
         return None
 
@@ -66,7 +81,7 @@ class CutlassRunner(Runner[CutlassSpace]):
         workspace: torch.Tensor,
         first_expert: int,
     ) -> None:
-        library, (tokens, width) = self._library, out.shape
+        library, (tokens, width) = self._library_for(tactic), out.shape
         sizes = self.space.staging_bytes(tokens)
         staging: dict[str, torch.Tensor] = {}
         if sizes:

@@ -1,12 +1,13 @@
 """What FlashInfer's CUTLASS MoE runs, its tactics and its memory. Needs neither FlashInfer nor torch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
 from moe_autotune.backends.flashinfer_cutlass.call import OPERANDS, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, has_mixed_input
-from moe_autotune.backends.flashinfer_cutlass.catalogue import promising_order, stage_kernels
+from moe_autotune.backends.flashinfer_cutlass.catalogue import Kernel, promising_order, stage_kernels
 from moe_autotune.backends.flashinfer_cutlass.padding import padded
 from moe_autotune.backends.flashinfer_cutlass.workspace import (
     ALIGNMENT,
@@ -22,20 +23,46 @@ from moe_autotune.device import Family
 from moe_autotune.formats import Precision
 from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.problem import Problem
-from moe_autotune.tactic import Tactic
+from moe_autotune.tactic import Params, Tactic
 from moe_autotune.units import round_up
 from moe_autotune.versions import release
 
 STAGES = ("gemm1", "gemm2")
+FUSED = "fused_finalize"  # a parameter that is false, or left out
 FALLBACK_ID = -1  # the first tactic of its stage
 OLDEST_VERSION = "0.6.16"  # the first with `profile_ids` and `workspace_buffer`
 
 _ARCHS = (90, 100, 103, 107, 110, 120, 121)
 _MAX_ID = 2**16
+_LAST_UNGUARDED_VERSION = "0.7.4"
 
 
+def fuses_finalize(problem: Problem, params: Params) -> bool:
+    """A tactic's `use_fused_finalize`: whether its ids are from the lists that have GEMMs which sum with atomics."""
+    return not problem.deterministic and FUSED not in params
+
+
+def unsafe_release(problem: Problem, versions: Mapping[str, str]) -> str | None:
+    """Why that FlashInfer's CUTLASS kernel must not be given the problem, in one line."""
+    return unguarded_release(versions) if problem.format.block_scaled and problem.ep_size > 1 else None
+
+
+def unguarded_release(versions: Mapping[str, str]) -> str | None:
+    """The same for any block FP8 layer under EP."""
+    version = versions.get("flashinfer")
+    if version is None or release(version) > release(_LAST_UNGUARDED_VERSION):
+        return None
+    return (
+        f"FlashInfer {version} is unsafe for block FP8 under EP, where a batch may have no token for a rank "
+        f"(use {EXACT_VERSION} or later, or another kernel)"
+    )
+
+
+@dataclass(frozen=True)
 class CutlassSpace(Space):
     """A tactic is the pair of ids that `cutlass_fused_moe` takes as `profile_ids`."""
+
+    may_vary: bool = False  # whether search may pick a tactic whose results differ from run to run
 
     name = "flashinfer_cutlass"
     runner = f"{__package__}.runner:CutlassRunner"
@@ -54,6 +81,11 @@ class CutlassSpace(Space):
     @property
     def has_mixed_input(self) -> bool:
         return has_mixed_input(self.problem.precision, self.device)
+
+    @property
+    def can_fuse(self) -> bool:
+        """Whether the problem has tactics with fused finalize, whether or not they are searched."""
+        return not (self.problem.deterministic or self.problem.format.block_scaled or self.has_mixed_input)
 
     @property
     def stage_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -85,17 +117,35 @@ class CutlassSpace(Space):
             return "needs FlashInfer: pip install flashinfer-python"
         if release(version) < release(OLDEST_VERSION):
             return f"needs flashinfer-python {OLDEST_VERSION} or later, not {version}"
-        return None
+        return unsafe_release(self.problem, versions)
+
+    def conditions(self) -> dict[str, str]:
+        return {FUSED: "off"} if self._keeps_unfused else {}
 
     def build_allowance_s(self) -> float:
         return 600.0 if self.problem.format.block_scaled else 0.0  # it runs nvcc for new batch sizes
 
     def default(self, tokens: int) -> Tactic:
-        return Tactic(self.name, dict.fromkeys(STAGES, FALLBACK_ID))
+        unfused = {FUSED: False} if self._keeps_unfused else {}
+        return Tactic(self.name, {**dict.fromkeys(STAGES, FALLBACK_ID), **unfused})
+
+    def must_repeat(self, tactic: Tactic) -> bool | None:
+        return False if self.may_vary and self.can_fuse else super().must_repeat(tactic)
+
+    def parameter_names(self) -> tuple[str, ...]:
+        return *STAGES, FUSED
+
+    @property
+    def _keeps_unfused(self) -> bool:
+        return self.can_fuse and not self.may_vary
+
+    def _known_kernels(self) -> tuple[list[Kernel], list[Kernel]] | None:
+        listed = replace(self.problem, deterministic=True) if self._keeps_unfused else self.problem
+        return stage_kernels(listed, self.device.arch)
 
     def candidates(self, tokens: int) -> Candidates:
         """The ids of FlashInfer 0.7.6.post1, where known. Tuning asks the installed module instead."""
-        first, second = stage_kernels(self.problem, self.device.arch) or ([], [])
+        first, second = self._known_kernels() or ([], [])
         shapes = [self.stage_shapes[0]] * len(first) + [self.stage_shapes[1]] * len(second)
         fitting = [kernel.takes(*shape) for kernel, shape in zip(first + second, shapes, strict=True)]
         stage_ids = (range(len(first)), range(len(first), len(fitting)))
@@ -106,7 +156,7 @@ class CutlassSpace(Space):
         if self.problem.format.block_scaled:  # it lists tactics, but ignores them
             return Candidates(self.default(tokens), opaque=True)
         orders: list[Sequence[int]] = [range(len(ids)) for ids in stage_ids]
-        known = stage_kernels(self.problem, self.device.arch)
+        known = self._known_kernels()
         if known and list(map(len, known)) == list(map(len, stage_ids)):
             orders = [promising_order(kernels, self.problem, tokens) for kernels in known]
         stages = []
@@ -117,8 +167,10 @@ class CutlassSpace(Space):
         return Candidates(self.default(tokens), tuple(stages), opaque=True)
 
     def rejects(self, tactic: Tactic, tokens: int) -> str | None:
-        if tactic.params.keys() != set(STAGES):
+        if tactic.params.keys() - {FUSED} != set(STAGES):
             return f"its parameters must be {', '.join(STAGES)}"
+        if tactic.params.get(FUSED, False) is not False:
+            return f"{FUSED} must be false, or left out"
         lowest = 0
         for stage in STAGES:
             value = tactic.params[stage]
@@ -198,6 +250,8 @@ class CutlassSpace(Space):
             )
             if before != after
         ]
+        if reason := unsafe_release(problem, versions):
+            caveats.append(f"{reason}.")
         if arch not in EXACT_ARCHS:
             caveats.append(f"Workspace sizes are estimates on sm{arch}: the formula is exact for sm90 and sm100.")
         if (version := versions.get("flashinfer", EXACT_VERSION)) != EXACT_VERSION:

@@ -110,7 +110,7 @@ def test_the_estimate_equals_flashinfers_figure(precision):
     if installed_versions()["flashinfer"] != EXACT_VERSION or runner.space.device.arch not in EXACT_ARCHS:
         pytest.skip("the figure is only an estimate here")
     if runner.space.has_mixed_input:  # some GPUs get a build of their own
-        asked_bytes = CutlassLibrary(runner.space, GPU).workspace_bytes(131_072)
+        asked_bytes = CutlassLibrary(runner.space, GPU, fuses_finalize=True).workspace_bytes(131_072)
         assert asked_bytes == pytest.approx(runner.space.engine_workspace_bytes(131_072), abs=50 * 1024)
         return
     assert [runner.notes(tokens) for tokens in (1, 333, 131_072)] == [[]] * 3
@@ -122,7 +122,7 @@ def test_hoppers_mxfp4_tactics_and_weight_order_are_as_read_from_the_source():
         pytest.skip(f"needs Hopper and FlashInfer {EXACT_VERSION}")
     assert runner.candidates(64) == runner.space.candidates(64)
     weights = torch.randint(256, (2, 64, 128), dtype=torch.uint8)
-    interleaved = CutlassLibrary(runner.space, GPU).interleave_weights(weights.to(GPU))
+    interleaved = CutlassLibrary(runner.space, GPU, fuses_finalize=True).interleave_weights(weights.to(GPU))
     assert torch.equal(interleaved.cpu(), mixed_input.interleave_weights(weights))
 
 

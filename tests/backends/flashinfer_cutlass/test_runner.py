@@ -10,6 +10,7 @@ import torch
 from moe_autotune import Activation, CacheError, Problem, Tactic
 from moe_autotune.backends import make_runner, make_space
 from moe_autotune.backends.flashinfer_cutlass import packing
+from moe_autotune.backends.flashinfer_cutlass.space import CutlassSpace
 from moe_autotune.cache.selection import problem_differences, staleness
 from moe_autotune.errors import UnavailableError
 from moe_autotune.kernels.reference import mismatch, reference_moe
@@ -33,7 +34,7 @@ def layer_error(problem, tokens=40, ep_rank=0, **cache_options):
 
 
 def runner_for(problem, device):
-    runner = make_runner(make_space(BACKEND, problem, device), CPU)
+    runner = make_runner(CutlassSpace(problem, device, may_vary=True), CPU)
     runner.prepare()
     return runner
 
