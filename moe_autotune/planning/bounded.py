@@ -10,7 +10,6 @@ from moe_autotune.units import ceil_div
 _PLUGIN_NAME = "moe_autotune"
 # The plugins see these habits in the layer itself. A plan has only the model's class, and the flags, to go by.
 _SUMS_EXPERTS_ITSELF = ("MuseSpark", "Ergo")
-_LORA_FLAGS = ("enable_lora", "lora_paths")
 _OFFLOAD_FLAGS = ("kt_weight_path", "enable_paged_experts")
 _FP8_BYTES_PER_128_VALUES = 132  # with their scale
 
@@ -28,9 +27,8 @@ def job_obstacle(job: Job, kernel: CallMemory, is_batched: bool) -> str | None:
         return OFFLOADS_EXPERTS
     if _reserves_workspace(job, kernel):
         return RESERVES_WORKSPACE
-    has_lora = getattr(job.deployment, "enable_lora", False) or bool(unread.intersection(_LORA_FLAGS))
-    setting = Setting(kernel=kernel.name, exchange=job.deployment.exchange, is_batched=is_batched, has_lora=has_lora)
-    return obstacle(setting)
+    exchange, has_lora = job.deployment.exchange, job.deployment.has_lora
+    return obstacle(Setting(kernel=kernel.name, exchange=exchange, is_batched=is_batched, has_lora=has_lora))
 
 
 def _reserves_workspace(job: Job, kernel: CallMemory) -> bool:

@@ -25,6 +25,7 @@ LIMITS = {
     "memory": "the limit of memory",
     "reachable_tokens": "the most tokens that reach the layer",
     "failures": "the last size at which a tactic worked",
+    "time": "the last size that the time budget reached",
 }
 
 

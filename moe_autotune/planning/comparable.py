@@ -6,6 +6,9 @@ from moe_autotune.planning.job import Job
 from moe_autotune.planning.kernel import Kernel
 from moe_autotune.planning.sglang.deployment import SglangDeployment
 
+_INVARIANT_VARIABLE = "VLLM_BATCH_INVARIANT"
+_INVARIANT_FLAG = "--enable-deterministic-inference"
+
 
 def obstacle_to_comparing(job: Job, device: Device) -> str | None:
     """As whole sentences."""
@@ -16,6 +19,21 @@ def obstacle_to_comparing(job: Job, device: Device) -> str | None:
         return f"With this all-to-all backend {engine.title} runs batched kernels, which cannot be timed on one GPU."
     if isinstance(job.deployment, SglangDeployment) and job.deployment.moe_a2a_backend != "none":
         return "With --moe-a2a-backend, SGLang builds another layer, which cannot be timed on one GPU."
+    if isinstance(job.deployment, SglangDeployment) and job.deployment.adapts_experts is not False:
+        return (
+            "With LoRA adapters on the experts, SGLang builds another layer, which cannot be timed. "
+            "If yours leave the experts alone, show that with --lora-target-modules."
+        )
+    if mode := _invariant_mode(job):
+        return f"{mode} promises results that another kernel or table would change. Leave it out to compare kernels."
     if kernel.name not in KERNELS.get(engine.name, ()):
         return f"{engine.title} would run {kernel.name}, which cannot be timed, so nothing is compared with it."
     return None
+
+
+def _invariant_mode(job: Job) -> str | None:
+    """The flag or variable that makes a token's result independent of its batch, if the job has one."""
+    if job.variables.get(_INVARIANT_VARIABLE, "0").strip() not in ("", "0"):
+        return _INVARIANT_VARIABLE
+    unread = {"--" + name.lstrip("-").replace("_", "-") for name in job.ignored}
+    return _INVARIANT_FLAG if _INVARIANT_FLAG in unread else None

@@ -74,6 +74,7 @@ class Deployment(ABC):
     speculative_method: str | None = None
     speculative_model: str | None = None
     moe_backend: str = "auto"
+    enable_lora: bool = False
     enable_flashinfer_autotune: bool = True
     expandable_segments: bool = False
     allocator_options: AllocatorOptions = field(default_factory=AllocatorOptions)
@@ -92,6 +93,14 @@ class Deployment(ABC):
     @abstractmethod
     def exchange(self) -> str | None:
         """How tokens reach other ranks' experts, as `pieces.Setting` takes it."""
+
+    @abstractmethod
+    def graph_tokens(self, model: Model, device: Device | None, *, is_decode: bool) -> int:
+        """The most tokens that reach the layer inside a CUDA graph, by default. Larger steps run eagerly."""
+
+    @property
+    def has_lora(self) -> bool:
+        return self.enable_lora
 
     @property
     def allocator(self) -> Allocator:

@@ -76,6 +76,9 @@ class Engine:
     find_refusals: Callable[[Deployment, Model, Device], list[str]]  # other than of the MoE layer
     cache_bytes: Callable[[Deployment, Model, Usage], int]  # what is left for the KV cache on one GPU
     size_request: Callable[[Deployment, Model, Device, Sequence[Layer], Limits], Request]
+    defers_finalize: Callable[[Deployment, Model, Kernel], bool]  # whether a later kernel may sum a token's experts
+    overwrites_shared_input: Callable[[Deployment, Model, Kernel], bool]  # while a shared expert may be reading it
+    marlin_adds_atomically: Callable[[Problem, Device], bool]
     no_autotune_flag: str  # turns FlashInfer's tuner off
     triton_backend: str  # our backend that tunes its Triton kernel
     tables: Tables

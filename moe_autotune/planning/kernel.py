@@ -82,6 +82,7 @@ class Kernel:
     is_monolithic: bool = False  # whether it takes the router's logits and picks the experts itself
     is_batched: bool = False  # whether each expert gets a fixed number of rows
     checked: bool = True  # False if all we know is the name, so that its workspace is a guess
+    risk: str | None = None  # on what the engine may refuse it that the job does not show, as sentences
 
     @cached_property
     def padded(self) -> Problem:

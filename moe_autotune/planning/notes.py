@@ -17,7 +17,7 @@ _MOVE_MEMORY = (  # how the names of unread flags and variables begin
     *("offload-", "num-gpu-blocks", "max-total-tokens", "kt-weight-path", "enable-paged-experts", "enable-hisparse"),
     *("mamba-full-memory-ratio", "swa-full-tokens-ratio", "enable-unified-memory", "enable-symm-mem"),
     *("cuda-graph-config", "cuda-graph-bs-", "cuda-graph-backend-", "cuda-graph-max-bs-prefill"),
-    *("mm-enable-dp-encoder", "enable-lora", "lora-paths", "dcp-size", "decode-context-parallel-size"),
+    *("mm-enable-dp-encoder", "dcp-size", "decode-context-parallel-size"),
     "SGLANG-ENABLE-POST-CAPTURE-KV-SIZING",
 )
 
@@ -50,7 +50,7 @@ def _overflow(plan: Plan) -> Iterator[str]:
 
 
 def _unchecked_kernel(plan: Plan) -> Iterator[str]:
-    if plan.kernel and not plan.kernel.checked:
+    if plan.kernel and not (plan.kernel.checked or plan.kernel.risk):
         yield f"Whether {plan.kernel.name} takes this model on this GPU is not checked, and its workspace is a guess."
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from moe_autotune.backends import BACKENDS, make_space
+from moe_autotune.backends.flashinfer_cutlass.space import CutlassSpace
 from moe_autotune.backends.space import Space
 from moe_autotune.device import Device
 from moe_autotune.formats import Precision
@@ -15,6 +16,7 @@ from moe_autotune.planning.job import Job
 from moe_autotune.planning.kernel import Kernel, KernelChoice, Refusal
 from moe_autotune.planning.memory import Memory, plan_memory
 from moe_autotune.planning.reasons import Reason, memory_reasons, workspace_reasons
+from moe_autotune.planning.repeatability import is_repeatable
 from moe_autotune.planning.verdict import EnginePlan, Verdict
 from moe_autotune.planning.weights import Stage, find_stages
 from moe_autotune.problem import Problem
@@ -112,6 +114,8 @@ class Plan:
     def reasons(self) -> list[Reason]:
         """Why the verdict is not `fits`. A given budget stands for all of the memory but the workspace."""
         refusals = [Reason("refused", Verdict.DOES_NOT_FIT, text) for text in self.refusals]
+        if self.kernel and self.kernel.risk:
+            refusals.append(Reason("refused", Verdict.AT_RISK, self.kernel.risk))
         if self.budget.source == "memory_budget" or not self.is_for_server:
             return [*refusals, *workspace_reasons(self.call)]
         return [*refusals, *memory_reasons(self.job, self.budget, self.call, self.memory)]
@@ -123,6 +127,13 @@ class Plan:
     @cached_property
     def backends(self) -> Mapping[str, BackendPlan]:
         return {name: self._plan_backend(name) for name in self.job.backends or BACKENDS}
+
+    def space(self, backend: str, problem: Problem, *, allows_varying: bool = False) -> Space:
+        """What to search for this job. Unless allowed, tactics that vary between runs are in it only if today's do."""
+        space = make_space(backend, problem, self.device)
+        if isinstance(space, CutlassSpace):
+            return replace(space, may_vary=allows_varying or not is_repeatable(self.job, self.device))
+        return space
 
     def bucket_plan(self, problem: Problem, backend: str) -> BucketPlan:
         """The buckets of a backend that is not `unsupported`."""
@@ -169,7 +180,7 @@ class Plan:
 
     def _plan_backend(self, name: str) -> BackendPlan:
         problems = self.job.running(name).problems(self.device)
-        spaces = [make_space(name, problem, self.device) for problem in problems]
+        spaces = [self.space(name, problem) for problem in problems]
         largest, budget = spaces[0], self.budget
         for space in spaces:
             if reason := space.unsupported():

@@ -62,4 +62,7 @@ def length_refusal(deployment: Deployment, model: Model, flag: str, variable: st
     asked, most = deployment.max_model_len, model.max_model_len
     if not (asked and most) or asked <= most or deployment.allows_long_context:
         return None
-    return f"{flag} {asked} is beyond the {most:,} tokens of the model's config. Lower it, or set {variable}=1."
+    return (
+        f"{flag} {asked} is beyond the {most:,} tokens of the model's config. Lower it. {variable}=1 lets the server "
+        f"start, but a request beyond {most:,} tokens can then give NaN or a CUDA error."
+    )

@@ -7,6 +7,7 @@ from moe_autotune.planning.sglang.cache import cache_bytes, size_request
 from moe_autotune.planning.sglang.deployment import SglangDeployment
 from moe_autotune.planning.sglang.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.planning.sglang.refusals import find_refusals
+from moe_autotune.planning.sglang.surroundings import defers_finalize, marlin_adds_atomically, overwrites_shared_input
 
 _BACKEND_FLAG = "--moe-runner-backend"
 _NO_GRAPHS = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
@@ -20,7 +21,7 @@ ENGINE = Engine(
         idle=(
             *("decode_context_parallel_size", "uses_plugin"),
             *("kv_transfer_config", "kv_offloading_size", "enable_cumem_allocator", "enable_sleep_mode"),
-            *("enable_lora", "enable_prefix_caching"),
+            "enable_prefix_caching",
         ),
         implied={"overlaps_batches": ("enable_two_batch_overlap", "enable_single_batch_overlap")},
         variables={
@@ -80,6 +81,9 @@ ENGINE = Engine(
     find_refusals=find_refusals,
     cache_bytes=cache_bytes,
     size_request=size_request,
+    defers_finalize=defers_finalize,
+    overwrites_shared_input=overwrites_shared_input,
+    marlin_adds_atomically=marlin_adds_atomically,
     no_autotune_flag="--disable-flashinfer-autotune",
     triton_backend="sglang_triton",
     tables=Tables(

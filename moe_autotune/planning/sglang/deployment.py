@@ -27,6 +27,8 @@ _SIZE_FLAGS = {
     "--ep-size": "ep_size",
     "--moe-dp-size": "moe_dp_size",
 }
+_UP_TARGETS = ("gate_proj", "up_proj", "gate_up_proj")
+_DOWN_TARGETS = ("down_proj",)
 _VISION_FACTOR = 0.91  # on the default static share, for a vision tower of the usual size
 
 
@@ -55,6 +57,9 @@ class SglangDeployment(Deployment):
     cuda_graph_max_bs_decode: int | None = None
     disable_decode_cuda_graph: bool = False
     disable_prefill_cuda_graph: bool = False
+    lora_paths: bool = False  # whether there are any
+    lora_backend: str | None = None
+    lora_target_modules: tuple[str, ...] = ()
 
     engine = "sglang"
     splits_vocabulary_evenly = False
@@ -74,6 +79,19 @@ class SglangDeployment(Deployment):
     @property
     def exchange(self) -> str | None:
         return None if self.moe_a2a_backend == "none" else self.moe_a2a_backend
+
+    @property
+    def has_lora(self) -> bool:
+        return self.enable_lora or self.lora_paths
+
+    @property
+    def adapts_experts(self) -> bool | None:
+        """Whether LoRA wraps the MoE layer. None where only the adapters' own files say."""
+        targets = {name.rpartition(".")[2] for name in self.lora_target_modules}
+        if not (self.has_lora and targets):
+            return None if self.has_lora else False
+        has_both = not targets.isdisjoint(_UP_TARGETS) and not targets.isdisjoint(_DOWN_TARGETS)
+        return has_both or not targets.isdisjoint(("all", "all-linear"))
 
     @property
     def _ep_size(self) -> int:
@@ -168,6 +186,16 @@ class SglangDeployment(Deployment):
         default = next((chunk for below, chunk in _CHUNK_BELOW_GIB if _memory_gib(device) < below), 16384)
         return self.max_num_batched_tokens or default
 
+    def graph_tokens(self, model: Model, device: Device | None, *, is_decode: bool) -> int:
+        """As its `arg_groups/memory_hook.py`."""
+        decode_tokens = self._graph_seqs(device) * self._attn_dp_size if self._has_decode_graphs else 0
+        prefill_tokens = self.tokens(model, device).batch_limit if self._has_prefill_graphs else 0
+        if any(each.is_latent for each in model.body.attentions):
+            prefill_tokens = min(prefill_tokens, 8192)
+        if is_decode and self.disaggregation_mode != "prefill":
+            return decode_tokens
+        return max(decode_tokens, prefill_tokens)
+
     def limits(self, model: Model, device: Device | None) -> Limits:
         batch_tokens = ceil_div(self.tokens(model, device).batch_limit, self._attn_dp_size)
         length = self.max_model_len or model.max_model_len
@@ -249,6 +277,8 @@ class SglangDeployment(Deployment):
         notes = []
         if self.enable_dp_attention:
             notes.append(f"--enable-dp-attention is planned as --attn-dp-size {self._attn_dp_size}, its form in 1.0.")
+        if self.has_lora:
+            notes.append("The plan leaves out the memory of LoRA's adapters.")
         if self._fuses(model, device):
             notes.append(
                 "SGLang fuses the shared expert into this layer, which adds an expert and a top-k slot. "

@@ -13,6 +13,7 @@ from moe_autotune.planning.deployment import Deployment
 from moe_autotune.planning.kernel import Kernel, Refusal
 from moe_autotune.planning.model import Model
 from moe_autotune.planning.sglang.deployment import SglangDeployment
+from moe_autotune.planning.sglang.lora import lora_objection, lora_runner
 from moe_autotune.planning.sglang.runners import TRTLLM_RUNNERS, find_runner
 from moe_autotune.problem import Problem
 from moe_autotune.units import round_up
@@ -27,6 +28,7 @@ _A2A_RUNNERS = {  # which runners can follow each all-to-all backend
     "flashinfer_nvlink_one_sided": ("flashinfer_cutlass", "flashinfer_trtllm", "deep_gemm"),
     "flashinfer_megamoe": ("flashinfer_megamoe",),
 }
+_NAME_TARGETS = "If they do not, show that with --lora-target-modules."
 TUNED_BY = {"triton": "sglang_triton", "flashinfer_cutlass": "flashinfer_cutlass"}
 SCRATCH = {
     **dict.fromkeys((*TRTLLM_RUNNERS, "flashinfer_mxfp4"), scratch.fused_activation),
@@ -37,13 +39,19 @@ SCRATCH = {
 def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: Device) -> Kernel | Refusal:
     """What SGLang runs for that shard under the deployment's own --moe-runner-backend."""
     assert isinstance(deployment, SglangDeployment)
-    name = find_runner(deployment.moe_backend, deployment.moe_a2a_backend, model, device)
+    requested = lora_runner(deployment, model) or deployment.moe_backend
+    name = find_runner(requested, deployment.moe_a2a_backend, model, device)
     if name not in (*KERNEL_NAMES, *_UNCHECKED_NAMES):
         hint = suggestion(name, KERNEL_NAMES)
         return Refusal(f"SGLang has no --moe-runner-backend {name[:60]} for NVIDIA GPUs. {hint}")
     if reason := _objection(name, deployment, model, problem, device):
         return Refusal(f"SGLang's {name} runner {reason}.")
-    checked = _is_known_to_run(name, model, problem, device)
+    risk = None
+    if deployment.adapts_experts is not False and (reason := lora_objection(name, deployment, model)):
+        if deployment.adapts_experts:
+            return Refusal(f"SGLang's {name} runner {reason}.")
+        risk = f"If the adapters reach the experts, SGLang stops: its {name} runner {reason}. {_NAME_TARGETS}"
+    checked = not risk and _is_known_to_run(name, model, problem, device)
     pads = name in (*TRTLLM_RUNNERS, "flashinfer_mxfp4") or problem.precision is Precision.MXFP4
     shard = round_up(problem.intermediate_size, 128 if pads else 1)
     is_partial = _keeps_partial_blocks(name, model, problem)
@@ -60,6 +68,7 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
         backend=TUNED_BY.get(name) if checked and not is_partial else None,
         is_monolithic=name == "flashinfer_trtllm",
         checked=checked,
+        risk=risk,
     )
 
 

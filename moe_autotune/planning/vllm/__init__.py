@@ -7,6 +7,7 @@ from moe_autotune.planning.vllm.cache import cache_bytes, size_request
 from moe_autotune.planning.vllm.deployment import VllmDeployment
 from moe_autotune.planning.vllm.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.planning.vllm.refusals import find_refusals
+from moe_autotune.planning.vllm.surroundings import defers_finalize
 
 ENGINE = Engine(
     name=VllmDeployment.engine,
@@ -61,6 +62,9 @@ ENGINE = Engine(
     find_refusals=find_refusals,
     cache_bytes=cache_bytes,
     size_request=size_request,
+    defers_finalize=defers_finalize,
+    overwrites_shared_input=lambda deployment, model, kernel: False,
+    marlin_adds_atomically=lambda problem, device: False,
     no_autotune_flag="--no-enable-flashinfer-autotune",
     triton_backend="vllm_triton",
     tables=Tables(

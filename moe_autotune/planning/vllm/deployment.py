@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from moe_autotune.device import Device
+from moe_autotune.device import Device, Family
 from moe_autotune.environment import ALLOCATOR_VARIABLES
 from moe_autotune.errors import InputError, LayoutError
 from moe_autotune.planning.body import Body
@@ -50,7 +50,6 @@ class VllmDeployment(Deployment):
     uses_plugin: bool = False  # ours, which MOE_AUTOTUNE_CACHE turns on
     has_kv_connector: bool = False
     enable_cumem_allocator: bool = False
-    enable_lora: bool = False
     enable_extensible_kv_cache: bool = True
     enable_elastic_ep: bool = False
     enable_prefix_caching: bool = True
@@ -193,6 +192,18 @@ class VllmDeployment(Deployment):
                 f"{model.hidden_size:,}. Choose another --all2all-backend."
             )
         return next(size for size in _LOW_LATENCY_SIZES if size >= model.hidden_size)
+
+    def graph_tokens(self, model: Model, device: Device | None, *, is_decode: bool) -> int:
+        """As `_set_cudagraph_sizes` in its `config/vllm.py`."""
+        if not self.has_graphs:
+            return 0
+        limits = self.limits(model, device)
+        decode_tokens = limits.seqs * (1 + self.num_speculative_tokens)
+        is_blackwell = device and device.family is Family.BLACKWELL
+        captured = 8192 if is_blackwell else min(2 * decode_tokens, 512)
+        if self.cudagraph_mode == "full_decode_only":
+            captured = min(captured, decode_tokens)
+        return min(captured, limits.batch_tokens) * self.data_parallel_size
 
     def limits(self, model: Model, device: Device | None) -> Limits:
         length = self.max_model_len or model.max_model_len

@@ -1,0 +1,42 @@
+"""SGLang's runners under LoRA. The rules are those of 1.0.1."""
+
+import pytest
+
+from moe_autotune.planning.comparable import obstacle_to_comparing
+from tests.planning.test_refusals import planned
+
+QWEN = "sglang serve qwen3-30b-a3b --gpu H200"
+ON_EXPERTS = "--enable-lora --lora-target-modules q_proj up_proj down_proj"
+UNKNOWN = "--lora-paths a=/adapters/a b=/adapters/b"
+CUTLASS = "--moe-runner-backend flashinfer_cutlass"
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [
+        (f"{ON_EXPERTS} {CUTLASS}", "does_not_fit"),
+        (f"--enable-lora --lora-target-modules all {CUTLASS}", "does_not_fit"),
+        (f"{UNKNOWN} {CUTLASS}", "at_risk"),
+        (f"{UNKNOWN} --lora-target-modules q_proj down_proj {CUTLASS}", "fits"),
+        (ON_EXPERTS, "fits"),
+        (f"{ON_EXPERTS} --gpu B200", "does_not_fit"),  # its default there is TRT-LLM's kernel
+        (f"{ON_EXPERTS} --gpu B200 --moe-runner-backend triton", "fits"),
+        (f"{ON_EXPERTS} --lora-backend triton_v2", "fits"),
+        (f"{ON_EXPERTS} --lora-backend triton_v2 --moe-runner-backend triton", "does_not_fit"),
+        (f"{ON_EXPERTS} --moe-runner-backend lora_triton", "does_not_fit"),
+    ],
+)
+def test_the_verdict(flags, verdict):
+    assert planned(f"{QWEN} {flags}").verdict == verdict
+
+
+@pytest.mark.parametrize("flags", [ON_EXPERTS, UNKNOWN])
+def test_no_runner_that_would_stop_the_server_is_offered_or_tuned(flags):
+    plan = planned(f"{QWEN} {flags}")
+    assert list(plan.kernels.accepted) == ["triton"]
+    assert plan.engine_refusal("flashinfer_cutlass") and not plan.engine_refusal("sglang_triton")
+    assert "LoRA" in obstacle_to_comparing(plan.job, plan.device)
+
+    newer = planned(f"{QWEN} {flags} --lora-backend triton_v2")
+    assert (newer.kernel.name, list(newer.kernels.accepted)) == ("lora_cutedsl", [])
+    assert newer.engine_refusal("sglang_triton")
