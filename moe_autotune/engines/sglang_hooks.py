@@ -23,6 +23,7 @@ def install() -> None:
         caches = read_caches(KERNELS_VARIABLE, source, KERNELS_SUBFOLDER, log)
         kernels = OwnKernels(caches, sglang.ENGINE, log)
         _hook(sglang_kernels.TARGET, lambda target: sglang_kernels.make_hook(target, kernels), KERNELS_VARIABLE, log)
+        _hook(sglang_kernels.LAYER_TARGET, lambda _: sglang_kernels.keep_input, KERNELS_VARIABLE, log)
 
 
 def _hook(target: str, make_hook: Callable[[Function], Function], variable: str, log: Log) -> None:

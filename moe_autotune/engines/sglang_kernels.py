@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_autotune.backends.runner import Packed
+from moe_autotune.engines.graphs import is_capturing
 from moe_autotune.engines.own_kernels import OwnKernels, Wins
 from moe_autotune.engines.seams import by_name, parameter_names
 from moe_autotune.engines.sglang_layer import FLOAT_PRECISIONS
@@ -22,6 +23,7 @@ from moe_autotune.problem import Activation, Problem
 from moe_autotune.tactic import Tactic
 
 TARGET = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe.fused_experts_impl"
+LAYER_TARGET = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__"
 
 Call = dict[str, Any]
 
@@ -34,13 +36,12 @@ _SWITCHES = (
 _SETTINGS = (
     *_SWITCHES,
     *("activation", "is_gated", "use_fp8_w8a8", "per_channel_quant", "gemm1_alpha", "gemm1_limit", "swiglu_limit"),
-    "gate_up_interleaved",
+    *("gate_up_interleaved", "inplace"),
 )
 _NAMES = (
     *_SETTINGS,
     *("hidden_states", "w1", "w2", "topk_weights", "topk_ids", "b1", "b2", "w1_scale", "w2_scale", "w1_zp", "w2_zp"),
-    *("a1_scale", "a2_scale", "a1_q", "block_shape", "w2_block_shape", "inplace", "routed_scaling_factor"),
-    "filter_expert",
+    *("a1_scale", "a2_scale", "a1_q", "block_shape", "w2_block_shape", "routed_scaling_factor", "filter_expert"),
 )
 _ACTIVATIONS = {("gelu", True): "geglu", ("gelu_tanh", True): "geglu_tanh", ("relu2", False): "relu2"}
 
@@ -64,6 +65,17 @@ def make_hook(target: Callable[..., Any], kernels: OwnKernels) -> Callable[..., 
     return fused_experts
 
 
+def keep_input(construct: Callable[..., None], layer: Any, *positional: Any, **named: Any) -> None:
+    """Build a Triton layer so that it leaves its input alone: a shared expert may be reading it on another stream.
+
+    Models branch on this setting, so it cannot wait for the first call.
+    """
+    construct(layer, *positional, **named)
+    runner = getattr(layer, "runner_backend", None)
+    if runner is not None and runner.is_triton():
+        layer.moe_runner_config.inplace = False
+
+
 class _Layers:
     def __init__(self, kernels: OwnKernels) -> None:
         from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
@@ -82,7 +94,7 @@ class _Layers:
         settings = [call[name] for name in _SETTINGS]
         key = w1.data_ptr(), w1.shape, hidden.dtype, call["topk_ids"].shape[1], call["a1_q"] is None, *settings
         if key not in self._known:
-            if hidden.is_cuda and torch.cuda.is_current_stream_capturing():
+            if is_capturing(hidden):
                 return None
             self._known[key] = self._check(call)
         return self._known[key]
@@ -94,7 +106,7 @@ class _Layers:
             ids, weights = ids.int().contiguous(), weights.float().contiguous()
         if call["routed_scaling_factor"] not in (None, 1.0):
             weights = weights.float() * call["routed_scaling_factor"]
-        out = hidden if call["inplace"] else self._new_output(hidden)
+        out = self._new_output(hidden)
         workspace = hidden.new_empty(wins.workspace_bytes(len(hidden)), dtype=torch.uint8)
         wins.run(tactic, _packed(wins, call), Batch(hidden, ids, weights), out, workspace, first_expert=0)
         return out
@@ -110,6 +122,8 @@ class _Layers:
             for name in _SWITCHES:
                 if call[name]:
                     raise InputError(f"ours have no {name}.")
+            if call["inplace"]:
+                raise InputError("it is to overwrite its input, which another stream may be reading.")
             if call["a1_q"] is not None:  # the hidden states, which ours read, may then never have been written
                 raise InputError("some batches arrive in FP8, and ours do not take those.")
             wins = self._kernels.find(self._problem(call), call["w1"].device)

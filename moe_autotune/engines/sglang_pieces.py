@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_autotune.engines.cutting import Cutter, can_cut_scales, cut_scales, describe_pieces, describe_whole
 from moe_autotune.engines.flashinfer_tuner import tuner_paused
+from moe_autotune.engines.graphs import is_capturing
 from moe_autotune.engines.log import Log
 from moe_autotune.engines.seams import ChangedEngineError, parameter_names
 from moe_autotune.engines.sglang_layer import kernel_of, setting_of
@@ -21,10 +22,12 @@ from moe_autotune.planning.pieces import (
     obstacle,
     piece_tokens,
 )
+from moe_autotune.variables import WORKSPACE_VARIABLE
 
 TARGET = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.run_moe_core"
 
 _DISPATCH_FIELDS = {"hidden_states", "hidden_states_scale", "topk_output", "hidden_states_pre_quant"}
+_RESULT_FIELDS = {"hidden_states", "route_index"}  # the second comes only with `no_combine`
 _PER_TOKEN = {"topk_weights", "topk_ids", "router_logits", "packed_topk_ids", "hidden_states", "raw_router_logits"}
 _ROUTING_FIELDS = _PER_TOKEN | {"topk_config", "num_token_non_padded", "expert_location_dispatch_info"}
 _TRTLLM_MODULE = "sglang.srt.layers.moe.moe_runner.flashinfer_trtllm"
@@ -33,12 +36,14 @@ _ATTRIBUTE = "moe_autotune_pieces"  # of a layer: its `_Layer`, or None where pi
 
 def make_hook(target: Callable[..., Any], bound: Bound, log: Log) -> Callable[..., Any]:
     """Raises if SGLang has changed."""
-    from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
+    from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatchOutput
 
     names = "self", "dispatch_output"
     parameter_names(target, known=names, needed=names)
     if set(StandardDispatchOutput._fields) != _DISPATCH_FIELDS:
         raise ChangedEngineError(f"its dispatcher gives {', '.join(StandardDispatchOutput._fields)}")
+    if not _RESULT_FIELDS.issuperset(StandardCombineInput._fields):
+        raise ChangedEngineError(f"its runners give {', '.join(StandardCombineInput._fields)}")
 
     def run_moe_core(original: Callable[..., Any], layer: Any, dispatch_output: Any) -> Any:
         if torch.compiler.is_compiling():  # only decode batches are traced this far, and they are small
@@ -64,7 +69,7 @@ def _prepare(layer: Any, bound: Bound, log: Log) -> "_Layer | None":
             log.warning(describe_whole(title, reason))
             return None
         memory = kernel_of(layer).memory
-        pieces = _Layer(piece_tokens(bound, memory), title, setting.kernel, log)
+        pieces = _Layer(piece_tokens(bound, memory), title, setting.kernel, layer.moe_runner_config.inplace, log)
     except Exception as error:  # whatever has changed, the server must still run
         log.warning(describe_whole(title, f"this SGLang is unlike 1.0 ({error})"))
         return None
@@ -83,7 +88,7 @@ def _objection(layer: Any) -> str | None:
 
 
 class _Layer:
-    def __init__(self, piece_tokens: int, title: str, runner: str, log: Log) -> None:
+    def __init__(self, piece_tokens: int, title: str, runner: str, is_in_place: bool, log: Log) -> None:
         from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
         from sglang.srt.layers.dp_attention import is_allocation_symmetric
         from sglang.srt.runtime_context import get_parallel
@@ -92,6 +97,7 @@ class _Layer:
         self._cutter = Cutter(piece_tokens)
         self._title = title
         self._log = log
+        self._is_in_place = is_in_place
         self._is_swizzled = runner == "flashinfer_cutlass"  # the scales of tokens that were gathered in FP4
         self._capturer = get_global_experts_capturer
         # Where SGLang's runners allocate an output, so that the all-reduce can read it in place.
@@ -111,7 +117,9 @@ class _Layer:
         for rows in self._cutter.cut(len(hidden)):
             with tuner_paused(rows.start > 0):
                 result = run_core(self._piece(dispatched, rows))
-            part = result.hidden_states
+            part, *others = result
+            if any(other is not None for other in others):  # too late to run whole: the input may be overwritten
+                raise ChangedEngineError(f"{self._title} cannot run in pieces after all. Unset {WORKSPACE_VARIABLE}.")
             if out is None:
                 out = hidden if _is_start_of(part, hidden) else self._new_output(part, len(hidden))
             if part.data_ptr() != out[rows].data_ptr():
@@ -135,8 +143,13 @@ class _Layer:
 
     def _piece(self, dispatched: Any, rows: slice) -> Any:
         tokens = len(dispatched.hidden_states)
+        hidden = dispatched.hidden_states[rows]
+        # In a graph, a shared expert may read the batch on another stream, and a piece is overwritten long before
+        # a whole batch would be.
+        if self._is_in_place and is_capturing(hidden):
+            hidden = hidden.clone()
         return dispatched._replace(
-            hidden_states=dispatched.hidden_states[rows],
+            hidden_states=hidden,
             hidden_states_scale=cut_scales(dispatched.hidden_states_scale, rows, tokens, self._is_swizzled),
             topk_output=_cut_routing(dispatched.topk_output, rows),
             hidden_states_pre_quant=_cut_pre_quantized(dispatched.hidden_states_pre_quant, rows),

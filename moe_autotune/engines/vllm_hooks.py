@@ -22,12 +22,12 @@ from moe_autotune.planning.pieces import Bound
 from moe_autotune.records import digest
 from moe_autotune.variables import CACHE_VARIABLE, KERNELS_SUBFOLDER, KERNELS_VARIABLE, WORKSPACE_VARIABLE
 from moe_autotune.versions import installed_versions
+from moe_autotune.vllm_keys import AUTOTUNE_FILES, STARTUP_PLAN, salt_key
 
 _KERNEL_MODULE = "vllm.model_executor.layers.fused_moe.modular_kernel"
 # vLLM binds the function to this name at import, so replacing it anywhere else would have no effect.
 _CUTLASS_MODULE = "vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe"
 _CUTLASS_NAME = "flashinfer_cutlass_fused_moe"
-_STARTUP_PLAN_MODULE = "vllm.v1.worker.startup_plan"
 _MARK = "has_moe_autotune"  # vLLM may load a plugin, or wrap one experts object, more than once
 
 
@@ -44,9 +44,8 @@ def install() -> None:
     if source := os.environ.get(CACHE_VARIABLE, "").strip():
         with _unless_changed(CACHE_VARIABLE, log):
             read.append(_hook_cutlass(source, bound, log).caches)
-    if (bound or read) and os.environ.get("VLLM_ENABLE_STARTUP_PLAN", "0") != "0":
-        with _unless_changed("VLLM_ENABLE_STARTUP_PLAN", log):
-            _hook_startup_plan(bound, read)
+    if bound or read:
+        _salt_keys(bound, read, log)
 
 
 @contextlib.contextmanager
@@ -105,17 +104,11 @@ def _hook_cutlass(source: str, bound: Bound | None, log: Log) -> TunedCall:
     return call
 
 
-def _hook_startup_plan(bound: Bound | None, read: list[CacheSet]) -> None:
-    """vLLM saves the KV cache's size under a key. A size that pieces made room for must not be found without them."""
-    module: Any = importlib.import_module(_STARTUP_PLAN_MODULE)
-    original = module.compute_plan_fingerprint
-    if hasattr(original, _MARK):
-        return
+def _salt_keys(bound: Bound | None, read: list[CacheSet], log: Log) -> None:
     caches = [[results.cache for results in each.results] for each in read]
-    ours = digest(bound, caches, installed_versions())
-
-    def fingerprint(*positional: Any, **named: Any) -> str:
-        return f"{original(*positional, **named)}-{ours}"
-
-    setattr(fingerprint, _MARK, True)
-    module.compute_plan_fingerprint = fingerprint
+    salt = digest(bound, caches, installed_versions())
+    with _unless_changed("vLLM's autotune files", log):
+        salt_key(importlib.import_module(AUTOTUNE_FILES), salt)
+    if os.environ.get("VLLM_ENABLE_STARTUP_PLAN", "0") != "0":
+        with _unless_changed("VLLM_ENABLE_STARTUP_PLAN", log):
+            salt_key(importlib.import_module(STARTUP_PLAN), salt)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from moe_autotune.backends.runner import Packed
+from moe_autotune.engines.graphs import is_capturing
 from moe_autotune.engines.own_kernels import OwnKernels, Wins
 from moe_autotune.engines.seams import by_name, parameter_names
 from moe_autotune.engines.vllm_layer import APPLY_NAMES, SHAPES_NAMES, Shapes, problem_of, setting_of
 from moe_autotune.errors import InputError
 from moe_autotune.kernels.triton.given_scales import scale_strides
 from moe_autotune.kernels.weights import Batch, QuantizedBatch, hidden_dtype
-from moe_autotune.planning.pieces import obstacle
+from moe_autotune.planning.pieces import SUMS_EXPERTS_ITSELF, obstacle
 from moe_autotune.tactic import Tactic
 from moe_autotune.units import ceil_div
 
@@ -73,9 +74,10 @@ class _Layer:
         ids, scale = call["topk_ids"], call["a1q_scale"]
         tactic = self._tactic(len(ids))
         if tactic is None:
-            if not self._is_checked and not _is_capturing(ids):
-                self._check(call)
-            return self._apply(**call)
+            result = self._apply(**call)
+            if not self._is_checked and not is_capturing(ids):
+                self._check(call, result)
+            return result
         weights = call["topk_weights"]
         if not self._wins.takes(ids, weights):
             ids, weights = ids.int().contiguous(), weights.float().contiguous()
@@ -91,10 +93,12 @@ class _Layer:
             return None
         return self._wins.tactic(tokens)
 
-    def _check(self, call: dict[str, Any]) -> None:
+    def _check(self, call: dict[str, Any], result: Any) -> None:
         self._is_checked = True
         problem, scale = self._wins.problem, call["a1q_scale"]
         try:
+            if result is not None:
+                raise InputError(f"{SUMS_EXPERTS_ITSELF}.")
             if call["apply_router_weight_on_input"]:
                 raise InputError("the model applies the router's weights to the input.")
             if call["output"].dtype != hidden_dtype(problem) or call["topk_ids"].shape[1] != problem.top_k:
@@ -134,7 +138,3 @@ def _first_expert(expert_map: Tensor | None, num_local_experts: int) -> int:
     if local_ids[first : first + num_local_experts] != list(range(num_local_experts)):
         raise InputError("this rank's experts are not neighbours. Use --expert-placement-strategy linear.")
     return first
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -10,14 +10,17 @@ from typing import Any
 
 from torch import Tensor
 
+from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.engines.cutting import Cutter, can_cut_scales, cut_scales, describe_pieces, describe_whole
 from moe_autotune.engines.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.log import Log
 from moe_autotune.engines.seams import by_name, parameter_names
 from moe_autotune.engines.vllm_deep_gemm import limit_warm_up
-from moe_autotune.engines.vllm_layer import APPLY_NAMES, SHAPES_NAMES, Shapes, kernel_of, setting_of
+from moe_autotune.engines.vllm_layer import APPLY_NAMES, SHAPES_NAMES, Shapes, kernel_of, problem_of, setting_of
+from moe_autotune.planning.deployment import PLUGIN_BACKEND
 from moe_autotune.planning.pieces import SUMS_EXPERTS_ITSELF, Bound, obstacle, piece_tokens
 from moe_autotune.units import round_up
+from moe_autotune.versions import installed_versions
 
 Arguments = dict[str, Any]
 
@@ -34,7 +37,7 @@ _ALIGNMENT_ITEMS = 256  # vLLM aligns each workspace to as many bytes
 def run_in_pieces(experts: Any, bound: Bound, log: Log) -> None:
     """Replace the object's methods, or say why not. If it raises, nothing has been replaced."""
     title = type(experts).__name__
-    if reason := obstacle(setting_of(experts)):
+    if reason := obstacle(setting_of(experts)) or _hazard(experts):
         log.warning(describe_whole(title, reason))
         return
     memory = kernel_of(experts).memory
@@ -51,6 +54,13 @@ def run_in_pieces(experts: Any, bound: Bound, log: Log) -> None:
     log.info(describe_pieces(title, bound, memory))
 
 
+def _hazard(experts: Any) -> str | None:
+    """A piece is likelier than a whole batch to be what an unsafe release fails on."""
+    if setting_of(experts).kernel != PLUGIN_BACKEND:
+        return None
+    return unsafe_release(problem_of(experts), installed_versions())
+
+
 class _Calls:
     """What modular and monolithic kernels share: whether a call can be cut, and its arguments for each piece."""
 
@@ -62,6 +72,7 @@ class _Calls:
         self._nothing_to_reduce = TopKWeightAndReduceNoOP
         self._cutter = Cutter(piece_tokens)
         self._log = log
+        self._has_given_up = False
         # Read once here, so that a vLLM which has renamed them fails now and not in a call.
         _ = self._is_swizzled, experts.post_gemm2_hook, experts.moe_config.defer_moe_finalize_max_num_tokens
 
@@ -78,7 +89,7 @@ class _Calls:
 
     def can_cut(self, arguments: Arguments) -> bool:
         hidden, scales = arguments["hidden_states"], arguments.get("a1q_scale")
-        if not self.wants_cut(len(hidden)):
+        if self._has_given_up or not self.wants_cut(len(hidden)):
             return False
         if hidden.dim() != 2 or not can_cut_scales(scales, len(hidden), self._is_swizzled):
             return self._refuse("its input or the input's scales do not have a row for each token")
@@ -95,6 +106,11 @@ class _Calls:
     def run(self, apply: Callable[..., Any], rows: slice, piece: Arguments) -> Any:
         with tuner_paused(rows.start > 0), _always_finalizing(self._experts.moe_config):
             return apply(**piece)
+
+    def give_up(self) -> None:
+        """`wants_cut` keeps its answer, since vLLM may have locked its workspace at the size of a piece."""
+        self._has_given_up = True
+        self._refuse("the kernel returns something other than the output of its tokens")
 
     @property
     def _is_swizzled(self) -> bool:
@@ -138,12 +154,19 @@ class _Modular:
         if not self._calls.wants_cut(len(arguments["hidden_states"])):
             return self._apply(**arguments)
         room = arguments["workspace2"]
-        if not self._calls.can_cut(arguments):
-            return self._apply(**arguments | self._workspaces(arguments, room))
+        if self._calls.can_cut(arguments) and self._run_pieces(arguments, room):
+            return None
+        return self._apply(**arguments | self._workspaces(arguments, room))
+
+    def _run_pieces(self, arguments: Arguments, room: Tensor) -> bool:
+        """False if a piece returned its result, and so may have written no output."""
         # The counts of each expert's rows are those of the whole batch.
         for rows, piece in self._calls.pieces(arguments | {"expert_tokens_meta": None}):
-            self._calls.run(self._apply, rows, piece | self._workspaces(piece, room))
-        return None
+            result = self._calls.run(self._apply, rows, piece | self._workspaces(piece, room))
+            if result is not None and result is not piece["output"]:
+                self._calls.give_up()
+                return False
+        return True
 
     def _workspaces(self, arguments: Arguments, room: Tensor) -> dict[str, Tensor]:
         """In the shapes that the kernel asks for at this size: a short piece may run another kernel."""
@@ -173,6 +196,9 @@ class _Monolithic:
         out = None
         for rows, piece in self._calls.pieces(arguments):
             part = self._calls.run(self._apply, rows, piece)
+            if not (isinstance(part, Tensor) and len(part) == rows.stop - rows.start):
+                self._calls.give_up()
+                return self._apply(**arguments)
             if out is None:
                 out = part.new_empty(len(arguments["hidden_states"]), *part.shape[1:])
             out[rows] = part

@@ -6,15 +6,20 @@ server's whole config, and vLLM tunes no operator at all once it finds one.
 
 import contextlib
 import functools
+import hashlib
 import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from moe_autotune.vllm_keys import AUTOTUNE_FILES, salt_key
+
+Attach = Callable[[ModuleType], None]
 
 ENTRIES_VARIABLE = "MOE_AUTOTUNE_FLASHINFER"
 ENTRIES_SUBFOLDER = "flashinfer_entries"
@@ -29,20 +34,27 @@ def register() -> None:
     """The engines' entry point. It imports nothing, because importing FlashInfer can start CUDA before a fork."""
     if not os.environ.get(ENTRIES_VARIABLE, "").strip():
         return
-    if _TUNER_MODULE in sys.modules:
-        _attach(sys.modules[_TUNER_MODULE])
-    elif not any(isinstance(finder, _ImportWatch) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _ImportWatch())
+    _when_imported(_TUNER_MODULE, _attach)
+    _when_imported(AUTOTUNE_FILES, _salt_autotune_files)
+
+
+def _when_imported(name: str, attach: Attach) -> None:
+    if name in sys.modules:
+        attach(sys.modules[name])
+    elif not any(isinstance(finder, _ImportWatch) and finder.name == name for finder in sys.meta_path):
+        sys.meta_path.insert(0, _ImportWatch(name, attach))
 
 
 class _ImportWatch:
-    """Attaches to the tuner's module as soon as the engine has imported it."""
+    """Attaches to a module as soon as the engine has imported it."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, attach: Attach) -> None:
+        self.name = name
+        self._attach = attach
         self._is_finding = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != _TUNER_MODULE or self._is_finding:
+        if name != self.name or self._is_finding:
             return None
         self._is_finding = True
         try:
@@ -50,13 +62,31 @@ class _ImportWatch:
         finally:
             self._is_finding = False
         if spec and spec.loader:
-            spec.loader.exec_module = functools.partial(_execute, spec.loader.exec_module)  # type: ignore[method-assign]
+            spec.loader.exec_module = functools.partial(self._execute, spec.loader.exec_module)  # type: ignore[method-assign]
         return spec
 
+    def _execute(self, exec_module: Attach, module: ModuleType) -> None:
+        exec_module(module)
+        self._attach(module)
 
-def _execute(exec_module: Any, module: ModuleType) -> None:
-    exec_module(module)
-    _attach(module)
+
+def _salt_autotune_files(module: ModuleType) -> None:
+    entries = hashlib.sha256()
+    with contextlib.suppress(OSError, RuntimeError):  # loading them says why
+        for path in _entry_files():
+            entries.update(path.read_bytes())
+    try:
+        salt_key(module, entries.hexdigest()[:12])
+    except AttributeError as error:
+        _logger.warning("moe-autotune does not know this vLLM's autotune files (%s). Delete them to roll back.", error)
+
+
+def _entries_folder() -> Path:
+    return Path(os.environ.get(ENTRIES_VARIABLE, "").strip(), ENTRIES_SUBFOLDER)
+
+
+def _entry_files() -> list[Path]:
+    return sorted(_entries_folder().expanduser().glob("[!.]*.json"))
 
 
 def _attach(module: ModuleType) -> None:
@@ -100,11 +130,10 @@ class _Preload:
         return call
 
     def _load(self, tuner: Any) -> None:
-        folder = Path(os.environ.get(ENTRIES_VARIABLE, "").strip(), ENTRIES_SUBFOLDER)
+        folder = _entries_folder()
         try:
-            paths = sorted(folder.expanduser().glob("[!.]*.json"))
             with _keeping_state(tuner):
-                loaded = [path for path in paths if self._load_configs(tuner, str(path)) is not False]
+                loaded = [path for path in _entry_files() if self._load_configs(tuner, str(path)) is not False]
         except Exception as error:  # a damaged file must cost only its tactics
             _logger.warning("moe-autotune cannot read %s (%s), so FlashInfer will tune for itself.", folder, error)
             return

@@ -173,6 +173,8 @@ class VllmServer(Server):
         cutlass = vllm_module("experts.flashinfer_cutlass_moe")
         self.patch(kernel, "__init__", kernel.__init__)  # so that the plugin's changes are undone
         self.patch(cutlass, "flashinfer_cutlass_fused_moe", cutlass.flashinfer_cutlass_fused_moe)
+        files = importlib.import_module("vllm.model_executor.warmup.flashinfer_autotune_cache")
+        self.patch(files, "flashinfer_autotune_cache_hash", files.flashinfer_autotune_cache_hash)
         self.patch(vllm.plugins, "plugins_loaded", False)
         self.patch(parallel_state, "_TP", SimpleNamespace(world_size=1, rank_in_group=0))
         for experts in (vllm_module("experts.triton_moe").TritonExperts, cutlass.FlashInferExperts):
@@ -257,6 +259,7 @@ class SglangServer(Server):
         group = SimpleNamespace(world_size=problem.ep_size)
         self.stack.enter_context(get_parallel().override(**ranks, tp_group=group))
         self.patch(FusedMoE, "run_moe_core", FusedMoE.run_moe_core)  # so that the plugin's hooks are undone
+        self.patch(FusedMoE, "__init__", FusedMoE.__init__)
         self.watch(fused_moe, "fused_experts_impl", "theirs", lambda hidden, *_, **__: len(hidden))
         self.patch(plugins, "_plugins_loaded", False)
         self.patch(plugins, "entry_points", lambda group: [declared_entry_point(group)])

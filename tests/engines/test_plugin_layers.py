@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -12,8 +14,13 @@ import torch
 
 from moe_autotune import Problem
 from moe_autotune.backends.triton.features import as_an_engine_quantizes
+from moe_autotune.backends.triton.runner import TritonRunner
+from moe_autotune.engines import sglang_pieces, vllm_pieces
 from moe_autotune.engines.log import Log
+from moe_autotune.engines.seams import ChangedEngineError
 from moe_autotune.engines.vllm_pieces import run_in_pieces
+from moe_autotune.errors import UnavailableError
+from moe_autotune.export import flashinfer_preload
 from moe_autotune.kernels.reference import reference_moe
 from moe_autotune.kernels.weights import Batch
 from moe_autotune.measure.peak_memory import peak_bytes
@@ -26,7 +33,7 @@ from tests.engines import cpu_engines
 from tests.engines.contests import contest, kernels_variable
 from tests.engines.plugin_layers import SERVERS, in_own_process, on_cpu, same, vllm_module
 from tests.engines.vllm_selection import _EXPERTS_MODULES
-from tests.support import H100, run_cli
+from tests.support import H100, made_up_cache, run_cli
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
 each_engine = pytest.mark.parametrize("engine", SERVERS)
@@ -194,7 +201,96 @@ def test_the_released_variable_alone_never_starts_our_kernels(engine, tmp_path):
         same(server.serve(1) + server.serve(1), theirs(1, 1))
 
 
+@each_engine
+@pytest.mark.parametrize("tokens", [2, 3])
+@in_own_process
+def test_under_our_kernels_the_input_is_left_for_the_shared_expert_to_read(engine, tokens, tmp_path):
+    with on_cpu(engine, BF16, H100, kernels_variable(tmp_path, BF16, H100, engine, 2)) as server:
+        assert engine == "vllm" or not server.layer.moe_runner_config.inplace  # before any call: models branch on it
+        server.serve(1)
+        batch = server.batch(tokens)
+        given = batch.hidden.clone()
+        same(server.mismatch(server.forward(given, *batch[1:]), batch), None)
+        same(server.calls[-1], ("ours" if tokens == 2 else "theirs", tokens))
+        assert torch.equal(given, batch.hidden)
+
+
+@each_engine
+@in_own_process
+def test_so_it_is_by_pieces_in_a_graph(engine):
+    with on_cpu(engine, BF16, H100, SMALLEST_PIECES) as server:
+        server.patch(sglang_pieces, "is_capturing", lambda _: True)
+        batch = server.batch(129)
+        given = batch.hidden.clone()
+        same(server.mismatch(server.forward(given, *batch[1:]), batch), None)
+        same(server.calls, theirs(128, 1))
+        assert torch.equal(given, batch.hidden)
+
+
+@each_engine
+@in_own_process
+def test_kernels_that_cannot_run_here_leave_the_layer_to_the_engine(engine, tmp_path):
+    with (
+        mock.patch.object(TritonRunner, "prepare", side_effect=UnavailableError("needs a later Triton")),
+        on_cpu(engine, BF16, H100, kernels_variable(tmp_path, BF16, H100, engine, 2)) as server,
+    ):
+        same(server.serve(1) + server.serve(1), theirs(1, 1))
+        server.said("own kernel: needs a later Triton")
+
+
 # vLLM
+
+
+@pytest.mark.parametrize("with_ours", [False, True])
+@in_own_process
+def test_a_kernel_that_returns_its_result_gets_the_whole_batch(with_ours, tmp_path):
+    """As vLLM 0.36's Triton kernel does when it leaves finalizing to the model. It then writes no output."""
+    environment = kernels_variable(tmp_path, BF16, H100, "vllm", 512) if with_ours else SMALLEST_PIECES
+    with on_cpu("vllm", BF16, H100, {}):
+        triton = vllm_module("experts.triton_moe").TritonExperts
+        unfinalized = mock.Mock(spec=vllm_module("modular_kernel").UnfinalizedMoEOutput)
+    with (
+        mock.patch.object(triton, "apply", functools.wraps(triton.apply)(lambda *_, **__: unfinalized)),
+        on_cpu("vllm", BF16, H100, environment) as server,
+    ):
+        for _ in range(2):
+            assert server.forward(*server.batch(300)) is unfinalized
+            server.lock()
+        same(server.calls, theirs(300, 300) if with_ours else theirs(128, 300, 300))
+        server.said("sums each token's experts itself" if with_ours else "returns something other")
+
+
+@in_own_process
+def test_autotune_files_that_lack_our_operators_are_not_found_without_us(tmp_path):
+    made_up_cache(BF16, H100, "flashinfer_cutlass").save(tmp_path / "a.cache.json")
+    served, unmounted = ({"MOE_AUTOTUNE_CACHE": str(folder)} for folder in (tmp_path, tmp_path / "unmounted"))
+    preloading = {"MOE_AUTOTUNE_FLASHINFER": str(tmp_path)}
+    runner, paths = mock.Mock(), []
+    for environment in ({}, served, unmounted, preloading, served, {}):
+        with (
+            mock.patch.object(SERVERS["vllm"], "watch"),  # the plugin would not know a watched CUTLASS class
+            on_cpu("vllm", BF16, H100, environment | {"VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": str(tmp_path)}) as server,
+        ):
+            from vllm.config import get_current_vllm_config
+            from vllm.model_executor.warmup.flashinfer_autotune_cache import resolve_flashinfer_autotune_file
+
+            server.patch(flashinfer_preload, "_attach", lambda module: None)  # FlashInfer's tuner is left as it is
+            server.patch(sys, "meta_path", list(sys.meta_path))
+            flashinfer_preload.register()
+            runner.vllm_config = runner.vllm_config if paths else get_current_vllm_config()
+            paths.append(resolve_flashinfer_autotune_file(runner))
+    same((len(set(paths)), paths[4:]), (4, [paths[1], paths[0]]))
+
+
+@in_own_process
+def test_an_unsafe_flashinfer_is_given_no_pieces():
+    with on_cpu("vllm", problem_of("fp8_block", 2), H100, {}) as server:
+        experts = object.__new__(vllm_module("experts.flashinfer_cutlass_moe").FlashInferExperts)
+        experts.moe_config, experts.quant_config = server.config(), server.experts.quant_config
+        server.patch(vllm_pieces, "installed_versions", lambda: {"flashinfer": "0.7.4"})
+        run_in_pieces(experts, Bound(MIB), Log("vllm"))
+        assert "apply" not in vars(experts)
+        server.said("0.7.4 is unsafe")
 
 
 @in_own_process
@@ -443,6 +539,19 @@ def test_sglang_runners_that_route_get_their_logits_and_padding_count_cut():
             server.layer(hidden, routing)
         same(seen[3:], [(200, None)])
         server.said("sums each token's experts itself")
+
+
+@in_own_process
+def test_a_piece_that_gives_more_than_its_rows_is_not_passed_off_as_the_whole():
+    with on_cpu("sglang", BF16, H100, SMALLEST_PIECES) as server:
+        from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+
+        def runner(layer, dispatch_output):
+            return StandardCombineInput(dispatch_output.hidden_states, dispatch_output.topk_output.topk_ids)
+
+        server.patch(server.layer.quant_method, "apply", runner)
+        with pytest.raises(ChangedEngineError, match="Unset MOE_AUTOTUNE_WORKSPACE"):
+            server.forward(*server.batch(129))
 
 
 @in_own_process
