@@ -1,6 +1,7 @@
 """`python -m tests.rehearsal.one_rank [--json] [NAME=VALUE...] vllm serve MODEL FLAGS...` plays rank 0 of any layout.
 
-It prints that rank's MoE kernel, weights, peak and KV cache. It exits 1 if vLLM does not start.
+It prints that rank's MoE kernel, weights, peak and KV cache. It exits 1 if the engine does not start.
+`sglang serve` works too.
 """
 
 import json
@@ -16,13 +17,13 @@ _SIZES = {"Weights": "weights_bytes", "Peak": "peak_bytes", "KV cache": "kv_cach
 
 
 def play_one_rank(command, folder, **variables):
-    """The record of `vllm_rank.py`. vLLM's log goes into the folder."""
+    """The record of `vllm_rank.py` or `sglang_rank.py`. The engine's log goes into the folder."""
     leading, words = split_variables(command)
-    if words[:2] != ["vllm", "serve"]:
+    if words[:2] not in (["vllm", "serve"], ["sglang", "serve"]):
         sys.exit(__doc__)
     variables = {"REHEARSE_ONE_RANK": 1, "REHEARSE_COMPILE": 0, "REHEARSE_GPUS": 8, **variables, **leading}
     record, log = folder / "rank.json", folder / "rank.log"
-    player = [sys.executable, "-m", "tests.rehearsal.vllm_rank", record, *words[2:], *NO_CHECKPOINT]
+    player = [sys.executable, "-m", f"tests.rehearsal.{words[0]}_rank", record, *words[2:], *NO_CHECKPOINT]
     with log.open("w") as file:
         done = subprocess.run(player, env=server_environment(folder, **variables), stdout=file, stderr=file)
     if not record.exists():
@@ -31,7 +32,7 @@ def play_one_rank(command, folder, **variables):
 
 
 def describe(record):
-    rows = {"vLLM": record["release"], "Kernel": ", ".join(record["kernels"])}
+    rows = {"Release": record["release"], "Kernel": ", ".join(record["kernels"])}
     rows |= {label: format_bytes(record[key]) for label, key in _SIZES.items() if record[key] is not None}
     rows |= {"Outcome": record["error"] or "It started, and answered a request.", "Log": record["log"]}
     return "\n".join(f"{label:10}{text}" for label, text in rows.items() if text)

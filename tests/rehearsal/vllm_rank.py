@@ -35,6 +35,9 @@ class _Executor(UniProcExecutor):
         _Executor.latest = self
         super()._init_executor()
 
+    def shutdown(self):
+        pass
+
 
 def do_without_other_ranks():
     parallel_state.in_the_same_node_as = lambda group, source_rank=0: [True] * dist.get_world_size(group)
@@ -94,7 +97,7 @@ def main(record, words):
     do_without_other_ranks()
     core = error = None
     try:
-        core = EngineCore(engine_config(words), _Executor, log_stats=False)
+        core = EngineCore(engine_config(words), _Executor, False)
         answer_a_request(core)
     except Exception as raised:
         traceback.print_exc()

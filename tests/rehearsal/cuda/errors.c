@@ -68,6 +68,11 @@ const char *cudaGetErrorString(int code) {
 
 const char *cudaGetErrorName(int code) { return cudaGetErrorString(code); }
 
+// torch asks for the driver's own log, which stays empty here.
+CUresult cuLogsRegisterCallback(CUlogsCallback callback, void *argument, CUlogsCallbackHandle *handle) { return OK; }
+
+CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle handle) { return OK; }
+
 CUresult cuGetErrorString(CUresult code, const char **text) {
   *text = cudaGetErrorString(code);
   return OK;

@@ -2,6 +2,8 @@
 #include "stand_in.h"
 
 #include <arpa/inet.h>
+#include <dlfcn.h>
+#include <netdb.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -26,4 +28,14 @@ int bind(int socket, __CONST_SOCKADDR_ARG given, socklen_t size_bytes) {
     return bind_socket(socket, &local, sizeof local);
   }
   return bind_socket(socket, address, size_bytes);
+}
+
+// The rendezvous would also ask the name server about each of its clients.
+int getnameinfo(const struct sockaddr *address, socklen_t size_bytes, char *host, socklen_t host_bytes, char *service,
+                socklen_t service_bytes, int flags) {
+  typeof(getnameinfo) *look_up = dlsym(RTLD_NEXT, __func__);
+  if (setting("REHEARSE_SERVER", 0)) {
+    flags = (flags | NI_NUMERICHOST) & ~NI_NAMEREQD;
+  }
+  return look_up(address, size_bytes, host, host_bytes, service, service_bytes, flags);
 }

@@ -132,6 +132,23 @@ int nvmlDeviceGetMemoryInfo(Handle handle, Memory *memory) {
   return OK;
 }
 
+// ---- A GPU that is never throttled
+
+int nvmlDeviceGetClockInfo(Handle handle, int clock, unsigned *megahertz) {
+  *megahertz = 1000;
+  return require_init();
+}
+
+int nvmlDeviceGetPowerUsage(Handle handle, unsigned *milliwatts) {
+  *milliwatts = 100000;
+  return require_init();
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(Handle handle, unsigned long long *reasons) {
+  *reasons = 0;
+  return require_init();
+}
+
 // ---- What torch's allocator asks, to word an out-of-memory error and to choose a kind of handle
 
 int nvmlDeviceGetComputeRunningProcesses(Handle handle, unsigned *count, void *processes) {

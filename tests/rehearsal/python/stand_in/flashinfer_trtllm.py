@@ -12,7 +12,7 @@ _ROUTING_LOGITS, _HIDDEN, _OUTPUT, _TACTIC = 1, 5, 12, 26  # among the arguments
 
 
 def describe_build(**_):
-    return SimpleNamespace(build_and_load=_Module, get_library_paths=list)
+    return SimpleNamespace(build_and_load=Module, get_library_paths=list)
 
 
 def attach(tllm_utils):
@@ -21,7 +21,12 @@ def attach(tllm_utils):
     tllm_utils.get_trtllm_utils_module = lambda: utilities
 
 
-class _Module:
+class Module:
+    """Its name is in the tuner's keys, so `tune` and a server must both get this class."""
+
+    def __init__(self, others=None):
+        self._others = others
+
     def trtllm_get_valid_moe_configs(self, *_):
         return TACTICS
 
@@ -40,6 +45,8 @@ class _Module:
 
     def __getattr__(self, name):
         """FlashInfer looks its other operators up as it loads the module."""
+        if self._others is not None:
+            return getattr(self._others, name)
 
         def refuse(*_):
             raise NotImplementedError(f"the stand-in has no {name}")

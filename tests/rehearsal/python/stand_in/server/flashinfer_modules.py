@@ -21,7 +21,8 @@ def attach(flashinfer):
     for name, module in list(sys.modules.items()):
         if name.startswith("flashinfer."):
             _skip_downloads(module)
-    flashinfer.fused_moe.core.gen_trtllm_gen_fused_moe_sm100_module = _describe_trtllm_moe
+    trtllm_moe = flashinfer_trtllm.Module(others=IdleModule("trtllm_moe"))
+    flashinfer.fused_moe.core.gen_trtllm_gen_fused_moe_sm100_module = functools.partial(_describe_build, trtllm_moe)
 
 
 def _load(spec):
@@ -37,14 +38,6 @@ def _skip_downloads(module):
 
 def _describe_build(module, /, *_, **__):
     return SimpleNamespace(build_and_load=lambda: module, get_library_path=str, get_library_paths=list)
-
-
-def _describe_trtllm_moe(**_):
-    module = IdleModule("trtllm_moe")
-    bf16 = flashinfer_trtllm.describe_build().build_and_load()
-    module.trtllm_bf16_moe = bf16.trtllm_bf16_moe
-    module.trtllm_get_valid_moe_configs = bf16.trtllm_get_valid_moe_configs
-    return _describe_build(module)
 
 
 @functools.cache
