@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from moe_autotune.cache import TacticCache
 from moe_autotune.errors import InputError, MoeAutotuneError
+from moe_autotune.requirements import require
 
 if TYPE_CHECKING:
     from moe_autotune.advice.lineup import Lineup
@@ -20,12 +21,13 @@ if TYPE_CHECKING:
     from moe_autotune.planning.plan import Plan
     from moe_autotune.planning.remedies import Remedy
     from moe_autotune.tuning.progress import Progress
+    from moe_autotune.tuning.settings import Settings
     from moe_autotune.tuning.tasks import Task, Tasks
     from moe_autotune.tuning.tuner import Outcome
     from moe_autotune.workers.cluster import Cluster
 
 Model = str | os.PathLike[str] | Mapping[str, Any] | None
-_TUNING_KEYS = ("effort", "time_budget", "trial_timeout", "routing", "seed", "deny", "sizes")
+_TUNING_KEYS = ("effort", "time_budget", "trial_timeout", "routing", "seed", "deny", "sizes", "allow_varying")
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,9 +80,10 @@ def tune(
 ) -> TuneResult:
     """Tune a deployment's MoE layer, and return the caches written into `output`. The same call resumes.
 
-    Other keywords are a job file's keys, or `effort`, `time_budget`, `trial_timeout`, `routing`, `seed`, `deny`
-    and `sizes`.
+    Other keywords are a job file's keys, or `effort`, `time_budget`, `trial_timeout`, `routing`, `seed`, `deny`,
+    `sizes` and `allow_varying`.
     """
+    require("torch", "filelock")
     from moe_autotune.tuning.progress import LoggedProgress
 
     options = {key: _plain(settings.pop(key)) for key in _TUNING_KEYS if key in settings}
@@ -105,12 +108,16 @@ def plan_job(job: "Job") -> PlanResult:
     return PlanResult(made, list(find_remedies(made)), list(find_notes(made, installed_versions())))
 
 
-def tuning_tasks(job: "Job", cluster: "Cluster", note: Callable[[str], object]) -> "tuple[Tasks, Lineup | None]":
+def tuning_tasks(
+    job: "Job", options: Mapping[str, Any], cluster: "Cluster", note: Callable[[str], object]
+) -> "tuple[Tasks, Lineup | None]":
     """What `tune_job` would tune, and the engine's kernels that it would compare. Nothing is allocated or written."""
+    from moe_autotune.advice.gaps import budget_warning
     from moe_autotune.advice.lineup import comparable_tasks, obstacle_to_advice, plan_lineup
     from moe_autotune.tuning.tasks import plan_tasks
 
-    if obstacle_to_advice(job, cluster):
+    settings = _read_settings(options)
+    if obstacle := obstacle_to_advice(job, cluster):
         tasks, lineup = plan_tasks(job, cluster), None
     else:
         tasks = comparable_tasks(job, cluster)
@@ -119,6 +126,11 @@ def tuning_tasks(job: "Job", cluster: "Cluster", note: Callable[[str], object]) 
         tasks.require_some()
     for line in [*tasks.described(), *(lineup.described() if lineup else ())]:
         note(line)
+    expects_advice = job.serve_words or options.get("sizes") or (tasks.plan.device.is_gpu and not job.backends)
+    if obstacle and expects_advice:
+        note(f"There will be no advice on what to serve with. {obstacle}")
+    if lineup and (warning := budget_warning(lineup, tasks, settings)):
+        note(warning)
     return tasks, lineup
 
 
@@ -130,28 +142,31 @@ def tune_job(
     from moe_autotune.advice.folder import save_advice
     from moe_autotune.advice.lineup import obstacle_to_advice
     from moe_autotune.advice.sizes import read_sizes
-    from moe_autotune.tuning.settings_reader import read_settings
     from moe_autotune.tuning.tuner import Tuner
 
-    settings = read_settings({key: value for key, value in options.items() if value is not None}, Path())
+    settings = _read_settings(options)
     wanted = read_sizes(options.get("sizes"))
-    tasks, lineup = tuning_tasks(job, cluster, progress.note)
+    tasks, lineup = tuning_tasks(job, options, cluster, progress.note)
     tuner = Tuner(cluster, folder, progress, fresh=fresh)
     result = TuneResult()
     if lineup:
         comparison = Comparison(lineup, wanted, tuner, settings)
-        result.advice = comparison.run(list(tasks.tasks))
+        result.advice = comparison.run(tasks)
         outcome = comparison.outcome
     else:
         result.no_advice = obstacle_to_advice(job, cluster)
-        if job.serve_words or options.get("sizes") or (cluster.environment.device.is_gpu and not job.backends):
-            progress.note(f"There will be no advice on what to serve with. {result.no_advice}")
         outcome = tuner.run(tasks.tasks, settings)
     _require_results([*tasks.tasks, *(lineup.first_tasks if lineup else ())], outcome)
     result += outcome.caches.values()
     if result.advice:
         progress.note(f"Wrote {save_advice(result.advice, result, folder)}")
     return outcome, result
+
+
+def _read_settings(options: Mapping[str, Any]) -> "Settings":
+    from moe_autotune.tuning.settings_reader import read_settings
+
+    return read_settings({key: value for key, value in options.items() if value is not None}, Path())
 
 
 def _require_results(tasks: "list[Task]", outcome: "Outcome") -> None:
@@ -167,6 +182,7 @@ def _require_results(tasks: "list[Task]", outcome: "Outcome") -> None:
 @contextlib.contextmanager
 def open_cluster(device: str | None, ray_address: str | None, note: Callable[[str], object]) -> Iterator["Cluster"]:
     """The devices to measure on. Imports torch."""
+    require("torch", "filelock")
     import torch
 
     from moe_autotune.workers.cluster import local_cluster

@@ -1,25 +1,26 @@
 """The whole comparison: time each kernel, export the results, re-time the contenders, and decide."""
 
 import contextlib
-import math
-import time
 from dataclasses import replace
 from pathlib import Path
 
 from moe_autotune.advice.conclusion import Findings, conclude
 from moe_autotune.advice.contenders import Contender, export_results, make_contender
+from moe_autotune.advice.gaps import duel_allowance_s, skipped_tuners, unfinished_searches
 from moe_autotune.advice.judging import best
 from moe_autotune.advice.lineup import Entrant, Lineup
-from moe_autotune.advice.record import Advice, Row, Size, Status
+from moe_autotune.advice.record import Advice, Phase, Row, Size, Status
 from moe_autotune.advice.rows import RowMaker
 from moe_autotune.advice.sizes import Wanted, choose_sizes
 from moe_autotune.cache import BackendResult
 from moe_autotune.cache.folder import shape_stem
 from moe_autotune.export.provenance import Export
-from moe_autotune.tuning.duel import Duels, ForfeitError
+from moe_autotune.tuning.duel import Duels, ForfeitError, Terms
+from moe_autotune.tuning.journaled_bench import OutOfTimeError
 from moe_autotune.tuning.layer_setup import layer_space
 from moe_autotune.tuning.settings import Settings
-from moe_autotune.tuning.tasks import Task
+from moe_autotune.tuning.tasks import Task, Tasks
+from moe_autotune.tuning.time_budget import TimeBudget
 from moe_autotune.tuning.tuner import Outcome, Tuner
 
 _WITHIN_REACH = 0.85  # a first pass that is further behind the baseline than this is not down to drift
@@ -34,19 +35,22 @@ class Comparison:
         self._device = lineup.plan.device
         self._tuner = tuner
         self._settings = settings
+        self._budget = TimeBudget.starting_now(settings.time_budget_s, duel_allowance_s(lineup, settings))
         self._sizes = comparison_sizes(lineup, wanted)
         stem = shape_stem(lineup.plan.problems[0], self._device)
         self._export_folder = Path(tuner.folder, f"{self._job.engine.name}-{stem}").resolve()
         self._baseline_fault: str | None = None
         self._unexported: list[Row] = []
+        self._unduelled: list[str] = []  # a phrase for each contender that the time did not reach
         self.outcome = Outcome()
 
-    def run(self, own_tasks: list[Task]) -> Advice:
+    def run(self, own_tasks: Tasks) -> Advice:
         """`own_tasks` are those of our backends."""
-        exports = self._measure_and_export(own_tasks)
+        exports = self._measure_and_export(list(own_tasks.tasks))
         baseline = self._result(self._lineup.baseline)
         sizes = self._trusted_sizes(baseline)
-        maker = RowMaker(self._job, self._device, sizes, None if self._baseline_fault else baseline)
+        trusted = None if self._baseline_fault else baseline
+        maker = RowMaker(self._job, self._device, sizes, trusted, allows_varying=self._settings.allows_varying)
         made = [make_contender(self._job, export, self.outcome, self._device) for export in exports.values()]
         contenders = [each for each in made if isinstance(each, Contender)]
         rows = self._rows([each for each in contenders if not self._is_the_baseline(each)], maker, sizes)
@@ -62,24 +66,22 @@ class Comparison:
             contenders=contenders,
             export_folder=self._export_folder if exports else None,
             top_tokens=min((result.buckets[-1] for result in self.outcome.results.values()), default=0),
+            unfinished=[*unfinished_searches(self.outcome), *self._unduelled],
+            skipped_tuners=skipped_tuners(self._lineup, own_tasks, self.outcome),
         )
         return conclude(findings)
 
     def _measure_and_export(self, own_tasks: list[Task]) -> dict[str, Export]:
-        end_s = time.monotonic() + (self._settings.time_budget_s or math.inf)
         first_tasks = self._lineup.first_tasks
-        exports = self._tune([*first_tasks, *own_tasks], self._settings)
+        exports = self._tune([*first_tasks, *own_tasks])
         # A kernel whose tuning or export failed can still be served as it is shipped.
         has_baseline = self._result(self._lineup.baseline) is not None
         waiting = [each for each in self._lineup.others if each.kernel.backend not in exports or not has_baseline]
         tasks = [task for entrant in waiting for task in entrant.tasks if task not in first_tasks]
-        if not tasks:
-            return exports
-        left_s = self._settings.time_budget_s and max(end_s - time.monotonic(), 1.0)
-        return self._tune(tasks, replace(self._settings, time_budget_s=left_s))
+        return self._tune(tasks) if tasks else exports
 
-    def _tune(self, tasks: list[Task], settings: Settings) -> dict[str, Export]:
-        self._tuner.run(tasks, settings, self.outcome)
+    def _tune(self, tasks: list[Task]) -> dict[str, Export]:
+        self._tuner.run(tasks, self._settings, self.outcome, self._budget)
         exports, self._unexported = export_results(self._job, self.outcome, self._export_folder)
         return exports
 
@@ -94,6 +96,9 @@ class Comparison:
         if baseline is None:
             self._baseline_fault = self._fault(self._lineup.baseline)
             return list(self._sizes)
+        if baseline.limited_by == "time":
+            self._baseline_fault = str(OutOfTimeError())
+            return list(self._sizes)
         trusted = {winner.tokens for winner in baseline.winners if not winner.doubt}
         sizes = [size for size in self._sizes if size.tokens in trusted]
         phases_before = {size.phase for size in self._sizes if size.matters}
@@ -102,22 +107,28 @@ class Comparison:
         return list(self._sizes) if self._baseline_fault else sizes
 
     def _is_the_baseline(self, contender: Contender) -> bool:
-        """The baseline's own results contend only where we found better tactics than the server's tuner."""
-        result = self._result(self._lineup.baseline)
-        if result is None or contender.first_pass is not result:
-            return False
-        return all(winner.params == winner.default_params for winner in result.winners)
+        """The baseline's own kernel contends only where we found better tactics than the server has."""
+        return contender.kernel.name == self._lineup.baseline.kernel.name and not contender.environment
 
     def _rows(self, contenders: list[Contender], maker: RowMaker, sizes: list[Size]) -> list[Row]:
         first = {each.backend: maker.first_pass(each) for each in contenders if each.first_pass}
         if self._baseline_fault:
             return list(first.values())
-        close = [each for each in contenders if each.backend not in first or _is_close(first[each.backend])]
+        eager = [size for size in sizes if self._is_eager(size)]
+        # The first pass timed graphs, which say little of a server that decodes without them.
+        least_gain = 0.0 if any(size.phase is Phase.DECODE for size in eager) else _WITHIN_REACH
+        close = [each for each in contenders if each.backend not in first or _reaches(first[each.backend], least_gain)]
         progress = self._tuner.progress
         progress.expect(len(close) / 2)
         baseline = self._lineup.baseline.tasks[0].space
-        tokens = [size.tokens for size in sizes]
-        duels = Duels(baseline, tokens, self._tuner, self._settings, self._lineup.plan.budget.bytes)
+        terms = Terms(
+            sizes=tuple(size.tokens for size in sizes),
+            eager_sizes=frozenset(size.tokens for size in eager),
+            settings=self._settings,
+            budget_bytes=self._lineup.plan.budget.bytes,
+            end_s=self._budget.end_s,
+        )
+        duels = Duels(baseline, terms, self._tuner)
         retimed = {}
         with contextlib.closing(duels):
             for contender in close:
@@ -127,12 +138,18 @@ class Comparison:
         self.outcome.count_trials(self._tuner)
         return list((first | retimed).values())
 
+    def _is_eager(self, size: Size) -> bool:
+        return not self._job.deployment.has_graphs
+
     def _duel(self, duels: Duels, contender: Contender, maker: RowMaker) -> Row:
         problem = contender.job.problems(self._device)[0]
         space = layer_space(contender.job, contender.kernel.name, problem, self._device)
         if not self._baseline_fault:
             try:
                 return maker.retimed(contender, duels.against(space))
+            except OutOfTimeError as error:
+                self._unduelled.append(f"{contender.label} was not timed in turns with the baseline")
+                return maker.not_timed(contender, str(error))
             except ForfeitError as error:
                 if not error.by_baseline:
                     return maker.not_timed(contender, str(error))
@@ -166,11 +183,12 @@ def comparison_sizes(lineup: Lineup, wanted: Wanted) -> tuple[Size, ...]:
     return choose_sizes(wanted, lineup.buckets, lineup.plan.job.deployment.data_parallel_size)
 
 
-def _is_close(row: Row) -> bool:
-    return row.status is not Status.BARRED and (row.gain or 0) >= _WITHIN_REACH
+def _reaches(row: Row, least_gain: float) -> bool:
+    return row.gain is not None and row.gain >= least_gain
 
 
 def _without_gain(row: Row) -> Row:
     timings = tuple(replace(timing, baseline_layer_us=None, gain=None) for timing in row.timings)
     is_judged = row.status in (Status.FASTER, Status.MIXED, Status.SAME, Status.SLOWER)
-    return replace(row, status=Status.TIMED if is_judged else row.status, gain=None, timings=timings)
+    row = replace(row, gain=None, timings=timings)
+    return replace(row, status=Status.TIMED, reason="") if is_judged else row

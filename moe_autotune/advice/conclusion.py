@@ -1,17 +1,18 @@
 """From the rows to what the user should do, in words."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from moe_autotune.advice.command import changed_job, shell_line
 from moe_autotune.advice.contenders import Contender
-from moe_autotune.advice.judging import WORTHWHILE_GAIN
+from moe_autotune.advice.judging import judge
 from moe_autotune.advice.record import Advice, Decision, Phase, Row, Size, Status
 from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.device import Device
 from moe_autotune.environment import Environment
+from moe_autotune.faster import WORTHWHILE, Gain
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.verdict import Verdict
 from moe_autotune.readers.privacy import HIDDEN
@@ -35,6 +36,8 @@ class Findings:
     contenders: Sequence[Contender]
     export_folder: Path | None
     top_tokens: int  # that all results reach
+    unfinished: Sequence[str]  # what the time or the effort did not reach
+    skipped_tuners: Mapping[str, str]  # and why
 
     @property
     def winner(self) -> Contender | None:
@@ -49,7 +52,7 @@ def conclude(findings: Findings) -> Advice:
         decision=decision,
         summary=summary,
         command=shell_line(words) if words else None,
-        verify_command=_verify_command(findings, words) if winner else None,
+        verify_command=_verify_command(findings, words) if winner and winner.is_as_exported else None,
         advised=findings.advised,
         export=str(findings.export_folder) if findings.export_folder else None,
         model=job.model.name,
@@ -59,7 +62,12 @@ def conclude(findings: Findings) -> Advice:
         moe_layers=job.model.num_moe_layers,
         sizes=tuple(findings.sizes),
         kernels=tuple(findings.rows),
-        notes=(*_about_the_choice(findings), *_about_the_limits(findings), *_about_the_command(findings, words)),
+        notes=(
+            *_about_the_gaps(findings),
+            *_about_the_choice(findings),
+            *_about_the_limits(findings),
+            *_about_the_command(findings, words),
+        ),
     )
 
 
@@ -75,9 +83,19 @@ def _decision(findings: Findings) -> tuple[Decision, str]:
             f"Serve with {advised.label}. Over the sizes that matter, the MoE layer runs {advised.gain:.2f}x as fast "
             "as in the baseline."
         )
-    if not any(row.timings for row in findings.rows[1:]):
+    if findings.unfinished:
+        return Decision.UNKNOWN, (
+            f"Change nothing for now. The comparison was cut short, so something may yet beat {baseline.kernel}."
+        )
+    if findings.skipped_tuners:
+        return (
+            Decision.KEEP,
+            f"Change nothing. What was timed is no better than {baseline.kernel}, but a tuner was skipped.",
+        )
+    if all(row.status in (Status.REFUSED, Status.NOT_TIMED) for row in findings.rows[1:]):
         return Decision.KEEP, f"Change nothing. No kernel but {baseline.kernel} could be timed for this job."
-    has_exceptions = any(row.status in (Status.MIXED, Status.BARRED) for row in findings.rows)
+    untimed = [row for row in findings.rows if row.status is Status.NOT_TIMED and row.kernel]
+    has_exceptions = untimed or any(row.status in (Status.MIXED, Status.BARRED) for row in findings.rows)
     subject = "Apart from the exceptions noted, no" if has_exceptions else "No"
     return Decision.KEEP, f"Change nothing. {subject} kernel beats {baseline.kernel} beyond the noise."
 
@@ -89,24 +107,38 @@ def _verify_command(findings: Findings, words: Sequence[str]) -> str:
     return f"{shlex.join(own)} {shell_line(words)}".rstrip()
 
 
+def _about_the_gaps(findings: Findings) -> Iterator[str]:
+    if findings.unfinished:
+        yield (
+            f"The comparison was cut short: {'; '.join(dict.fromkeys(findings.unfinished))}. "
+            "Tune again with more time or effort. Finished timings are reused."
+        )
+    for name, reason in findings.skipped_tuners.items():
+        yield f"The {name} tuner was skipped, and might have found faster tactics: {reason.rstrip('.')}."
+
+
 def _about_the_choice(findings: Findings) -> Iterator[str]:
-    advised = findings.advised
-    for timing in advised.timings if advised else ():
-        if timing.gain and timing.gain * WORTHWHILE_GAIN <= 1:
-            yield f"At {format_tokens(timing.tokens)} it is slower than the baseline ({timing.gain:.2f}x)."
+    timings = findings.advised.timings if findings.advised else ()
+    losses = [(timing.gain, timing.tokens) for timing in timings if timing.gain and timing.gain * WORTHWHILE <= 1]
+    if losses:
+        gain, tokens = min(losses)
+        others = f", and less so in {len(losses) - 1} more of the buckets" if len(losses) > 1 else ""
+        yield f"At {format_tokens(tokens)} it is slower than the baseline ({gain:.2f}x){others}."
     for row in findings.rows:
-        if row.status is Status.MIXED:
-            phase = max(row.timings, key=lambda timing: timing.gain or 0).phase
+        if row.status is Status.MIXED and (phase := _only_faster_phase(row, findings.sizes)):
             yield (
-                f"{row.label} is faster in {phase} and slower otherwise. If only {phase} matters to this server, "
+                f"{row.label} is faster in {phase} alone. If only {phase} matters to this server, "
                 f"tune again with --sizes {phase}. Finished timings are reused."
             )
-    baseline = findings.rows[0]
-    for each in findings.contenders:
-        is_baselines = each.first_pass and each.kernel.name == baseline.kernel
-        if not advised and is_baselines and each.environment:
-            settings = shell_line([f"{name}={value}" for name, value in each.environment.items()])
-            yield f"To spare the server its tuning of this layer at start-up, you may set {settings}."
+
+
+def _only_faster_phase(row: Row, sizes: Sequence[Size]) -> Phase | None:
+    gains = {timing.tokens: Gain(timing.baseline_layer_us or 0, timing.layer_us) for timing in row.timings}
+    by_phase = {phase: [size for size in sizes if size.phase is phase] for phase in Phase}
+    if not all(by_phase.values()):
+        return None
+    faster = [phase for phase, own in by_phase.items() if judge(gains, own).status is Status.FASTER]
+    return faster[0] if len(faster) == 1 else None
 
 
 def _about_the_limits(findings: Findings) -> Iterator[str]:

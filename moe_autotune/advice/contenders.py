@@ -1,7 +1,7 @@
 """Contenders: each way to serve the layer that this run has results for, with the settings that its exporter gives."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moe_autotune.advice.command import changed_job
@@ -10,6 +10,7 @@ from moe_autotune.advice.record import Row, Status
 from moe_autotune.backends import space_class
 from moe_autotune.backends.engine_layer import KERNELS, LAYER_BACKENDS
 from moe_autotune.cache import BackendResult
+from moe_autotune.cache.wins import OUR_BACKEND
 from moe_autotune.device import Device
 from moe_autotune.errors import InputError
 from moe_autotune.export.exporter import exporters_for
@@ -29,6 +30,7 @@ class Contender:
     environment: Mapping[str, str]
     flags: tuple[str, ...]
     notes: tuple[str, ...]
+    is_as_exported: bool  # or else its folder holds only defaults, and is left out
     first_pass: BackendResult | None  # where its backend is the engine's own layer, and so can be set beside others
 
 
@@ -51,6 +53,9 @@ def export_results(job: Job, outcome: Outcome, folder: Path) -> tuple[dict[str, 
 
 def make_contender(job: Job, export: Export, outcome: Outcome, device: Device) -> Contender | Row:
     """Or its row, if the engine would not run it."""
+    is_as_exported = not export.environment or _holds_more_than_defaults(export.backend, outcome)
+    if not is_as_exported:
+        export = replace(export, files=(), environment={}, notes=())
     flags = (*export.flags, *flags_to_keep_layer(job, changed_job(job, export.environment, export.flags), device))
     changed = changed_job(job, export.environment, flags)
     kernel = changed.kernel(device)
@@ -71,8 +76,17 @@ def make_contender(job: Job, export: Export, outcome: Outcome, device: Device) -
         environment=export.environment,
         flags=flags,
         notes=export.notes,
+        is_as_exported=is_as_exported,
         first_pass=next(results) if export.backend in LAYER_BACKENDS else None,
     )
+
+
+def _holds_more_than_defaults(backend: str, outcome: Outcome) -> bool:
+    """Our own kernels' defaults are new to the engine, and so is whatever took the place of a denied default."""
+    results = [outcome.stored(space) for space in outcome.results if space.name == backend]
+    if backend == OUR_BACKEND or any("deny" in result.settings for result in results):
+        return True
+    return any(winner.params != winner.default_params for result in results for winner in result.winners)
 
 
 def _label(backend: str, kernel: str, *, is_tuned: bool) -> str:

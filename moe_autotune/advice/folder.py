@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from moe_autotune.advice.record import ADVICE_SUFFIX, Advice
+from moe_autotune.advice.record import ADVICE_SUFFIX, Advice, Decision
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import file_stem
 from moe_autotune.errors import InputError
-from moe_autotune.files import exists, write_atomically
+from moe_autotune.files import exists, keep_copy, write_atomically
 from moe_autotune.versions import installed_versions
 
 
@@ -18,7 +18,10 @@ def save_advice(advice: Advice, caches: Sequence[TacticCache], folder: Path) -> 
     from moe_autotune.report.cache_page import cache_page
 
     stem = file_stem(advice.problem, advice.measured_with.device)
-    advice.save(folder / (stem + ADVICE_SUFFIX))
+    path = folder / (stem + ADVICE_SUFFIX)
+    if advice.decision is Decision.UNKNOWN and _has_a_decision(path):
+        keep_copy(path)
+    advice.save(path)
     page = folder / f"{stem}.html"
     write_atomically(page, cache_page([(cache, {}) for cache in caches], advice_parts(advice)))
     return page
@@ -37,6 +40,13 @@ def load_advice(caches: Mapping[Path, TacticCache], note: Callable[[str], object
         except InputError as error:
             note(str(error))
     return found
+
+
+def _has_a_decision(path: Path) -> bool:
+    try:
+        return Advice.load(path).decision is not Decision.UNKNOWN
+    except InputError:
+        return False
 
 
 def _with_age(advice: Advice) -> Advice:

@@ -18,6 +18,8 @@ def heading(advice: Advice) -> str:
 
 def legend(advice: Advice) -> str:
     text = "Each time is for one MoE layer, with that many tokens in the step."
+    if not all(size.is_shown for size in advice.sizes):
+        text += f" All {len(advice.sizes)} buckets were timed, and some are shown."
     if not all(size.matters for size in advice.sizes):
         text += " Sizes in brackets are left out of the gain."
     if any(row.gain and not row.is_retimed for row in advice.kernels):
@@ -33,8 +35,9 @@ def kernel_cells(advice: Advice) -> list[dict[str, str]]:
             continue
         times = {timing.tokens: format_latency(timing.layer_us) for timing in row.timings}
         cells = {"Kernel": visible(row.label)}
-        cells |= {_size_heading(size): times.get(size.tokens, "") for size in advice.sizes}
+        cells |= {_size_heading(size): times.get(size.tokens, "") for size in advice.sizes if size.is_shown}
         cells["Gain"] = f"{'' if row.is_retimed else '~'}{row.gain:.2f}x" if row.gain else ""
+        cells["Least gain"] = _least_gain(row, advice)
         cells["Status"] = "advised" if row == advice.advised else _STATUS_WORDS.get(row.status, row.status.value)
         rows.append(cells)
     return rows
@@ -53,7 +56,8 @@ def class_line(advice: Advice) -> str:
 def step_cells(advice: Advice) -> list[dict[str, str]]:
     """The advised kernel beside the baseline, or else the baseline alone."""
     row = advice.advised or advice.kernels[0]
-    return [_step_cells(timing, advice.moe_layers) for timing in row.timings]
+    shown = {size.tokens for size in advice.sizes if size.is_shown}
+    return [_step_cells(timing, advice.moe_layers) for timing in row.timings if timing.tokens in shown]
 
 
 def kv_cache_line(row: Row) -> str:
@@ -80,6 +84,12 @@ def commands(advice: Advice) -> dict[str, str]:
         found["Add to the serve command:"] = shell_line(row.flags)
     found["Check it first, in the serving image:"] = advice.verify_command or ""
     return {title: visible(line) for title, line in found.items() if line}
+
+
+def _least_gain(row: Row, advice: Advice) -> str:
+    deciding = {size.tokens for size in advice.sizes if size.matters}
+    gains = [(timing.gain, timing.tokens) for timing in row.timings if timing.gain and timing.tokens in deciding]
+    return "{:.2f}x at {:,}".format(*min(gains)) if gains else ""
 
 
 def _size_heading(size: Size) -> str:

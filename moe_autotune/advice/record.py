@@ -16,7 +16,7 @@ from moe_autotune.records import from_record, to_record
 
 ADVICE_SUFFIX = ".advice.json"
 FORMAT = "moe-autotune advice"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks only fields that have defaults
 
 
 class Phase(StrEnum):
@@ -26,8 +26,8 @@ class Phase(StrEnum):
 
 class Status(StrEnum):
     BASELINE = "baseline"
-    FASTER = "faster"  # beyond the noise, and slower in neither phase
-    MIXED = "mixed"  # faster in one phase, and slower in the other
+    FASTER = "faster"  # beyond the noise, and nowhere clearly slower
+    MIXED = "mixed"  # faster at some sizes, but slower at others or too costly in KV cache
     SAME = "same"
     SLOWER = "slower"
     TIMED = "timed"  # with no baseline to set it against
@@ -39,14 +39,15 @@ class Status(StrEnum):
 class Decision(StrEnum):
     CHANGE = "change"
     KEEP = "keep"
-    UNKNOWN = "unknown"  # the baseline could not be timed
+    UNKNOWN = "unknown"  # the baseline could not be timed, or the comparison was cut short
 
 
 @dataclass(frozen=True)
 class Size:
     tokens: int  # that reach the layer in one step
     phase: Phase
-    matters: bool = True  # to the choice. The others are only shown.
+    matters: bool = True  # to the choice. The others are only recorded.
+    is_shown: bool = True  # in the tables, which have no room for every bucket
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +77,7 @@ class Row:
     kv_cache_tokens: int | None = None
     kv_cache_change_tokens: int | None = None
     kv_cache_change_bytes: int | None = None  # on each GPU
+    kv_cache_loss: float = 0.0  # as a share of the baseline's
     environment: Mapping[str, str] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
 
@@ -120,8 +122,10 @@ class Advice:
             record = json.loads(read_text(path, MAX_CACHE_BYTES))
             if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
                 raise InputError("it holds no advice")
-            if (version := record.pop("version", None)) != FORMAT_VERSION:
-                raise InputError(f"it has format version {version!r:.20}, and this release reads {FORMAT_VERSION}")
+            if (version := record.pop("version", None)) not in (1, FORMAT_VERSION):
+                raise InputError(
+                    f"it has format version {version!r:.20}, and this release reads up to {FORMAT_VERSION}"
+                )
             advice = from_record(cls, record)
             if not advice.kernels:
                 raise InputError("it lists no kernels")

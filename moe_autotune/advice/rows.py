@@ -5,22 +5,28 @@ from dataclasses import replace
 from functools import cached_property
 
 from moe_autotune.advice.contenders import Contender
-from moe_autotune.advice.judging import gains, judge, overall
+from moe_autotune.advice.judging import cache_objection, judge, overall
 from moe_autotune.advice.record import Row, Size, Status, Timing
 from moe_autotune.backends.engine_layer.space import CLASS
 from moe_autotune.cache import BackendResult
 from moe_autotune.device import Device
+from moe_autotune.faster import Gain
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan, make_plan
 from moe_autotune.planning.verdict import Verdict
 from moe_autotune.planning.vllm.priorities import deep_gemm_costs_accuracy
 from moe_autotune.tactic import Params
 from moe_autotune.tuning.duel import Duel
+from moe_autotune.tuning.journaled_bench import OutOfTimeError
 from moe_autotune.tuning.layer_setup import server_setup
+from moe_autotune.units import format_tokens
 
 
 class RowMaker:
-    def __init__(self, job: Job, device: Device, sizes: Sequence[Size], baseline: BackendResult | None) -> None:
+    def __init__(
+        self, job: Job, device: Device, sizes: Sequence[Size], baseline: BackendResult | None, *, allows_varying: bool
+    ) -> None:
+        self._allows_varying = allows_varying
         self._job = job
         self._device = device
         self._sizes = sizes
@@ -55,26 +61,33 @@ class RowMaker:
             classes=_classes(winner.params for winner in result.winners),
             timings=self._timings(own_us, self._baseline_us),
         )
+        if result.limited_by == "time":
+            return replace(row, status=Status.NOT_TIMED, reason=str(OutOfTimeError()))
         if result.limited_by == "failures" or any(size.tokens not in own_us for size in self._sizes):
             return replace(row, status=Status.BARRED, reason=f"it did not run above {result.buckets[-1]:,} tokens")
         if not self._baseline:
             return row
-        ratios = {size.tokens: self._baseline_us[size.tokens] / own_us[size.tokens] for size in self._sizes}
-        return replace(row, status=Status.SLOWER, gain=overall(ratios, self._deciding))
+        gains = {size.tokens: Gain(self._baseline_us[size.tokens], own_us[size.tokens]) for size in self._sizes}
+        return replace(row, status=Status.SLOWER, gain=overall(gains, self._deciding).ratio)
 
     def retimed(self, contender: Contender, duel: Duel) -> Row:
-        pairs = duel.pairs
-        own_us = {tokens: pair.challenger.latency_us for tokens, pair in pairs.items()}
-        baseline_us = {tokens: pair.baseline.latency_us for tokens, pair in pairs.items()}
+        own_us = {tokens: round(gain.challenger_us, 4) for tokens, gain in duel.gains.items()}
+        baseline_us = {tokens: round(gain.baseline_us, 4) for tokens, gain in duel.gains.items()}
+        status, reason = judge(duel.gains, self._deciding)
         row = replace(
-            self._row(contender, judge(pairs, self._deciding)),
+            self._row(contender, status),
+            reason=reason,
             classes=_classes(tactic.params for tactic in duel.tactics),
             is_retimed=True,
-            gain=overall(gains(pairs), self._deciding),
+            gain=overall(duel.gains, self._deciding).ratio,
             timings=self._timings(own_us, baseline_us),
         )
-        if row.status is Status.FASTER and (reason := self._objection(contender)):
-            return replace(row, status=Status.BARRED, reason=reason)
+        if status is not Status.FASTER:
+            return row
+        if objection := self._objection(contender, duel):
+            return replace(row, status=Status.BARRED, reason=objection)
+        if objection := cache_objection(row):
+            return replace(row, status=Status.MIXED, reason=objection)
         return row
 
     def not_timed(self, contender: Contender, reason: str) -> Row:
@@ -91,9 +104,14 @@ class RowMaker:
         )
         return self._with_plan(row, self._plan(contender.job))
 
-    def _objection(self, contender: Contender) -> str | None:
+    def _objection(self, contender: Contender, duel: Duel) -> str | None:
         """What the layer's time does not show."""
         changed = contender.job
+        if duel.newly_varying and not self._allows_varying:
+            return (
+                f"at {format_tokens(duel.newly_varying[0])} its output differs from run to run, and the baseline's "
+                "does not. To accept that, tune again with --allow-varying"
+            )
         if contender.kernel.name == "deep_gemm" and deep_gemm_costs_accuracy(changed.model, self._device):
             return "vLLM has found that its power-of-two scales cost this model accuracy on Blackwell"
         before, after = self._plan_before, self._plan(changed)
@@ -125,6 +143,7 @@ class RowMaker:
             kv_cache_tokens=after.kv_cache_tokens,
             kv_cache_change_tokens=_change(before.kv_cache_tokens, after.kv_cache_tokens),
             kv_cache_change_bytes=_change(before.kv_cache_bytes, after.kv_cache_bytes),
+            kv_cache_loss=_loss(before.kv_cache_bytes, after.kv_cache_bytes),
         )
 
     def _timings(self, own_us: Mapping[int, float], baseline_us: Mapping[int, float]) -> tuple[Timing, ...]:
@@ -150,3 +169,7 @@ def _classes(tactics: Iterable[Params]) -> tuple[str, ...]:
 
 def _change(before: int | None, after: int | None) -> int | None:
     return None if before is None or after is None else after - before
+
+
+def _loss(before: int | None, after: int | None) -> float:
+    return 1 - max(after, 0) / before if before and after is not None and max(after, 0) < before else 0.0

@@ -10,14 +10,14 @@ from moe_autotune.errors import InputError
 from moe_autotune.readers.values import key_name, parse_count, shown
 
 MOST_SIZES = 12
-_DECODE_TOKENS = (1, 16, 128)  # on each DP rank
+_DECODE_TOKENS = (1, 16, 128)  # those that tables show, on each DP rank
 _MOST_DECODE_TOKENS = 256
 _SHORT_PREFILL_TOKENS = 1024
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """What `--sizes` says. With nothing in it, every usual size matters."""
+    """What `--sizes` says. With nothing in it, every size matters."""
 
     tokens: frozenset[int] = frozenset()
     phases: frozenset[Phase] = frozenset()
@@ -40,7 +40,7 @@ def read_sizes(value: object) -> Wanted:
 
 
 def choose_sizes(wanted: Wanted, buckets: Sequence[int], dp_size: int) -> tuple[Size, ...]:
-    """The usual sizes and those that were asked for, each moved up to its bucket."""
+    """Every bucket. A size that was asked for stands for the bucket that serves it."""
 
     def bucket_of(tokens: int) -> int:
         return buckets[bucket_index(buckets, tokens)]
@@ -54,9 +54,10 @@ def choose_sizes(wanted: Wanted, buckets: Sequence[int], dp_size: int) -> tuple[
     usual = {bucket_of(tokens * dp_size) for tokens in (*_DECODE_TOKENS, _SHORT_PREFILL_TOKENS)} | {top_tokens}
     named = set(map(bucket_of, wanted.tokens))
     sizes = []
-    for tokens in sorted(usual | named):
+    for tokens in buckets:
         phase = Phase.DECODE if tokens <= _MOST_DECODE_TOKENS * dp_size else Phase.PREFILL
-        sizes.append(Size(tokens, phase, wanted == Wanted() or tokens in named or phase in wanted.phases))
+        matters = wanted == Wanted() or tokens in named or phase in wanted.phases
+        sizes.append(Size(tokens, phase, matters, is_shown=tokens in usual | named))
     for phase in wanted.phases - {size.phase for size in sizes}:
         raise InputError(
             f"--sizes has {phase}, but this job's buckets end at {top_tokens:,} tokens, which is a size for decode. "

@@ -99,6 +99,10 @@ class Space(ABC):
     def workspace_bytes(self, tokens: int) -> int:
         """The most scratch memory that any tactic needs for up to `tokens`. Never falls as `tokens` grows."""
 
+    def must_repeat(self, tactic: Tactic) -> bool | None:
+        """Whether runs of the tactic must give the same bits. With None, they must if those of the default do."""
+        return True if self.problem.deterministic else None
+
     def parameter_names(self) -> Iterable[str]:
         """Every name that a tactic can have, the optional ones included."""
         return self.default(1).params

@@ -22,6 +22,7 @@ class Winner:
     roofline_us: float | None = None  # at the device's measured bandwidth and GEMM rate
     workspace_bytes: int = 0  # estimated
     peak_bytes: int | None = None  # measured
+    routing_us: tuple[float, ...] = field(default=(), metadata=RECORDED_IF_SET)  # on each of the finals' routings
     tuner_entries: str = field(default="", metadata=RECORDED_IF_SET)  # these two are as in `Candidates`
     doubt: str = field(default="", metadata=RECORDED_IF_SET)
 

@@ -48,11 +48,14 @@ class Results:
 
 
 def choose(candidates: Iterable[Results], here: Environment) -> Results | None:
-    """Of those that are not stale: tuned with these very kernels, then to the highest bucket, then the newest file."""
+    """The best founded of those that are not stale. docs/formats.md gives the order."""
     valid = [results for results in candidates if not results.staleness(here)]
 
-    def rank(results: Results) -> tuple[bool, int, int]:
-        return results.warning(here) is None, results.top_tokens, results.modified_ns
+    def rank(results: Results) -> tuple[bool, bool, int, int, int]:
+        result = results.cache.backends[results.backend]
+        searched_buckets = len(result.buckets) - len(result.cut_short)
+        has_these_kernels = results.warning(here) is None
+        return searched_buckets > 0, has_these_kernels, searched_buckets, results.top_tokens, results.modified_ns
 
     return max(valid, key=rank, default=None)
 

@@ -2,11 +2,11 @@
 
 from moe_autotune.cache.result import Winner
 from moe_autotune.cache.tactic_cache import TacticCache
+from moe_autotune.faster import WORTHWHILE, Gain, paired_gain
 from moe_autotune.tactic import Tactic
 
 OUR_BACKEND = "triton"
 
-_LEAST_GAIN = 0.02
 _LAUNCH_US = 2.0  # inside SGLang our kernels may need one launch that was not timed, to scale the output
 
 
@@ -17,12 +17,13 @@ def won_tactics(cache: TacticCache, rival: str) -> dict[int, Tactic]:
     ours, theirs = cache.backends[OUR_BACKEND], cache.backends[rival]
     if ours.settings.get("routing") != theirs.settings.get("routing"):
         return {}
+    has_same_routings = ours.settings.get("seed") == theirs.settings.get("seed")
     their_winners = {winner.tokens: winner for winner in theirs.winners}
     won = {}
     for winner, tactic in zip(ours.winners, cache.tactics(OUR_BACKEND), strict=True):
         was_timed = tactic.params == winner.params  # or else the default stands in for it
         their_winner = their_winners.get(winner.tokens)
-        if was_timed and their_winner and _beats(winner, their_winner):
+        if was_timed and their_winner and _gain(winner, their_winner, has_same_routings).is_faster(WORTHWHILE):
             won[winner.tokens] = tactic
     return won
 
@@ -42,7 +43,10 @@ def describe_wins(cache: TacticCache, rival: str) -> str:
     return " and ".join(ranges or ["no"]) + " tokens"
 
 
-def _beats(ours: Winner, theirs: Winner) -> bool:
-    noise_us = ours.spread_us + theirs.spread_us
-    margin_us = max(noise_us, _LEAST_GAIN * theirs.latency_us, _LAUNCH_US)
-    return ours.latency_us + margin_us < theirs.latency_us
+def _gain(ours: Winner, theirs: Winner, has_same_routings: bool) -> Gain:
+    """Routing by routing, where both were in finals. Otherwise all of their spread counts as noise."""
+    pairs = list(zip(theirs.routing_us, ours.routing_us, strict=False))
+    if has_same_routings and pairs and min(map(min, pairs)) > 0:
+        return paired_gain([their_us for their_us, _ in pairs], [our_us + _LAUNCH_US for _, our_us in pairs])
+    doubt = (ours.spread_us + theirs.spread_us) / theirs.latency_us
+    return Gain(theirs.latency_us, ours.latency_us + _LAUNCH_US, doubt)

@@ -1,5 +1,6 @@
 """`moe-autotune tune`."""
 
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,24 +11,28 @@ from moe_autotune.cli.cluster_options import cluster_options, open_cluster
 from moe_autotune.cli.job_options import job_options
 from moe_autotune.cli.output import console, json_option, note, print_json
 from moe_autotune.planning.job import Job
+from moe_autotune.requirements import require
 
 if TYPE_CHECKING:
     from moe_autotune.tuning.tuner import Outcome
 
-_UNLISTED = ("params", "tuner_entries", "doubt")  # of a winner's fields
+_UNLISTED = ("params", "routing_us", "tuner_entries", "doubt")  # of a winner's fields
 
 
 @job_options
 @click.command()
 @click.option("-o", "--output", "folder", type=Path, metavar="DIR", default="tuned", help="For caches and journals.")
-@click.option("--effort", metavar="NAME", help="quick, standard (the default), thorough or exhaustive.")
-@click.option("--time-budget", metavar="TIME", help="Stop searching after this long, such as 10m.")
+@click.option("--effort", metavar="NAME", help="none, quick, standard (the default), thorough or exhaustive.")
+@click.option("--time-budget", metavar="TIME", help="Stop after this long, such as 10m.")
 @click.option(
     "--sizes", metavar="LIST", help="What decides the advice: decode, prefill, or tokens in a step, such as 8,64,4096."
 )
 @click.option("--routing", metavar="NAME", help="power-law[:EXPONENT] (the default), balanced, or a trace file.")
 @click.option("--seed", metavar="N", help="For the weights and the routing; 0 by default.")
 @click.option("--deny", metavar="RULE", multiple=True, help="Leave out tactics: [BACKEND:]NAME=VALUE[,...].")
+@click.option(
+    "--allow-varying", is_flag=True, help="Let a winner's output differ from run to run, where today's does not."
+)
 @click.option("--trial-timeout", metavar="TIME", help="A trial that takes longer has hung; 2m by default.")
 @click.option("--dry-run", is_flag=True, help="Say what would be tuned, and write nothing. With --gpu it needs none.")
 @cluster_options
@@ -47,6 +52,7 @@ def tune(
     Give it the serve command, on the GPU and in the image that will serve. With --backend, or on a CPU, it only
     finds the fastest correct tactic for each bucket, and writes a cache. The same command resumes.
     """
+    require("torch", "filelock")
     # Here, because they import torch, which --help should not wait for.
     from moe_autotune.advice.screen import print_advice
     from moe_autotune.cli.progress import shown_progress
@@ -74,20 +80,17 @@ def tune(
 
 def _dry_run(job: Job, options: dict[str, Any], device: str | None, ray_address: str | None, as_json: bool) -> None:
     from moe_autotune.advice.comparison import comparison_sizes
+    from moe_autotune.advice.lineup import obstacle_to_advice
     from moe_autotune.advice.sizes import read_sizes
-    from moe_autotune.tuning.settings_reader import read_settings
     from moe_autotune.workers.cluster import preset_cluster
 
-    read_settings({key: value for key, value in options.items() if value is not None}, Path())  # it may refuse them
     wanted = read_sizes(options["sizes"])
     say = note if as_json else click.echo
-    if job.gpu and not device and not ray_address:
-        tuning, lineup = api.tuning_tasks(job, preset_cluster(job.gpu), say)
-    else:
-        with open_cluster(device, ray_address) as cluster:
-            tuning, lineup = api.tuning_tasks(job, cluster, say)
+    gpu = None if device or ray_address else job.gpu
+    with contextlib.nullcontext(preset_cluster(gpu)) if gpu else open_cluster(device, ray_address) as cluster:
+        tuning, lineup = api.tuning_tasks(job, options, cluster, say)
     if lineup and (sizes := comparison_sizes(lineup, wanted)):
-        say(f"They would be compared at {', '.join(f'{size.tokens:,}' for size in sizes)} tokens.")
+        say(f"They would be compared in {len(sizes)} buckets, up to {sizes[-1].tokens:,} tokens.")
     say("This was a dry run: nothing was measured or written.")
     if as_json:
         tasks = [
@@ -96,7 +99,7 @@ def _dry_run(job: Job, options: dict[str, Any], device: str | None, ray_address:
         ]
         kernels = [entrant.kernel.name for entrant in lineup.entrants] if lineup else []
         record = {"dry_run": True, "device": tuning.plan.device.name, "tasks": tasks, "skipped": tuning.skipped}
-        print_json({**record, "compared_kernels": kernels})
+        print_json({**record, "compared_kernels": kernels, "no_advice": obstacle_to_advice(job, cluster)})
 
 
 def _record(outcome: "Outcome") -> dict[str, Any]:

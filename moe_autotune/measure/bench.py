@@ -1,6 +1,8 @@
 """The bench: one backend's weights and arena inside a worker, and the measurements taken on them."""
 
+import functools
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,7 +17,7 @@ from moe_autotune.kernels.weights import Batch, hidden_dtype
 from moe_autotune.measure.accuracy import CheckPool
 from moe_autotune.measure.peak_memory import peak_bytes
 from moe_autotune.measure.roofline import Roofline, measure_roofline
-from moe_autotune.measure.routing import Routing, routing_turns
+from moe_autotune.measure.routing import Routing, fresh_routing, routing_turns
 from moe_autotune.measure.timing import Call, make_stopwatch
 from moe_autotune.measure.trial import WrongResultError
 from moe_autotune.planning.buckets import ROUTING_SAMPLES
@@ -25,6 +27,8 @@ _CLEAR_LOSER = 1.5  # a first sample this many times the best latency ends a tri
 _LIKELY_LOSER = 1.15  # as does this, after one round of the routings
 _SCREEN_US = 20_000  # enough timing for one trial, once every routing has had its turn
 _LONG_SCREEN_US = 200_000  # enough in any case
+_MOST_REPEATS = 20  # a race or a varying order of atomic adds may show in only a few runs
+_REPEATING_S = 0.25  # a slower call is repeated less often
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Bench:
         self._release_cached()
         self._allocate()
         self._routed_tokens = 0
+        draw = functools.partial(fresh_routing, self._problem, workload.routing, seed=workload.seed)
+        self._fresh_routing = functools.lru_cache(maxsize=1)(draw)  # a round asks for it once for each tactic
         self._replays: dict[tuple[Tactic, int], Call] = {}
         self._warm: set[tuple[Tactic, int]] = set()
 
@@ -100,19 +106,19 @@ class Bench:
         self._warm.add((tactic, tokens))
         samples_us: list[float] = []
         while not _enough(samples_us, best_us):
-            samples_us.append(self.sample(tactic, tokens, len(samples_us)))
+            samples_us.append(self.sample(tactic, tokens, len(samples_us) % ROUTING_SAMPLES))
         return tuple(samples_us)
 
     def sample(self, tactic: Tactic, tokens: int, turn: int) -> float:
-        """One timing. Equal turns get equal routing, so that tactics can be compared in pairs."""
+        """One timing. Equal turns get equal routing, so that tactics can be compared in pairs.
+
+        The first `ROUTING_SAMPLES` turns have the routings that `screen` uses, and each later one a fresh routing.
+        """
+        if any(size != tokens for _, size in self._replays):
+            self._replays.clear()  # or the graphs of every size would each hold memory
         self._route(tokens, turn)
         if (tactic, tokens) not in self._replays:
-            call = self._call(tactic, tokens)
-            if self._device.type == "cuda" and (tactic, tokens) not in self._warm:
-                self._replays.clear()  # their memory may be what this call needs
-                call()  # nothing can compile during a capture
-                self._warm.add((tactic, tokens))
-            self._replays[tactic, tokens] = self._stopwatch.capture(call)
+            self._replays[tactic, tokens] = self._capture(tactic, tokens)
             self._stage(tokens)  # a call may overwrite what was staged
         return self._stopwatch.time_us(self._replays[tactic, tokens])
 
@@ -122,14 +128,50 @@ class Bench:
         for tokens in sizes:
             call = self._call(tactic, tokens)
             self._check(call, tokens, draw=1)
+            self._warm.add((tactic, tokens))
             replay = self._stopwatch.capture(call)
             for draw in range(2, 6 if self._device.type == "cuda" else 3):  # races show only now and then
                 self._check(replay, tokens, draw)
             del replay  # with whatever memory its graph holds
-        if self._problem.deterministic:
-            self._check_repeatable(call, tokens)
+        if self._problem.deterministic and not self.repeats(tactic, tokens):
+            raise WrongResultError(f"at {tokens} tokens, two runs differ, and deterministic results were asked for")
         allocated_bytes = peak_bytes(call, self._device)
         return self._workspace_bytes(tokens) + allocated_bytes + self._runner.borrowed_bytes()
+
+    def repeats(self, tactic: Tactic, tokens: int) -> bool:
+        """Whether replays on one input all give the same bits."""
+        self._replays.clear()
+        self._pool.fill(self._batch.rows(slice(tokens)), draw=0)
+        self._stage(tokens)
+        replay = self._capture(tactic, tokens)
+        end_s = time.monotonic() + _REPEATING_S
+        first = _checksums(self._output_of(replay, tokens))
+        for _ in range(_MOST_REPEATS):
+            if not torch.equal(_checksums(self._output_of(replay, tokens)), first):
+                return False
+            if time.monotonic() > end_s:
+                break
+        return True
+
+    def host_times(self, tactic: Tactic, tokens: int, count: int) -> tuple[float, ...]:
+        """What each of `count` calls outside a graph costs the host."""
+        self._replays.clear()
+        call = self._call(tactic, tokens)
+        self._route(tokens, turn=0)
+        call()  # the first one allocates
+        samples_us = []
+        for _ in range(count):
+            self._stage(tokens)
+            samples_us.append(self._stopwatch.host_us(call))
+        return tuple(samples_us)
+
+    def _capture(self, tactic: Tactic, tokens: int) -> Call:
+        call = self._call(tactic, tokens)
+        if self._device.type == "cuda" and (tactic, tokens) not in self._warm:
+            self._replays.clear()  # their memory may be what this call needs
+            call()  # nothing can compile during a capture
+            self._warm.add((tactic, tokens))
+        return self._stopwatch.capture(call)
 
     def _call(self, tactic: Tactic, tokens: int) -> Call:
         if tokens > self._workload.max_tokens:
@@ -149,13 +191,18 @@ class Bench:
         return self._runner.workspace_bytes(min(tokens, self._workload.piece_tokens or tokens))
 
     def _route(self, tokens: int, turn: int) -> None:
+        is_fresh = turn >= ROUTING_SAMPLES
+        ids = self._fresh_routing(tokens, turn) if is_fresh else self._search_routings(tokens)[turn]
+        self._batch.topk_ids[:tokens] = ids
+        self._stage(tokens)
+
+    def _search_routings(self, tokens: int) -> torch.Tensor:
         if self._routed_tokens != tokens:
             turns = routing_turns(self._problem, self._workload.routing, tokens, self._workload.seed)
             for ids, routed in zip(self._routings, turns, strict=True):
                 ids[:tokens] = routed
             self._routed_tokens = tokens
-        self._batch.topk_ids[:tokens] = self._routings[turn % ROUTING_SAMPLES, :tokens]
-        self._stage(tokens)
+        return self._routings[:, :tokens]
 
     def _stage(self, tokens: int) -> None:
         self._runner.stage(self._batch.rows(slice(tokens)), self._workspace)
@@ -174,13 +221,11 @@ class Bench:
         if reason := self._pool.mismatch(self._output_of(call, tokens), rows):
             raise WrongResultError(f"at {tokens} tokens, {reason}")
 
-    def _check_repeatable(self, call: Call, tokens: int) -> None:
-        def checksums() -> torch.Tensor:
-            bits = self._output_of(call, tokens).view(torch.int16)
-            return torch.cat([part.sum(1) for part in bits.split(64)])
 
-        if not torch.equal(checksums(), checksums()):
-            raise WrongResultError(f"at {tokens} tokens, two runs differ, and deterministic results were asked for")
+def _checksums(out: torch.Tensor) -> torch.Tensor:
+    """Of the bits of each row and each column. A copy of the output would need memory that no plan allows for."""
+    bits = out.view(torch.int16)
+    return torch.cat([bits.sum(dimension, dtype=torch.int16) for dimension in (0, 1)])
 
 
 def _enough(samples_us: list[float], best_us: float | None) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from moe_autotune.records import digest
 DEFAULT_EXPONENT = 0.5  # the busiest of 128 experts then gets about five times the mean load
 _MOST_DRAWN_TOKENS = 2**16  # to pick one rank's tokens from; a larger call repeats them
 _ROWS_AT_ONCE = 1024  # bounds the [rows, experts] table of random keys
+_POOL_TOKENS = 2**14  # that fresh routings draw from
+_FIRST_FRESH_SEED = 2**31  # far from the search's. Torch's CPU generator keeps 32 bits of a seed.
 
 
 @dataclass(frozen=True)
@@ -52,19 +54,22 @@ class Routing:
                 )
 
 
-def route(problem: Problem, routing: Routing, tokens: int, seed: int) -> Tensor:
-    """Global expert ids, int32 [tokens, k] on the CPU. The problem's first rank gets the most rows."""
+def route(problem: Problem, routing: Routing, tokens: int, seed: int, *, from_pool: bool = False) -> Tensor:
+    """Global expert ids, int32 [tokens, k] on the CPU. The problem's first rank gets the most rows.
+
+    `from_pool` makes a power law's tokens some ten times as fast, for callers that need many routings.
+    """
     if not problem.only_local_tokens:
-        return _route_all(problem, routing, tokens, seed)
+        return _route_all(problem, routing, tokens, seed, from_pool)
     # The busiest rank is in at least its share of the tokens, so this many hold enough for it.
-    ids = _route_all(problem, routing, min(tokens * problem.ep_size, _MOST_DRAWN_TOKENS), seed)
+    ids = _route_all(problem, routing, min(tokens * problem.ep_size, _MOST_DRAWN_TOKENS), seed, from_pool)
     first = problem.first_expert(problem.ep_ranks[0])
     is_local = (ids >= first) & (ids < first + problem.num_local_experts)
     sent = ids[is_local.any(1)] if is_local.any() else ids
     return sent[torch.arange(tokens) % len(sent)]
 
 
-def _route_all(problem: Problem, routing: Routing, tokens: int, seed: int) -> Tensor:
+def _route_all(problem: Problem, routing: Routing, tokens: int, seed: int, from_pool: bool) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     if routing.trace:
         start = int(torch.randint(len(routing.trace), (), generator=generator))
@@ -73,14 +78,28 @@ def _route_all(problem: Problem, routing: Routing, tokens: int, seed: int) -> Te
         ids = torch.tensor(needed)[torch.arange(tokens) % length]
     elif routing.exponent is None:
         ids = _balanced(problem, tokens, generator)
+    elif from_pool:
+        rows = torch.randint(_POOL_TOKENS, (tokens,), generator=generator)
+        renamed = torch.randperm(problem.num_experts, generator=generator)
+        ids = renamed[_pool(problem, routing.exponent)[rows]]
     else:
         ids = _power_law(problem, routing.exponent, tokens, generator)
     return _busiest_first(problem, ids).int()
 
 
 def routing_turns(problem: Problem, routing: Routing, tokens: int, seed: int) -> Iterator[Tensor]:
-    """The few routings that timings take turns with."""
+    """The few routings that a search takes turns with."""
     return (route(problem, routing, tokens, seed * ROUTING_SAMPLES + turn) for turn in range(ROUTING_SAMPLES))
+
+
+def fresh_routing(problem: Problem, routing: Routing, tokens: int, turn: int, seed: int) -> Tensor:
+    """A routing that the search never saw, and another for each turn: what chose a winner must not also confirm it."""
+    return route(problem, routing, tokens, _FIRST_FRESH_SEED + seed * 1009 + turn, from_pool=True)
+
+
+@lru_cache(maxsize=1)
+def _pool(problem: Problem, exponent: float) -> Tensor:
+    return _power_law(problem, exponent, _POOL_TOKENS, torch.Generator().manual_seed(_FIRST_FRESH_SEED - 1))
 
 
 def _balanced(problem: Problem, tokens: int, generator: torch.Generator) -> Tensor:

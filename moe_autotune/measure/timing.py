@@ -23,6 +23,10 @@ class Stopwatch:
         call()
         return (time.perf_counter_ns() - start_ns) / 1000
 
+    def host_us(self, call: Call) -> float:
+        """How long an uncaptured call keeps the host busy."""
+        return self.time_us(call)
+
 
 class CudaStopwatch(Stopwatch):
     """For the current CUDA device. Each sample starts with a cold L2, as a layer in a real model does."""
@@ -50,6 +54,10 @@ class CudaStopwatch(Stopwatch):
         self._end.record()
         self._end.synchronize()
         return self._start.elapsed_time(self._end) * 1000
+
+    def host_us(self, call: Call) -> float:
+        torch.cuda.synchronize()  # a full queue would make the host wait for the device
+        return super().time_us(call)
 
 
 def make_stopwatch(device: torch.device) -> Stopwatch:

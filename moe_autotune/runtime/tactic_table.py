@@ -42,6 +42,10 @@ def tuned_table(results: Results, device: Device) -> TacticTable:
     piece = result.piece_tokens
     buckets = (*(tokens for tokens in result.buckets if tokens < piece), piece)
     tactics = [tuned[bucket_index(result.buckets, tokens)] for tokens in buckets]
+    if result.limited_by == "time" and piece > result.buckets[-1]:  # nobody chose to end there, perhaps at one token
+        unreached = [tokens for tokens in bucket_ladder(piece) if tokens > result.buckets[-1]]
+        buckets = (*result.buckets, *unreached)
+        tactics = [*tuned, *map(space.default, unreached)]
     if space.rejects(tactics[-1], piece):  # a tiny-batch tactic, under a tiny cap
         tactics[-1] = space.default(piece)
     return TacticTable(cache.problem, device, buckets, tuple(tactics))

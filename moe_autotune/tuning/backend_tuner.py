@@ -13,7 +13,7 @@ from moe_autotune.planning.buckets import BucketPlan
 from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.bucket_tuner import Fault
 from moe_autotune.tuning.device_tuner import Assignment, DeviceTuner
-from moe_autotune.tuning.journaled_bench import BenchError
+from moe_autotune.tuning.journaled_bench import BenchError, OutOfTimeError
 from moe_autotune.units import ceil_div, format_tokens
 from moe_autotune.workers.cluster import Slot
 
@@ -92,12 +92,16 @@ def _result(
     settings = assignment.settings.described()
     for message in tuners[-1].notes:
         note(f"{name}: {message}")
-    if stop := tuners[-1].stop:
+    stop = tuners[-1].stop
+    if isinstance(stop, OutOfTimeError):
+        limited_by = "time"
+        note(f"{name}: {stop} after {top_tokens:,} of {plan.buckets[-1]:,} tokens. Run again to go on.")
+    elif stop:
         limited_by = "memory" if stop.failure is Failure.OUT_OF_MEMORY else "failures"
         piece_tokens = min(piece_tokens, top_tokens)
         note(f"{name}: the cap is lowered from {plan.buckets[-1]:,} to {top_tokens:,} tokens, after {stop}")
-    if cut_short := sorted({tokens for tuner in tuners for tokens in tuner.cut_short}):
-        settings["cut_short"] = " ".join(map(str, cut_short))
+    cut_short = {tokens for tuner in tuners for tokens in tuner.cut_short}
+    if cut_short and assignment.settings.searches:
         note(f"{name}: time ran out in {len(cut_short)} of {len(winners)} buckets. Run again to search further.")
     noise = statistics.median(winner.spread_us / winner.latency_us for winner in winners)
     if noise > _NOISY:
@@ -114,7 +118,7 @@ def _result(
         limited_by=limited_by,
         settings=settings,
         rejections=_rejections(faults),
-    )
+    ).with_cut_short(cut_short)
 
 
 def _rejections(faults: list[Fault]) -> tuple[Rejection, ...]:

@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from moe_autotune.backends.space import Candidates, Space
 from moe_autotune.cache import Winner
 from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.faster import Gain, paired_gain
 from moe_autotune.measure.trial import Failure, Trial
 from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.build_budget import BuildBudget
-from moe_autotune.tuning.finals import finalists, podium
-from moe_autotune.tuning.journaled_bench import JournaledBench
+from moe_autotune.tuning.finals import MOST_ROUNDS, finalists, podium, wins_whole_bucket
+from moe_autotune.tuning.journaled_bench import VARIES, JournaledBench, OutOfTimeError
 from moe_autotune.tuning.pruning import Pruner
 from moe_autotune.tuning.search import Allowance, Experience, search
 from moe_autotune.tuning.settings import Settings
@@ -23,6 +24,7 @@ _MOST_DEFAULTS_TRIED = 6
 # A tactic that is this slow, and this far behind, would spend seconds on losing each larger bucket too.
 _HOPELESS_US = 250_000
 _HOPELESS_RATIO = 1.5
+_LOW_END_ROUNDS = MOST_ROUNDS // 2
 
 
 class BucketError(MoeAutotuneError):
@@ -61,6 +63,11 @@ class Bucket:
     def tokens(self) -> int:
         return self.sizes[-1]
 
+    @property
+    def low_end(self) -> int:
+        """The smallest batch at which a winner is timed. Buckets far apart are chosen for their tops alone."""
+        return max(self.sizes[0], self.tokens // 2 + 1)
+
 
 class BucketTuner:
     def __init__(
@@ -74,7 +81,7 @@ class BucketTuner:
         self._faults = faults
         self._excluded = {fault.tactic for fault in faults if fault.discredits}
         self._experience = Experience()
-        self.cut_short: list[int] = []  # the buckets whose search ran out of time
+        self.cut_short: list[int] = []  # the buckets whose search was stopped early
 
     def open_bucket(self, sizes: tuple[int, ...], candidates: Candidates) -> Bucket:
         """Time and verify the default; where it fails or is denied, the first candidate that works takes its place."""
@@ -83,7 +90,7 @@ class BucketTuner:
         error = BucketError(tokens, Failure.ERROR, "every tactic is denied, or failed at another size")
         for tactic in itertools.islice(allowed, _MOST_DEFAULTS_TRIED):
             timed = self._bench.screen(tactic, tokens, None)
-            verified = timed if timed.failure else self._bench.verify(tactic, sizes)
+            verified = timed if timed.failure else self._verify(tactic, sizes, default=tactic)
             if not verified.failure:
                 winner = self._winner(tactic, timed, verified, tokens)
                 return Bucket(sizes, replace(candidates, default=tactic), winner)
@@ -94,14 +101,20 @@ class BucketTuner:
         raise error
 
     def tune(self, bucket: Bucket, budget: BuildBudget, deadline_s: float) -> Winner:
-        """The search stops at the deadline. What it found by then is still compared and verified."""
+        """The search stops at the deadline. What it found by then goes to the finals, if the bench has time left."""
+        try:
+            latencies_us = self._search(bucket, budget, deadline_s)
+            return self._hold_finals(bucket, finalists(latencies_us, bucket.candidates.default), budget)
+        except OutOfTimeError:
+            self.cut_short.append(bucket.tokens)
+            return bucket.winner
+
+    def _hold_finals(self, bucket: Bucket, challengers: list[Tactic], budget: BuildBudget) -> Winner:
         tokens = bucket.tokens
         default = bucket.candidates.default
-        latencies_us = self._search(bucket, budget, deadline_s)
-        challengers = finalists(latencies_us, default)
         if not challengers:
             return bucket.winner
-        baseline, *others = self._bench.compare([default, *challengers], tokens)
+        baseline, *others = self._bench.confirm([default, *challengers], tokens)
         trials = dict(zip(challengers, others, strict=True))
         for tactic, trial in [(default, baseline), *trials.items()]:
             self._record(tactic, tokens, trial)
@@ -109,15 +122,49 @@ class BucketTuner:
             raise BucketError(tokens, baseline.failure, baseline.reason)
         if baseline.failure:
             return bucket.winner  # now discredited, so the caller tunes again without it
-        winner = replace(bucket.winner, latency_us=baseline.latency_us, spread_us=baseline.spread_us)
-        for tactic in podium(trials, baseline):
+        for tactic, gain in podium(trials, baseline).items():
             budget.spend([tactic], bucket.sizes[0])
-            verified = self._bench.verify(tactic, bucket.sizes)
+            verified = self._verify(tactic, bucket.sizes, default)
             self._record(tactic, tokens, verified)
-            if not verified.failure:
-                winner = self._winner(tactic, trials[tactic], verified, tokens)
-                break
-        return replace(winner, default_params=default.params, default_latency_us=baseline.latency_us)
+            if not verified.failure and self._holds_at_low_end(tactic, gain, bucket):
+                winner = replace(bucket.winner, params=tactic.params, peak_bytes=verified.peak_bytes)
+                return _as_confirmed(winner, trials[tactic], gain)
+        return _as_confirmed(bucket.winner, baseline, paired_gain(baseline.samples_us, baseline.samples_us))
+
+    def _verify(self, tactic: Tactic, sizes: tuple[int, ...], default: Tactic) -> Trial:
+        verified = self._bench.verify(tactic, sizes)
+        return verified if verified.failure else self._variation(tactic, sizes[-1], default) or verified
+
+    def _variation(self, tactic: Tactic, tokens: int, default: Tactic) -> Trial | None:
+        """A failed trial, if the tactic is less repeatable than it has to be."""
+        must_repeat = self._space.must_repeat(tactic)
+        is_free_to_vary = tactic == default or self._settings.allows_varying
+        if must_repeat is False or (must_repeat is None and is_free_to_vary):
+            return None
+        trial = self._bench.repeat(tactic, tokens)
+        if trial.reason != VARIES:
+            return trial if trial.failure else None
+        if must_repeat:
+            return Trial(failure=Failure.WRONG_RESULT, reason=f"at {tokens} tokens, {VARIES}")
+        if self._bench.repeat(default, tokens).reason == VARIES:
+            return None
+        return Trial(failure=Failure.PRUNED, reason=f"{VARIES}, and the default's does not")
+
+    def _holds_at_low_end(self, tactic: Tactic, top: Gain, bucket: Bucket) -> bool:
+        tokens = bucket.low_end
+        if tokens == bucket.tokens:
+            return True
+        default = bucket.candidates.default
+        if self._space.engines:  # an engine's table has rows between our buckets
+            own_row = self._bench.candidates(tokens).default
+            default = own_row if self._allows(own_row, tokens) else default
+        if tactic == default:
+            return True
+        baseline, trial = self._bench.confirm([default, tactic], tokens, _LOW_END_ROUNDS)
+        self._record(tactic, bucket.tokens, trial)
+        if baseline.failure or trial.failure:
+            return False
+        return wins_whole_bucket(top, paired_gain(baseline.samples_us, trial.samples_us))
 
     def _search(self, bucket: Bucket, budget: BuildBudget, deadline_s: float) -> dict[Tactic, float]:
         tokens = bucket.tokens
@@ -138,12 +185,17 @@ class BucketTuner:
                     yield None
                     continue
                 trial = self._bench.screen(tactic, tokens, best_us)
+                is_leader = not trial.failure and trial.latency_us < best_us
+                if is_leader and self._space.must_repeat(tactic) is None:  # or it would steer the rest of the search
+                    trial = self._variation(tactic, tokens, default) or trial
                 self._record(tactic, tokens, trial)
                 latency_us = math.inf if trial.failure else trial.latency_us
                 best_us = min(best_us, latency_us)
                 yield latency_us
 
         max_trials = self._settings.max_trials
+        if not self._settings.searches and any(bucket.candidates.stages):
+            self.cut_short.append(tokens)
         allows = functools.partial(self._allows, tokens=tokens)
         allowance = Allowance(budget.spare(tokens), functools.partial(budget.cost, tokens=tokens))
         latencies_us = search(bucket.candidates, measure, max_trials, allows, self._experience, allowance)
@@ -172,6 +224,17 @@ class BucketTuner:
             workspace_bytes=self._space.workspace_bytes(tokens),
             peak_bytes=verified.peak_bytes,
         )
+
+
+def _as_confirmed(winner: Winner, trial: Trial, gain: Gain) -> Winner:
+    """With its times from the finals."""
+    return replace(
+        winner,
+        latency_us=round(gain.challenger_us, 4),
+        spread_us=trial.spread_us,
+        default_latency_us=round(gain.baseline_us, 4),
+        routing_us=tuple(round(sample_us, 3) for sample_us in trial.samples_us),
+    )
 
 
 def _possible_defaults(candidates: Candidates) -> Iterator[Tactic]:

@@ -16,7 +16,7 @@ from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.bucket_tuner import Bucket, BucketError, BucketTuner, Fault
 from moe_autotune.tuning.build_budget import BuildBudget
 from moe_autotune.tuning.journal import Journal
-from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench
+from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench, OutOfTimeError
 from moe_autotune.tuning.progress import Progress, Share
 from moe_autotune.tuning.pruning import Pruner
 from moe_autotune.tuning.settings import Settings
@@ -36,7 +36,8 @@ class Assignment:
     settings: Settings
     journal: Journal
     cpu_threads: int
-    deadline_s: float  # on the monotonic clock
+    deadline_s: float  # for its searches, on the monotonic clock
+    end_s: float  # for every measurement
     progress: Progress
     share: Share
 
@@ -71,7 +72,7 @@ class DeviceTuner:
         self._known_faults = faults
         self.faults: list[Fault] = []
         self.winners: list[Winner] = []
-        self.stop: BucketError | BenchError | None = None
+        self.stop: BucketError | BenchError | OutOfTimeError | None = None
         self.cut_short: list[int] = []
         self.notes: list[str] = []
 
@@ -122,7 +123,7 @@ class DeviceTuner:
         faults = list(self._known_faults)
         tuner = BucketTuner(job.space, bench, pruner, job.settings, faults)
         try:
-            # Every default comes first, so that the cache is complete whenever the time runs out.
+            # Every default comes first, so that a search never uses the time that a later bucket needs to exist.
             buckets = self._open_buckets(sizes, bench, pruner, tuner)
             winners = self._search_buckets(buckets, bench, pruner, tuner)
         finally:
@@ -173,15 +174,20 @@ class DeviceTuner:
             compile_ahead(map(job.space.default, sizes))
         self.notes = bench.ask("notes")
         offered = {}
-        for tokens in sizes:
-            if job.space.measures_candidates:
-                job.progress.status(f"{job.space.name}: starting as the server would at {format_tokens(tokens)}")
-            offered[tokens] = bench.candidates(tokens)
-        compile_ahead(candidates.default for candidates in offered.values())
+        if not job.space.measures_candidates:
+            offered = {tokens: bench.candidates(tokens) for tokens in sizes}
+            compile_ahead(candidates.default for candidates in offered.values())
         buckets = []
-        for tokens, candidates in offered.items():
-            with self._step("checking the default at", tokens, job.opening_share):
-                buckets.append(tuner.open_bucket(job.ends(tokens), candidates))
+        try:
+            for tokens in sizes:
+                if tokens not in offered:
+                    job.progress.status(f"{job.space.name}: starting as the server would at {format_tokens(tokens)}")
+                    offered[tokens] = bench.candidates(tokens)
+                with self._step("checking the default at", tokens, job.opening_share):
+                    buckets.append(tuner.open_bucket(job.ends(tokens), offered[tokens]))
+                bench.end_s = job.end_s  # only now, or a worker's start could leave nothing to show for it
+        except OutOfTimeError as error:
+            self.stop = error
         return buckets
 
     def _search_deadline_s(self, remaining: list[Bucket]) -> float:

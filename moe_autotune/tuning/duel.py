@@ -1,21 +1,25 @@
 """Duels: two of an engine's layers, each in a worker of its own, timed in turns so that drift hits both alike."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from moe_autotune.backends.space import Space
 from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.faster import Gain, paired_gain
 from moe_autotune.measure.bench import Workload
 from moe_autotune.measure.trial import Failure, Trial
 from moe_autotune.planning.buckets import ROUTING_SAMPLES, tuning_bytes
 from moe_autotune.tactic import Tactic
-from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench
+from moe_autotune.tuning.finals import MOST_ROUNDS
+from moe_autotune.tuning.journaled_bench import VARIES, BenchError, JournaledBench
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.units import GIB, format_tokens
 
-_BLOCKS_TOGETHER = 8  # each times every routing once, on both sides
+_BLOCKS_TOGETHER = 8  # each times a few fresh routings, on both sides
 _BLOCKS_APART = 4  # fewer, because each change of sides then starts a worker
 _CONTEXT_BYTES = GIB  # CUDA's own, in the second worker
 
@@ -28,8 +32,20 @@ class Pair(NamedTuple):
 
 
 class Duel(NamedTuple):
-    pairs: dict[int, Pair]  # by size
+    gains: dict[int, Gain]  # by size
     tactics: list[Tactic]  # the challenger's
+    newly_varying: list[int]  # the sizes at which the baseline's output repeats, and the challenger's does not
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """What all of one baseline's duels have in common."""
+
+    sizes: tuple[int, ...]  # rising
+    eager_sizes: frozenset[int]  # those that the server runs outside a graph
+    settings: Settings
+    budget_bytes: int  # the room beside one layer's weights
+    end_s: float  # on the monotonic clock
 
 
 class ForfeitError(MoeAutotuneError):
@@ -42,12 +58,13 @@ class ForfeitError(MoeAutotuneError):
 
 
 class _Side:
-    def __init__(self, space: Space, sizes: Sequence[int], tuner: Tuner, settings: Settings, is_baseline: bool) -> None:
-        self.workload = Workload(space, max(sizes), settings.routing, settings.seed)
+    def __init__(self, space: Space, terms: Terms, tuner: Tuner, is_baseline: bool) -> None:
+        self.workload = Workload(space, terms.sizes[-1], terms.settings.routing, terms.settings.seed)
         self.tactics: dict[int, Tactic] = {}
-        self._sizes = sizes
+        self.varying: set[int] = set()  # the sizes at which its output differs from run to run
+        self._host_us: dict[int, tuple[float, ...]] = {}
+        self._terms = terms
         self._tuner = tuner
-        self._limit_s = settings.trial_limit_s
         self._is_baseline = is_baseline
         self._bench: JournaledBench | None = None
 
@@ -56,7 +73,9 @@ class _Side:
         """Its worker starts with the first answer that the journal lacks."""
         if self._bench is None:
             cluster, journal = self._tuner.cluster, self._tuner.journal(self.workload.space.problem)
-            self._bench = JournaledBench(cluster.slots[0], self.workload, journal, self._limit_s, cluster.cpu_threads)
+            limit_s = self._terms.settings.trial_limit_s
+            self._bench = JournaledBench(cluster.slots[0], self.workload, journal, limit_s, cluster.cpu_threads)
+            self._bench.end_s = self._terms.end_s
         return self._bench
 
     def rest(self) -> None:
@@ -66,28 +85,49 @@ class _Side:
 
     def check(self) -> None:
         """Find what the server would run at each size, and hold that to the reference."""
-        for tokens in self._sizes:
+        for tokens in self._terms.sizes:
             if tokens in self.tactics:
                 continue
             try:
-                candidates = self.bench.candidates(tokens)
-                verified = self.bench.verify(candidates.default, (tokens,))
-                if verified.failure and self.bench.forget_failures(tokens):  # the machine may have been repaired
-                    verified = self.bench.verify(candidates.default, (tokens,))
+                self.tactics[tokens] = self._checked_tactic(tokens)
             except BenchError as error:
                 raise self._forfeit(str(error), is_certain=False) from None
-            if verified.failure:
-                is_certain = verified.failure is not Failure.OUT_OF_MEMORY
-                raise self._forfeit(f"{verified.failure}: {verified.reason}", is_certain=is_certain)
-            if candidates.doubt:
-                raise self._forfeit(f"at {format_tokens(tokens)}, {candidates.doubt}", is_certain=False)
-            self.tactics[tokens] = candidates.default
 
-    def samples_us(self, tokens: int) -> list[float]:
+    def samples_us(self, tokens: int, block: int) -> list[float]:
+        first = ROUTING_SAMPLES + MOST_ROUNDS + block * ROUTING_SAMPLES  # beyond those that the search and finals saw
+        self.bench.require_time()
         try:
-            return [self.bench.ask("sample", self.tactics[tokens], tokens, turn) for turn in range(ROUTING_SAMPLES)]
+            turns = range(first, first + ROUTING_SAMPLES)
+            return [self.bench.ask("sample", self.tactics[tokens], tokens, turn) for turn in turns]
         except BenchError as error:
             raise self._forfeit(str(error), is_certain=False) from None
+
+    def served_us(self, tokens: int, device_us: Iterable[float]) -> list[float]:
+        """Outside a graph the host prepares one call while the device runs the last, so the slower sets the pace."""
+        host_us = self._host_us.get(tokens, (0.0,))
+        return list(map(max, device_us, itertools.cycle(host_us)))
+
+    def _checked_tactic(self, tokens: int) -> Tactic:
+        bench = self.bench
+        candidates = bench.candidates(tokens)
+        tactic = candidates.default
+        self._passed(lambda: bench.verify(tactic, (tokens,)), tokens)
+        if candidates.doubt:
+            raise self._forfeit(f"at {format_tokens(tokens)}, {candidates.doubt}", is_certain=False)
+        if self._passed(lambda: bench.repeat(tactic, tokens), tokens).reason == VARIES:
+            self.varying.add(tokens)
+        if tokens in self._terms.eager_sizes:
+            self._host_us[tokens] = self._passed(lambda: bench.host_times(tactic, tokens), tokens).samples_us
+        return tactic
+
+    def _passed(self, measure: Callable[[], Trial], tokens: int) -> Trial:
+        trial = measure()
+        if trial.failure and self.bench.forget_failures(tokens):  # the machine may have been repaired
+            trial = measure()
+        if trial.failure:
+            is_certain = trial.failure is not Failure.OUT_OF_MEMORY
+            raise self._forfeit(f"{trial.failure}: {trial.reason}", is_certain=is_certain)
+        return trial
 
     def _forfeit(self, reason: str, *, is_certain: bool) -> ForfeitError:
         return ForfeitError(reason, by_baseline=self._is_baseline, is_certain=is_certain)
@@ -96,22 +136,18 @@ class _Side:
 class Duels:
     """One baseline against each challenger in turn. Close it to end the baseline's worker."""
 
-    def __init__(
-        self, baseline: Space, sizes: Sequence[int], tuner: Tuner, settings: Settings, budget_bytes: int
-    ) -> None:
-        """`budget_bytes` is the room beside one layer's weights."""
-        self._sizes = sorted(sizes)
+    def __init__(self, baseline: Space, terms: Terms, tuner: Tuner) -> None:
+        self._terms = terms
+        self._sizes = terms.sizes
         self._tuner = tuner
-        self._settings = settings
-        self._budget_bytes = budget_bytes
-        self._baseline = _Side(baseline, self._sizes, tuner, settings, is_baseline=True)
+        self._baseline = _Side(baseline, terms, tuner, is_baseline=True)
 
     def close(self) -> None:
         self._baseline.rest()
 
     def against(self, space: Space) -> Duel:
-        """Raises `ForfeitError`."""
-        challenger = _Side(space, self._sizes, self._tuner, self._settings, is_baseline=False)
+        """Raises `ForfeitError` or `OutOfTimeError`."""
+        challenger = _Side(space, self._terms, self._tuner, is_baseline=False)
         try:
             if self._fits_beside(space):
                 try:
@@ -127,7 +163,7 @@ class Duels:
         top_tokens = self._sizes[-1]
         first_bytes = tuning_bytes(self._baseline.workload.space, top_tokens)
         second_bytes = _CONTEXT_BYTES + space.problem.weight_bytes + tuning_bytes(space, top_tokens)
-        return first_bytes + second_bytes <= self._budget_bytes
+        return first_bytes + second_bytes <= self._terms.budget_bytes
 
     def _duel(self, challenger: _Side, *, is_together: bool) -> Duel:
         sides = self._baseline, challenger
@@ -146,20 +182,26 @@ class Duels:
             pairs = self._time(sides, is_together=is_together)
             for tokens, pair in pairs.items():
                 journal.add(keys[tokens], pair)
-        return Duel(pairs, list(challenger.tactics.values()))
+        gains = {}
+        for tokens, pair in pairs.items():
+            baseline_us = self._baseline.served_us(tokens, pair.baseline.samples_us)
+            gains[tokens] = paired_gain(baseline_us, challenger.served_us(tokens, pair.challenger.samples_us))
+        return Duel(gains, list(challenger.tactics.values()), sorted(challenger.varying - self._baseline.varying))
 
     def _time(self, sides: tuple[_Side, _Side], *, is_together: bool) -> dict[int, Pair]:
         samples_us: dict[tuple[int, int], list[float]] = defaultdict(list)
         for index, tokens in turns(self._sizes, is_together=is_together):
             if not is_together:
                 sides[1 - index].rest()
-            samples_us[index, tokens] += sides[index].samples_us(tokens)
+            block = len(samples_us[index, tokens]) // ROUTING_SAMPLES
+            samples_us[index, tokens] += sides[index].samples_us(tokens, block)
         trials = {key: Trial(samples_us=tuple(values)) for key, values in samples_us.items()}
         return {tokens: Pair(trials[0, tokens], trials[1, tokens]) for tokens in self._sizes}
 
     def _key(self, challenger: _Side, tokens: int) -> dict[str, object]:
         own = challenger.bench.key("duel", tokens, [challenger.tactics[tokens]])
-        return {**own, "against": self._baseline.bench.key("duel", tokens, [self._baseline.tactics[tokens]])}
+        against = self._baseline.bench.key("duel", tokens, [self._baseline.tactics[tokens]])
+        return {**own, "against": against, "routings": "fresh"}  # lines without this had the search's four
 
 
 def turns(sizes: Sequence[int], *, is_together: bool) -> list[tuple[int, int]]:

@@ -1,17 +1,15 @@
 """The finals: time the best tactics again, interleaved with the default, and decide what really beats it."""
 
-import math
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 
+from moe_autotune.faster import TIE, Gain, mean_gain, paired_gain
 from moe_autotune.measure.trial import Trial, WorkerError
 from moe_autotune.planning.buckets import ROUTING_SAMPLES
 from moe_autotune.tactic import Tactic
 
-LEAST_GAIN = 1.01  # closer than this is a tie
+MOST_ROUNDS = 8 * ROUTING_SAMPLES
 _MOST_FINALISTS = 4
 _WITHIN_REACH = 1.1  # of the best screened latency
-_MOST_ROUNDS = 8 * ROUTING_SAMPLES
 _ENOUGH_US = 400_000  # of timing in one bucket
 _MOST_US = 2_000_000
 
@@ -28,11 +26,13 @@ def finalists(latencies_us: Mapping[Tactic, float], default: Tactic) -> list[Tac
     return challengers[:1] + [tactic for tactic in followers if latencies_us[tactic] <= limit_us]
 
 
-def interleave(tactics: Sequence[Tactic], sample_us: Callable[[Tactic, int], float]) -> tuple[Trial, ...]:
+def interleave(
+    tactics: Sequence[Tactic], sample_us: Callable[[Tactic, int], float], most_rounds: int = MOST_ROUNDS
+) -> tuple[Trial, ...]:
     """A trial for each tactic, the default first. Each round times them all once, so that drift hits all alike."""
     samples: dict[Tactic, list[float]] = {tactic: [] for tactic in tactics}
     failed: dict[Tactic, Trial] = {}
-    for turn in range(_MOST_ROUNDS):
+    for turn in range(most_rounds):
         running = [tactic for tactic in tactics if tactic not in failed]
         if tactics[0] in failed:
             break
@@ -49,28 +49,22 @@ def interleave(tactics: Sequence[Tactic], sample_us: Callable[[Tactic, int], flo
     return tuple(failed.get(tactic) or Trial(samples_us=tuple(samples[tactic])) for tactic in tactics)
 
 
-def beats(challenger_us: Sequence[float], default_us: Sequence[float]) -> bool:
-    """A sign test at two standard deviations over the rounds, so that neither noise nor one stall decides."""
-    pairs = zip(challenger_us, default_us, strict=True)
-    wins = sum(ours * LEAST_GAIN < theirs for ours, theirs in pairs)
-    rounds = len(default_us)
-    return wins >= rounds / 2 + math.sqrt(rounds)
-
-
-def podium(trials: Mapping[Tactic, Trial], default: Trial) -> list[Tactic]:
+def podium(trials: Mapping[Tactic, Trial], default: Trial) -> dict[Tactic, Gain]:
     """The challengers that beat the default, the best first. Ties go by the parameters, never by the timings."""
-    better_us = {}
-    for tactic, trial in trials.items():
-        if trial.failure or trial.latency_us >= default.latency_us:
-            continue
-        if beats(trial.samples_us, default.samples_us):
-            better_us[tactic] = trial.latency_us
-    tied_us = LEAST_GAIN * min(better_us.values(), default=0)
+    timed = {tactic: trial for tactic, trial in trials.items() if not trial.failure}
+    gains = {tactic: paired_gain(default.samples_us, trial.samples_us) for tactic, trial in timed.items()}
+    faster = [tactic for tactic, gain in gains.items() if gain.is_faster()]
+    tied_ratio = max((gains[tactic].ratio for tactic in faster), default=0) / TIE
 
     def rank(tactic: Tactic) -> tuple[float, str]:
-        return max(better_us[tactic], tied_us), str(sorted(tactic.params.items()))
+        return -min(gains[tactic].ratio, tied_ratio), str(sorted(tactic.params.items()))
 
-    return sorted(better_us, key=rank)
+    return {tactic: gains[tactic] for tactic in sorted(faster, key=rank)}
+
+
+def wins_whole_bucket(top: Gain, low_end: Gain) -> bool:
+    """A tactic serves every batch in its bucket, so a gain at the top must not be lost at the other end."""
+    return not low_end.is_vetoed and mean_gain([top, low_end]).ratio > 1
 
 
 def _settled(samples_us: list[list[float]]) -> bool:
@@ -81,6 +75,6 @@ def _settled(samples_us: list[list[float]]) -> bool:
     if spent_us > _MOST_US:
         return True
     # In a few rounds one stall can hide a real gain, so a likely winner gets more.
-    to_beat_us = statistics.median(default_us) / LEAST_GAIN
-    likely = [each for each in challengers_us if statistics.median(each) < to_beat_us]
-    return not likely or any(beats(each, default_us) for each in likely)
+    gains = [paired_gain(default_us, each) for each in challengers_us]
+    likely = [gain for gain in gains if gain.ratio >= TIE]
+    return not likely or any(gain.is_faster() for gain in likely)

@@ -1,6 +1,8 @@
 """One device's bench, reached through the journal so that nothing is measured twice."""
 
 import functools
+import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,11 +11,14 @@ from moe_autotune.errors import MoeAutotuneError
 from moe_autotune.measure.bench import Bench, Workload
 from moe_autotune.measure.roofline import Roofline
 from moe_autotune.measure.trial import Failure, Trial, WorkerError
+from moe_autotune.planning.buckets import ROUTING_SAMPLES
 from moe_autotune.tactic import Tactic
-from moe_autotune.tuning.finals import interleave
+from moe_autotune.tuning.finals import MOST_ROUNDS, interleave
 from moe_autotune.tuning.journal import Journal
 from moe_autotune.workers.cluster import Slot
 from moe_autotune.workers.outside_signals import tells_of_outside_signal
+
+VARIES = "its output differs from run to run"
 
 
 class BenchError(MoeAutotuneError):
@@ -24,11 +29,19 @@ class BenchError(MoeAutotuneError):
         self.failure = cause.failure
 
 
+class OutOfTimeError(MoeAutotuneError):
+    """The time budget ended before a measurement that the journal lacks."""
+
+    def __init__(self) -> None:
+        super().__init__("the time budget ran out")
+
+
 class JournaledBench:
     def __init__(self, slot: Slot, workload: Workload, journal: Journal, limit_s: float, cpu_threads: int) -> None:
         self._worker = slot.make_worker(functools.partial(Bench, workload, slot.device))
         self._workload, self._journal = workload, journal
         self._limit_s = limit_s + workload.space.build_allowance_s()
+        self.end_s = math.inf  # on the monotonic clock; no measurement starts after it
         self._recalled_failures: list[dict[str, Any]] = []
         self._conditions = {
             "backend": workload.space.name,
@@ -40,6 +53,10 @@ class JournaledBench:
 
     def close(self) -> None:
         self._worker.close()
+
+    def require_time(self) -> None:
+        if time.monotonic() >= self.end_s:
+            raise OutOfTimeError
 
     def ask(self, method: str, *args: Any) -> Any:
         """A method of the bench that runs no tactic."""
@@ -56,6 +73,7 @@ class JournaledBench:
         if found := self._journal.find(key, Candidates):
             self._journal.count_reuse(key)
             return found[0]
+        self.require_time()
         candidates = self.ask("candidates", tokens)
         if not candidates.doubt:
             self._journal.add(key, (candidates,))
@@ -69,7 +87,7 @@ class JournaledBench:
             return Trial(samples_us=(1e15 / rates.bytes_per_s,)), Trial(samples_us=(1e18 / rates.flops_per_s,))
 
         key = {**self.key("roofline", self._workload.max_tokens, []), "params": [{"bytes": 10**9}, {"flops": 10**12}]}
-        read, multiply = self._journaled(key, run)
+        read, multiply = self._journaled(key, run, is_free=True)
         return Roofline(bytes_per_s=1e15 / read.latency_us, flops_per_s=1e18 / multiply.latency_us)
 
     def forget_failures(self, tokens: int) -> bool:
@@ -91,12 +109,33 @@ class JournaledBench:
         return self._one("verify", sizes, tactic, lambda: {"peak_bytes": self._call("verify", tactic, sizes)})
 
     def compare(self, tactics: Sequence[Tactic], tokens: int) -> tuple[Trial, ...]:
-        """Time the tactics interleaved, the default first."""
+        """Time the tactics interleaved, the default first, on the search's routings."""
 
         def sample_us(tactic: Tactic, turn: int) -> float:
-            return self._call("sample", tactic, tokens, turn)
+            return self._call("sample", tactic, tokens, turn % ROUTING_SAMPLES)
 
         return self._journaled(self.key("compare", tokens, tactics), lambda: interleave(tactics, sample_us))
+
+    def confirm(self, tactics: Sequence[Tactic], tokens: int, most_rounds: int = MOST_ROUNDS) -> tuple[Trial, ...]:
+        """As `compare`, with a fresh routing in each round."""
+
+        def sample_us(tactic: Tactic, turn: int) -> float:
+            return self._call("sample", tactic, tokens, ROUTING_SAMPLES + turn)
+
+        key = self.key("confirm", tokens, tactics)
+        return self._journaled(key, lambda: interleave(tactics, sample_us, most_rounds))
+
+    def repeat(self, tactic: Tactic, tokens: int) -> Trial:
+        """Replay the tactic on one input. The trial's reason is `VARIES` if the results were not all the same."""
+        return self._one(
+            "repeat", tokens, tactic, lambda: {"reason": "" if self._call("repeats", tactic, tokens) else VARIES}
+        )
+
+    def host_times(self, tactic: Tactic, tokens: int) -> Trial:
+        """What calls outside a graph cost the host, once for each round of a duel."""
+        return self._one(
+            "host", tokens, tactic, lambda: {"samples_us": self._call("host_times", tactic, tokens, MOST_ROUNDS)}
+        )
 
     def _one(self, step: str, tokens: int | tuple[int, ...], tactic: Tactic, measure: Callable[[], Any]) -> Trial:
         def run() -> tuple[Trial]:
@@ -114,8 +153,12 @@ class JournaledBench:
         pieces = {"piece_tokens": piece_tokens} if piece_tokens and piece_tokens < max(sizes) else {}
         return {"step": step, "tokens": sizes, "params": [t.params for t in tactics], **self._conditions, **pieces}
 
-    def _journaled(self, key: dict[str, Any], run: Callable[[], tuple[Trial, ...]]) -> tuple[Trial, ...]:
+    def _journaled(
+        self, key: dict[str, Any], run: Callable[[], tuple[Trial, ...]], *, is_free: bool = False
+    ) -> tuple[Trial, ...]:
         if (trials := self._recall(key)) is None:
+            if not is_free:
+                self.require_time()
             trials = run()
             if any(trial.failure is Failure.HANG for trial in trials):
                 key = self._hang_key(key)
@@ -170,7 +213,7 @@ def _complete(key: dict[str, Any], trials: tuple[Trial, ...]) -> bool:
     """Whether a journal line, which somebody may have edited, holds what its step needs."""
     if len(trials) != len(key["params"]):
         return False
-    if key["step"] == "verify" or trials[0].failure:
+    if key["step"] in ("verify", "repeat") or trials[0].failure:
         return True
     rounds = len(trials[0].samples_us)
     return all(t.failure or (len(t.samples_us) == rounds > 0 and min(t.samples_us) > 0) for t in trials)

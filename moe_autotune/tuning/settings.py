@@ -11,8 +11,8 @@ from moe_autotune.measure.routing import Routing
 from moe_autotune.readers.values import key_name, parse_choice, shown
 from moe_autotune.tactic import Tactic
 
-# The most timed trials per bucket.
-EFFORTS: Mapping[str, int | None] = {"quick": 16, "standard": 64, "thorough": 256, "exhaustive": None}
+# The most timed trials per bucket. The first is the default's.
+EFFORTS: Mapping[str, int | None] = {"none": 1, "quick": 16, "standard": 64, "thorough": 256, "exhaustive": None}
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,15 @@ class Settings:
     routing: Routing = field(default_factory=Routing)
     seed: int = 0
     deny: tuple[DenyRule, ...] = ()
+    allows_varying: bool = False  # whether a winner's output may differ from run to run, where the default's does not
 
     @property
     def max_trials(self) -> int | None:
         return EFFORTS[self.effort]
+
+    @property
+    def searches(self) -> bool:
+        return self.max_trials != 1
 
     def denies(self, tactic: Tactic) -> bool:
         return any(rule.matches(tactic) for rule in self.deny)
@@ -74,7 +79,8 @@ class Settings:
     def described(self) -> dict[str, str]:
         """What a cache records of how it was tuned."""
         denied = {"deny": " ".join(map(str, self.deny))} if self.deny else {}
-        return {"effort": self.effort, "routing": str(self.routing), "seed": str(self.seed), **denied}
+        varying = {"allow_varying": "true"} if self.allows_varying else {}
+        return {"effort": self.effort, "routing": str(self.routing), "seed": str(self.seed), **denied, **varying}
 
 
 def _spellings(value: object) -> tuple[str, ...]:

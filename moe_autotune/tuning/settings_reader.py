@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.measure.routing_reader import read_routing
-from moe_autotune.readers.values import parse_choice, parse_count, parse_duration, parse_text
+from moe_autotune.readers.values import parse_choice, parse_count, parse_duration, parse_switch, parse_text
 from moe_autotune.tuning.settings import EFFORTS, DenyRule, Settings
 
 _LONGEST_TRIAL_S = 86_400.0  # the system cannot wait much longer on a socket
 
 
 def read_settings(given: Mapping[str, Any], base_dir: Path) -> Settings:
-    """From any of `effort`, `time_budget`, `trial_timeout`, `routing`, `seed` and `deny`."""
+    """From any of `effort`, `time_budget`, `trial_timeout`, `routing`, `seed`, `deny` and `allow_varying`."""
     values: dict[str, Any] = {}
     if "effort" in given:
         values["effort"] = parse_choice(given["effort"], "effort", EFFORTS)
@@ -24,6 +24,8 @@ def read_settings(given: Mapping[str, Any], base_dir: Path) -> Settings:
         values["routing"] = read_routing(given["routing"], base_dir)
     if "seed" in given:
         values["seed"] = parse_count(given["seed"], "seed", least=0, most=2**32 - 1)
+    if "allow_varying" in given:
+        values["allows_varying"] = parse_switch(given["allow_varying"], "allow_varying")
     rules = given.get("deny", ())
     rules = rules if isinstance(rules, list | tuple) else [rules]
     return Settings(**values, deny=tuple(DenyRule.parse(parse_text(rule, "deny")) for rule in rules))

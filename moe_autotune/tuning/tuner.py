@@ -1,7 +1,6 @@
 """The tuner: from planned buckets to caches in a folder."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,9 +13,11 @@ from moe_autotune.problem import Problem
 from moe_autotune.tuning.backend_tuner import tune_backend
 from moe_autotune.tuning.device_tuner import Assignment
 from moe_autotune.tuning.journal import Journal
+from moe_autotune.tuning.journaled_bench import OutOfTimeError
 from moe_autotune.tuning.progress import Progress, Share
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task, check_deny_rules
+from moe_autotune.tuning.time_budget import TimeBudget
 from moe_autotune.workers.cluster import Cluster
 
 
@@ -27,8 +28,14 @@ class Outcome:
     caches: dict[Path, TacticCache] = field(default_factory=dict)
     results: dict[Space, BackendResult] = field(default_factory=dict)  # without what the caches kept from before
     dropped: dict[Space, str] = field(default_factory=dict)  # the tasks that gave nothing, and why
+    unreached: list[Space] = field(default_factory=list)  # those of them that the time budget did not reach
     trials_run: int = 0
     trials_reused: int = 0
+
+    def stored(self, space: Space) -> BackendResult:
+        """A task's results as its cache now has them, with whatever was better founded before."""
+        caches = (cache for cache in reversed(self.caches.values()) if cache.problem == space.problem)
+        return next(cache.backends[space.name] for cache in caches if space.name in cache.backends)
 
     def count_trials(self, tuner: "Tuner") -> None:
         self.trials_run = tuner.trials_run
@@ -62,21 +69,34 @@ class Tuner:
             self._journals[problem] = journal
         return self._journals[problem]
 
-    def run(self, tasks: Sequence[Task], settings: Settings, outcome: Outcome | None = None) -> Outcome:
-        """Tune each task and store its results, adding to `outcome`. One that cannot run is reported and left out."""
+    def run(
+        self,
+        tasks: Sequence[Task],
+        settings: Settings,
+        outcome: Outcome | None = None,
+        budget: TimeBudget | None = None,
+    ) -> Outcome:
+        """Tune each task and store its results, adding to `outcome`. One that cannot run is reported and left out.
+
+        `budget` is for a run whose time has already begun, or that has more to do afterwards.
+        """
         for task in tasks:
             settings.routing.check(task.space.problem)
         for message in check_deny_rules(settings, tasks):
             self.progress.note(message)
-        end_s = time.monotonic() + (settings.time_budget_s or math.inf)
+        budget = budget or TimeBudget.starting_now(settings.time_budget_s)
         self.progress.expect(len(tasks))
-        self.progress.deadline_s = end_s if settings.time_budget_s else None
+        self.progress.deadline_s = budget.end_s if settings.time_budget_s else None
         outcome = outcome or Outcome()
         for index, task in enumerate(tasks):
-            space, now_s = task.space, time.monotonic()
+            space = task.space
             try:
-                result = self.tune(task, settings, deadline_s=now_s + (end_s - now_s) / (len(tasks) - index))
-            except UnavailableError as error:
+                if budget.is_spent and outcome.results:
+                    outcome.unreached.append(space)
+                    self.progress.advance(1, measured=False)
+                    raise OutOfTimeError
+                result = self.tune(task, settings, budget.search_deadline_s(len(tasks) - index), budget.end_s)
+            except (UnavailableError, OutOfTimeError) as error:
                 outcome.dropped[space] = str(error)
                 self.progress.note(f"Skipping {space.name}: {error}")
                 continue
@@ -93,8 +113,13 @@ class Tuner:
         outcome.count_trials(self)
         return outcome
 
-    def tune(self, task: Task, settings: Settings, deadline_s: float = math.inf) -> BackendResult:
-        """One task's results, not yet stored: one unit of progress. Raises `UnavailableError` if nothing works."""
+    def tune(
+        self, task: Task, settings: Settings, deadline_s: float = math.inf, end_s: float = math.inf
+    ) -> BackendResult:
+        """One task's results, not yet stored: one unit of progress. Raises `UnavailableError` if nothing works.
+
+        Its searches end by `deadline_s`, and nothing is measured after `end_s` but its first default.
+        """
         share = Share(self.progress, 1)
         assignment = Assignment(
             space=task.space,
@@ -103,6 +128,7 @@ class Tuner:
             journal=self.journal(task.space.problem),
             cpu_threads=self.cluster.cpu_threads,
             deadline_s=deadline_s,
+            end_s=end_s,
             progress=self.progress,
             share=share,
         )

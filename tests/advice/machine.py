@@ -1,5 +1,6 @@
 """A machine whose workers answer from a script, so that a whole comparison runs in a moment."""
 
+import itertools
 import json
 from dataclasses import dataclass, field
 
@@ -32,6 +33,10 @@ class Machine:
     wrong: tuple = ()  # the kernels whose results are
     doubted: tuple = ()  # the sizes at which FlashInfer's tuner runs out of memory
     drift: object = None  # from the number of samples taken so far, to a factor
+    hosts: dict = field(default_factory=dict)  # by kernel, the microseconds that a call costs the host
+    varying: tuple = ()  # the kernels whose output differs from run to run
+    by_routing: object = None  # from a kernel's name and a turn, to a factor
+    finds_nothing: bool = False  # whether our searches find no tactic that beats the engine's own
     most_workers: int = 8
     samples: int = 0
     started: list = field(default_factory=list)
@@ -44,12 +49,12 @@ class Machine:
         environment = Environment(self.device, installed_versions())
         return Cluster(environment=environment, slots=(slot,), free_bytes=self.device.memory_bytes)
 
-    def tune(self, folder, line, sizes=None, **settings):
+    def tune(self, folder, line, sizes=None, options=None, **settings):
         """The result of `tune` for a serve command."""
         job = read_job({"server_args": line, **settings}, folder)
         progress = Progress()
         progress.note = self.notes.append
-        options = {"effort": "quick", "time_budget": None, "sizes": sizes}
+        options = {"effort": "quick", "time_budget": None, "sizes": sizes, **(options or {})}
         return api.tune_job(job, options, self.cluster, folder, progress, fresh=False)[1]
 
 
@@ -87,7 +92,7 @@ class _Worker:
 
     def candidates(self, tokens):
         if not self._is_layer:
-            return Candidates(self._space.default(tokens))
+            return self._our_candidates(tokens)
         params = {CLASS: f"{self._space.kernel} class"}
         if not self._space.searches:
             return Candidates(Tactic(self._space.name, params))
@@ -96,6 +101,17 @@ class _Worker:
             return Candidates(default, doubt="its tuner gave up")
         entries = json.dumps({"moe": [f"('moe', {tokens})", ["Runner", [8, 0], ["policy"]]]})
         return Candidates(default, (({"moe": OTHER_TACTIC},),), opaque=True, tuner_entries=entries)
+
+    def _our_candidates(self, tokens):
+        """The default, and one other tactic that is a little faster."""
+        default, *others = itertools.islice(self._space.listing(tokens), 2)
+        return Candidates(default, tuple((other.params,) for other in others))
+
+    def repeats(self, tactic, tokens):
+        return self._name.rstrip("+") not in self._machine.varying
+
+    def host_times(self, tactic, tokens, count):
+        return (self._machine.hosts.get(self._name.rstrip("+"), 1.0),) * count
 
     def verify(self, tactic, sizes):
         if self._name in self._machine.wrong:
@@ -111,4 +127,8 @@ class _Worker:
         name = self._name.rstrip("+") + "+" if tactic.params.get("moe") == OTHER_TACTIC else self._name
         speed = machine.speeds.get(name, machine.speeds.get(name.rstrip("+"), 1.0))
         factor = speed(tokens) if callable(speed) else speed
+        if not (self._is_layer or machine.finds_nothing or tactic == self._space.default(tokens)):
+            factor *= 0.9
+        if machine.by_routing:
+            factor *= machine.by_routing(self._name, turn)
         return (100 + tokens) * factor * (machine.drift(machine.samples) if machine.drift else 1)

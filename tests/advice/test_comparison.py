@@ -1,6 +1,5 @@
 """The whole comparison, on scripted workers. The planner, the exporters, the journal and `verify` are the real ones."""
 
-import contextlib
 import json
 import random
 import shlex
@@ -10,11 +9,9 @@ from pathlib import Path
 import pytest
 
 import moe_autotune
-from moe_autotune import api
 from moe_autotune.advice.record import Status
-from moe_autotune.cli import tune as tune_command
+from moe_autotune.buckets import bucket_ladder
 from moe_autotune.export.flashinfer_preload import ENTRIES_VARIABLE
-from moe_autotune.measure.roofline import Work
 from tests.advice.machine import Machine
 from tests.support import B200, H100, TINY_FLAGS, parse_page, run_cli
 
@@ -33,24 +30,6 @@ def check_verify_accepts(advice, gpu="H100", *more):
     assert (program, result.exit_code) == ("moe-autotune", 0), result.stdout + result.stderr
 
 
-@pytest.fixture(autouse=True)
-def _without_slow_parts(monkeypatch):
-    """Routing real sizes for the roofline, and importing FlashInfer for a store that no test here reads."""
-    monkeypatch.setattr("moe_autotune.tuning.device_tuner.layer_work", lambda *_: Work(1, 1))
-    monkeypatch.setattr("moe_autotune.export.flashinfer_export._own_store", lambda *_: None)
-
-
-@pytest.fixture
-def on_machine(monkeypatch):
-    """Has the command and the Python function tune on that machine."""
-
-    def install(machine):
-        monkeypatch.setattr(tune_command, "open_cluster", lambda *_: contextlib.nullcontext(machine.cluster))
-        monkeypatch.setattr(api, "open_cluster", lambda *_: contextlib.nullcontext(machine.cluster))
-
-    return install
-
-
 def test_a_tuned_kernel_is_timed_with_its_export_and_advised_with_those_settings(tmp_path):
     machine = Machine({"triton": 1.5, "triton+": 0.8, "flashinfer_cutlass": 1.3})
     advice = machine.tune(tmp_path, BF16 + " --api-key hunter2 --served-model-name 'my model'").advice
@@ -62,9 +41,8 @@ def test_a_tuned_kernel_is_timed_with_its_export_and_advised_with_those_settings
     ]
     assert list(Path(advice.export).glob("E=128,N=384,*.json"))
     assert {row.kernel for row in advice.kernels if row.timings} == KERNELS_ON_HOPPER
-    assert [(t.tokens, t.phase) for t in advice.advised.timings] == [
-        *((1, "decode"), (16, "decode"), (128, "decode"), (1024, "prefill"), (8192, "prefill"))
-    ]
+    phases = {timing.tokens: timing.phase for timing in advice.advised.timings}
+    assert (tuple(phases), phases[256], phases[512]) == (bucket_ladder(8192), "decode", "prefill")
     first = advice.advised.timings[0]
     assert (first.layer_us, first.baseline_layer_us, first.step_us) == pytest.approx((80.8, 101, 48 * 80.8))
     assert advice.advised.gain == pytest.approx(1.25)
@@ -107,8 +85,7 @@ def test_a_kernel_that_the_command_names_is_the_baseline(tmp_path):
         .advice
     )
     assert (advice.kernels[0].kernel, advice.kernels[0].status) == ("triton", "baseline")
-    assert advice.command.endswith(f"{BF16} --moe-backend flashinfer_cutedsl")
-    check_verify_accepts(advice)
+    assert (advice.command, advice.verify_command) == (f"{BF16} --moe-backend flashinfer_cutedsl", None)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -170,7 +147,7 @@ def test_a_kernel_whose_tuning_fails_is_timed_as_shipped(tmp_path):
 
 def test_a_size_at_which_the_servers_tuner_gave_up_is_left_out(tmp_path):
     advice = Machine({"triton+": 0.5}, doubted=(16,)).tune(tmp_path, BF16, tune_max_num_tokens=32).advice
-    assert [size.tokens for size in advice.sizes] == [1, 32]
+    assert [size.tokens for size in advice.sizes] == [1, 2, 4, 8, 32]
     assert advice.decision == "change"
     assert any("left out: 16" in note for note in advice.notes)
     advice = Machine({"triton+": 0.5}, doubted=(1, 2)).tune(tmp_path / "none", BF16, tune_max_num_tokens=2).advice

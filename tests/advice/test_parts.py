@@ -50,11 +50,10 @@ def test_a_bad_size_is_refused(value):
 
 
 @given(st.integers(1, 20_000), st.sets(st.integers(1, 20_000), max_size=4), st.sampled_from([1, 2, 8]))
-def test_each_size_is_a_bucket_and_each_one_asked_for_matters(cap, asked, dp_size):
+def test_every_bucket_is_timed_and_each_one_asked_for_matters(cap, asked, dp_size):
     buckets, asked = bucket_ladder(cap), frozenset(tokens for tokens in asked if tokens <= cap)
     sizes = choose_sizes(Wanted(asked), buckets, dp_size)
-    assert {size.tokens for size in sizes} <= set(buckets)
-    assert sizes[-1].tokens == cap
+    assert tuple(size.tokens for size in sizes) == buckets
     serving = {min(bucket for bucket in buckets if bucket >= tokens) for tokens in asked}
     assert {size.tokens for size in sizes if size.matters} == (serving or {size.tokens for size in sizes})
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from moe_autotune import TacticCache
+from moe_autotune.advice.record import Advice
 from moe_autotune.environment import Environment
 from moe_autotune.measure.bench import Workload
 from moe_autotune.measure.routing import Routing
@@ -18,7 +19,7 @@ from moe_autotune.workers.cluster import Slot
 from tests.support import run_cli
 
 VERSION_1 = Path(__file__).parent / "version_1"
-VERSION_2 = Path(__file__).parent / "version_2"  # only the journal has one
+VERSION_2 = Path(__file__).parent / "version_2"
 
 
 def holds(loaded, stored):
@@ -30,12 +31,20 @@ def holds(loaded, stored):
     return loaded == stored
 
 
-@pytest.mark.parametrize("path", sorted(VERSION_1.glob("*.cache.json")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*/*.cache.json")), ids=lambda path: path.name)
 def test_a_cache_opens_whole(path):
     stored, cache = json.loads(path.read_text()), TacticCache.load(path)
-    assert holds({"format": "moe-autotune cache", "version": 1, **to_record(cache)}, stored)
+    assert holds({"format": "moe-autotune cache", "version": stored["version"], **to_record(cache)}, stored)
     assert cache.lookup(2).params == stored["backends"][stored["recommended"]]["winners"][1]["params"]
     assert run_cli("show", path).exit_code == 0
+
+
+@pytest.mark.parametrize(("folder", "version"), [(VERSION_1, 1), (VERSION_2, 2)])
+def test_advice_opens_whole(folder, version):
+    path = folder / "invented.advice.json"
+    stored, advice = json.loads(path.read_text()), Advice.load(path)
+    assert holds({"format": "moe-autotune advice", "version": version, **advice.to_dict()}, stored)
+    assert all(text in str(advice) for text in ("--moe-backend triton", "Decode 1", "Decode 2", "1.25x"))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from moe_autotune.errors import MoeAutotuneError
 from moe_autotune.measure.bench import Bench, Workload
 from moe_autotune.measure.peak_memory import peak_bytes
 from moe_autotune.measure.routing import Routing
-from moe_autotune.measure.timing import Stopwatch
+from moe_autotune.measure.timing import Stopwatch, make_stopwatch
 from moe_autotune.measure.trial import WrongResultError
 from moe_autotune.planning.buckets import tuning_bytes
 from tests.support import CPU, TINY
@@ -107,19 +107,34 @@ def test_deterministic_mode_refuses_results_that_vary_within_tolerance(monkeypat
         bench_for(dataclasses.replace(TINY, deterministic=True))[0].verify(tactic, (8,))
 
 
+@pytest.mark.parametrize(("odd_call", "repeats"), [(None, True), (1, False), (19, False)])
+def test_one_replay_in_twenty_that_differs_by_one_bit_is_seen(monkeypatch, odd_call, repeats):
+    bench, tactic = bench_for()
+    monkeypatch.setattr("moe_autotune.measure.bench._REPEATING_S", 60)
+    spoil(monkeypatch, lambda out, result, calls, _: out.copy_(result)[3, :1].view(torch.int16).add_(calls == odd_call))
+    assert bench.repeats(tactic, 8) == repeats
+
+
+@pytest.mark.gpu
+def test_the_hosts_time_leaves_out_the_devices():
+    stopwatch = make_stopwatch(torch.device("cuda"))
+    call = functools.partial(torch.cuda._sleep, 50_000_000)
+    assert min(stopwatch.host_us(call) for _ in range(3)) < stopwatch.time_us(call) / 10
+
+
 def test_nothing_runs_beyond_the_arena():
     bench, tactic = bench_for(tokens=8)
     with pytest.raises(MoeAutotuneError, match="do not fit an arena made for 8"):
         bench.screen(tactic, 9, None)
 
 
-def test_the_arena_is_allocated_once_and_timings_rotate_the_routing(monkeypatch):
+def test_the_arena_is_allocated_once_and_each_turn_has_a_routing_of_its_own(monkeypatch):
     (bench, tactic), seen = bench_for(), []
     monkeypatch.setattr(CpuRunner, "run", lambda *call: seen.append((call[3].topk_ids.tolist(), call[5].data_ptr())))
-    for tokens, turn in itertools.product((8, 300), range(8)):
+    for tokens, turn in itertools.product((8, 300), [*range(8)] * 2):
         bench.sample(tactic, tokens, turn)
-    routings = [str(ids) for ids, _ in seen[:8]]
-    assert len(set(routings)) == 4 and routings[:4] == routings[4:]
+    routings = [str(ids) for ids, _ in seen[:16]]
+    assert len(set(routings)) == 8 and routings[:8] == routings[8:]
     assert len({address for _, address in seen}) == 1
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from moe_autotune import InputError, Problem
 from moe_autotune.measure.roofline import Roofline, Work, layer_work, rate_over_bf16
-from moe_autotune.measure.routing import Routing, route
+from moe_autotune.measure.routing import Routing, fresh_routing, route, routing_turns
 from moe_autotune.measure.routing_reader import MAX_TRACE_BYTES, read_routing
 from tests.support import B200, H100, TINY
 
@@ -109,3 +109,18 @@ def test_a_call_of_only_local_tokens_has_more_rows_for_each_expert(ep_size, rati
     local = route(sent, Routing(exponent=0), 2048, seed=0) < sent.num_local_experts
     assert local.shape == (2048, 8) and local.any(1).all()
     assert int(local.sum()) / (2048 * 8 / ep_size) == pytest.approx(ratio, rel=0.03)
+
+
+@pytest.mark.parametrize("ep_size", [1, 8])
+def test_fresh_routings_differ_from_each_other_and_are_as_skewed_as_the_searchs(ep_size):
+    problem = Problem(num_experts=128, top_k=8, hidden_size=64, intermediate_size=32, ep_size=ep_size)
+    searched = list(routing_turns(problem, Routing(), 2048, seed=0))
+    fresh = [fresh_routing(problem, Routing(), 2048, turn, seed=0) for turn in range(4, 12)]
+    assert len({str(ids[:4].tolist()) for ids in searched + fresh}) == 12
+    assert all(len(set(row)) == 8 for row in fresh[0].tolist())
+
+    def loads(routings):
+        return torch.stack([torch.bincount(ids.flatten(), minlength=128).sort().values for ids in routings]).float()
+
+    torch.testing.assert_close(loads(fresh).mean(0), loads(searched).mean(0), rtol=0.12, atol=0)
+    assert all(torch.bincount(ids.flatten()).view(ep_size, -1).sum(1).argmax() == 0 for ids in fresh)

@@ -43,6 +43,8 @@ class Script:
 
     latency_us: object = lambda tactic, tokens: SPEEDS_US[tactic.params["gemm"]]
     fault: object = lambda step, tactic, tokens: None
+    varies: object = lambda tactic, tokens: False  # whether its output differs from run to run
+    by_routing: object = lambda tactic, turn: 1.0  # a factor on the latency
     compiled: object = None  # what a build's key compiles to
     make_compiler: object = None  # or else a real compile worker, from the function that makes its runner
     compile_workers: int = 2
@@ -111,12 +113,17 @@ class _Worker:
         if method == "build":
             self.script.builds.append(args)  # a compile worker is made from the space itself
             return self.script.compiled(self.workload.builds(tactic, tokens)[args[2]])
+        if method == "repeats":
+            return not self.script.varies(tactic, tokens)
         if method == "verify":
             return 1000
-        samples = (
-            self.script.latency_us(tactic, tokens) * self.random.lognormvariate(0, self.script.noise) for _ in "1234"
-        )
-        return tuple(samples) if method == "screen" else next(samples)
+        if method == "screen":
+            return tuple(self._sample_us(tactic, tokens, turn) for turn in range(4))
+        return self._sample_us(*args)
+
+    def _sample_us(self, tactic, tokens, turn):
+        noise = self.random.lognormvariate(0, self.script.noise)
+        return self.script.latency_us(tactic, tokens) * self.script.by_routing(tactic, turn) * noise
 
     def _step(self, step, tactic, tokens):
         self.script.calls.append((self.slot, step, tactic, tokens))

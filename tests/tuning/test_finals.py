@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_autotune import Tactic
+from moe_autotune.faster import paired_gain
 from moe_autotune.measure.trial import Trial, spread
-from moe_autotune.tuning.finals import beats, finalists, interleave, podium
+from moe_autotune.tuning.finals import finalists, interleave, podium
 
 DEFAULT, A, B, C = (Tactic("x", {"id": number}) for number in range(4))
 
@@ -16,7 +17,7 @@ def share_of_wins(gain, noise, rounds=32):
     def samples(mean):
         return [mean * generator.lognormvariate(0, noise) for _ in range(rounds)]
 
-    return sum(beats(samples(100 / gain), samples(100)) for _ in range(500)) / 500
+    return sum(paired_gain(samples(100), samples(100 / gain)).is_faster() for _ in range(500)) / 500
 
 
 def test_an_equal_challenger_rarely_wins_and_a_better_one_nearly_always():
@@ -26,15 +27,15 @@ def test_an_equal_challenger_rarely_wins_and_a_better_one_nearly_always():
 
 
 def test_one_stall_decides_nothing():
-    assert beats([50] * 7 + [5000], [100] * 8)
-    assert not beats([100] * 8, [100] * 7 + [5000])
+    assert paired_gain([100] * 8, [50] * 7 + [5000]).is_faster()
+    assert not paired_gain([100] * 7 + [5000], [100] * 8).is_faster()
     assert spread([100] * 7 + [5000]) == 0
 
 
 @given(st.permutations([100.0, 100.3, 100.6]), st.permutations([A, B, C]))
 def test_ties_break_the_same_way_whatever_the_timings_and_order(latencies, order):
     trials = {tactic: Trial(samples_us=(latency,) * 8) for tactic, latency in zip(order, latencies, strict=True)}
-    assert podium(trials, Trial(samples_us=(200.0,) * 8)) == [A, B, C]
+    assert list(podium(trials, Trial(samples_us=(200.0,) * 8))) == [A, B, C]
 
 
 def test_a_drifting_clock_does_not_favour_whoever_runs_first():
@@ -45,7 +46,7 @@ def test_a_drifting_clock_does_not_favour_whoever_runs_first():
         return 100 * 0.995 ** len(calls)
 
     default, challenger = interleave([DEFAULT, A], sample_us)
-    assert podium({A: challenger}, default) == []
+    assert podium({A: challenger}, default) == {}
     assert [turn for _, turn in calls] == sorted(list(range(32)) * 2)
     assert {(tactic, turn % 4) for tactic, turn in calls[::2]} == {(t, r) for t in (DEFAULT, A) for r in range(4)}
 

@@ -193,12 +193,13 @@ def test_a_hang_is_tried_again_only_with_another_limit(tmp_path):
     assert winners(Script().tune(tmp_path, trial_limit_s=60))[0] == "native"
 
 
-def test_a_spent_time_budget_leaves_a_complete_cache_and_a_rerun_goes_on(tmp_path):
+def test_a_spent_time_budget_leaves_a_verified_cache_and_a_rerun_goes_on(tmp_path):
     script = Script()
     cache = script.tune(tmp_path, cap=16, time_budget_s=1e-9)
-    assert winners(cache) == ["loop"] * 5
-    assert len(script.count("verify")) == 5
-    assert "time ran out in 5 of 5 buckets" in script.notes[0]
+    assert winners(cache) == ["loop"]
+    assert (cache.backends["cpu"].limited_by, cache.backends["cpu"].cut_short) == ("time", {1})
+    assert len(script.count("verify")) == 1
+    assert "the time budget ran out after 1 of 16 tokens" in script.notes[0]
     assert winners(Script().tune(tmp_path, cap=16)) == ["native"] * 5
     assert winners(Script().tune(tmp_path, cap=16, time_budget_s=1e-9)) == ["native"] * 5
 
@@ -238,7 +239,7 @@ def test_devices_share_the_buckets_and_each_bucket_stays_on_one(tmp_path):
     cache = script.tune(tmp_path, cap=16, slots=3)
     assert winners(cache) == ["native"] * 5
     homes = {(tokens, slot) for slot, step, _, tokens in script.calls if step in ("screen", "sample")}
-    assert sorted(homes) == [(1, 0), (2, 1), (4, 1), (8, 2), (16, 2)]
+    assert sorted(homes) == [(1, 0), (2, 1), (3, 1), (4, 1), (5, 2), (8, 2), (9, 2), (16, 2)]
 
 
 def test_a_fault_on_one_device_bars_the_tactic_on_all(tmp_path):
