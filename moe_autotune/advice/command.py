@@ -1,59 +1,161 @@
 """A serve command, and the job that it describes, with an export's variables and flags put in."""
 
+import os
+import re
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 
 from moe_autotune.planning.deployment import Deployment
 from moe_autotune.planning.job import Job
-from moe_autotune.readers.command_line import VARIABLE, is_flag
+from moe_autotune.planning.launch import SETUP_PROGRAMS, Argument, Word
+from moe_autotune.planning.plugins import list_variable, with_plugins
+from moe_autotune.readers.command_line import is_vllm_image, read_arguments
 from moe_autotune.readers.job import read_job
-from moe_autotune.readers.values import key_name
+from moe_autotune.readers.launch_edits import edited, serve_words
+from moe_autotune.readers.privacy import HIDDEN, is_flag_name, is_read_variable, storable_words
+from moe_autotune.readers.quoting import ASSIGNMENT, WHOLE_VARIABLE, respelled, source_of
+
+PLACEHOLDER = "${YOUR_"  # how a value begins that a stored command leaves to its reader
 
 _ANY_MODEL = {"num_experts": 8, "top_k": 2, "hidden_size": 128, "intermediate_size": 128}
+_PROGRAM_WORDS = re.compile(
+    r"(\S*/)?(vllm|sglang|python[\d.]*|uv|docker|podman|nerdctl|sudo|env|nohup|srun|numactl|time|ssh|kubectl)"
+    r"|(vllm|sglang|sglang_router)\.[\w.]+|serve|run|exec|compose|activate|load|--"
+)
+
+
+def server_variables(job: Job, environment: Mapping[str, str]) -> dict[str, str]:
+    """What to set so that the job's server acts on an export's variables: those, and any list of plugins."""
+    name = list_variable(job.engine)
+    inherited = job.launch.inherited if job.launch else None
+    shells = {name: os.environ[name]} if name in os.environ and (inherited is None or name in inherited) else {}
+    return with_plugins(job.engine, {**shells, **job.variables}, environment)
 
 
 def changed_job(job: Job, environment: Mapping[str, str], flags: Sequence[str]) -> Job:
     """The readers say what the settings mean, so an exporter may give any that the planner knows."""
+    environment = server_variables(job, environment)
     plain = _deployment(job, {}, ())
     given = _deployment(job, environment, flags)
     names = [field.name for field in fields(given) if getattr(given, field.name) != getattr(plain, field.name)]
-    return replace(
-        job.deployed(**{name: getattr(given, name) for name in names}),
-        variables={**job.variables, **environment},
-        serve_words=changed_words(job.serve_words, environment, flags) if job.serve_words else (),
-    )
+    job = job.deployed(**{name: getattr(given, name) for name in names})
+    job = replace(job, variables={**job.variables, **environment})
+    if job.launch is None:
+        return job
+    assignments = [_our_assignment(job, name, value) for name, value in environment.items()]
+    folders = [value for value in dict.fromkeys(environment.values()) if Path(value).is_absolute()]
+    launch = edited(job.launch, assignments, read_arguments(flags), folders)
+    return replace(job, launch=launch, serve_words=serve_words(launch))
 
 
-def changed_words(words: Sequence[str], environment: Mapping[str, str], flags: Sequence[str]) -> tuple[str, ...]:
-    """Earlier values of the same variables and flags go, and all else stays in its place."""
-    count = _assignment_count(words)
-    assignments = [word for word in words[:count] if word.partition("=")[0] not in environment]
-    assignments += [f"{name}={value}" for name, value in environment.items()]
-    replaced = {key_name(word) for word in flags if is_flag(word)}
-    kept, is_dropping = [], False
-    for word in words[count:]:
-        if is_flag(word):
-            is_dropping = key_name(word.partition("=")[0]) in replaced
-        if not is_dropping:
-            kept.append(word)
-        elif "=" in word or not is_flag(word):  # its value: what follows may be the model
-            is_dropping = False
-    return (*assignments, *kept, *flags)
+def whole_command(job: Job) -> str | None:
+    """What runs in bash as the user's own did, secrets and all. None if no one line can stand for theirs."""
+    launch = job.launch
+    if launch is None or launch.setup is None:
+        return None
+    arguments = [word for argument in launch.arguments for word in argument.words]
+    return _in_turn([shell_line(words) for words in (*launch.setup, [*launch.prefix, *arguments])])
+
+
+def stored_command(job: Job) -> str | None:
+    """The same for a file. Each value that we do not read becomes a variable, without which bash stops."""
+    launch = job.launch
+    if launch is None or launch.setup is None:
+        return None
+    hider = _Hider()
+    steps = [hider.step(step) for step in launch.setup if step[0] in SETUP_PROGRAMS]
+    assigned = {word.partition("=")[0] for word in launch.prefix}
+    exported = [f"{name}={value}" for name, value in launch.exported.items()]
+    exported = [word for word in exported if word.partition("=")[0] not in assigned or launch.mounts is not None]
+    words = [*hider.prefix([*exported, *launch.prefix]), *map(hider.argument, launch.arguments)]
+    return _in_turn([*steps, " ".join(words)])
+
+
+def verify_arguments(job: Job) -> str:
+    """What `verify` needs of the command, and of the flags beside it. It holds only what we read."""
+    if job.launch is None:
+        return ""
+    needed = [each for each in job.launch.arguments if each.key or HIDDEN not in "".join(storable_words(each))]
+    words = serve_words(replace(job.launch, arguments=tuple(needed)))
+    return shell_line([*job.launch.own_flags, *words])
 
 
 def shell_line(words: Sequence[str]) -> str:
-    """Quoted for a POSIX shell. A variable's name must stay outside the quotes."""
-    count = _assignment_count(words)
-    assignments = [word.partition("=") for word in words[:count]]
-    quoted = [f"{name}={shlex.quote(value)}" for name, _, value in assignments]
-    return " ".join([*quoted, *map(shlex.quote, words[count:])])
+    return " ".join(map(source_of, words))
 
 
-def _assignment_count(words: Sequence[str]) -> int:
-    others = (index for index, word in enumerate(words) if is_flag(word) or not VARIABLE.fullmatch(word))
-    return next(others, len(words))
+class _Hider:
+    """Spells words for a stored command."""
+
+    def __init__(self) -> None:
+        self._uses: Counter[str] = Counter()
+
+    def step(self, words: Sequence[str]) -> str:
+        if words[0] == "unset":
+            return shell_line(words)
+        return " ".join([words[0], *self.prefix(words[1:], "source" if words[0] == "." else words[0])])
+
+    def prefix(self, words: Sequence[str], purpose: str = "word") -> list[str]:
+        sources = []
+        for previous, word in zip(["", *words], words, strict=False):
+            flag, equals, value = word.partition("=")
+            if isinstance(word, Word) and word.is_ours:
+                sources.append(word.source)
+            elif ASSIGNMENT.fullmatch(word) and (flag.isupper() or not previous.startswith("-")):
+                is_read = is_read_variable(flag, value)
+                sources.append(_kept(word) if is_read else f"{flag}={self._value(value, flag)}")
+            elif is_flag_name(flag):
+                sources.append(f"{flag}={self._value(value, flag)}" if equals else flag)
+            elif self._is_name(previous, word):
+                sources.append(_kept(word))
+            else:
+                sources.append(self._value(word, previous if is_flag_name(previous) else purpose))
+        return sources
+
+    def argument(self, argument: Argument) -> str:
+        flag, equals, attached = argument.words[0].partition("=")
+        purpose = flag if is_flag_name(flag) else "word"
+        sources = []
+        for word, storable in zip(argument.words, storable_words(argument), strict=True):
+            if word == storable:
+                sources.append(_kept(word))
+            elif equals and is_flag_name(flag):
+                sources.append(f"{flag}={self._value(attached, purpose)}")
+            else:
+                sources.append(self._value(word, purpose))
+        return " ".join(sources)
+
+    def _is_name(self, previous: str, word: str) -> bool:
+        is_passed_on = previous in ("-e", "--env") and word.isidentifier() and word.isupper()
+        return "://" not in word and bool(is_passed_on or _PROGRAM_WORDS.fullmatch(word) or is_vllm_image(word))
+
+    def _value(self, value: str, purpose: str) -> str:
+        if variable := WHOLE_VARIABLE.fullmatch(value):
+            return f'"${{{variable[1] or variable[2]}:?}}"'
+        name = re.sub(r"[^A-Za-z0-9]+", "_", purpose).strip("_").upper()
+        self._uses[name] += 1
+        number = f"_{self._uses[name]}" if self._uses[name] > 1 else ""
+        return f'"{PLACEHOLDER}{name}{number}:?}}"'
+
+
+def _kept(word: str) -> str:
+    """By its value, since its spelling may name variables that only the script sets."""
+    text = str(word)
+    return respelled(text).source if "${" in text else source_of(text)
+
+
+def _in_turn(commands: Sequence[str]) -> str:
+    """In a subshell, so that the one that they are pasted into stays as it is."""
+    return commands[0] if len(commands) == 1 else f"({'; '.join(commands)})"
+
+
+def _our_assignment(job: Job, name: str, value: str) -> Word:
+    text = f"{name}={value}"
+    source = respelled(text).source if name == list_variable(job.engine) else f"{name}={shlex.quote(value)}"
+    return Word(text, source, is_ours=True)
 
 
 def _deployment(job: Job, environment: Mapping[str, str], flags: Sequence[str]) -> Deployment:

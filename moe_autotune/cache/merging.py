@@ -30,13 +30,13 @@ def merge(backend: str, new: BackendResult, earlier: BackendResult, allows: Call
     shared = {tokens for tokens in usable if tokens <= new.buckets[-1]}
     better = {tokens for tokens in shared if _foundation(earlier, tokens) > _foundation(new, tokens)}
     is_same_workload = all(new.settings.get(name) == earlier.settings.get(name) for name in _WORKLOAD_SETTINGS)
+    higher = _higher_buckets(new, earlier, usable)
     if _conditions(new) != _conditions(earlier):
-        kept = set()
+        kept, higher = set(), set()
     elif is_same_workload:
         kept = better
     else:  # all or none, so that the latencies are of one workload
         kept = shared if any(_winner(new, tokens).tokens in new.cut_short for tokens in better) else set()
-    higher = _higher_buckets(new, earlier, usable)
     result = _with_earlier(new, earlier, kept | higher)
     if kept and not is_same_workload:
         workload = {name: value for name, value in earlier.settings.items() if name in _WORKLOAD_SETTINGS}

@@ -18,7 +18,7 @@ from moe_autotune.errors import InputError
 from moe_autotune.planning.engines import DEFAULT_ENGINE
 from moe_autotune.planning.job import Job
 from moe_autotune.readers import settings as table
-from moe_autotune.readers.command_line import find_launcher, is_flag, read_words
+from moe_autotune.readers.command_line import command_span, find_launcher, is_flag, read_words
 from moe_autotune.readers.job import read_job
 from moe_autotune.readers.presets import list_presets
 from moe_autotune.readers.sources import STANDARD_INPUT, read_standard_input
@@ -111,18 +111,27 @@ def _separate(args: list[str], options: dict[str, click.Option]) -> tuple[list[s
     """The words that belong to a command's own options, and the others."""
     own: list[str] = []
     others: list[str] = []
+    prefix = command_span(args)
+    is_in_command = bool(prefix)  # until one of our own options follows the engine's program
     pending = list(reversed(args))
     while pending:
+        position = len(args) - len(pending)
         word = pending.pop()
         name, equals, value = word.partition("=")
         name = name.replace("_", "-")
-        if option := options.get(name):
-            own += [name, value] if equals and not name.startswith("--") else [name + equals + value]
-            for _ in range(0 if equals or option.is_flag or option.count else option.nargs):
-                if pending and not is_flag(pending[-1]):
-                    own.append(pending.pop())
-        else:
+        option = options.get(name)
+        is_dockers = name == "--device" and position in prefix
+        if option is None or is_dockers:
             others.append(word)
+            continue
+        own += [name, value] if equals and not name.startswith("--") else [name + equals + value]
+        for _ in range(0 if equals or option.is_flag or option.count else option.nargs):
+            if pending and not is_flag(pending[-1]):
+                own.append(pending.pop())
+        if position >= prefix.stop:
+            is_in_command = is_in_command and name == "--seed"
+            if is_in_command:  # the server has a seed too, and must keep it
+                others += args[position : len(args) - len(pending)]
     return own, others
 
 

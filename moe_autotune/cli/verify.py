@@ -9,6 +9,7 @@ import click
 from moe_autotune.cli.job_options import optional_job_options
 from moe_autotune.cli.output import json_option, print_json
 from moe_autotune.cli.visible_gpu import visible_gpu
+from moe_autotune.export.delivery import server_environment
 from moe_autotune.export.stored import Stored
 from moe_autotune.export.verification import Verifier
 from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
@@ -54,7 +55,7 @@ def verify(
         job=job,
         gpu=read_gpu(gpu, Path()) if gpu else (job and job.gpu) or visible_gpu(stored.caches),
         backends=parse_backends(backends, "--backend") or (job.backends if job else ()),
-        variables={**os.environ, **(job.variables if job else {})},
+        variables=server_environment(job, os.environ),
     )
     found = verifier.failures()
     failures = [failure for failure in found if not (allow_untuned_sizes and failure.kind == "size")]

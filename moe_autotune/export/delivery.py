@@ -2,53 +2,75 @@
 
 import os
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from moe_autotune.errors import InputError
 from moe_autotune.export.exporter import Exporter
 from moe_autotune.export.provenance import Provenance
 from moe_autotune.export.stored import Stored
+from moe_autotune.files import exists
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.plugins import left_out
+from moe_autotune.readers.launch.serve_command import Mounts
 from moe_autotune.readers.values import key_name
 
 _OFF = ("", "0", "false", "no", "off")
 
 
-def undelivered(
-    exporter: Exporter, stored: Stored, variables: Mapping[str, str], flags: Sequence[str]
-) -> Iterator[str]:
-    """Why the server would certainly not read the exporter's files. `flags` are those that we do not read."""
+def server_environment(job: Job | None, shell: Mapping[str, str]) -> dict[str, str]:
+    """The serve command's variables, over those of its shell that reach the server. Few reach a container."""
+    inherited = job.launch.inherited if job and job.launch else None
+    reaching = {name: value for name, value in shell.items() if inherited is None or name in inherited}
+    filling = {**shell, "PWD": str(Path.cwd())}
+    given = job.variables if job else {}
+    return reaching | {name: string.Template(value).safe_substitute(filling) for name, value in given.items()}
+
+
+def undelivered(exporter: Exporter, stored: Stored, variables: Mapping[str, str], job: Job) -> Iterator[str]:
+    """Why the server would certainly not read the exporter's files."""
+    flags = {*map(key_name, job.ignored)}
     for name in exporter.ignored_under:
-        if name.startswith("--") and key_name(name) in map(key_name, flags):
+        if name.startswith("--") and (key_name(name) in flags or getattr(job.deployment, key_name(name), False)):
             yield f"With {name}, the engine ignores the {exporter.name} export. Leave it out."
         if variables.get(name, "").strip().lower() not in _OFF:
             yield f"With {name}={variables[name]}, the engine ignores the {exporter.name} export. Unset it."
-    variable = exporter.folder_variable
-    folder = _named_folder(variable, variables)
-    if folder and not _holds_export(folder, stored):
-        yield (
-            f"{variable} is {folder}, which is neither this export nor a copy of it. "
-            f"Set it to {os.path.realpath(stored.path)}."
-        )
+    if (variable := exporter.folder_variable) is None:
+        return
+    export_path = os.path.realpath(stored.path)
+    if reason := left_out(job.engine, variables, variable):
+        yield f"The server would not read the {exporter.name} export, because {reason}. Add that, after a comma."
+    if job.launch and not variables.get(variable, "").strip():
+        fix = "the folder's path in the container" if job.launch.mounts is not None else export_path
+        yield f"The server gets no {variable}, so it would not read the {exporter.name} export. Set it to {fix}."
+    elif (folder := _named_folder(variable, variables, job)) and not _holds_export(folder, stored):
+        yield f"{variable} names {folder}, which is neither this export nor a copy of it. The export is {export_path}."
 
 
-def unconfirmed(exporter: Exporter, stored: Stored, variables: Mapping[str, str]) -> str | None:
+def unconfirmed(exporter: Exporter, stored: Stored, variables: Mapping[str, str], job: Job) -> str | None:
     """What to say where nothing shows whether the server will read them."""
     variable = exporter.folder_variable
-    if variable is None or _named_folder(variable, variables):
+    if variable is None or _named_folder(variable, variables, job):
         return None
+    value = variables.get(variable, "").strip()
     wanted = f"the server reads the {exporter.name} export only if it is {os.path.realpath(stored.path)}"
-    if variables.get(variable, "").strip():
+    if "$" in value:
         return f"{variable} depends on a variable that is not set here, and {wanted}."
-    return f"Neither the serve command nor this environment sets {variable}, and {wanted}."
+    if value:
+        return f"{variable} is {value}, which only the container has. Run verify there to check that folder too."
+    return None if job.launch else f"Neither the arguments nor this environment sets {variable}, and {wanted}."
 
 
-def _named_folder(variable: str | None, variables: Mapping[str, str]) -> Path | None:
-    value = variables.get(variable or "", "").strip()
-    expanded = string.Template(value).safe_substitute({**variables, "PWD": str(Path.cwd())})
-    if not expanded or "$" in expanded:
+def _named_folder(variable: str, variables: Mapping[str, str], job: Job) -> Path | None:
+    """As we can reach it. None if it is not named, or cannot be seen from here."""
+    value = variables.get(variable, "").strip()
+    if not value or "$" in value:
         return None
-    return Path(os.path.expanduser(expanded))  # noqa: PTH111 - unlike Path.expanduser, it never raises
+    folder = Path(os.path.expanduser(value))  # noqa: PTH111 - unlike Path.expanduser, it never raises
+    if job.launch is None or job.launch.mounts is None:
+        return folder
+    mounted = Mounts(host_paths=job.launch.mounts).host_path(value)
+    return next((each for each in (mounted, folder) if each and exists(each)), mounted)
 
 
 def _holds_export(folder: Path, stored: Stored) -> bool:

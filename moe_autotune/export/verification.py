@@ -19,8 +19,9 @@ from moe_autotune.export.stored import Stored
 from moe_autotune.planning.engines import ENGINES
 from moe_autotune.planning.job import Job, all_shares
 from moe_autotune.planning.kernel import AUTO, Kernel, Refusal
+from moe_autotune.planning.plugins import left_out
 from moe_autotune.problem import Problem
-from moe_autotune.variables import KERNELS_VARIABLE
+from moe_autotune.variables import CACHE_VARIABLE, KERNELS_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,7 @@ class Verifier:
     def failures(self) -> list[Failure]:
         failures = [Failure("damaged", reason) for reason in self.stored.damage]
         failures += self._engine_failures()
-        for exporter in self._exporters_to_switch_on():
-            reasons = undelivered(exporter, self.stored, self.variables, self.job.ignored if self.job else ())
-            failures += [Failure("unread", reason) for reason in reasons]
+        failures += [Failure("unread", reason) for reason in (self._unread(self.job) if self.job else ())]
         for need in self._needs:
             results = self.served(*need)
             failures += self._size_failures(results) if results else self._misses(need)
@@ -71,8 +70,7 @@ class Verifier:
         if self.job is None:
             notes.append("No model was given, so neither the shape nor the reachable sizes were checked.")
         else:
-            notes.append(self._unused_note(self.job))
-        notes += [unconfirmed(exporter, self.stored, self.variables) for exporter in self._exporters_to_switch_on()]
+            notes += self._delivery_notes(self.job)
         for results in self.covered():
             notes += [results.warning(self.environment_for(results)), self._size_note(results)]
         for each in self._all:
@@ -89,6 +87,24 @@ class Verifier:
         tuned = results.cache.environment.device
         device = self.gpu or (tuned if tuned.is_gpu else self._this_cpu)
         return Environment(device, self.versions)
+
+    def _unread(self, job: Job) -> Iterator[str]:
+        for exporter in self._exporters_to_switch_on():
+            yield from undelivered(exporter, self.stored, self.variables, job)
+        if job.launch and self.stored.export and (unused := self._unused(job)):
+            yield unused
+        for variable in (CACHE_VARIABLE, KERNELS_VARIABLE) if self.stored.export is None else ():
+            if self.variables.get(variable) and (reason := left_out(job.engine, self.variables, variable)):
+                yield f"The server would ignore {variable}, because {reason}. Add that, after a comma."
+
+    def _delivery_notes(self, job: Job) -> Iterator[str | None]:
+        """What `_unread` cannot settle without a serve command, or without an export."""
+        if not (job.launch and self.stored.export):
+            yield self._unused(job)
+        if job.launch and not self.stored.export:
+            yield "These are caches. To check that the server loads them, verify the folder that `export` writes."
+        for exporter in self._exporters_to_switch_on():
+            yield unconfirmed(exporter, self.stored, self.variables, job)
 
     @cached_property
     def _this_cpu(self) -> Device:
@@ -120,10 +136,13 @@ class Verifier:
         kernel = job.kernel(device) if device.is_gpu else None
         if isinstance(kernel, Kernel) and named not in held and layer_backend(job.engine.name, kernel.name) in held:
             usable = [each for each in tuned if each == kernel.backend or each not in job.engine.tuned_kernels]
-            return [layer_backend(job.engine.name, kernel.name), *filter(self._is_switched_on, usable)]
+            # A command that switches none on would read nothing of the results for its own kernel.
+            own = [each for each in usable if each == kernel.backend and job.launch]
+            return [layer_backend(job.engine.name, kernel.name), *([*filter(self._is_switched_on, usable)] or own)]
         if named is None:
             return tuned
-        runs_ours = named == job.engine.triton_backend and self.variables.get(KERNELS_VARIABLE)
+        is_only_ours = self.stored.export and all(cache.recommended != named for cache in self.stored.export.caches)
+        runs_ours = named == job.engine.triton_backend and (self.variables.get(KERNELS_VARIABLE) or is_only_ours)
         return [named, OUR_BACKEND] if runs_ours and OUR_BACKEND in held else [named]
 
     def _is_switched_on(self, backend: str) -> bool:
@@ -142,7 +161,7 @@ class Verifier:
         assert self.job is not None
         return self.job.running(backend).problems(self._serving_device)
 
-    def _unused_note(self, job: Job) -> str | None:
+    def _unused(self, job: Job) -> str | None:
         """Left to itself, the engine may pick a kernel that none of the results is for."""
         device, engine = self._serving_device, job.engine
         names = [engine.tuned_kernels[need.backend] for need in self._needs if need.backend in engine.tuned_kernels]

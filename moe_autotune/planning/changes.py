@@ -89,7 +89,10 @@ def lower_caps(plan: Plan) -> Iterator[Change]:
     """Stock engines have no flag for their tuner's cap, but whoever raised it can lower it."""
     if plan.call and plan.call.has_raised_cap:
         for cap in filter(None, (plan.call.safe_tune_max_num_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)):
-            effect = "lower the engine's cap where it was raised, so that its tuner keeps a smaller buffer"
+            effect = (
+                "--tune-max-num-tokens is our flag, so keep it out of the serve command: lower the engine's cap "
+                "where it was raised, and its tuner keeps a smaller buffer"
+            )
             yield Change({"tune_max_num_tokens": cap}, f"--tune-max-num-tokens {cap}", effect)
 
 

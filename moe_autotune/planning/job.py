@@ -13,6 +13,7 @@ from moe_autotune.planning.deployment import Deployment, Layout, Tokens
 from moe_autotune.planning.engine import Engine
 from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
 from moe_autotune.planning.kernel import AUTO, Kernel, KernelChoice, Refusal
+from moe_autotune.planning.launch import Launch
 from moe_autotune.planning.model import Model
 from moe_autotune.problem import Problem
 
@@ -29,8 +30,11 @@ class Job:
     backends: tuple[str, ...] = ()  # empty for all
     deterministic: bool = False
     ignored: tuple[str, ...] = ()  # the names of engine flags and variables that were given but not read
-    variables: Mapping[str, str] = field(default_factory=dict, hash=False)  # those given that may steer the engine
-    serve_words: tuple[str, ...] = ()  # the serve command as it was written, if one was
+    # Those given that may steer the engine. Like `launch`, they hold values that no file may.
+    variables: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
+    launch: Launch | None = field(default=None, compare=False, repr=False)  # the serve command, if one was given
+    serve_words: tuple[str, ...] = ()  # what we read of it
+    spellings: Mapping[str, str] = field(default_factory=dict, compare=False)  # of the settings given, by their keys
 
     @property
     def engine(self) -> Engine:

@@ -1,5 +1,6 @@
 """What to change when a plan does not fit. Each remedy is planned in its turn, and offered only if it gives `fits`."""
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -10,13 +11,16 @@ from moe_autotune.planning.changes import Change
 from moe_autotune.planning.deployment import PLUGIN_BACKEND
 from moe_autotune.planning.layouts import layouts_of
 from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.plugins import with_plugins
 from moe_autotune.planning.verdict import Verdict
 from moe_autotune.units import MIB, format_bytes
+from moe_autotune.variables import CACHE_VARIABLE
 
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64)
 _MOST_REMEDIES = 5
 _MOST_STAGES = 2
 _MOST_COMBINED_LAYOUTS = 6
+_CHECKED_BY_PARSER = ("kv_cache_dtype", "moe_backend")  # against its list of choices
 
 # Each list runs from the least disruptive kind of change to the most.
 _ALONE = (
@@ -38,6 +42,7 @@ class Remedy:
 
     change: str  # variables, then flags, as the engine and `plan` both take them
     effect: str
+    replaces: tuple[str, ...] = ()  # what must first go from the command, as the user spelled it
 
 
 def find_remedies(plan: Plan) -> list[Remedy]:
@@ -54,7 +59,7 @@ def find_remedies(plan: Plan) -> list[Remedy]:
         changed = _changed(plan, steps)
         assert changed is not None
         outcome = repr((changed.job.deployment, changed.job.tune_max_num_tokens))
-        by_outcome.setdefault(outcome, _remedy(changed, steps))
+        by_outcome.setdefault(outcome, _remedy(plan, changed, steps))
     return list(by_outcome.values())[:_MOST_REMEDIES]
 
 
@@ -84,14 +89,26 @@ def _fits(plan: Plan, steps: Iterable[Change]) -> bool:
     return changed is not None and changed.verdict is Verdict.FITS
 
 
-def _remedy(changed: Plan, steps: Sequence[Change]) -> Remedy:
+def _remedy(plan: Plan, changed: Plan, steps: Sequence[Change]) -> Remedy:
     # A later change of the same settings overrules an earlier one.
     steps = list({frozenset(step.settings): step for step in steps}.values())
     effects = [step.effect for step in steps]
     if changed.budget.source != "memory_budget" and changed.memory.kv_cache_tokens:
         effects.append(f"the KV cache then holds about {round_tokens(changed.memory.kv_cache_tokens):,} tokens")
     variables_first = sorted((step.text for step in steps), key=lambda text: text.startswith("-"))
-    return Remedy(" ".join(variables_first), "; ".join(effects))
+    return Remedy(" ".join(variables_first), "; ".join(effects), tuple(dict.fromkeys(_replaced(plan, steps))))
+
+
+def _replaced(plan: Plan, steps: Sequence[Change]) -> Iterator[str]:
+    """The last of a repeated flag wins, unless the parser stops at the first, or the first is a part of a group."""
+    for step in steps:
+        for key in step.settings.keys() & plan.job.spellings.keys():
+            spelling = plan.job.spellings[key]
+            is_refused = plan.refusals and key in _CHECKED_BY_PARSER
+            if is_refused or "." in spelling:
+                yield spelling
+        names = (word.partition("=")[0] for word in step.text.split() if "=" in word)
+        yield from (name for name in names if name in plan.job.variables)
 
 
 def round_tokens(tokens: int) -> int:
@@ -214,5 +231,7 @@ def _plugin(plan: Plan) -> Iterator[list[Change]]:
                 tune += f" --memory-budget {changed.call.piece_budget_bytes // MIB}MiB"
             workspace = format_bytes(changed.call.profile_run_workspace_bytes)
             effect = f"after `{tune}`, our vLLM plugin runs the same batches in pieces, in {workspace}"
-            yield [*first, Change({"uses_plugin": True}, "MOE_AUTOTUNE_CACHE=DIR", effect)]
+            variables = with_plugins(plan.job.engine, plan.job.variables, {CACHE_VARIABLE: "DIR"})
+            text = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+            yield [*first, Change({"uses_plugin": True}, text, effect)]
             return

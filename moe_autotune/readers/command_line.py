@@ -5,16 +5,18 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from moe_autotune.errors import InputError
 from moe_autotune.planning.engines import ENGINES
+from moe_autotune.planning.launch import Argument, Launch
 from moe_autotune.readers.documents import MAX_DEPTH
+from moe_autotune.readers.prefix import inherited_names, mounted_folders, reaching_variables
 from moe_autotune.readers.settings import MODEL, OURS, Setting, find_abbreviated, find_negated_switch, find_setting
 from moe_autotune.readers.values import SWITCH_WORDS, key_name, printable, shown
 
 MAX_LINE_CHARACTERS = 2**16
-SERVE_WORDS = "serve words"  # the key under which `read_words` keeps a serve command, which is no setting
+SERVE_COMMAND = "serve command"  # the key under which `read_words` keeps a serve command, which is no setting
 
 _VLLM_IMAGE = re.compile(r"(\S*/)?vllm/vllm-openai\S*|\S*vllm-openai[:@]\S+")
 _PROGRAM = re.compile(rf"(\S*/)?({'|'.join(ENGINES)}|python[\d.]*|uv|docker|podman|sudo|env|nohup)")
@@ -29,8 +31,9 @@ _TYPOGRAPHY = str.maketrans(
 )
 
 
-class ServeWords(tuple[str, ...]):
-    """A serve command from its program on, without what is for the shell, for Docker or for us."""
+class GivenCommand(NamedTuple):
+    launch: Launch
+    flags_beside: frozenset[str] = frozenset()  # those that came before it, as the settings name them
 
 
 @dataclass(frozen=True)
@@ -71,39 +74,89 @@ def read_words(words: Sequence[str], *, is_pasted: bool = False) -> tuple[dict[s
     `is_pasted` says that none of the words is ours: they are an engine's, and perhaps a shell's before that.
     """
     settings: dict[str, Any] = {}
-    command: list[str] = []
-    engine_words = 0  # how many of the last words follow the engine's program
-    if launcher := find_launcher(words):
-        settings["engine"] = launcher.engine
-        command = list(launcher.program)
-        engine_words = len(words) - launcher.end
-        start = 0 if is_pasted else _shell_start(words, launcher.end)
-        # Of the shell's and Docker's words, only the variables matter.
-        variables = filter(VARIABLE.fullmatch, words[start : launcher.end])
-        words = [*words[:start], *variables, *words[launcher.end :]]
-    pending, loose = list(reversed(words)), []
+    if not (launcher := find_launcher(words)):
+        return settings, _loose(_read_into(settings, words, abbreviates=is_pasted))
+    settings["engine"] = launcher.engine
+    start = 0 if is_pasted else _shell_start(words, launcher.end)
+    ours = _read_into(settings, words[:start], abbreviates=True)
+    flags_beside = frozenset(filter(is_flag, settings))
+    prefix = words[start : launcher.end]
+    # Of the shell's and Docker's words, only the variables are settings.
+    reaching = reaching_variables([word.removesuffix(";") for word in prefix], {})
+    variables = {name: value for name, value in reaching.items() if name.isupper()}
+    if variables:
+        settings.setdefault("env", {}).update(variables)
+    arguments = _read_into(settings, words[launcher.end :], abbreviates=True)
+    launch = Launch(
+        program=launcher.program,
+        arguments=tuple(each for each in arguments if not _is_ours(each.words[0])),
+        prefix=tuple(word for word in prefix if word != "exec" or word is not prefix[0]),
+        setup=() if _is_one_command(prefix) else None,
+        variables=variables,
+        inherited=inherited_names(prefix),
+        mounts=mounted_folders(prefix),
+    )
+    settings[SERVE_COMMAND] = GivenCommand(launch, flags_beside)
+    return settings, _loose([*ours, *arguments])
+
+
+def read_arguments(words: Sequence[str]) -> list[Argument]:
+    """An engine's flags, each with its values."""
+    return _read_into({}, words, abbreviates=True)
+
+
+def _read_into(settings: dict[str, Any], words: Sequence[str], *, abbreviates: bool) -> list[Argument]:
+    """Add what the words set, and return them in groups. One that belongs to no flag has the key of a model."""
+    pending, arguments = list(reversed(words)), []
     while pending and not _SHELL_OPERATOR.fullmatch(pending[-1]):
-        left = len(pending)
-        word = pending.pop()
+        start = len(words) - len(pending)
+        word, key = pending.pop(), ""
         if _is_line(word):
             settings["server_args"] = f"{settings.get('server_args', '')} {word}"
         elif variable := VARIABLE.fullmatch(word):
             settings.setdefault("env", {})[variable[1]] = variable[2]
         elif is_flag(word):
-            _read_flag(word, pending, settings, abbreviates=is_pasted or bool(launcher))
+            key = _read_flag(word, pending, settings, abbreviates=abbreviates)
         elif word != "--":
-            loose.append(word)
-        if left <= engine_words and not _is_ours(word):
-            command += words[len(words) - left : len(words) - len(pending)]
-    if launcher:
-        settings[SERVE_WORDS] = ServeWords(command)
-    return settings, loose
+            key = "model"
+        arguments.append(Argument(tuple(words[start : len(words) - len(pending)]), key))
+    return arguments
+
+
+def _loose(arguments: Sequence[Argument]) -> list[str]:
+    return [str(each.words[0]) for each in arguments if each.key and not is_flag(each.words[0])]
+
+
+def _is_one_command(prefix: Sequence[str]) -> bool:
+    """And one that starts with a program, which an image's name alone does not."""
+    has_program = len(prefix) > 1 and not is_flag(prefix[0])
+    return has_program and not any(word.endswith(";") or _SHELL_OPERATOR.fullmatch(word) for word in prefix)
 
 
 def _shell_start(words: Sequence[str], launcher_end: int) -> int:
     """Where our own words end, and those of a pasted line begin."""
-    programs = (index for index in range(launcher_end) if _PROGRAM.fullmatch(words[index]))
-    return next(programs, launcher_end - 1)
+    programs = (index for index in range(launcher_end) if _is_program(words, index))
+    start = next(programs, launcher_end - 1)
+    while start and VARIABLE.fullmatch(words[start - 1]) and not _takes_value("".join(words[:start][-2:-1])):
+        start -= 1
+    return start
+
+
+def _is_program(words: Sequence[str], index: int) -> bool:
+    """Not the `vllm` of `--engine vllm`."""
+    return bool(_PROGRAM.fullmatch(words[index])) and not (index and _takes_value(words[index - 1]))
+
+
+def _takes_value(word: str) -> bool:
+    setting = find_setting(word) if is_flag(word) else None
+    return setting is not None and setting.metavar not in ("", "[N]")
+
+
+def command_span(words: Sequence[str]) -> range:
+    """Where the words stand that start a server, from its variables to its program. Empty if there are none."""
+    ends = (index + 1 for index in range(len(words)) if find_launcher(words[max(index - 1, 0) : index + 1]))
+    end = max(ends, default=0)
+    return range(_shell_start(words, end), end) if end else range(0)
 
 
 def _is_ours(word: str) -> bool:
@@ -145,8 +198,8 @@ def is_vllm_image(word: str) -> bool:
     return bool(_VLLM_IMAGE.fullmatch(word)) and not VARIABLE.fullmatch(word)
 
 
-def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbreviates: bool) -> None:
-    """Add one flag to the settings, taking its values from the end of `pending`."""
+def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbreviates: bool) -> str:
+    """Add one flag to the settings, taking its values from the end of `pending`. Returns its setting's key, if any."""
     if level := re.fullmatch(r"-O=?(\d?)", word):
         word = "--optimization-level" + (f"={level[1]}" if level[1] else "")
     spelling, has_value, attached = word.partition("=")
@@ -155,6 +208,7 @@ def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbre
     if not setting and abbreviates and (setting := find_abbreviated(flag)):
         flag = setting.flag
     value = attached if has_value else _take_value(flag, setting, pending)
+    value = str(value) if isinstance(value, str) else value  # without a `Word`'s spelling
     if setting and path:
         _set_nested(settings, [flag, *path], value)
     elif setting and setting.key == "backend":
@@ -167,6 +221,7 @@ def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbre
         for earlier in [name for name in settings if setting and name.startswith("-") and _names(name, setting)]:
             del settings[earlier]
         settings[flag] = value
+    return setting.key if setting else ""
 
 
 def _names(flag: str, setting: Setting) -> bool:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from moe_autotune.errors import InputError
+from moe_autotune.requirements import require
 
 CONFIG_FILE, QUANTIZATION_FILE = "config.json", "hf_quant_config.json"
 
@@ -16,6 +17,7 @@ def fetch_configs(hub_id: str, revision: str | None) -> tuple[Path, Path | None,
         raise InputError(
             f"{hub_id} is not a file or a preset. To read it from the hub, run `pip install huggingface_hub`. {instead}"
         ) from None
+    require("huggingface_hub")
 
     config = None
     try:

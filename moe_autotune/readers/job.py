@@ -1,7 +1,7 @@
 """A job from its settings, whether they came as flags or from a file."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -14,22 +14,28 @@ from moe_autotune.planning.deployment import Deployment
 from moe_autotune.planning.engine import Engine
 from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
 from moe_autotune.planning.job import Job
+from moe_autotune.planning.launch import Launch
 from moe_autotune.planning.model import Model
+from moe_autotune.planning.plugins import left_out
 from moe_autotune.readers.gpus import read_gpu
+from moe_autotune.readers.launch_edits import edited, engine_argument, serve_words
 from moe_autotune.readers.model import ModelChanges, read_model
 from moe_autotune.readers.model_config import SHAPE_FIELDS, resolve_model
 from moe_autotune.readers.presets import local_path
 from moe_autotune.readers.quantization import DTYPES, online_quantization
-from moe_autotune.readers.settings import FIT_LENGTH, MODEL, OWN_SETTINGS
+from moe_autotune.readers.settings import BOTH_ENGINES, FIT_LENGTH, MODEL, OWN_SETTINGS, UNREAD_CONTENT
 from moe_autotune.readers.user_values import Origin, UserValues, Value, gather
-from moe_autotune.readers.values import parse_switch, parse_text, parse_word
+from moe_autotune.readers.values import flag_name, parse_switch, parse_text, parse_word
+from moe_autotune.variables import CACHE_VARIABLE
 
 
 def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = DEFAULT_ENGINE.name) -> Job:
     """The job that some settings describe. Keys are flags in any spelling, and paths are relative to `base_dir`."""
     user = gather(settings, Origin(base_dir))
     gpu = user.values.get("gpu")
-    deployment = _deployment(user, ENGINES[user.get("engine", default_engine)])
+    engine = ENGINES[user.get("engine", default_engine)]
+    deployment = _deployment(user, engine)
+    launch = _launch(user, engine, base_dir)
     job = Job(
         gpu=read_gpu(gpu.value, gpu.base_dir) if gpu else None,
         model=_as_served(_model(user, base_dir), user),
@@ -40,7 +46,9 @@ def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str
         deterministic=user.get("deterministic", False),
         ignored=tuple(dict.fromkeys(user.ignored)),
         variables=user.variables,
-        serve_words=user.serve_words,
+        launch=launch,
+        serve_words=serve_words(launch) if launch else (),
+        spellings={key: each.spelling for key, each in user.values.items()},
     )
     job.problems()  # a layout that cannot be is bad input, whatever the job is used for
     return job
@@ -58,10 +66,52 @@ def _model(user: UserValues, base_dir: Path) -> Model:
         config = source.value if source else {}
         return resolve_model(str(config.get("name", "custom")), config, {}, overruled)
     name = parse_text(source.value, source.name)
-    # vLLM takes the path in its --config file from the working folder, not from the file's.
-    is_beside_file = exists(local_path(name, source.base_dir)) or not exists(local_path(name, base_dir))
     changes = ModelChanges(fields=overruled, config_keys=user.get("hf_overrides", {}), revision=user.get("revision"))
-    return read_model(name, source.base_dir if is_beside_file else base_dir, changes)
+    return read_model(name, _model_folder(name, source, base_dir), changes)
+
+
+def _model_folder(name: str, source: Value, base_dir: Path) -> Path:
+    """vLLM takes the path in its --config file from the working folder, not from the file's."""
+    is_beside_file = exists(local_path(name, source.base_dir)) or not exists(local_path(name, base_dir))
+    return source.base_dir if is_beside_file else base_dir
+
+
+def _launch(user: UserValues, engine: Engine, base_dir: Path) -> Launch | None:
+    """The serve command, with the engine's settings and the variables that were given beside it."""
+    if (launch := user.launch) is None:
+        return None
+    assignments = [
+        f"{name}={value}"
+        for name, value in user.all_variables.items()
+        if launch.variables.get(name) != value and (name in user.variables or name not in user.substituted)
+    ]
+    settings = {setting.key for setting in (*BOTH_ENGINES, *OWN_SETTINGS[engine.name])} - {"hf_config_path"}
+    arguments = [
+        engine_argument(engine, key, each.value if _is_plain(key, each) else each.as_given)
+        for key, each in user.beside_launch.items()
+        if key in settings and key not in engine.flags.idle
+    ]
+    if "ep_size" in user.beside_launch and "ep_size" not in settings:
+        arguments.append(engine_argument(engine, "enable_expert_parallel", user.beside_launch["ep_size"].value > 1))
+    return replace(edited(launch, assignments, arguments), own_flags=tuple(_own_flags(user, launch, base_dir)))
+
+
+def _is_plain(key: str, value: Value) -> bool:
+    """A count or a switch, of which we take more spellings than the engines do."""
+    return isinstance(value.value, int | float) and key not in UNREAD_CONTENT
+
+
+def _own_flags(user: UserValues, launch: Launch, base_dir: Path) -> Iterator[str]:
+    """What, with the serve command, describes the same problem to another of our commands."""
+    for key in (*(setting.key for setting in MODEL), "deterministic"):
+        if given := user.values.get(key):
+            yield f"{flag_name(key)}={given.as_given}"
+    source = user.values.get("hf_config_path") or user.values.get("model")
+    if source and isinstance(source.value, str):
+        path = local_path(source.value, _model_folder(source.value, source, base_dir))
+        named = {argument.words[-1].rpartition("=")[2] for argument in launch.arguments}
+        if source.value not in named or (exists(path) and not exists(local_path(source.value, base_dir))):
+            yield f"--hf-config-path={path if exists(path) else source.value}"
 
 
 def _as_served(model: Model, user: UserValues) -> Model:
@@ -98,6 +148,8 @@ def _deployment(user: UserValues, engine: Engine) -> Deployment:
     for key in engine.flags.idle:
         if idle := user.values.pop(key, None):
             user.ignored.append(idle.spelling)
+    if (reason := left_out(engine, user.variables, CACHE_VARIABLE)) and user.values.pop("uses_plugin", None):
+        user.ignored.append(f"{CACHE_VARIABLE} ({reason})")
     known = [field.name for field in fields(engine.deployment)]
     values = {key: user.get(key) for key in known if key in user.values}
     if "ep_size" not in known and (ep_size := user.values.pop("ep_size", None)):

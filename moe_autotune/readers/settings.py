@@ -231,6 +231,24 @@ SGLANG = (
 )
 OWN_SETTINGS = {"vllm": VLLM, "sglang": SGLANG}  # those that only one engine has
 
+# Of these we read only whether they are given.
+UNREAD_CONTENT = tuple(setting.key for setting in (*VLLM, *SGLANG) if setting.parse is _is_given)
+# vLLM's flags that hold several settings, and the setting that each of their keys gives.
+GROUPS = {
+    "eplb_config": {"num_redundant_experts": "num_redundant_experts"},
+    "speculative_config": {
+        "num_speculative_tokens": "num_speculative_tokens",
+        "method": "speculative_method",
+        "model": "speculative_model",
+    },
+    "kernel_config": {"moe_backend": "moe_backend", "enable_flashinfer_autotune": "enable_flashinfer_autotune"},
+}
+PARTS_READ = {
+    **{key: tuple(parts) for key, parts in GROUPS.items()},
+    "compilation_config": ("cudagraph_mode",),
+    "quantization_config": ("moe",),
+}
+
 
 def _by_name(settings: Iterable[Setting]) -> dict[str, Setting]:
     return {name: setting for setting in settings for name in (setting.key, *setting.aliases)}

@@ -1,6 +1,7 @@
 """The settings that a user gave, gathered from flags, server lines and files into one mapping."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -9,42 +10,22 @@ from typing import Any
 
 from moe_autotune.environment import ALLOCATOR_VARIABLES
 from moe_autotune.errors import InputError, suggestion
+from moe_autotune.planning.launch import Launch
 from moe_autotune.readers.allocator import parse_allocator
-from moe_autotune.readers.command_line import SERVE_WORDS, ServeWords, read_words, split_line
+from moe_autotune.readers.command_line import SERVE_COMMAND, GivenCommand, plain_typography, read_words, split_line
 from moe_autotune.readers.documents import only_mapping
-from moe_autotune.readers.privacy import is_kept_variable, without_secrets
-from moe_autotune.readers.settings import find_negated_switch, find_setting, refuse_typo
+from moe_autotune.readers.privacy import VERIFIED_VARIABLES, is_kept_variable
+from moe_autotune.readers.settings import GROUPS, find_negated_switch, find_setting, refuse_typo
 from moe_autotune.readers.sources import Source, open_config, open_in_place_of_model
 from moe_autotune.readers.values import builtin, key_name, parse_mapping, parse_switch, parse_text, printable, shown
 from moe_autotune.readers.workspace_bound import parse_bound
-from moe_autotune.variables import CACHE_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.variables import CACHE_VARIABLE, WORKSPACE_VARIABLE
 
 MAX_NESTING = 6  # files and lines that name one another
 MAX_KEYS = 1000
+_FOR_A_SHELL = re.compile(r"[$~`;&|\n]")
 
 Documents = list[Any] | None  # None for a script
-
-# vLLM's flags that hold several settings, and the setting that each of their keys gives.
-_GROUPS = {
-    "eplb_config": {"num_redundant_experts": "num_redundant_experts"},
-    "speculative_config": {
-        "num_speculative_tokens": "num_speculative_tokens",
-        "method": "speculative_method",
-        "model": "speculative_model",
-    },
-    "kernel_config": {"moe_backend": "moe_backend", "enable_flashinfer_autotune": "enable_flashinfer_autotune"},
-}
-# These say where an engine looks for tuned files, or whether it does. `verify` reads them, so none is "ignored".
-_VERIFIED_VARIABLES = (
-    "VLLM_TUNED_CONFIG_FOLDER",
-    "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR",
-    "VLLM_BATCH_INVARIANT",
-    "VLLM_PLUGINS",
-    "SGLANG_MOE_CONFIG_DIR",
-    "SGLANG_CACHE_DIR",
-    "SGLANG_PLUGINS",
-    KERNELS_VARIABLE,
-)
 
 
 @dataclass(frozen=True)
@@ -74,6 +55,7 @@ class Value:
     name: str  # for messages: the spelling, and the file that it is in
     spelling: str
     base_dir: Path
+    as_given: Any = field(default=None, repr=False)
 
 
 @dataclass
@@ -82,20 +64,16 @@ class UserValues:
 
     values: dict[str, Value] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
-    variables: dict[str, str] = field(default_factory=dict)  # those that may steer an engine; never a secret
-    assignments: dict[str, str] = field(default_factory=dict)  # every variable, as `NAME=VALUE` with secrets hidden
-    command: tuple[str, ...] = ()  # from `vllm serve` or its like on, with secrets hidden
+    variables: dict[str, str] = field(default_factory=dict)  # those that may steer an engine
+    all_variables: dict[str, str] = field(default_factory=dict)  # under their names as typed
+    launch: Launch | None = None
+    beside_launch: dict[str, Value] = field(default_factory=dict)  # the settings that overrule the serve command
     substituted: set[str] = field(default_factory=set)  # the variables that a script or manifest filled in
 
     @property
     def essence(self) -> object:
         """What two serve commands share if they start the same deployment, as a leader and its workers do."""
         return {key: each.value for key, each in self.values.items()}, self.variables
-
-    @property
-    def serve_words(self) -> tuple[str, ...]:
-        """The serve command as it was written, after its variables. Empty if the user gave none."""
-        return (*self.assignments.values(), *self.command) if self.command else ()
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key].value if key in self.values else default
@@ -115,9 +93,10 @@ class UserValues:
         self.values |= other.values
         self.ignored += other.ignored
         self.variables |= other.variables
-        self.assignments |= other.assignments
+        self.all_variables |= other.all_variables
         self.substituted |= other.substituted
-        self.command = other.command or self.command
+        if other.launch:
+            self.launch, self.beside_launch = other.launch, other.beside_launch
 
 
 def gather(settings: Mapping[str, Any], origin: Origin) -> UserValues:
@@ -125,6 +104,7 @@ def gather(settings: Mapping[str, Any], origin: Origin) -> UserValues:
     if len(settings) > MAX_KEYS:
         raise InputError(f"There are over {MAX_KEYS:,} settings{origin.where}, the limit. Is it the right file?")
     settings = dict(settings)
+    command = settings.pop(SERVE_COMMAND) if isinstance(settings.get(SERVE_COMMAND), GivenCommand) else None
     sources = _take_sources(settings, origin)
     own = _parse(settings, origin)
     user = UserValues()
@@ -134,20 +114,38 @@ def gather(settings: Mapping[str, Any], origin: Origin) -> UserValues:
         user.overrule(_from_line(line, origin))
     if variables := own.values.pop("env", None):
         user.overrule(_from_variables(variables))
-    for group, keys in _GROUPS.items():
+    if command:
+        has_config_beside = any(map(_is_config, command.flags_beside))
+        user.launch = replace(command.launch, setup=None) if has_config_beside else command.launch
+        user.beside_launch = {key: each for key, each in own.values.items() if each.spelling in command.flags_beside}
+    elif user.launch:
+        user.beside_launch = {**user.beside_launch, **own.values}
+    for group, keys in GROUPS.items():
         if found := own.values.pop(group, None):
-            user.overrule(_from_group(found, keys, origin))
+            user.overrule(parts := _from_group(found, keys, origin))
+            _settle_with_parts(own, parts)
     user.overrule(own)
     user.ignored = [name for name in user.ignored if name not in user.substituted]
     return user
 
 
+def _is_config(flag: str) -> bool:
+    setting = find_setting(flag)
+    return setting is not None and setting.key == "config"
+
+
+def _settle_with_parts(own: UserValues, parts: UserValues) -> None:
+    """A flag overrules the same part of a group, but for two cases in vLLM's `create_engine_config`."""
+    if "moe_backend" in parts.values and own.get("moe_backend") == "auto":
+        del own.values["moe_backend"]
+    both = [each.values.get("enable_flashinfer_autotune") for each in (own, parts)]
+    if both[0] and both[1]:
+        raise InputError(f"vLLM stops if it gets both {both[0].spelling} and {both[1].name}. Keep one.")
+
+
 def _parse(settings: Mapping[str, Any], origin: Origin) -> UserValues:
     user = UserValues()
     for key, value in settings.items():
-        if key == SERVE_WORDS and isinstance(value, ServeWords):
-            user.command = without_secrets(value)
-            continue
         key, value = printable(str(key)), builtin(value)
         name = key + origin.where
         if "." in key and find_setting(key.partition(".")[0]):
@@ -158,7 +156,7 @@ def _parse(settings: Mapping[str, Any], origin: Origin) -> UserValues:
             user.ignored.append(key)
         elif value is not None:
             parsed = setting.parse(value, name) if find_setting(key) else not parse_switch(value, name)
-            user.add(setting.key, Value(parsed, name, key, origin.base_dir))
+            user.add(setting.key, Value(parsed, name, key, origin.base_dir, value))
         elif origin.where:
             user.ignored.append(f"{key} (empty)")
     return user
@@ -223,6 +221,9 @@ def _from_source(source: Source, documents: Documents, own: UserValues, origin: 
     user, *others = (gather(command_settings(command, source, own.values), origin) for command in commands)
     if any(other.essence != user.essence for other in others):
         raise several_servers(source, commands)
+    if user.launch and user.launch.setup is not None:
+        given = [("export", f"{name}={value}") for name, value in pinned.items() if name in search.usage.names]
+        user.launch = replace(user.launch, setup=(*given, *user.launch.setup))
     user.substituted |= search.usage.names - set(user.variables)
     user.ignored += map(printable, search.findings.unread)
     return user
@@ -235,6 +236,10 @@ def _from_line(line: Value, origin: Origin) -> UserValues:
         raise InputError(f"{name} has {shown(variable)}, and no variable is expanded. Write out its value.")
     if len(loose) > 1:
         raise InputError(f"{name} has {shown(loose[1])} after its model, with no flag before it. Remove or quote it.")
+    if (command := settings.get(SERVE_COMMAND)) and isinstance(line.value, str) and _FOR_A_SHELL.search(line.value):
+        from moe_autotune.readers.launch.choice import as_a_shell_runs
+
+        settings[SERVE_COMMAND] = GivenCommand(as_a_shell_runs(plain_typography(line.value), command.launch))
     return gather({"model": loose[0], **settings} if loose else settings, origin.inner())
 
 
@@ -246,7 +251,7 @@ def _from_variables(variables: Value) -> UserValues:
     allocator_variable = next((name for name in ALLOCATOR_VARIABLES if name in names), None)
     for typed, value in values.items():
         name, text = typed.upper(), _variable_text(value)
-        (user.assignments[typed],) = without_secrets([f"{typed}={text}"])
+        user.all_variables[typed] = text
         if is_kept_variable(name, text):
             user.variables[name] = text
         if name == allocator_variable:
@@ -257,16 +262,20 @@ def _from_variables(variables: Value) -> UserValues:
             user.values["uses_plugin"] = Value(bool(value), typed, typed, variables.base_dir)
         elif name == WORKSPACE_VARIABLE:
             user.values["workspace_bound"] = Value(parse_bound(text), typed, typed, variables.base_dir)
-        elif name not in _VERIFIED_VARIABLES:
+        elif name not in VERIFIED_VARIABLES:
             user.ignored.append(printable(typed))
     return user
 
 
 def _variables(variables: Value) -> dict[str, Any]:
-    content = variables.value
+    return read_variables(variables.value, variables.name)
+
+
+def read_variables(content: object, name: str) -> dict[str, Any]:
+    """The value of `env`, as a mapping."""
     if isinstance(content, list):  # as in Docker Compose
-        content = dict(parse_text(item, variables.name).partition("=")[::2] for item in content)
-    return {name.strip(): value for name, value in parse_mapping(content, variables.name).items()}
+        content = dict(parse_text(item, name).partition("=")[::2] for item in content)
+    return {key.strip(): value for key, value in parse_mapping(content, name).items()}
 
 
 def _variable_text(value: object) -> str:

@@ -12,6 +12,7 @@ from moe_autotune.planning.plan import BackendPlan, Plan
 from moe_autotune.planning.verdict import EnginePlan, Verdict
 from moe_autotune.report.memory_bar import memory_parts
 from moe_autotune.report.phrases import VERDICT_WORDS
+from moe_autotune.requirements import require
 from moe_autotune.units import GIB, MIB, format_bytes
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -40,6 +41,7 @@ def draw_plan(plan: Plan) -> Any:
         from matplotlib.figure import Figure
     except ImportError:
         raise InputError("Plots need matplotlib: pip install matplotlib.") from None
+    require("matplotlib")
 
     panels = _panels(plan)
     has_bar = plan.is_for_server and plan.budget.source != "memory_budget"

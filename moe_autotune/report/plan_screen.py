@@ -99,7 +99,8 @@ def _remedies(remedies: Sequence[Remedy], width: int) -> list[str]:
     lines = ["Any one of these lines is enough:"] if len(remedies) > 1 else []
     for remedy in remedies:
         lines.append(click.style(remedy.change, fg="cyan", bold=True))
-        lines += _wrapped(remedy.effect, width, first="    ", hanging="    ")
+        instead = f"in place of your {listed(remedy.replaces, 'and')}; " if remedy.replaces else ""
+        lines += _wrapped(instead + remedy.effect, width, first="    ", hanging="    ")
     return _labelled("Change", lines)
 
 

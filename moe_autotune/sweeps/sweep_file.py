@@ -15,10 +15,15 @@ from moe_autotune.formats import Precision
 from moe_autotune.measure.routing import Routing
 from moe_autotune.measure.routing_reader import read_routing
 from moe_autotune.planning.job import Job
+from moe_autotune.readers.command_line import SERVE_COMMAND, read_arguments, read_words, split_line
 from moe_autotune.readers.documents import known_keys, load_yaml
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.job import read_job
+from moe_autotune.readers.launch_edits import serve_words
 from moe_autotune.readers.presets import find_preset
+from moe_autotune.readers.privacy import HIDDEN, is_read_variable, storable_value, storable_words
+from moe_autotune.readers.settings import find_setting
+from moe_autotune.readers.user_values import read_variables
 from moe_autotune.readers.values import key_name, parse_choice, parse_count, parse_text, printable, shown
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.settings_reader import read_settings
@@ -130,8 +135,27 @@ def _named(item: object, key: str) -> tuple[str, dict[str, Any]]:
 
 
 def _label(layout: Mapping[str, Any]) -> str:
-    words = [
-        re.sub(r"(?<!\S)-+", "", str(value)) if name == "server_args" else name if value is True else f"{name} {value}"
-        for name, value in layout.items()
-    ]
-    return printable(" ".join(words)) or "one device"
+    """Its settings in short. Results are stored under it, so it holds no value that we do not read."""
+    return printable(" ".join(itertools.starmap(_setting_label, layout.items()))) or "one device"
+
+
+def _setting_label(name: str, value: Any) -> str:
+    setting = find_setting(name)
+    if value is True:
+        return name
+    if name == "server_args":
+        return re.sub(r"(?<!\S)-+", "", _storable_line(value))
+    if name == "env":
+        variables = read_variables(value, name).items()
+        return f"env { ({key: each if is_read_variable(key, str(each)) else HIDDEN for key, each in variables}) }"
+    return f"{name} {storable_value(setting.key if setting else '', value)}"
+
+
+def _storable_line(line: object) -> str:
+    words = split_line(line, "A layout")
+    settings, _ = read_words(words, is_pasted=True)
+    if command := settings.get(SERVE_COMMAND):
+        storable = list(serve_words(command.launch))
+    else:
+        storable = [word for argument in read_arguments(words) for word in storable_words(argument)]
+    return str(line) if storable == words and "#" not in str(line) else " ".join(storable)

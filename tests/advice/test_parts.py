@@ -7,27 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_autotune.advice.command import changed_words, shell_line
+from moe_autotune.advice.command import shell_line
 from moe_autotune.advice.sizes import Wanted, choose_sizes, read_sizes
 from moe_autotune.buckets import bucket_ladder
 from moe_autotune.errors import InputError
 from moe_autotune.tuning.duel import turns
-
-FLAG = ("--moe-backend", "marlin")
-
-
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        ("vllm serve m -tp 2", "NEW=1 vllm serve m -tp 2"),
-        ("A=b NEW=0 vllm serve m", "A=b NEW=1 vllm serve m"),
-        ("vllm serve --moe-backend triton m", "NEW=1 vllm serve m"),
-        ("vllm serve --moe_backend=triton m --moe-backend cutlass -ep", "NEW=1 vllm serve m -ep"),
-        ("vllm serve m --header NEW=0", "NEW=1 vllm serve m --header NEW=0"),
-    ],
-)
-def test_only_the_same_variable_and_flag_are_replaced(line, expected):
-    assert changed_words(line.split(), {"NEW": "1"}, FLAG) == (*expected.split(), *FLAG)
 
 
 def test_a_shell_reads_the_line_back_as_the_same_words():

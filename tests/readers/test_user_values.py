@@ -1,9 +1,8 @@
 import shlex
 from pathlib import Path
 
-import pytest
-
 from moe_autotune.readers.command_line import read_words
+from moe_autotune.readers.launch_edits import serve_words
 from moe_autotune.readers.user_values import Origin, gather
 
 
@@ -30,26 +29,9 @@ def test_a_flag_overrules_one_variable_of_a_file(tmp_path):
     (tmp_path / "job.yaml").write_text("model: x\nenv: {VLLM_BATCH_INVARIANT: true, VLLM_PLUGINS: a}")
     user = gather({"model": "job.yaml", "env": {"VLLM_PLUGINS": ""}}, Origin(tmp_path))
     assert user.variables == {"VLLM_BATCH_INVARIANT": "1", "VLLM_PLUGINS": ""}
-    assert user.serve_words == ()
-
-
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        ("A=1 nohup /bin/vllm serve m -tp 2 --port=80 > log &", "A=1 vllm serve m -tp 2 --port=80"),
-        ("docker run -p 1:1 -e A=1 vllm/vllm-openai --model m -O3", "A=1 vllm serve --model m -O3"),
-        ("python3 -m sglang.launch_server --model-path m", "python -m sglang.launch_server --model-path m"),
-        (
-            """HF_TOKEN=s vllm serve m --api-key s t --hf-token=s --tokenizer t --x '{"password": "s", "a": "b"}'""",
-            "HF_TOKEN=<hidden> vllm serve m --api-key <hidden> <hidden> --hf-token=<hidden> --tokenizer t "
-            """--x '{"password": "<hidden>", "a": "b"}'""",
-        ),
-    ],
-)
-def test_the_serve_command_is_kept_without_its_secrets(line, expected):
-    assert list(from_line(line).serve_words) == shlex.split(expected)
+    assert user.launch is None
 
 
 def test_our_own_flags_are_no_part_of_the_serve_command():
     settings, _ = read_words(shlex.split("--gpu H100 A=1 vllm serve m --memory-budget 1GiB -tp 2 --top-k=2"))
-    assert gather(settings, Origin(Path())).serve_words == ("A=1", "vllm", "serve", "m", "-tp", "2")
+    assert serve_words(gather(settings, Origin(Path())).launch) == ("vllm", "serve", "m", "-tp", "2")

@@ -1,22 +1,24 @@
 """From the serve commands that a file holds to the one that is meant, and from its words to settings."""
 
+import contextlib
 import re
 from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from moe_autotune.errors import InputError
-from moe_autotune.readers.command_line import read_words
+from moe_autotune.planning.launch import Launch
+from moe_autotune.readers.command_line import SERVE_COMMAND, GivenCommand, read_words
 from moe_autotune.readers.launch.search import Search
 from moe_autotune.readers.launch.serve_command import ServeCommand
 from moe_autotune.readers.launch.shell_words import UNKNOWN
-from moe_autotune.readers.settings import find_setting
+from moe_autotune.readers.settings import UNREAD_CONTENT, find_setting
 from moe_autotune.readers.sources import Source
 from moe_autotune.readers.values import printable, shown
 
 MAX_COMMANDS = 64
 
-_CONTENT_UNREAD = ("kv_transfer_config", "lora_paths", "env")
 _FLAG_LIST = re.compile(r"\$\{\w*(ARGS|FLAGS|OPTS|OPTIONS|PARAMS|EXTRA|\[@\])\w*\}")
 
 
@@ -65,12 +67,25 @@ def command_settings(command: ServeCommand, source: Source, overruled: Container
             del settings[name]
         elif setting.key == "nnodes" and UNKNOWN.search(str(value)):
             settings[name] = None  # a cluster's scheduler gives it, and it changes no size
-        elif setting.key not in _CONTENT_UNREAD:
+        elif setting.key not in (*UNREAD_CONTENT, "env"):
             _require_known(str(value), f"gives {name}", source)
             if setting.key in ("model", "config"):
                 settings[name] = _as_mounted(value, setting.key, command)
     settings["env"] = {**command.variables, **settings.get("env", {})}
+    settings[SERVE_COMMAND] = GivenCommand(replace(command.launch, arguments=settings[SERVE_COMMAND].launch.arguments))
     return settings
+
+
+def as_a_shell_runs(line: str, launch: Launch) -> Launch:
+    """A pasted line's launch, with each word as it is spelled there."""
+    search = Search(Path(), {}, None)
+    with contextlib.suppress(InputError, RecursionError):
+        search.read_script(line)
+        for command in search.findings.commands[:1]:
+            arguments = read_words(command.words, is_pasted=True)[0][SERVE_COMMAND].launch.arguments
+            if len(arguments) == len(launch.arguments):  # or else it spans lines, with no backslashes
+                return replace(command.launch, arguments=arguments, variables=launch.variables)
+    return replace(launch, setup=None)
 
 
 def _as_mounted(name: Any, key: str, command: ServeCommand) -> object:

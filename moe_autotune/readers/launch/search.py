@@ -37,7 +37,8 @@ class Search:
             containers += compose_containers(document, self.folder, self.pinned, self.usage)
         for container in containers:
             found_before = len(self.findings.commands)
-            shell = Shell(self.findings, self.usage, self.pinned, container.mounts, container.names)
+            shell = Shell(self.findings, self.usage, self.pinned, container.mounts, container.names, steps=None)
+            shell.inherited, shell.folders = frozenset(), container.mounts.host_paths
             shell.start([*self._entry_point(container), *container.arguments], container.variables)
             if len(self.findings.commands) > found_before:
                 self.findings.unread += container.unread

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from moe_autotune.files import read_text
+from moe_autotune.planning.launch import Launch
 from moe_autotune.readers.documents import MAX_YAML_BYTES
 from moe_autotune.readers.presets import is_file
 
@@ -39,6 +40,7 @@ class ServeCommand:
     variables: dict[str, str]  # those that reach the server
     names: tuple[str, ...]  # what picks it out in its file: a line's number, or a workload's and a container's names
     mounts: Mounts
+    launch: Launch  # but for its arguments, which are in `words`
 
 
 @dataclass

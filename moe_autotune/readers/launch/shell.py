@@ -5,13 +5,17 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
+from moe_autotune.planning.launch import Launch
 from moe_autotune.readers.command_line import find_launcher, plain_typography
 from moe_autotune.readers.launch import shell_syntax as syntax
 from moe_autotune.readers.launch.serve_command import Findings, Mounts, ServeCommand
 from moe_autotune.readers.launch.shell_conditions import TEST_PROGRAMS, is_question, negated, outcome
+from moe_autotune.readers.launch.shell_setup import Steps, assignment_step, is_repeatable, is_setup, spelled, with_step
 from moe_autotune.readers.launch.shell_words import UNKNOWN, UNKNOWN_OUTPUT, Expander, Usage, Value, unknown
-from moe_autotune.readers.launch.wrappers import inner_script, reaching_variables, script_file
+from moe_autotune.readers.launch.wrappers import InnerScript, inner_script, script_file
+from moe_autotune.readers.prefix import inherited_names, mounted_folders, reaching_variables
 from moe_autotune.readers.values import printable
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
@@ -42,18 +46,21 @@ class Shell:
     exports_all: bool = False
     line: int = 0
     is_inner: bool = False  # its lines are not those of the user's file
+    steps: Steps = ()  # that have prepared it so far
+    inherited: frozenset[str] | None = None  # these two are a `Launch`'s, for whatever it starts
+    folders: Mapping[str, Path] | None = None
 
     def read(self, script: str) -> None:
         self.usage.spend(len(script))
         self.variables |= self.pinned
         self._follow(syntax.parse_script(_as_typed(script)))
 
-    def start(self, words: list[str], assigned: Mapping[str, str]) -> None:
-        """Follow a program's start, with these variables beside the exported ones."""
+    def start(self, words: list[str], assigned: Mapping[str, str], assignments: Sequence[str] = ()) -> None:
+        """Follow a program's start, with these variables beside the exported ones. `assignments` spells them."""
         variables = {name: value for name, value in self.variables.items() if name in self.exported}
         environment = {name: value for name, value in (variables | dict(assigned)).items() if isinstance(value, str)}
         if inner := inner_script(words) or script_file(words, self.mounts):
-            self._inner(reaching_variables(inner.wrapper, environment), inner.arguments).read(inner.text)
+            self._inner(inner, environment).read(inner.text)
         elif launcher := find_launcher(words):
             arguments = words[launcher.end :]
             if not arguments or {"--help", "-h"} & set(arguments) or {"pull", "tag"} & set(words[: launcher.end]):
@@ -62,9 +69,25 @@ class Shell:
             if any(word.startswith("--env-file") for word in words[: launcher.end]):
                 self.findings.unread.append("--env-file")
             names = self.names or (str(self.line),)
-            self.findings.commands.append(
-                ServeCommand([*launcher.program, *arguments], environment, names, self.mounts)
+            prefix = [*assignments, *words[words[0] == "exec" : launcher.end]]
+            inherited, folders = self._beyond(prefix)
+            launch = Launch(
+                program=launcher.program,
+                arguments=(),
+                prefix=tuple(prefix),
+                setup=self.steps if is_repeatable([*prefix, *arguments]) else None,
+                exported={name: value for name, value in variables.items() if isinstance(value, str)},
+                variables=environment,
+                inherited=inherited,
+                mounts=folders,
             )
+            command = ServeCommand([*launcher.program, *arguments], environment, names, self.mounts, launch)
+            self.findings.commands.append(command)
+
+    def _beyond(self, prefix: Sequence[str]) -> tuple[frozenset[str] | None, Mapping[str, Path] | None]:
+        """`inherited` and `folders` for what those words start."""
+        inherited, folders = inherited_names(prefix), mounted_folders(prefix)
+        return self.inherited if inherited is None else inherited, self.folders if folders is None else folders
 
     def _follow(self, node: syntax.Node) -> bool | None:
         """Whether it succeeds, or None if only running it would tell."""
@@ -118,6 +141,7 @@ class Shell:
     def _for(self, loop: syntax.For) -> None:
         for item in self._words(loop.items):
             self._assign(loop.name, item)
+            self._step(assignment_step(loop.name, self.variables[loop.name]))
             self._branch(None if UNKNOWN.search(item) else True, loop.body, _NOTHING)
 
     def _case(self, case: syntax.Case) -> None:
@@ -140,6 +164,7 @@ class Shell:
         for shell in shells:
             self.exported |= shell.exported
             self.functions |= shell.functions
+        self.steps = shells[0].steps if all(shell.steps == shells[0].steps for shell in shells) else None
         returns = {shell.has_returned for shell in shells}
         self.has_returned = returns.pop() if len(returns) == 1 else None
         for name in {name: None for shell in shells for name in shell.variables}:
@@ -163,13 +188,18 @@ class Shell:
             assignments.append(words.pop(0))
         raw = [word for word in words if isinstance(word, str)]
         expanded = [*map(self._expander().text, raw)] if raw[:1] == ["[["] else self._words(raw)
-        shell = self._copy() if expanded else self
+        shell = replace(self._copy(), steps=()) if expanded else self
         names = [shell._assignment(word) for word in assignments]
         assigned = {name: str(shell.variables[name]) for name in names}
-        return self._program(expanded, assigned) if expanded else True
+        if not expanded:
+            return True
+        if shell.steps is None:
+            self.steps = None
+        return self._program(expanded, assigned, [step[0] for step in shell.steps or ()])
 
-    def _program(self, words: list[str], assigned: dict[str, str]) -> bool | None:
+    def _program(self, words: list[str], assigned: dict[str, str], assignments: list[str]) -> bool | None:
         program, *arguments = words
+        steps = self.steps
         if program in TEST_PROGRAMS:
             has_file = arguments[:1] in (["-f"], ["-e"], ["-r"]) and self.mounts.has("".join(arguments[1:2]))
             if has_file and len(arguments) <= 3:
@@ -189,15 +219,20 @@ class Shell:
             "return": self._return,
         }
         if program in self.functions:
-            self._call(self.functions[program], arguments, assigned)
-        elif program in builtins:
+            self._call(self.functions[program], arguments, assigned, assignments)
+            return None
+        if program in builtins:
             builtins[program](arguments)
         elif program not in _BYSTANDERS:
-            self.start(words, assigned)
+            self.start(words, assigned, assignments)
+        if is_setup(words):
+            self.steps = with_step(steps, words)  # in the place of the steps inside it
         return None
 
-    def _call(self, body: syntax.Node, arguments: list[str], assigned: dict[str, str]) -> None:
+    def _call(self, body: syntax.Node, arguments: list[str], assigned: dict[str, str], assignments: list[str]) -> None:
         shell = self._copy() if assigned else self
+        if assignments:
+            shell._step(["export", *assignments])
         shell.variables |= assigned
         shell.exported |= set(assigned)
         outer = shell.arguments, shell.shadowed
@@ -207,6 +242,7 @@ class Shell:
             shell.variables.pop(name, None)
             if value is not None:
                 shell.variables[name] = value
+            shell._step(assignment_step(name, value))
         shell.arguments, shell.shadowed = outer
         shell.has_returned = False
 
@@ -231,6 +267,7 @@ class Shell:
         for word in arguments:
             if re.fullmatch(r"[-+][a-z]*a[a-z]*", word):
                 self.exports_all = word.startswith("-")
+                self._step(["set", f"{word[0]}a"])
 
     def _unset(self, names: list[str]) -> None:
         for name in set(names) - set(self.pinned):
@@ -243,10 +280,12 @@ class Shell:
     def _read_input(self, arguments: list[str]) -> None:
         for name in filter(str.isidentifier, arguments):
             self._assign(name, unknown(name))
+        self.steps = None
 
     def _declare(self, words: list[str | syntax.Array]) -> None:
         exports = words[0] == "export" or "-x" in words
         for word in words[1:]:
+            count = len(self.steps or ())
             if words[0] == "local":
                 target = word.target if isinstance(word, syntax.Array) else word
                 name = target.partition("=")[0]
@@ -254,15 +293,21 @@ class Shell:
             if isinstance(word, syntax.Array) or _ASSIGNMENT.fullmatch(word):
                 names = [self._assignment(word)]
             else:  # as in `export "NAME=VALUE"` and `export NAME`
-                names = [self._declared(text) for text in self._words([word])]
+                names = [self._declared(text, exports=exports) for text in self._words([word])]
             self.exported |= set(names if exports else ())
+            if exports and self.steps:
+                self.steps = (*self.steps[:count], *(("export", *step) for step in self.steps[count:]))
 
-    def _declared(self, text: str) -> str:
+    def _declared(self, text: str, *, exports: bool) -> str:
         name, equals, value = text.partition("=")
         if equals:
             self._assign(name, value)
         elif UNKNOWN.search(name):
             self.findings.unread.append(f"export {printable(name)}")
+        if equals and name in self.pinned:
+            self._step(assignment_step(name, self.pinned[name]))
+        elif equals or (exports and not name.startswith("-")):
+            self._step([text] if exports or not equals else assignment_step(name, value))
         return name
 
     def _assignment(self, word: str | syntax.Array) -> str:
@@ -271,6 +316,7 @@ class Shell:
             name = word.target.rstrip("+=")
             earlier = self.variables.get(name, []) if word.target.endswith("+=") else []
             self._assign(name, [*_as_list(earlier), *self._words(word.items)])
+            self._step(assignment_step(name, self.variables[name]))
             return name
         target, _, raw = word.partition("=")
         name = target.removesuffix("+")
@@ -279,7 +325,13 @@ class Shell:
         # No name of its own says what is missing, so the user is asked for this one.
         is_nameless = re.fullmatch(r"\S*(\$\(\.\.\.\)|\$\{\d+\})\S*", value[:300])
         self._assign(name, unknown(name) if is_nameless else value)
+        is_pinned = name in self.pinned
+        self._step(assignment_step(name, self.pinned[name]) if is_pinned else spelled(word, [f"{name}={value}"]))
         return name
+
+    def _step(self, words: Sequence[str]) -> None:
+        self.usage.spend(len(self.steps or ()) // 100)
+        self.steps = with_step(self.steps, words)
 
     def _assign(self, name: str, value: Value) -> None:
         self.usage.spend(len(value) // 10)
@@ -294,7 +346,7 @@ class Shell:
 
     def _words(self, raw_words: Sequence[str]) -> list[str]:
         expander = self._expander()
-        return [word for raw in raw_words for word in expander.words(raw)]
+        return [word for raw in raw_words for word in spelled(raw, expander.words(raw))]
 
     def _expander(self) -> Expander:
         return Expander(self.variables, self.usage, self.arguments, self.folder)
@@ -304,10 +356,11 @@ class Shell:
             self, variables=dict(self.variables), exported=set(self.exported), functions=dict(self.functions)
         )
 
-    def _inner(self, environment: dict[str, str], arguments: list[str]) -> "Shell":
-        variables: dict[str, Value] = dict(environment)
-        shell = replace(self, variables=variables, exported=set(environment), functions={})
-        return replace(shell, arguments=arguments, exports_all=False, is_inner=True)
+    def _inner(self, script: InnerScript, environment: dict[str, str]) -> "Shell":
+        variables: dict[str, Value] = dict(reaching_variables(script.wrapper, environment))
+        shell = replace(self, variables=variables, exported=set(variables), functions={}, steps=None)
+        shell.inherited, shell.folders = self._beyond(script.wrapper)
+        return replace(shell, arguments=script.arguments, exports_all=False, is_inner=True)
 
 
 def _as_typed(script: str) -> str:

@@ -1,7 +1,6 @@
 """The words that come before a server's program: shells, `env`, Docker and their like."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moe_autotune.readers.command_line import find_launcher
@@ -9,8 +8,6 @@ from moe_autotune.readers.launch.serve_command import Mounts
 
 _SHELL = re.compile(r"(--entrypoint=)?(\S*/)?(ba|da|z|a)?sh")
 _COMMAND_OPTION = re.compile(r"-[a-z]*c[a-z]*")
-_FRESH_STARTS = ("docker", "podman", "nerdctl", "ssh")
-_ASSIGNMENT = re.compile(r"(?:--env=|-e(?=[A-Z]))?([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -44,22 +41,6 @@ def script_file(words: list[str], mounts: Mounts) -> InnerScript | None:
             # A script that ends in `exec "$@"` hands on the serve command, and may set variables for it.
             return InnerScript(words[:index], text, words[index + 1 :])
     return None
-
-
-def reaching_variables(wrapper: list[str], exported: Mapping[str, str]) -> dict[str, str]:
-    """The variables that a program gets after these words. In a container, only those that are named for it."""
-    variables = dict(exported)
-    outside = variables
-    for previous, word in zip(["", *wrapper], wrapper, strict=False):
-        if word.rpartition("/")[2] in _FRESH_STARTS:
-            outside, variables = variables, {}
-        elif assignment := _ASSIGNMENT.fullmatch(word):
-            is_option_value = previous.startswith("--") and "=" not in previous and not assignment[1].isupper()
-            if not is_option_value:  # as in `--ulimit memlock=-1`
-                variables[assignment[1]] = assignment[2]
-        elif previous in ("-e", "--env") and word in outside:
-            variables[word] = outside[word]
-    return variables
 
 
 def _is_serve_line(word: str) -> bool:

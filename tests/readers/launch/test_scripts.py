@@ -81,7 +81,8 @@ def test_the_words_and_variables_are_those_that_bash_gives_the_server(tmp_path, 
     (tmp_path / "vllm").chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.defpath}", "RECORD": str(tmp_path / "got")}
     subprocess.run(["bash", tmp_path / "serve.sh"], env=environment, check=True)
-    assert list(user.command) == (tmp_path / "got.words").read_text().split("\0")[:-1]
+    words = [*user.launch.program, *(word for argument in user.launch.arguments for word in argument.words)]
+    assert words == (tmp_path / "got.words").read_text().split("\0")[:-1]
     lines = (tmp_path / "got.variables").read_text().splitlines()
     assert user.variables == dict(line.split("=") for line in lines)
 
