@@ -42,9 +42,7 @@ def our_bytes(problem: Problem, schedule: Schedule, sizes: Traffic) -> int:
     apart = problem.format.is_fp8 and not schedule.inline_quantize
     activation_bytes = 2 if up_quantizes(problem, schedule.up) else 4 + 2 * apart
     inputs = (2 + 2 * apart) * sizes.local_hidden + activation_bytes * sizes.local_activations
-    # The fused combine clears the output, and then reads and writes it, in place of the results.
-    summed = sizes.local_hidden if schedule.fused_combine else sizes.local_results
-    return sizes.weight_bytes + inputs + 4 * summed + 2 * sizes.hidden
+    return sizes.weight_bytes + inputs + 4 * sizes.local_results + 2 * sizes.hidden
 
 
 def machine_code(binary: Binary) -> str:
@@ -63,7 +61,7 @@ def main_loop(binary: Binary) -> list[str]:
             # A retry of a barrier also jumps back, but from past the kernel's exit.
             if (branch := re.search(r"BRA.*(\.L_x_\d+)", line)) and branch[1] in labels:
                 loops.append(instructions[labels[branch[1]] :])
-    main = [loop for loop in loops if count(loop, r"\w*MMA") and not count(loop, "STG|REDG|EXIT")]
+    main = [loop for loop in loops if count(loop, r"\w*MMA") and not count(loop, "STG|EXIT")]
     return min(main, key=len, default=[])
 
 

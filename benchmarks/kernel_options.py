@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from kernel_cases import MODELS
-from kernel_figures import count, machine_code, main_loop, our_bytes, traffic
+from kernel_figures import count, machine_code, main_loop
 
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
@@ -14,7 +14,7 @@ from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resource
 from moe_autotune.kernels.triton.overlap import WAITS_LATE
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.tactic import Params, Tactic
-from moe_autotune.units import KIB, MIB
+from moe_autotune.units import KIB
 
 OPTION_COLUMNS = ("Option", "Layer", "Tokens", "GPU", "Figure", "Without", "With", "Registers")
 
@@ -56,12 +56,6 @@ def late_waits(built: Built) -> str:
     return f"{len(late)} of {len(by_name)}"
 
 
-def moved_mib(built: Built) -> str:
-    """Moved MiB"""
-    problem = built.space.problem
-    return f"{our_bytes(problem, built.schedule, traffic(problem, built.tokens)) / MIB:,.0f}"
-
-
 def shared_kib(built: Built) -> str:
     """Shared KiB of the down GEMM"""
     return f"{resources(built.binary).shared_bytes / KIB:.0f}"
@@ -91,7 +85,6 @@ _CASES = (
     Case({"up_scales_ahead": True}, "deepseek-v3-ep8", 4096, blocking_loads, {}),
     Case({"up_split_k": 4}, "deepseek-v3-tp8", 1, programs_and_steps, {}),
     Case({"late_wait": True}, "deepseek-v3-tp8", 1, late_waits, {"pdl": True}),
-    Case({"fused_combine": True}, "deepseek-v3-tp8", 8192, moved_mib, {}),
     Case({"down_subtiles": 4}, "qwen3-30b-a3b", 4096, shared_kib, _PERSISTENT),
     Case({"down_tma_store": True}, "qwen3-30b-a3b", 4096, tma_stores, {"down_subtiles": 4}),
     Case({"down_flatten": False}, "qwen3-30b-a3b", 4096, shared_kib, _PERSISTENT),

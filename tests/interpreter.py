@@ -76,7 +76,6 @@ def repair_interpreter():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6 with NumPy 2.4
 
     _patch_once_per_launch()
-    InterpreterBuilder.create_atomic_rmw = _with_narrow_adds(InterpreterBuilder.create_atomic_rmw)
     tl.inline_asm_elementwise = _only_prefetch
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # computed, but never reported
@@ -86,28 +85,6 @@ def repair_interpreter():
     InterpreterBuilder.get_bf16 = lambda self, value: _narrow(np.array([value]), tl.bfloat16)
     interpreter._patch_lang_tensor = patch_with_index
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None  # interpreted kernels never overlap
-
-
-def _with_narrow_adds(atomic):
-    """Each add rounds to the stored type, as the hardware's does."""
-
-    def add(self, operation, pointers, values, mask, *rest):
-        if not _is_narrow(values.dtype):
-            return atomic(self, operation, pointers, values, mask, *rest)
-        assert operation == interpreter._ir.ATOMIC_OP.FADD
-        addresses, addends = pointers.data.ravel(), _widen(values).data.ravel()
-        waiting = np.flatnonzero(np.broadcast_to(mask.data, pointers.data.shape))
-        while waiting.size:  # one round for each time that an address recurs
-            _, firsts = np.unique(addresses[waiting], return_index=True)
-            chosen, on = waiting[firsts], np.ones(len(firsts), dtype=bool)
-            zeros = np.zeros(len(chosen), dtype=values.data.dtype)
-            held = TensorHandle(interpreter._interpreter.load(addresses[chosen], on, zeros, zeros.dtype), values.dtype)
-            sums = _narrow(_widen(held).data + addends[chosen], values.dtype)
-            interpreter._interpreter.store(addresses[chosen], sums.data, on)
-            waiting = np.delete(waiting, firsts)
-        return values  # not the old values, which our kernels never use
-
-    return add
 
 
 def _only_prefetch(text, *arguments):
@@ -156,7 +133,6 @@ def watch_memory(on_access, on_wait):
     with (
         watched("load", "create_masked_load", mask_at=1),
         watched("store", "create_masked_store", mask_at=2),
-        watched("add", "create_atomic_rmw", mask_at=3),
         mock.patch.object(tl, "inline_asm_elementwise", prefetch),
         mock.patch.object(cuda, "gdc_wait", lambda: on_wait(builder.grid_idx)),
     ):

@@ -26,6 +26,7 @@ from moe_autotune.records import from_record
 from moe_autotune.selftest.run import Report, run_steps
 from moe_autotune.selftest.stages import Stage
 from moe_autotune.selftest.step import StepResult
+from moe_autotune.tuning.settings import EFFORTS
 from moe_autotune.workers.cluster import compiling_slot, local_cluster
 
 PARTS = {"correctness": correctness.stages, "speed": speed.stages, "candidates": candidates.stages}
@@ -76,6 +77,7 @@ def run(options: argparse.Namespace) -> bool:
         folder=options.output.resolve(),
         models=tuple(options.models),
         sizes=tuple(sorted(set(options.tokens))),
+        effort=options.effort,
         vllm=options.vllm and vllm_folder(options.vllm),
     )
     os.environ["TRITON_CACHE_DIR"] = str(context.builds)
@@ -107,6 +109,7 @@ def main() -> None:
         "--only", action="append", default=[], metavar="TEXT", help="run the steps whose name holds this"
     )
     parser.add_argument("--vllm", type=Path, metavar="FOLDER", help="vLLM's source, whose GEMMs are timed beside ours")
+    parser.add_argument("--effort", choices=EFFORTS, help="for every search, to try the command out")
     parser.add_argument("-o", "--output", type=Path, default=Path("first-gpu"), metavar="FOLDER")
     add_case_options(parser, tokens=[1, 4, 16, 256, 4096, 16384])
     parser.set_defaults(models=[model for model in MODELS if model != "toy"])

@@ -34,7 +34,7 @@ def stages(context: Context) -> list[Stage]:
 def time_all(context: Context, model: str, space: TritonSpace) -> Finding:
     """An exhaustive search, which checks each candidate before it times it. Its journal holds the times."""
     folder = context.folder / "exhaustive"
-    cache = tuned(space, context.sizes, cluster_of(context), folder, Settings(effort="exhaustive"))
+    cache = tuned(space, context.sizes, cluster_of(context), folder, Settings(effort=context.effort or "exhaustive"))
     rows: dict[int, list[dict[str, float]]] = {tokens: [] for tokens in context.sizes}
     for tactic, tokens, trial in screened_trials(Journal(folder, space.problem, context.environment), space.name):
         if tokens in rows and not trial.failure:

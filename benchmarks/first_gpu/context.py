@@ -18,6 +18,7 @@ class Context:
     folder: Path
     models: tuple[str, ...]
     sizes: tuple[int, ...]
+    effort: str | None  # of every search, in place of each part's own
     vllm: Path | None  # its folder `fused_moe`
 
     @property

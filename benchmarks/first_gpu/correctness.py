@@ -66,7 +66,7 @@ def sanitized(context: Context, tool: str, share: int) -> Finding:
     command = [
         *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"),  # or a stray access would land in the allocator's spare memory
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
-        *("--kernel-name", "regex=up_gemm|down_gemm|_routes|quantize_rows|activate_partial_sums|clear_output"),
+        *("--kernel-name", "regex=up_gemm|down_gemm|_routes|quantize_rows|activate_partial_sums"),
         *(sys.executable, "-m", __name__, tool, str(share)),
     ]
     return Finding(context.run_logged(f"{tool}-{share + 1}", command))

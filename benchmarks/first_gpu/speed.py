@@ -59,18 +59,23 @@ def cluster_of(context: Context) -> Cluster:
     return Cluster(environment=context.environment, slots=(slot,))
 
 
+def _settings(context: Context) -> Settings:
+    return Settings(effort=context.effort) if context.effort else Settings()
+
+
 def cold_tune(context: Context, model: str) -> Finding:
-    """The whole command, at its default effort, with nothing built or measured before."""
+    """The whole command, with nothing built or measured before."""
     folder = context.folder / "cold"
     for each in (folder, context.builds):
         shutil.rmtree(each, ignore_errors=True)
+    effort = _settings(context).effort
     cap = min(context.sizes[-1], 8192)
     command = [sys.executable, "-m", "moe_autotune", "tune", *_flags(MODELS[model]), "--backend", OURS, "-o", folder]
     start_s = time.monotonic()
-    context.run_logged("cold-tune", [*command, "--tune-max-num-tokens", str(cap)])
+    context.run_logged("cold-tune", [*command, f"--tune-max-num-tokens={cap}", f"--effort={effort}"])
     wall_s = time.monotonic() - start_s
     builds = len(list(context.builds.glob("*/*.cubin")))
-    detail = f"{wall_s:.0f} s up to {cap:,} tokens, with {builds} builds"
+    detail = f"{wall_s:.0f} s up to {cap:,} tokens at {effort} effort, with {builds} builds"
     return Finding(detail, {"wall_s": wall_s, "builds": builds})
 
 
@@ -85,7 +90,7 @@ def _flags(problem: Problem) -> list[str]:
 def latencies(context: Context, model: str) -> Finding:
     problem, device, sizes = MODELS[model], torch.device(context.device), context.sizes
     space = make_space(OURS, problem, context.environment.device)
-    cache = tuned(space, sizes, cluster_of(context), context.folder / "tuned", Settings())
+    cache = tuned(space, sizes, cluster_of(context), context.folder / "tuned", _settings(context))
     timers: dict[str, Callable[[], Iterable[tuple[int, float]]]] = {
         _TUNED: partial(time_contender, OURS, problem, sizes, device, cache),
         "Ours, default": partial(time_contender, OURS, problem, sizes, device),

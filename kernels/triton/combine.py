@@ -2,14 +2,12 @@
 
 import triton
 import triton.language as tl
-from moe_autotune.kernels.triton.overlap import await_earlier_kernels, wait_first, wait_late
+from moe_autotune.kernels.triton.overlap import wait_first, wait_late
 from moe_autotune.kernels.triton.partial_sums import sum_splits
 from moe_autotune.kernels.triton.routing import is_local, load_ids, load_one_id
 
 COMBINE_COLUMNS = 1024
-CLEAR_VALUES = 8192
 _COLUMNS = tl.constexpr(COMBINE_COLUMNS)
-_CLEAR_VALUES = tl.constexpr(CLEAR_VALUES)
 _LOADS_AT_ONCE = tl.constexpr(16)
 _EARLY_SLOTS = tl.constexpr(16)  # under PDL, a token's local slots are noted in the bits of one number
 
@@ -58,7 +56,7 @@ def combine_routes(
             row = tl.load(route_rows + route).to(tl.int64)  # garbage for another rank's route, and then unused
         wanted = columns < tl.where(local, HIDDEN, 0)
         result = sum_splits(results + row * (SPLITS * HIDDEN) + columns, wanted, SPLITS, HIDDEN)
-        share = load_route_weights(route_weights, weight_bytes, route, out)
+        share = _load_route_weights(route_weights, weight_bytes, route, out)
         total += result.to(tl.float32) * tl.where(local, share, 0.0)  # zero times garbage may be NaN
     tl.store(out + token * HIDDEN + columns, total.to(out.dtype.element_ty), mask=columns < HIDDEN)
 
@@ -73,7 +71,7 @@ def _local_slots(ids, id_words, token, first_expert, wait, ROUTING: tl.constexpr
 
 
 @triton.jit
-def load_route_weights(route_weights, weight_bytes, routes, out):
+def _load_route_weights(route_weights, weight_bytes, routes, out):
     """As float32. They are read in halves of 16 bits, which for a 16-bit weight are one and the same."""
     halves = weight_bytes // 2
     low_half = route_weights.to(tl.pointer_type(tl.uint16)) + routes * halves
@@ -81,12 +79,3 @@ def load_route_weights(route_weights, weight_bytes, routes, out):
     wide = ((high.to(tl.uint32) << 16) | low.to(tl.uint32)).to(tl.float32, bitcast=True)
     narrow = low.to(out.dtype.element_ty, bitcast=True).to(tl.float32)
     return tl.where(halves == 2, wide, narrow)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def clear_output(out, tokens, HIDDEN: tl.constexpr, PDL: tl.constexpr):
-    """Zeros for a down GEMM that combines to add to. It is a launch of each call, so a graph repeats it."""
-    await_earlier_kernels(PDL)
-    places = tl.program_id(0).to(tl.int64) * _CLEAR_VALUES + tl.arange(0, _CLEAR_VALUES)
-    zeros = tl.zeros((_CLEAR_VALUES,), out.dtype.element_ty)
-    tl.store(out + places, zeros, mask=places < tokens.to(tl.int64) * HIDDEN)

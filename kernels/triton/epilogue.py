@@ -1,4 +1,4 @@
-"""Storing a finished float32 tile: rounded or quantized, whole or in subtiles, by pointers, TMA or atomic adds."""
+"""Storing a finished float32 tile: rounded or quantized, whole or in subtiles, by pointers or TMA."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ class Output(NamedTuple):
     scaling: str  # tensor, channel or block, where the matrix is FP8
     block_n: int
     subtiles: int = 1
-    adds: bool = False  # to what is there, where other programs add too
 
 
 @triton.jit
@@ -48,10 +47,7 @@ def _store_rows(pointer, values, rows, live, first_column, OUTPUT: tl.constexpr)
     columns = first_column + tl.arange(0, OUTPUT.block_n // OUTPUT.subtiles)[None, :]
     mask = mask_below(live[:, None], columns, OUTPUT.columns, OUTPUT.block_n)
     pointers = pointer + rows[:, None] * OUTPUT.columns + columns
-    if OUTPUT.adds:
-        tl.atomic_add(pointers, values, mask=mask, sem="relaxed")  # nothing reads the sums until the kernel has ended
-    else:
-        tl.store(pointers, values, mask=mask)
+    tl.store(pointers, values, mask=mask)
 
 
 @triton.jit

@@ -6,7 +6,6 @@
 | up, with split-K | the same | | float32 partial sums, by row and split |
 | down | activations, by row | | results, by route, or by row if TMA stores them |
 | down, with split-K | the same | | float32 partial sums, by route and split |
-| down, combining | the same | weighs each route | adds to the output, by token |
 """
 
 from typing import Any
@@ -14,7 +13,6 @@ from typing import Any
 import triton
 import triton.language as tl
 from moe_autotune.kernels.triton.activation import activate
-from moe_autotune.kernels.triton.combine import load_route_weights
 from moe_autotune.kernels.triton.epilogue import store_tile
 from moe_autotune.kernels.triton.matmul import multiply_tile, prefetch_weights, split_gated
 from moe_autotune.kernels.triton.overlap import WAITS_LATE, await_earlier_kernels, load_routing, wait_first, wait_late
@@ -22,7 +20,7 @@ from moe_autotune.kernels.triton.routing import find_sorted_tile, find_unsorted_
 
 _NUMBERS = [
     *("scale_row_stride", "scale_group_stride", "output_row_stride", "output_group_stride"),
-    *("id_words", "weight_bytes", "num_routes", "first_expert", "group_size", "wait"),
+    *("id_words", "num_routes", "first_expert", "group_size", "wait"),
 ]
 
 
@@ -33,7 +31,7 @@ def _name_in_profiles(specialization: Any) -> str:
 @triton.jit(
     repr=_name_in_profiles,
     do_not_specialize=_NUMBERS,
-    do_not_specialize_on_alignment=["input_scales", "weight_scales", "bias", "output_scales", "ids", "route_weights"],
+    do_not_specialize_on_alignment=["input_scales", "weight_scales", "bias", "output_scales", "ids"],
 )
 def expert_gemm(
     inputs,  # [tokens or rows, depth]
@@ -51,8 +49,6 @@ def expert_gemm(
     output_group_stride,
     ids,
     id_words,
-    route_weights,  # only when combining
-    weight_bytes,
     row_ends,
     row_routes,  # None where the rows' routes do not matter
     num_routes,
@@ -77,7 +73,6 @@ def expert_gemm(
         (inputs, input_scales, scale_row_stride, scale_group_stride),
         (weight, weight_scales, bias),
         (outputs, output_descriptor, output_scales, output_row_stride, output_group_stride),
-        (route_weights, weight_bytes),
     )
     COLUMN_TILES: tl.constexpr = (GEMM.columns + TILING.block_n - 1) // TILING.block_n
     program = tl.program_id(0)
@@ -88,7 +83,7 @@ def expert_gemm(
         if TILING.strided:
             if wait is not None:  # noqa: SIM102 - only the outer test is settled at compile time
                 if has_tile & (wait == WAITS_LATE):  # not in the loop, whose loads the compiler moves ahead
-                    first_tile = _sorted_tile(program, order, wait, COLUMN_TILES, TILING, OUTPUT)
+                    first_tile = _sorted_tile(program, order, wait, COLUMN_TILES, TILING)
                     _prefetch_and_wait(prefetched_weight, first_tile, wait, GEMM, TILING)
             for index in tl.range(
                 program,
@@ -97,10 +92,10 @@ def expert_gemm(
                 flatten=TILING.persistent > 0,
                 warp_specialize=TILING.warp_specialize,
             ):
-                tile = _sorted_tile(index, order, None, COLUMN_TILES, TILING, OUTPUT)
+                tile = _sorted_tile(index, order, None, COLUMN_TILES, TILING)
                 _run_tile(tensors, tile, ROUTING, GEMM, TILING, OUTPUT, ACTIVATION)
         elif has_tile:  # no loop, whose invariants would hold some 60 registers
-            tile = _sorted_tile(program, order, wait, COLUMN_TILES, TILING, OUTPUT)
+            tile = _sorted_tile(program, order, wait, COLUMN_TILES, TILING)
             _prefetch_and_wait(prefetched_weight, tile, wait, GEMM, TILING)
             _run_tile(tensors, tile, ROUTING, GEMM, TILING, OUTPUT, ACTIVATION)
     else:
@@ -129,16 +124,13 @@ def _prefetch_and_wait(prefetched_weight, tile, wait, GEMM: tl.constexpr, TILING
 
 
 @triton.jit
-def _sorted_tile(index, order, wait, COLUMN_TILES: tl.constexpr, TILING: tl.constexpr, OUTPUT: tl.constexpr):
-    """Tiles are numbered `group_size` row tiles at a time, down each column and then across.
-
-    Where they add to the output it is `group_size` column tiles at a time, so that their part of it stays in L2.
-    """
+def _sorted_tile(index, order, wait, COLUMN_TILES: tl.constexpr, TILING: tl.constexpr):
+    """Tiles are numbered `group_size` row tiles at a time, down each column and then across."""
     table, row_tiles, row_routes, group_size = order
-    if OUTPUT.adds:
-        column_tile, row_tile = _in_groups(index, group_size, COLUMN_TILES, row_tiles)
-    else:
-        row_tile, column_tile = _in_groups(index, group_size, row_tiles, COLUMN_TILES)
+    first_row_tile = index // (group_size * COLUMN_TILES) * group_size
+    size = tl.minimum(row_tiles - first_row_tile, group_size)
+    within = index - first_row_tile * COLUMN_TILES
+    row_tile, column_tile = first_row_tile + within % size, within // size
     expert, first_row, end = find_sorted_tile(table, row_tile, TILING.block_m)
     rows = first_row + tl.arange(0, TILING.block_m)
     live = rows < end
@@ -147,15 +139,6 @@ def _sorted_tile(index, order, wait, COLUMN_TILES: tl.constexpr, TILING: tl.cons
         routes = load_routing(row_routes + rows, live, 0, wait)
     is_full = first_row + TILING.block_m <= end
     return expert, column_tile * TILING.block_n, first_row, rows, routes, live, is_full
-
-
-@triton.jit
-def _in_groups(index, group_size, grouped_tiles, other_tiles):
-    """A tile's place along the axis that is taken in groups, and along the other."""
-    first = index // (group_size * other_tiles) * group_size
-    size = tl.minimum(grouped_tiles - first, group_size)
-    within = index - first * other_tiles
-    return first + within % size, within // size
 
 
 @triton.jit
@@ -168,13 +151,10 @@ def _run_tile(
     OUTPUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ):
-    inputs, weights, outputs, router = tensors
+    inputs, weights, outputs = tensors
     expert, first_column, first_row, rows, routes, live, is_full = tile
     if GEMM.is_up:
         sources, targets = routes // ROUTING.top_k, rows
-    elif OUTPUT.adds:
-        sources, targets = rows, routes // ROUTING.top_k
-        shares = load_route_weights(router[0], router[1], routes, outputs[0])
     else:
         sources, targets = rows, routes
     # In 64 bits, since routes x width passes 2^31 in a large batch.
@@ -183,8 +163,6 @@ def _run_tile(
     targets = targets.to(tl.int64)
     if TILING.split_k > 1:
         targets = (targets * TILING.split_k + tl.program_id(1)) * GEMM.parts
-    if OUTPUT.adds:
-        values *= shares[:, None]
     up = None
     if GEMM.parts == 2:
         values, up = split_gated(values, GEMM, TILING)

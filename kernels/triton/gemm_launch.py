@@ -10,10 +10,8 @@ from moe_autotune.kernels.triton.gemm import expert_gemm
 from moe_autotune.kernels.triton.matmul import Operands
 from moe_autotune.kernels.triton.schedule import Step, Tiling
 from moe_autotune.problem import Problem
-from moe_autotune.units import MIB, ceil_div
+from moe_autotune.units import ceil_div
 from triton.tools.tensor_descriptor import TensorDescriptor
-
-_CACHED_OUTPUT_BYTES = 8 * MIB  # so much of the output can stay in L2 while the inputs and weights pass through
 
 
 class GemmLaunch:
@@ -32,7 +30,7 @@ class GemmLaunch:
             route_order(problem, step),
             operands,
             step.tiling._replace(tma=tma),
-            Output(operands.columns, operands.scaling, tiling.block_n, tiling.subtiles, step.combines),
+            Output(operands.columns, operands.scaling, tiling.block_n, tiling.subtiles),
             activation_of(problem) if activates else None,
         )
 
@@ -51,9 +49,8 @@ class GemmLaunch:
             *self._weight_args(call.weights),
             *(outputs.values, output_descriptor, outputs.scales, *outputs.scale_strides),
             *call.ids,
-            *(call.route_weights if step.combines else (None, None)),
             *(call.scratch.row_ends, None if stores_by_row else call.row_routes),
-            *(call.num_routes, call.first_expert, self._group_size(call.tokens), call.when_to_wait(step)),
+            *(call.num_routes, call.first_expert, tiling.group_m, call.when_to_wait(step)),
             *self._constants,
         )
         grid = self._programs(call.num_routes), tiling.split_k, 1
@@ -65,12 +62,6 @@ class GemmLaunch:
         loaded = self._weight_descriptor(weight) if self._tiling.tma else weight
         prefetched = weight if self._step.can_wait else None
         return loaded, weights.get(f"{prefix}_scale"), weights.get(f"{prefix}_bias"), prefetched
-
-    def _group_size(self, tokens: int) -> int:
-        if not self._step.combines:
-            return self._tiling.group_m
-        column_tile_bytes = tokens * self._tiling.block_n * self._problem.hidden_item_bytes
-        return min(max(_CACHED_OUTPUT_BYTES // column_tile_bytes, 1), self._column_tiles)
 
     def _programs(self, routes: int) -> int:
         tiling, experts = self._tiling, self._problem.num_local_experts

@@ -7,13 +7,7 @@ import torch
 import triton
 from moe_autotune.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.triton.call import Call, Launch, Scaled, Weights, activation_of, route_order, scaling_of
-from moe_autotune.kernels.triton.combine import (
-    CLEAR_VALUES,
-    COMBINE_COLUMNS,
-    clear_output,
-    combine_registers,
-    combine_routes,
-)
+from moe_autotune.kernels.triton.combine import COMBINE_COLUMNS, combine_registers, combine_routes
 from moe_autotune.kernels.triton.epilogue import Output
 from moe_autotune.kernels.triton.gemm import expert_gemm
 from moe_autotune.kernels.triton.gemm_launch import GemmLaunch
@@ -34,7 +28,7 @@ from moe_autotune.kernels.weights import Batch, QuantizedBatch, hidden_dtype
 from moe_autotune.problem import Problem
 from moe_autotune.units import ceil_div
 
-KERNELS = (sort_routes, quantize_rows, expert_gemm, activate_partial_sums, combine_routes, clear_output)
+KERNELS = (sort_routes, quantize_rows, expert_gemm, activate_partial_sums, combine_routes)
 _QUANTIZE_PROGRAMS_PER_SM = 16
 
 
@@ -131,10 +125,6 @@ class Sequencer:
 
     def _down_launches(self, call: Call, activations: Scaled, out: torch.Tensor) -> list[Launch]:
         hidden_size, splits = self._problem.hidden_size, self._schedule.down.split_k
-        if "clear" in self._steps:
-            grid = ceil_div(call.tokens * hidden_size, CLEAR_VALUES), 1, 1
-            clear = Launch(clear_output, grid, (out, call.tokens, hidden_size, self._schedule.pdl))
-            return [clear, self._down.launch(call, activations, Scaled(out))]
         results = self._partial_sums(call, splits * hidden_size) if splits > 1 else call.scratch.results
         return [self._down.launch(call, activations, Scaled(results)), self._combine(call, results, out)]
 

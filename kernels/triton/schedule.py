@@ -40,7 +40,6 @@ class Schedule(NamedTuple):
     inline_quantize: bool = False  # FP8 GEMMs quantize their input as they load it, which saves launches
     pdl: bool = False  # programmatic dependent launch: each kernel is set up while the one before it runs
     late_wait: bool = False  # with PDL, a kernel finds its tile and fetches weights before it waits for the last
-    fused_combine: bool = False  # the down GEMM adds to the output atomically, in an order that varies
     device_has_pdl: bool = False  # then a GEMM's binary is the same with `pdl` on or off
 
 
@@ -54,7 +53,6 @@ class Step(NamedTuple):
     raw_inputs: bool = False  # the GEMM quantizes its inputs as it loads them
     splits: int = 1  # the partial sums that it adds for each value
     results_by_row: bool = False  # the sort notes each route's row, and the combine looks it up
-    combines: bool = False  # of the down GEMM
 
 
 def input_group(problem: Problem, depth: int) -> int:
@@ -93,9 +91,6 @@ def steps(problem: Problem, schedule: Schedule, quantized_hidden: bool = False) 
     if raw_activations and not inline:
         result.append(Step("quantize_activations", pdl, sort))
     down_step = Step("down", gemms_can_wait, sort, _as_compiled(down, sort), inline and raw_activations)
-    if schedule.fused_combine:
-        # Not earlier, since the output may be the memory that the hidden states are in.
-        return [*result, Step("clear", pdl), down_step._replace(combines=True)]
     combine = Step("combine", pdl, splits=down.split_k, results_by_row=down.tma_store)
     return [*result, down_step, combine]
 

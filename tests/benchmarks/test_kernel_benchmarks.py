@@ -55,6 +55,6 @@ def test_the_goal_is_stated_against_the_engines_fastest_kernel_at_each_size(monk
 
 def test_each_option_shows_its_change_and_does_not_spill():
     rows = [line.strip("| ").split(" | ") for line in run("kernel_static.py", "--options").splitlines()[4:]]
-    assert len(rows) == 8
+    assert len(rows) == 7
     for option, *_, without, with_it, registers in rows:
         assert "needs Triton" in with_it or (without != with_it and "spill" not in registers), option

@@ -78,11 +78,8 @@ _FEATURES: dict[str, tuple[dict[str, Any], dict[str, Value]]] = {
         {**_SPLIT, **_PRECISIONS["fp8_block"]},
         {"block_m": 16, "split_k": 2, "strided": True, **_LATE},
     ),
-    "fused combine, late wait": (_NARROW, {"fused_combine": True, **_LATE}),
-    "fp8_block, fused combine, persistent": (
-        {**_NARROW, **_PRECISIONS["fp8_block"]},
-        {"fused_combine": True, "persistent": 1, "subtiles": 2},
-    ),
+    "late wait": (_NARROW, _LATE),
+    "fp8_block, subtiles, persistent": ({**_NARROW, **_PRECISIONS["fp8_block"]}, {"persistent": 1, "subtiles": 2}),
     "TMA stores, subtiles, unflattened": (
         _NARROW,
         {"tma_store": True, "subtiles": 4, "persistent": 1, "flatten": False},
@@ -174,11 +171,7 @@ def check_case(case: FeatureCase, device: torch.device, replays: int = 0) -> str
         call()
         if reason := mismatch(problem, out, reference_moe(problem, weights, batch, first_expert)):
             return f"with {name}, {reason}"
-        if (
-            replays
-            and not case.tactic.params.get("fused_combine")
-            and (count := _differing_replays(call, out, workspace, replays))
-        ):
+        if replays and (count := _differing_replays(call, out, workspace, replays)):
             return f"with {name}, {count} of {replays} replays differ from the first run"
     return None
 

@@ -9,14 +9,12 @@ from moe_autotune.backends.triton.compiler import cannot_build_tiling
 from moe_autotune.backends.triton.default import expected_load
 from moe_autotune.backends.triton.gemm_space import TALL_BLOCK_M, GemmSpace
 from moe_autotune.kernels.triton.schedule import Tiling
-from moe_autotune.tactic import UNSET, Params
+from moe_autotune.tactic import Params
 
 _BUSY_WEIGHT_ROWS_PER_SM = 128  # four programs of the narrowest tile
 _LEAST_SPLIT_DEPTH = 512
 _SHORT_DEPTH_BYTES = 4096  # a tile with a longer main loop spends little of its time on storing
 _WIDEST_WHOLE_TILE = 128  # storing a wider one at once takes nearly all of a thread's registers
-_LEAST_RESULT_SHARE = 0.25  # of the weights' bytes
-_LEAST_LOCAL_ROUTES = 1.5  # for each token: with fewer, clearing the output and adding to it saves nothing
 
 
 class Leader(NamedTuple):
@@ -31,21 +29,6 @@ def main_loop_changes(up: Leader, down: Leader, tokens: int) -> list[Params]:
     ups, downs = _main_loop_changes(up, tokens), _main_loop_changes(down, tokens)
     together = [{**ups[0], **downs[0]}] if ups and downs else []
     return [*together, *ups, *downs]
-
-
-def combining_changes(down: Leader, tokens: int) -> list[Params]:
-    """The fused combine, where the results' trip through memory is a good part of the traffic."""
-    problem, load = down.gemm.problem, expected_load(down.gemm, tokens)
-    local_routes = load.experts * load.rows
-    result_bytes = 2 * local_routes * problem.hidden_size * problem.hidden_item_bytes
-    weight_bytes = load.experts * problem.expert_bytes
-    if local_routes < _LEAST_LOCAL_ROUTES * tokens or result_bytes < _LEAST_RESULT_SHARE * weight_bytes:
-        return []
-    if not down.gemm.has_registers_for_options(down.tiling):
-        return []
-    subtiles = 2 if down.tiling.block_n > _WIDEST_WHOLE_TILE else 1
-    fused = {"fused_combine": True, **down.gemm.spelt({"tma_store": False, "subtiles": subtiles})}
-    return [fused, {"fused_combine": UNSET}]  # the best tactic so far may have it from a neighbouring bucket
 
 
 def epilogue_changes(up: Leader, down: Leader) -> list[Params]:
@@ -65,8 +48,7 @@ def _storing_changes(down: Leader, unflattened: Params) -> list[Params]:
     by_tma: Params = {"tma_store": True, "subtiles": 4}
     if cannot_build_tiling(down.tiling._replace(tma_store=True, persistent=1)):  # the best tiling may be persistent
         by_tma = {**by_tma, **unflattened}
-    # TMA cannot add to rows that lie apart.
-    changes: list[Params] = [{**change, "fused_combine": UNSET} for change in _fitting(down, by_tma)]
+    changes = _fitting(down, by_tma)
     if down.tiling.block_n > _WIDEST_WHOLE_TILE:
         changes += _fitting(down, {"subtiles": 2})
     return changes

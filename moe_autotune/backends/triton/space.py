@@ -13,7 +13,7 @@ from moe_autotune.backends.triton.compiler import unfit_release
 from moe_autotune.backends.triton.default import MAX_UNSORTED_BLOCK_M, default_tiling, expected_load
 from moe_autotune.backends.triton.gemm_space import GemmSpace
 from moe_autotune.backends.triton.ranking import ranked_tilings
-from moe_autotune.backends.triton.refinements import Leader, combining_changes, epilogue_changes, main_loop_changes
+from moe_autotune.backends.triton.refinements import Leader, epilogue_changes, main_loop_changes
 from moe_autotune.formats import Precision
 from moe_autotune.kernels.triton.schedule import MAX_LOCAL_EXPERTS, MAX_UNSORTED_ROUTES, Schedule, Step, Tiling, steps
 from moe_autotune.kernels.triton.scratch import scratch_bytes
@@ -23,7 +23,6 @@ _PRECISIONS = (Precision.BF16, Precision.FP16, Precision.FP8, Precision.FP8_BLOC
 _MAX_INDEX = 2**30  # routes and tiles are numbered in int32, with room for a loop to step past its end
 _DEFAULT_UNSORTED_ROUTES = 32
 _MAX_PDL_TOKENS = 512  # beyond this, the gaps between launches are too small a share to measure
-_MAX_COMBINED_TOP_K = 16  # each route rounds the output once more
 _LEADERS = 3
 
 
@@ -63,13 +62,12 @@ class TritonSpace(Space):
         ups, downs = ranked_tilings(up, tokens), ranked_tilings(down, tokens)
         leaders = Leader(up, ups[0]), Leader(down, downs[0])
         busy = expected_load(up, tokens).rows > MAX_UNSORTED_BLOCK_M
-        combining = combining_changes(leaders[1], tokens) if "fused_combine" in self._options else []
         stages: list[list[Params]] = [
             self._whole_tactics(default, ups, downs, tokens),
             [_tiling_change(up, tiling) for tiling in ups],
             [_tiling_change(down, tiling) for tiling in downs],
             main_loop_changes(*leaders, tokens),
-            [*combining, *epilogue_changes(*leaders)],
+            epilogue_changes(*leaders),
             [{"up_group_m": size, "down_group_m": size} for size in up.choices["group_m"] if busy],
             self._overlap_changes(tokens),
         ]
@@ -102,8 +100,6 @@ class TritonSpace(Space):
         ]
 
     def rejects(self, tactic: Tactic, tokens: int) -> str | None:
-        if self.problem.deterministic and tactic.params.get("fused_combine"):
-            return "fused_combine adds in an order that varies, and deterministic results were asked for"
         used = {name: values for name, values in self._options.items() if name in tactic.params}
         if reason := outside_choices(tactic.params, {**self._choices, **used}):
             return reason
@@ -160,12 +156,7 @@ class TritonSpace(Space):
 
     @cached_property
     def _whole_call_options(self) -> tuple[str, ...]:
-        problem = self.problem
-        # From sm_90 one instruction adds 16 aligned bytes. Without it, each value is an atomic of its own.
-        adds_vectors = self.device.has_tma and problem.hidden_size * problem.hidden_item_bytes % 16 == 0
-        combines = adds_vectors and problem.top_k <= _MAX_COMBINED_TOP_K and not problem.deterministic
-        applies = {"late_wait": self.device.has_pdl, "fused_combine": combines}
-        return tuple(name for name in applies if applies[name])
+        return ("late_wait",) if self.device.has_pdl else ()
 
     @cached_property
     def _options(self) -> dict[str, tuple[int, ...]]:
@@ -175,12 +166,9 @@ class TritonSpace(Space):
 
 def _conflict(schedule: Schedule) -> str | None:
     """Why the options of the two GEMMs and of the whole call do not go together."""
-    down = schedule.down
     if schedule.late_wait and not schedule.pdl:
         return "late_wait needs pdl"
-    if schedule.fused_combine and (not schedule.sort or down.split_k > 1 or down.tma_store):
-        return "fused_combine needs sort, and neither down_split_k nor down_tma_store"
-    if down.tma_store and schedule.up.split_k > 1:
+    if schedule.down.tma_store and schedule.up.split_k > 1:
         return "down_tma_store and up_split_k need the same part of the workspace"
     return None
 

@@ -1,6 +1,7 @@
 """The parameters that a tactic leaves out at their defaults: their spelling and limits, and where they are tried."""
 
 import dataclasses
+import json
 from pathlib import Path
 from unittest import mock
 
@@ -71,12 +72,23 @@ def test_each_option_is_offered_only_where_it_can_pay(problem, device, tokens, o
         assert offered_options(problem, device, tokens) == options
 
 
-def test_a_narrow_shard_is_offered_the_fused_combine_unless_it_must_be_deterministic():
-    assert {"fused_combine", "up_scales_ahead", "down_scales_ahead"} <= offered_options(NARROW, H100, 8192)
-    exact = dataclasses.replace(NARROW, deterministic=True)
-    assert "fused_combine" not in offered_options(exact, H100, 8192)
-    space = TritonSpace(exact, H100)
-    assert "deterministic" in space.rejects(space.default(8192).changed({"fused_combine": True}), 8192)
+def test_a_narrow_shard_is_offered_no_atomics():
+    offered = offered_options(NARROW, H100, 8192)
+    assert "up_scales_ahead" in offered
+    assert "fused_combine" not in offered
+
+
+def test_a_released_cache_opens_whole_and_its_winner_with_atomics_gives_way_to_the_default(tmp_path):
+    record = json.loads(RELEASED[0].read_text())
+    top = record["backends"]["triton"]["winners"][-1]
+    top["params"]["fused_combine"] = True
+    (path := tmp_path / RELEASED[0].name).write_text(json.dumps(record))
+    cache, unchanged = TacticCache.load(path), TacticCache.load(RELEASED[0])
+    assert cache.backends["triton"].winners[-1].params == top["params"]
+    assert list(cache.tactics("triton")) == [
+        *unchanged.tactics("triton")[:-1],
+        cache.space("triton").default(top["tokens"]),
+    ]
 
 
 def test_an_old_triton_is_offered_and_serves_only_what_it_can_build():
@@ -98,8 +110,6 @@ def test_an_old_triton_is_offered_and_serves_only_what_it_can_build():
         ({"up_split_k": 4}, 32, "is for fewer tokens"),
         ({"down_split_k": 2, "down_block_k": 256}, 1, "must divide 768"),
         ({"late_wait": True}, 1, "late_wait needs pdl"),
-        ({"fused_combine": True}, 1, "fused_combine needs sort"),
-        ({"fused_combine": True, "down_tma_store": True}, 8192, "nor down_tma_store"),
         ({"down_tma_store": True}, 64, "down_block_m >= 64"),
         ({"down_tma_store": True, "down_block_m": 64, "up_split_k": 2}, 8, "same part of the workspace"),
         ({"down_subtiles": 4, "down_block_n": 64}, 8192, "32 of down_block_n"),
@@ -115,11 +125,11 @@ def test_rejections_say_why(changes, tokens, reason):
 
 
 def test_a_deny_rule_can_name_an_option():
-    space, rule = TritonSpace(NARROW, H100), DenyRule.parse("triton:fused_combine=true")
+    space, rule = TritonSpace(NARROW, H100), DenyRule.parse("triton:up_scales_ahead=true")
     rule.check([space])
     assert rule.can_match(list(space.listing(8192)))
-    with pytest.raises(InputError, match="fused_combine"):
-        DenyRule.parse("fuse_combine=true").check([space])
+    with pytest.raises(InputError, match="up_scales_ahead"):
+        DenyRule.parse("up_scale_ahead=true").check([space])
 
 
 @given(spaces(), st.integers(1, 200))

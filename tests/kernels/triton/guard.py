@@ -37,8 +37,8 @@ class Accesses:
 
     def __init__(self, buffers):
         self._spans = {name: (tensor.data_ptr(), tensor.nbytes) for name, tensor in buffers.items()}
-        self.loads, self.stores, self.adds, self.prefetches = (defaultdict(list) for _ in range(4))
-        self._by_kind = {"load": self.loads, "store": self.stores, "add": self.adds, "prefetch": self.prefetches}
+        self.loads, self.stores, self.prefetches = (defaultdict(list) for _ in range(3))
+        self._by_kind = {"load": self.loads, "store": self.stores, "prefetch": self.prefetches}
         self.waited = set()  # of programs
         self.before_wait = set()  # of kinds and buffers
 
@@ -52,11 +52,10 @@ class Accesses:
                 self.before_wait.add((kind, names[0]))
 
     def written(self):
-        return {*self.stores, *self.adds}
+        return set(self.stores)
 
     def assert_no_race(self):
         assert not self.written() & self.loads.keys(), "a buffer is both loaded and written in one launch"
-        assert not self.stores.keys() & self.adds.keys(), "a buffer is both stored and added to in one launch"
         for name, parts in self.stores.items():
             stored = np.concatenate(parts)
             assert len(np.unique(stored)) == len(stored), f"a value of {name} is stored twice"
@@ -102,8 +101,7 @@ def run_guarded(space, tactic, weights, batch, first_expert):
         history.append(accesses)
         # An engine may give the hidden states' memory as the output.
         assert "hidden" not in accesses.loads or not any("out" in earlier.written() for earlier in history)
-    if not schedule.fused_combine:
-        _assert_only_local_results(problem, schedule, history[-2:], local.flatten().nonzero()[:, 0].tolist())
+    _assert_only_local_results(problem, schedule, history[-2:], local.flatten().nonzero()[:, 0].tolist())
     assert guarded.intact()
     return out
 

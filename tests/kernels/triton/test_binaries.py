@@ -49,7 +49,7 @@ def assert_built_as_estimated(space, tactic, gemms):
         assert not re.search(r"ld.global.nc", ptx)  # which ptxas may move ahead of a PDL wait
         if gemm.block_scaled and tiling.split_k == 1:  # the scales are the only copies of less than 16 bytes
             assert ("cp.async.ca" in ptx) == (tiling.scales_ahead or tiling.block_m < 64)
-    assert ("add.noftz.v8.bf16" in gemms[1][1]) == schedule.fused_combine
+    assert not any(re.search(r"\b(atom|red)\.global", ptx) for _, ptx in gemms)  # their order would vary
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_features_that_no_leading_tactic_has_compile(compiler, name):
         ("fp8_block, scales ahead", 90),
         ("fp8_block, split-K, strided, late wait", 90),
         ("no sort, split-K, bias, late wait", 100),
-        ("fused combine, late wait", 90),
+        ("late wait", 90),
         ("TMA stores, subtiles, unflattened", 100),
         ("TMA stores, persistent", 90),
         ("specialised warps", 100),

@@ -116,7 +116,7 @@ def serve(case, sizes, profiled):
     assert seen == wanted
     binaries = runner.layer(case.tactic, packed, case.quantized_hidden).binaries
     last = binaries[-1].src
-    out_place = last.fn.arg_names.index("outputs" if schedule.fused_combine else "out")
+    out_place = last.fn.arg_names.index("out")
     assumes_alignment = bool(last.attrs.get((out_place,)))
     return hits, len(seen) // len(calls), assumes_alignment
 
@@ -128,7 +128,7 @@ def serve(case, sizes, profiled):
         ("fp8_block, no sort, swap-AB, TMA, PDL, separate quantization", (16, 1, 17), 5),
         ("fp8_block, FP8 hidden states", (16, 1, 17), 4),
         ("TMA stores, subtiles, unflattened", (1, 513), 4),
-        ("fused combine, late wait", (1, 513), 4),
+        ("late wait", (1, 513), 4),
         ("fp16, odd sizes", (16, 1, 17, 512), 4),
     ],
 )

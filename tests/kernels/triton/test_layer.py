@@ -109,25 +109,13 @@ def test_split_k_in_each_way_of_quantizing(changes):
     assert_matches(problem, run_guarded(space, tactic, weights, batch, 0), weights, batch)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_the_fused_combine_rounds_within_the_tolerance_at_the_largest_top_k(precision):
-    problem = Problem(num_experts=16, top_k=16, hidden_size=64, intermediate_size=32, precision=precision)
-    weights, batch = synthetic_weights(problem), synthetic_batch(problem, 8)
-    expected = reference_moe(problem, weights, batch)
-    error = (run(problem, weights, batch, fused_combine=True) - expected).norm() / expected.norm()
-    assert error < 0.6 * problem.format.tolerance
-
-
-def test_the_fused_combine_takes_columns_in_groups_and_may_overwrite_its_input():
-    problem = dataclasses.replace(SMALL, hidden_size=80)
-    runner, weights = TritonRunner(TritonSpace(problem, TWO_SMS), CPU), synthetic_weights(problem)
-    batch = synthetic_batch(problem, 17)
-    tactic = runner.space.default(17).changed({"fused_combine": True, "down_block_n": 16})
+def test_the_output_may_be_the_memory_of_the_hidden_states():
+    runner, weights = TritonRunner(TritonSpace(SMALL, TWO_SMS), CPU), synthetic_weights(SMALL)
+    batch = synthetic_batch(SMALL, 17)
     in_place = batch._replace(hidden=batch.hidden.clone())
     workspace = torch.empty(runner.workspace_bytes(17), dtype=torch.uint8)
-    with mock.patch("moe_autotune.kernels.triton.gemm_launch._CACHED_OUTPUT_BYTES", 2 * 17 * 16 * 2):  # 2 of 5 tiles
-        runner.run(tactic, runner.pack(weights), in_place, in_place.hidden, workspace, 0)
-    assert_matches(problem, in_place.hidden, weights, batch)
+    runner.run(runner.space.default(17), runner.pack(weights), in_place, in_place.hidden, workspace, 0)
+    assert_matches(SMALL, in_place.hidden, weights, batch)
 
 
 def test_the_guard_catches_a_wait_that_comes_too_late():

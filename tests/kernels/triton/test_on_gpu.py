@@ -96,7 +96,7 @@ def test_a_graph_replays_new_routings_and_repeats_bit_for_bit(precision, tokens)
 
 
 @pytest.mark.parametrize(
-    "name", ["no sort, split-K, bias, late wait", "fused combine, late wait", "TMA stores, subtiles, unflattened"]
+    "name", ["no sort, split-K, bias, late wait", "late wait", "TMA stores, subtiles, unflattened"]
 )
 def test_overlapped_layers_share_a_workspace_in_a_graph(name):
     """Each layer has another routing, so one that overtook the last, or kept its sums, would be wrong."""
