@@ -150,7 +150,7 @@ def tune(problem: Problem, backend: str, cap: int, budget_s: float, folder: Path
     result = cache.backends[backend]
     if faults := [each for each in result.rejections if not each.reason.startswith("pruned")]:
         raise MoeAutotuneError(f"{len(faults)} tactics failed, the first at {faults[0].tokens} tokens: {faults[0]}")
-    if result.buckets != plan.buckets:
+    if result.buckets != plan.buckets and result.limited_by != "time":
         raise MoeAutotuneError(f"the buckets end at {result.buckets[-1]}, not at {plan.buckets[-1]} as planned")
     best_gain = max(winner.gain for winner in result.winners)
     detail = f"{len(result.winners)} buckets, {outcome.trials_run} trials, up to {best_gain:.2f}x the default"

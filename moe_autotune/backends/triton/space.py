@@ -120,6 +120,9 @@ class TritonSpace(Space):
                 return f"{gemm.name}_split_k={tiling.split_k} is for fewer tokens than {tokens:,}"
         return _conflict(schedule)
 
+    def must_repeat(self, tactic: Tactic) -> bool:
+        return True
+
     def parameter_names(self) -> Iterable[str]:
         return [*self._choices, *self._options]
 
