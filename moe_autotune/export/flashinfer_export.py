@@ -191,7 +191,7 @@ def _merge_targets(path: Path, caches: Sequence[TacticCache], engine: str) -> li
         title = ENGINES[engine].title
         raise InputError(
             f"{title}'s own call always fuses finalize, so these repeatable tactics need the plugin: do not merge. "
-            f"Or accept results that vary between runs, and tune with {ENGINES[engine].backend_flag} {BACKEND}."
+            "Or accept results that vary between runs, and tune with --allow-varying."
         )
     if not (found := find_tuner_files(path.absolute())):
         raise InputError(f"{path} holds no FlashInfer autotune file or store. Start the engine once, so that it tunes.")

@@ -17,11 +17,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from moe_autotune.variables import ENTRIES_VARIABLE
 from moe_autotune.vllm_keys import AUTOTUNE_FILES, salt_key
 
 Attach = Callable[[ModuleType], None]
 
-ENTRIES_VARIABLE = "MOE_AUTOTUNE_FLASHINFER"
 ENTRIES_SUBFOLDER = "flashinfer_entries"
 
 _TUNER_MODULE = "flashinfer.autotuner"

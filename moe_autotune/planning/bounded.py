@@ -5,9 +5,10 @@ from moe_autotune.planning.allocator import Allocation
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.kernel import CallMemory
 from moe_autotune.planning.pieces import OFFLOADS_EXPERTS, RESERVES_WORKSPACE, SUMS_EXPERTS_ITSELF, Setting, obstacle
+from moe_autotune.planning.plugins import left_out
 from moe_autotune.units import ceil_div
+from moe_autotune.variables import WORKSPACE_VARIABLE
 
-_PLUGIN_NAME = "moe_autotune"
 # The plugins see these habits in the layer itself. A plan has only the model's class, and the flags, to go by.
 _SUMS_EXPERTS_ITSELF = ("MuseSpark", "Ergo")
 _OFFLOAD_FLAGS = ("kt_weight_path", "enable_paged_experts")
@@ -16,10 +17,8 @@ _FP8_BYTES_PER_128_VALUES = 132  # with their scale
 
 def job_obstacle(job: Job, kernel: CallMemory, is_batched: bool) -> str | None:
     """Why the plugin would leave that kernel's workspace as it is, to follow "because"."""
-    plugins_variable = f"{job.engine.name.upper()}_PLUGINS"
-    loaded = job.variables.get(plugins_variable, _PLUGIN_NAME)
-    if _PLUGIN_NAME not in [name.strip() for name in loaded.split(",")]:
-        return f"{plugins_variable} does not list {_PLUGIN_NAME}"
+    if reason := left_out(job.engine, job.variables, WORKSPACE_VARIABLE):
+        return reason
     if job.model.architecture.startswith(_SUMS_EXPERTS_ITSELF):
         return SUMS_EXPERTS_ITSELF
     unread = {name.lstrip("-").replace("-", "_") for name in job.ignored}

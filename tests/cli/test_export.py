@@ -13,6 +13,7 @@ from moe_autotune.environment import Environment
 from moe_autotune.export.provenance import PROVENANCE_NAME, Provenance
 from moe_autotune.problem import Problem
 from moe_autotune.versions import installed_versions
+from tests.flashinfer_stand_in.layers import cache_for
 from tests.support import H100, made_up_cache, run_cli
 
 PROBLEM = Problem(num_experts=8, top_k=2, hidden_size=256, intermediate_size=128)
@@ -160,7 +161,8 @@ def test_merging_keeps_the_entries_of_other_operators(tmp_path):
     assert (
         "--merge-into is for" in export(store(tmp_path, "vllm_triton"), tmp_path / "out", "--merge-into", theirs).stderr
     )
-    assert export(store(tmp_path, "flashinfer_cutlass"), tmp_path / "out", "--merge-into", theirs).exit_code == 0
+    cache_for(PROBLEM).save(fused := tmp_path / "fused.cache.json")  # as vLLM's own call needs them
+    assert export(fused, tmp_path / "out", "--merge-into", theirs).exit_code == 0
     assert {runner for runner, _ in json.loads(theirs.read_text()).values()} == {"GemmRunner", "MoERunner"}
 
 
