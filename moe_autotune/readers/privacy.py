@@ -26,6 +26,7 @@ _READ_VARIABLES = frozenset(
         *ALLOCATOR_VARIABLES,
         *(CACHE_VARIABLE, WORKSPACE_VARIABLE),
         *(name for engine in ENGINES.values() for names in engine.flags.variables.values() for name in names),
+        *filter(None, (engine.cutlass.fused_finalize_variable for engine in ENGINES.values())),
     )
 )
 _ENGINE_VARIABLE = re.compile(r"(VLLM|SGLANG|SGL|FLASHINFER|TRITON|PYTORCH|MOE_AUTOTUNE)_\w+")

@@ -39,6 +39,7 @@ class Search:
             found_before = len(self.findings.commands)
             shell = Shell(self.findings, self.usage, self.pinned, container.mounts, container.names, steps=None)
             shell.inherited, shell.folders = frozenset(), container.mounts.host_paths
+            shell.has_unread_file = bool(container.unread)
             shell.start([*self._entry_point(container), *container.arguments], container.variables)
             if len(self.findings.commands) > found_before:
                 self.findings.unread += container.unread

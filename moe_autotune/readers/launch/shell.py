@@ -44,6 +44,7 @@ class Shell:
     has_returned: bool | None = False
     has_exited: bool = False  # we read on, since it may be for want of an argument that the user gives us
     exports_all: bool = False
+    has_unread_file: bool = False  # of variables
     line: int = 0
     is_inner: bool = False  # its lines are not those of the user's file
     steps: Steps = ()  # that have prepared it so far
@@ -164,6 +165,7 @@ class Shell:
         for shell in shells:
             self.exported |= shell.exported
             self.functions |= shell.functions
+            self.has_unread_file |= shell.has_unread_file
         self.steps = shells[0].steps if all(shell.steps == shells[0].steps for shell in shells) else None
         returns = {shell.has_returned for shell in shells}
         self.has_returned = returns.pop() if len(returns) == 1 else None
@@ -258,6 +260,7 @@ class Shell:
             return
         if (text := self.mounts.text(name)) is None:
             self.findings.unread.append(f"source {printable(name)}")
+            self.has_unread_file = True
         else:
             self._read_inside(text)
 
@@ -349,7 +352,7 @@ class Shell:
         return [word for raw in raw_words for word in spelled(raw, expander.words(raw))]
 
     def _expander(self) -> Expander:
-        return Expander(self.variables, self.usage, self.arguments, self.folder)
+        return Expander(self.variables, self.usage, self.arguments, self.folder, self.has_unread_file)
 
     def _copy(self) -> "Shell":
         return replace(

@@ -59,6 +59,7 @@ class Expander:
     usage: Usage
     arguments: list[str] = field(default_factory=list)  # $1 and on
     folder: str = UNKNOWN_OUTPUT  # the script's own
+    has_unread_file: bool = False  # which may have set any variable
 
     def words(self, raw: str) -> list[str]:
         """What one word of the script becomes: none, one or several."""
@@ -118,6 +119,8 @@ class Expander:
             return
         name, subscript, colon, action, alternative = parts.groups()
         value = self._lookup(name)
+        if value is None and self.has_unread_file and name.isidentifier() and action in ("-", "="):
+            value = unknown(name)  # its default is no longer a fact
         is_set = bool(value) if colon else value is not None
         if action == "=" and not is_set:
             value = self.variables[name] = self.text(alternative)

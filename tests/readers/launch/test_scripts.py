@@ -147,6 +147,13 @@ def test_what_a_script_leaves_open_is_asked_for(tmp_path, script, message):
         read(tmp_path, script)
 
 
+def test_a_default_is_no_fact_after_a_file_that_we_cannot_read(tmp_path):
+    script = "source /etc/site.sh\nvllm serve m -tp ${TP:-2} --port ${PORT:-80}"
+    with pytest.raises(InputError, match="TP=VALUE"):
+        read(tmp_path, script)
+    assert read(tmp_path, script, env={"TP": "4"}).get("tensor_parallel_size") == 4
+
+
 def test_the_user_settles_it(tmp_path):
     script = "source /etc/site.sh\nTP=$(nproc)\nvllm serve $1 -tp $TP -dp $(nproc)\nvllm serve other"
     user = read(tmp_path, script, "serve.sh#3", **{"env": {"TP": "4"}, "--model": "m", "-dp": "2"})
