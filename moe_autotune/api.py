@@ -122,6 +122,8 @@ def tuning_tasks(
     else:
         tasks = comparable_tasks(job, cluster)
         lineup = plan_lineup(tasks)
+    if settings.allows_varying:
+        tasks = tasks.allowing_varying()
     if not (lineup and lineup.first_tasks):
         tasks.require_some()
     for line in [*tasks.described(), *(lineup.described() if lineup else ())]:

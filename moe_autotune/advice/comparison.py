@@ -139,7 +139,8 @@ class Comparison:
         return list((first | retimed).values())
 
     def _is_eager(self, size: Size) -> bool:
-        return not self._job.deployment.has_graphs
+        job = self._job
+        return size.tokens > job.deployment.graph_tokens(job.model, self._device, is_decode=size.phase is Phase.DECODE)
 
     def _duel(self, duels: Duels, contender: Contender, maker: RowMaker) -> Row:
         problem = contender.job.problems(self._device)[0]

@@ -13,6 +13,7 @@ from moe_autotune.device import Device
 from moe_autotune.faster import Gain
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan, make_plan
+from moe_autotune.planning.switching import objection_to_switch
 from moe_autotune.planning.verdict import Verdict
 from moe_autotune.planning.vllm.priorities import deep_gemm_costs_accuracy
 from moe_autotune.tactic import Params
@@ -107,6 +108,8 @@ class RowMaker:
     def _objection(self, contender: Contender, duel: Duel) -> str | None:
         """What the layer's time does not show."""
         changed = contender.job
+        if reason := objection_to_switch(self._job, changed, self._device, allows_varying=self._allows_varying):
+            return reason
         if duel.newly_varying and not self._allows_varying:
             return (
                 f"at {format_tokens(duel.newly_varying[0])} its output differs from run to run, and the baseline's "

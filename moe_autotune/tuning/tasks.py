@@ -1,9 +1,8 @@
 """What a job asks of a cluster: a task for each problem and backend, or the reason that there is none."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from moe_autotune.backends import make_space
 from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.backends.space import Space
 from moe_autotune.errors import InputError, MoeAutotuneError
@@ -37,6 +36,11 @@ class Tasks:
             reasons = "".join(f"\n  {name}: {reason}" for name, reason in self.skipped.items())
             error = MoeAutotuneError if self.plan.supported else InputError
             raise error(f"No backend can tune {self.plan.problems[0]} on {self.plan.device.name}:{reasons}")
+
+    def allowing_varying(self) -> "Tasks":
+        """With the tactics whose output differs from run to run back in their spaces."""
+        spaces = (_space(self.plan, each.space.name, each.space.problem, allows_varying=True) for each in self.tasks)
+        return replace(self, tasks=tuple(map(Task, spaces, (each.plan for each in self.tasks))))
 
     def described(self) -> Iterator[str]:
         job, device = self.plan.job, self.plan.device
@@ -89,9 +93,9 @@ def plan_tasks(job: Job, cluster: Cluster) -> Tasks:
     return Tasks(plan, len(cluster.slots), tuple(tasks), skipped)
 
 
-def _space(plan: Plan, backend: str, problem: Problem) -> Space:
+def _space(plan: Plan, backend: str, problem: Problem, *, allows_varying: bool = False) -> Space:
     """The job's own engine gets the job's checkpoint and settings."""
     engine, kernel = LAYER_BACKENDS.get(backend, ("", ""))
     if engine == plan.job.engine.name:
         return layer_space(plan.job, kernel, problem, plan.device)
-    return make_space(backend, problem, plan.device)
+    return plan.space(backend, problem, allows_varying=allows_varying)

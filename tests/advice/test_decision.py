@@ -49,7 +49,9 @@ def test_the_duel_goes_by_the_mean_over_routings_that_chose_nothing(tmp_path, fa
     assert (advice.decision, row(advice, "marlin").is_retimed) == ("keep", True)
 
 
-@pytest.mark.parametrize(("flags", "cap", "advised"), [("", 512, "marlin"), (" --enforce-eager", 2, None)])
+@pytest.mark.parametrize(
+    ("flags", "cap", "advised"), [("", 512, "marlin"), ("", 768, None), (" --enforce-eager", 2, None)]
+)
 def test_the_hosts_time_counts_where_the_server_has_no_graph(tmp_path, flags, cap, advised):
     machine = Machine({"marlin": 0.8}, hosts={"marlin": 1000})
     advice = machine.tune(tmp_path, FP8 + flags, tune_max_num_tokens=cap).advice
@@ -88,6 +90,20 @@ def test_a_kernel_that_is_less_repeatable_than_the_baseline_needs_asking_for(tmp
     advice = machine.tune(tmp_path, FP8, options=options, tune_max_num_tokens=2).advice
     assert row(advice, "deep_gemm").status is status
     assert ("--allow-varying" in str(advice)) == (advice.advised is None)
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_cutlass_adds_with_atomics_only_where_the_server_does_or_the_user_allows_it(tmp_path, is_allowed):
+    line = BF16 + " --moe-backend triton"
+    machine = Machine({"flashinfer_cutlass": 0.5})
+    result = machine.tune(tmp_path, line, options={"allow_varying": is_allowed}, tune_max_num_tokens=1)
+    (tactic,) = result[0].tactics("flashinfer_cutlass")
+    assert tactic.params.get("fused_finalize", True) == is_allowed
+    machine = Machine({"flashinfer_cutlass": 0.5}, finds_nothing=True)
+    advice = machine.tune(
+        tmp_path / "shipped", line, options={"allow_varying": is_allowed}, tune_max_num_tokens=1
+    ).advice
+    assert row(advice, "flashinfer_cutlass").status is (Status.FASTER if is_allowed else Status.BARRED)
 
 
 def test_a_folder_that_holds_only_defaults_is_not_advised(tmp_path):
