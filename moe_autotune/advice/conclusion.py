@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.advice.command import changed_job, shell_line
+from moe_autotune.advice.command import changed_job, stored_command, verify_arguments, whole_command
 from moe_autotune.advice.contenders import Contender
 from moe_autotune.advice.judging import judge
 from moe_autotune.advice.record import Advice, Decision, Phase, Row, Size, Status
@@ -15,7 +15,6 @@ from moe_autotune.environment import Environment
 from moe_autotune.faster import WORTHWHILE, Gain
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.verdict import Verdict
-from moe_autotune.readers.privacy import HIDDEN
 from moe_autotune.units import format_tokens
 
 _INT4_VARIABLE = "VLLM_USE_FLASHINFER_MOE_INT4"
@@ -46,13 +45,14 @@ class Findings:
 
 def conclude(findings: Findings) -> Advice:
     job, winner = findings.job, findings.winner
-    words = (winner.job if winner else job).serve_words
+    served = winner.job if winner else job
     decision, summary = _decision(findings)
     return Advice(
         decision=decision,
         summary=summary,
-        command=shell_line(words) if words else None,
-        verify_command=_verify_command(findings, words) if winner and winner.is_as_exported else None,
+        command=stored_command(served),
+        whole_command=whole_command(served),
+        verify_command=_verify_command(findings, served) if winner and winner.is_as_exported else None,
         advised=findings.advised,
         export=str(findings.export_folder) if findings.export_folder else None,
         model=job.model.name,
@@ -66,7 +66,7 @@ def conclude(findings: Findings) -> Advice:
             *_about_the_gaps(findings),
             *_about_the_choice(findings),
             *_about_the_limits(findings),
-            *_about_the_command(findings, words),
+            *_about_the_command(findings),
         ),
     )
 
@@ -100,11 +100,11 @@ def _decision(findings: Findings) -> tuple[Decision, str]:
     return Decision.KEEP, f"Change nothing. {subject} kernel beats {baseline.kernel} beyond the noise."
 
 
-def _verify_command(findings: Findings, words: Sequence[str]) -> str:
+def _verify_command(findings: Findings, served: Job) -> str:
     reachable_tokens = findings.job.tokens(findings.environment.device).serving
     is_short = findings.top_tokens < min(reachable_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)
     own = ["moe-autotune", "verify", str(findings.export_folder), *(["--allow-untuned-sizes"] if is_short else [])]
-    return f"{shlex.join(own)} {shell_line(words)}".rstrip()
+    return f"{shlex.join(own)} {verify_arguments(served)}".rstrip()
 
 
 def _about_the_gaps(findings: Findings) -> Iterator[str]:
@@ -168,11 +168,9 @@ def _is_trtllm_int4_switched_off(job: Job, device: Device) -> bool:
     return after and not before
 
 
-def _about_the_command(findings: Findings, words: Sequence[str]) -> Iterator[str]:
+def _about_the_command(findings: Findings) -> Iterator[str]:
     if not (winner := findings.winner):
         return
-    if any(HIDDEN in word for word in words):
-        yield f"Put your own secret back where the command says {HIDDEN}."
     if winner.flags and findings.job.deployment.has_draft:
         yield (
             "The draft model gets the same kernel, and the server will not start if that refuses the draft's "
@@ -180,4 +178,6 @@ def _about_the_command(findings: Findings, words: Sequence[str]) -> Iterator[str
         )
     if winner.environment:
         yield f"The server reads {findings.export_folder}, so every node needs that folder."
+        if winner.job.launch and winner.job.launch.mounts is not None:
+            yield "The variables must be set inside the container, and the folder mounted at that path."
     yield from winner.notes

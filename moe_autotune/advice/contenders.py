@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from moe_autotune.advice.command import changed_job
+from moe_autotune.advice.command import changed_job, server_variables
 from moe_autotune.advice.lineup import flags_to_keep_layer
 from moe_autotune.advice.record import Row, Status
 from moe_autotune.backends import space_class
@@ -73,7 +73,7 @@ def make_contender(job: Job, export: Export, outcome: Outcome, device: Device) -
         backend=export.backend,
         kernel=kernel,
         job=changed,
-        environment=export.environment,
+        environment=server_variables(job, export.environment),
         flags=flags,
         notes=export.notes,
         is_as_exported=is_as_exported,

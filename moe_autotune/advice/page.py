@@ -11,7 +11,7 @@ def advice_parts(advice: Advice) -> Iterator[str]:
     yield element("h2", phrases.heading(advice))
     yield environment_line(advice.measured_with)
     yield element("h3", advice.summary)
-    for title, line in phrases.commands(advice).items():
+    for title, line in reversed(phrases.commands(advice).items()):
         yield element("p", title)
         yield element("pre", line)
     if steps := phrases.step_cells(advice):

@@ -1,6 +1,6 @@
 """The advice's wording, which the screen and the page share."""
 
-from moe_autotune.advice.command import shell_line
+from moe_autotune.advice.command import PLACEHOLDER, shell_line
 from moe_autotune.advice.record import Advice, Row, Size, Status, Timing
 from moe_autotune.units import format_bytes, format_latency
 
@@ -71,17 +71,20 @@ def kv_cache_line(row: Row) -> str:
     return f"KV cache: {verb} {format_bytes(abs(change_bytes))} on each GPU{tokens}, by the plan's estimate."
 
 
-def commands(advice: Advice) -> dict[str, str]:
-    """What to paste, each under its heading."""
+def commands(advice: Advice, *, for_terminal: bool = False) -> dict[str, str]:
+    """What to paste, each under its heading. Only a terminal gets the whole command, which may hold secrets."""
     row = advice.advised
     if row is None:
         return {}
     found = {}
-    if advice.command:
+    if for_terminal and advice.whole_command:
+        found["Serve with:"] = advice.whole_command
+    elif advice.command and PLACEHOLDER not in advice.command:
         found["Serve with:"] = advice.command
     else:
-        found["Set for the server:"] = shell_line([f"{name}={value}" for name, value in row.environment.items()])
+        found["Or serve with this, once each YOUR_ variable holds your own value:"] = advice.command or ""
         found["Add to the serve command:"] = shell_line(row.flags)
+        found["Set for the server:"] = shell_line([f"{name}={value}" for name, value in row.environment.items()])
     found["Check it first, in the serving image:"] = advice.verify_command or ""
     return {title: visible(line) for title, line in found.items() if line}
 

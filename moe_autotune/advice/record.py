@@ -12,7 +12,7 @@ from moe_autotune.environment import Environment
 from moe_autotune.errors import CacheError, InputError
 from moe_autotune.files import read_text, write_atomically
 from moe_autotune.problem import Problem
-from moe_autotune.records import from_record, to_record
+from moe_autotune.records import NOT_RECORDED, from_record, to_record
 
 ADVICE_SUFFIX = ".advice.json"
 FORMAT = "moe-autotune advice"
@@ -84,11 +84,12 @@ class Row:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Advice:
-    """Of its members, only `decision`, `command`, `to_dict` and `str` are public."""
+    """Of its members, only `decision`, `command`, `whole_command`, `to_dict` and `str` are public."""
 
     decision: Decision
     summary: str
-    command: str | None  # to serve with; None if no serve command was given
+    command: str | None  # to serve with, less the values that we do not read; None if we have no such line
+    whole_command: str | None = field(default=None, compare=False, metadata=NOT_RECORDED)  # with them
     verify_command: str | None
     advised: Row | None
     export: str | None

@@ -30,7 +30,7 @@ def print_advice(screen: Console, advice: Advice) -> None:
         say(phrases.kv_cache_line(advice.advised))
     for note in advice.notes:
         say(f"Note: {phrases.visible(note)}")
-    for title, line in reversed(phrases.commands(advice).items()):
+    for title, line in reversed(phrases.commands(advice, for_terminal=screen.file.isatty()).items()):
         say(f"\n{title}", "bold")
         say(f"  {line}")
 

@@ -1,5 +1,6 @@
 """The tuner: from planned buckets to caches in a folder."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,10 +11,11 @@ from moe_autotune.cache import BackendResult, TacticCache
 from moe_autotune.cache.store import store_results
 from moe_autotune.errors import UnavailableError
 from moe_autotune.problem import Problem
+from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.backend_tuner import tune_backend
 from moe_autotune.tuning.device_tuner import Assignment
 from moe_autotune.tuning.journal import Journal
-from moe_autotune.tuning.journaled_bench import OutOfTimeError
+from moe_autotune.tuning.journaled_bench import VARIES, OutOfTimeError
 from moe_autotune.tuning.progress import Progress, Share
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task, check_deny_rules
@@ -105,7 +107,7 @@ class Tuner:
                 space.problem,
                 self.cluster.environment,
                 {space.name: result},
-                allows=lambda tactic: not settings.denies(tactic),
+                allows=functools.partial(_may_stay, settings=settings, result=result),
                 note=self.progress.note,
             )
             outcome.caches[path] = cache
@@ -138,3 +140,9 @@ class Tuner:
             return tune_backend(assignment, task.plan, self.cluster.slots)
         finally:
             share.finish()
+
+
+def _may_stay(tactic: Tactic, settings: Settings, result: BackendResult) -> bool:
+    """Whether an earlier run's winner may stay in the cache, given what this run was told and has seen."""
+    has_varied = any(each.params == tactic.params and VARIES in each.reason for each in result.rejections)
+    return not (has_varied or settings.denies(tactic))

@@ -32,12 +32,15 @@ def check_verify_accepts(advice, gpu="H100", *more):
 
 def test_a_tuned_kernel_is_timed_with_its_export_and_advised_with_those_settings(tmp_path):
     machine = Machine({"triton": 1.5, "triton+": 0.8, "flashinfer_cutlass": 1.3})
-    advice = machine.tune(tmp_path, BF16 + " --api-key hunter2 --served-model-name 'my model'").advice
+    advice = machine.tune(
+        tmp_path, "DB_PWD=hunter2 " + BF16 + " --api-key hunter2 --served-model-name 'my model'"
+    ).advice
     assert (advice.decision, advice.advised.label, advice.advised.backend) == ("change", "triton, tuned", "vllm_triton")
-    assert shlex.split(advice.command) == [
-        f"VLLM_TUNED_CONFIG_FOLDER={advice.export}",
+    words = shlex.split(advice.whole_command)
+    assert set(words[:2]) == {"DB_PWD=hunter2", f"VLLM_TUNED_CONFIG_FOLDER={advice.export}"}
+    assert words[2:] == [
         *shlex.split(BF16),
-        *("--api-key", "<hidden>", "--served-model-name", "my model", "--moe-backend", "triton"),
+        *("--api-key", "hunter2", "--served-model-name", "my model", "--moe-backend", "triton"),
     ]
     assert list(Path(advice.export).glob("E=128,N=384,*.json"))
     assert {row.kernel for row in advice.kernels if row.timings} == KERNELS_ON_HOPPER
@@ -47,6 +50,7 @@ def test_a_tuned_kernel_is_timed_with_its_export_and_advised_with_those_settings
     assert (first.layer_us, first.baseline_layer_us, first.step_us) == pytest.approx((80.8, 101, 48 * 80.8))
     assert advice.advised.gain == pytest.approx(1.25)
     assert all("hunter2" not in path.read_text() for path in tmp_path.rglob("*") if path.is_file())
+    assert "hunter2" not in str(advice) + json.dumps(advice.to_dict())
     assert not machine.alive
     check_verify_accepts(advice)
 
@@ -225,7 +229,9 @@ def test_sglang_is_compared_on_one_layer_whatever_the_runner_would_fuse(tmp_path
     assert advice.command == f"{line} --moe-runner-backend deep_gemm --disable-shared-experts-fusion"
     check_verify_accepts(advice, "B200")
 
-    result = Machine({"triton+": 0.5}, device=B200).tune(tmp_path / "triton", line, tune_max_num_tokens=16)
+    machine = Machine({"triton+": 0.5, "triton++": 0.6, "ours": 0.6}, device=B200)
+    result = machine.tune(tmp_path / "triton", line, tune_max_num_tokens=16)
+    assert "another stream" in rows(result.advice)["triton, tuned"].reason
     assert result.advice.command.endswith("--moe-runner-backend triton --disable-shared-experts-fusion")
     assert {cache.problem.num_experts for cache in result} == {256}  # a table for 257 would go unread
     check_verify_accepts(result.advice, "B200")
@@ -238,7 +244,8 @@ def test_sglang_is_compared_on_one_layer_whatever_the_runner_would_fuse(tmp_path
 
 def test_the_command_the_json_the_page_and_python_give_one_advice(tmp_path, on_machine):
     on_machine(Machine({"triton+": 0.5}))
-    line = [*BF16.split(), "--served-model-name", "<script>"]
+    line = BF16.split()
+    tmp_path /= "<script>"
     arguments = "tune", "-o", tmp_path, "--tune-max-num-tokens", 512, *line
     record = json.loads(run_cli(*arguments, "--json").stdout)
     command = record["advice"]["command"]

@@ -65,6 +65,11 @@ def test_a_tactic_that_varies_from_run_to_run_wins_only_if_asked_or_the_default_
     assert winners(Script(varies=lambda *_: True).tune(tmp_path / "all")) == ["native"] * 4
 
 
+def test_an_earlier_winner_that_is_now_seen_to_vary_does_not_stay(tmp_path):
+    Script().tune(tmp_path, effort="thorough")
+    assert winners(Script(varies=is_native).tune(tmp_path, fresh=True, effort="quick")) == ["grouped_mm"] * 4
+
+
 def test_a_default_that_should_repeat_and_does_not_is_a_wrong_result(tmp_path, monkeypatch):
     monkeypatch.setattr(CpuSpace, "must_repeat", lambda self, tactic: True)
     cache = Script(varies=lambda tactic, _: not is_native(tactic)).tune(tmp_path, allows_varying=True)
