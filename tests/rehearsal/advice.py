@@ -19,18 +19,23 @@ _CONFIG = {
     "head_dim": 64,
     "vocab_size": 1000,
     "max_position_embeddings": 4096,
+    "norm_topk_prob": True,
     "torch_dtype": "bfloat16",
 }
 
 
-def advice_for(folder, gpu, quantization=None, serve=("vllm", "serve"), **config):
-    """As `--json` prints it. `verify` must accept what it advises."""
+def tiny_model(folder, **changes):
     model = folder / "model"
     model.mkdir()
-    (model / "config.json").write_text(json.dumps({**_CONFIG, "quantization_config": quantization, **config}))
-    # Inductor's own launcher loads kernels from files, which the stand-in cannot.
-    variables = {**ONE_GPU, "REHEARSE_GPU": gpu, "TORCHDYNAMO_DISABLE": 1}
-    search = "--tune-max-num-tokens=1", "--effort=quick", "--time-budget=1s", f"--output={folder / 'tuned'}"
+    (model / "config.json").write_text(json.dumps({**_CONFIG, **changes}))
+    return model
+
+
+def advice_for(folder, gpu, quantization=None, serve=("vllm", "serve"), effort="none", **config):
+    """As `--json` prints it. `verify` must accept what it advises."""
+    model = tiny_model(folder, quantization_config=quantization, **config)
+    variables = {**ONE_GPU, "REHEARSE_GPU": gpu, "TORCHDYNAMO_DISABLE": 1}  # Inductor would only take time
+    search = "--tune-max-num-tokens=1", f"--effort={effort}", f"--output={folder / 'tuned'}"
     advice = command_record("tune", *search, *serve, model, **variables)["advice"]
     assert shlex.join([*serve, str(model)]) in advice["command"]
     if advice["verify_command"]:

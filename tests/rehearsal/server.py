@@ -32,6 +32,8 @@ _SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "FLASHINFER_NO_DOWNLOAD": "1",
+    # Or a start that skipped Triton's compiler would leave its graphs to one that does not.
+    "VLLM_DISABLE_COMPILE_CACHE": "1",
     # Or Inductor starts a pool of processes, which each import torch.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "OMP_NUM_THREADS": "1",
@@ -47,9 +49,10 @@ class ServerError(Exception):
 
 
 def server_environment(folder, **variables):
-    """It writes the presets' configs into the folder."""
+    """It writes the presets' configs into the folder. What FlashInfer tunes goes there too, so no start sees another's."""
     write_hub(folder / "hub")
-    variables = {"HF_HUB_CACHE": folder / "hub", **variables}
+    folders = {"HF_HUB_CACHE": "hub", "FLASHINFER_WORKSPACE_BASE": "flashinfer", "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": "autotune"}
+    variables = {**{name: folder / subfolder for name, subfolder in folders.items()}, **variables}
     return {**os.environ, **_SETTINGS, **{name: str(value) for name, value in variables.items()}}
 
 

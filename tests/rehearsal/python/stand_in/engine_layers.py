@@ -7,6 +7,7 @@ import torch
 from moe_autotune.kernels.reference import reference_moe
 from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection
 from stand_in import driver
+from stand_in.known_tokens import write_output
 from stand_in.torch_operators import without_values
 from stand_in.work import alias, enqueue, is_large
 
@@ -21,7 +22,7 @@ def attach(module):
 def _keeping_weights(pack):
     @functools.wraps(pack)
     def keep_and_pack(runner, weights, **options):
-        copies = [{name: tensor.cpu() for name, tensor in part.tensors().items()} for part in weights]
+        copies = [{name: alias(tensor).clone() for name, tensor in part.tensors().items()} for part in weights]
         runner.host_weights = ExpertWeights(*(Projection(**tensors) for tensors in copies))
         return pack(runner, weights, **options)
 
@@ -48,12 +49,13 @@ def _reference(runner, hidden, logits, result, first_expert):
     """From the logits that were staged, as the engine's router would read them."""
     problem, rounding = runner.problem, runner.roundings()[0]
 
+    def reference(*rows):
+        return reference_moe(problem, runner.host_weights, Batch(*rows), first_expert, rounding)
+
     def compute():
         if not driver.is_timing():  # nobody reads the result of a timed replay, and it is slow
             chosen, ids = logits.float().topk(problem.top_k)
-            batch = Batch(hidden, ids.to(torch.int32), chosen.softmax(-1))
-            result[:, : problem.hidden_size] = reference_moe(
-                problem, runner.host_weights, batch, first_expert, rounding
-            )
+            rows = hidden, ids.to(torch.int32), chosen.softmax(-1)
+            write_output(result[:, : problem.hidden_size], (runner, first_expert), rows, reference)
 
     return compute

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from torch.utils._pytree import tree_leaves, tree_map
 
 from stand_in import driver, flashinfer_trtllm
+from stand_in.known_tokens import write_output
 from stand_in.work import alias, enqueue, is_large, luck, on_gpu
 
 _REPOSITORY = Path(__file__).resolve().parents[4]
@@ -60,8 +61,17 @@ def _load():
 def _enqueue_call(given, run_layer):
     call = SimpleNamespace(**tree_map(alias, vars(given)))
 
+    def run_rows(hidden, ids, router_weights):
+        rows = {"input": hidden, "ids": ids, "router_weights": router_weights, "tokens": len(ids)}
+        return run_layer(SimpleNamespace(**vars(call) | rows))
+
     def compute():
-        if not driver.is_timing():  # nobody reads the result of a timed replay, and it is slow
+        if driver.is_timing():  # nobody reads the result of a timed replay, and it is slow
+            return
+        if call.input_sf is None:
+            layer_key = call.fc1.data_ptr(), call.ep_rank, call.fused_finalize
+            write_output(call.output, layer_key, (call.input, call.ids, call.router_weights), run_rows)
+        else:  # its scales are not laid out by token
             call.output.copy_(run_layer(call))
 
     tensors = list(filter(on_gpu, tree_leaves(vars(given))))

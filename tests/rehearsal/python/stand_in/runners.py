@@ -9,6 +9,7 @@ from moe_autotune.formats.rounding import spread
 from moe_autotune.kernels.reference import reference_moe
 from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, QuantizedBatch
 from stand_in import driver
+from stand_in.known_tokens import write_output
 from stand_in.torch_operators import without_values
 from stand_in.work import alias, enqueue, is_large
 
@@ -37,8 +38,11 @@ def _reference(problem, packed, batch, out, first_expert):
     inputs, target = batch._make(map(alias, batch)), alias(out)
 
     def compute():
-        if not driver.is_timing():  # nobody reads the result of a timed replay, and it is slow
-            target.copy_(reference_moe(problem, *_unquantized(problem, weights, inputs), first_expert))
+        if driver.is_timing():  # nobody reads the result of a timed replay, and it is slow
+            return
+        given_weights, rows = _unquantized(problem, weights, inputs)
+        layer_key = problem, first_expert, weights.gate_up.weight.data_ptr()
+        write_output(target, layer_key, rows, lambda *rows: reference_moe(problem, given_weights, Batch(*rows), first_expert))
 
     return compute
 
