@@ -51,7 +51,11 @@ class ServerError(Exception):
 def server_environment(folder, **variables):
     """It writes the presets' configs into the folder. What FlashInfer tunes goes there too, so no start sees another's."""
     write_hub(folder / "hub")
-    folders = {"HF_HUB_CACHE": "hub", "FLASHINFER_WORKSPACE_BASE": "flashinfer", "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": "autotune"}
+    folders = {
+        "HF_HUB_CACHE": "hub",
+        "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+        "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": "autotune",
+    }
     variables = {**{name: folder / subfolder for name, subfolder in folders.items()}, **variables}
     return {**os.environ, **_SETTINGS, **{name: str(value) for name, value in variables.items()}}
 

@@ -42,7 +42,9 @@ def _reference(problem, packed, batch, out, first_expert):
             return
         given_weights, rows = _unquantized(problem, weights, inputs)
         layer_key = problem, first_expert, weights.gate_up.weight.data_ptr()
-        write_output(target, layer_key, rows, lambda *rows: reference_moe(problem, given_weights, Batch(*rows), first_expert))
+        write_output(
+            target, layer_key, rows, lambda *rows: reference_moe(problem, given_weights, Batch(*rows), first_expert)
+        )
 
     return compute
 
