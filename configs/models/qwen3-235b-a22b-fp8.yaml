@@ -2,6 +2,7 @@
 hub_ids: [Qwen/Qwen3-235B-A22B-FP8]
 architectures: [Qwen3MoeForCausalLM]
 model_type: qwen3_moe
+norm_topk_prob: true
 vocab_size: 151936
 hidden_size: 4096
 num_hidden_layers: 94

@@ -2,6 +2,7 @@
 hub_ids: [Qwen/Qwen3-30B-A3B-FP8]
 architectures: [Qwen3MoeForCausalLM]
 model_type: qwen3_moe
+norm_topk_prob: true
 vocab_size: 151936
 hidden_size: 2048
 num_hidden_layers: 48

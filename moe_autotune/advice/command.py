@@ -112,7 +112,7 @@ class _Hider:
             elif self._is_name(previous, word):
                 sources.append(_kept(word))
             else:
-                sources.append(self._value(word, previous if is_flag_name(previous) else purpose))
+                sources.append(self._value(word, previous if _takes_value(previous) else purpose))
         return sources
 
     def argument(self, argument: Argument) -> str:
@@ -139,6 +139,11 @@ class _Hider:
         self._uses[name] += 1
         number = f"_{self._uses[name]}" if self._uses[name] > 1 else ""
         return f'"{PLACEHOLDER}{name}{number}:?}}"'
+
+
+def _takes_value(word: str) -> bool:
+    """Only to name a variable well: what follows one of Docker's switches is no value of it."""
+    return is_flag_name(word) and word not in ("--rm", "--privileged", "--init", "--detach", "-d", "-it", "-itd")
 
 
 def _kept(word: str) -> str:

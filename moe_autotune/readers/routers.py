@@ -14,6 +14,7 @@ _SIGMOID_FAMILIES = ("nemotron_h", "glm4_moe", "glm4_moe_lite", "glm4v_moe_text"
 _SCORE_KEYS = ("scoring_func", "score_function", "score_func", "moe_router_activation_func")
 _BIAS_KEYS = ("use_routing_bias", "use_expert_bias", "moe_router_enable_expert_bias")
 _NORMALIZE_KEYS = ("norm_topk_prob", "moe_renormalize", "route_norm")
+_UNNORMALIZED_FAMILIES = ("qwen2_moe", "qwen3_moe", "olmoe", "flex_olmo", "deepseek_v2")  # by transformers' default
 
 
 def find_router(config: Mapping[str, Any]) -> Router:
@@ -24,7 +25,8 @@ def find_router(config: Mapping[str, Any]) -> Router:
     score = next((config[key] for key in _SCORE_KEYS if key in config), default)
     has_bias = config.get("topk_method") == "noaux_tc" or any(config.get(key) for key in _BIAS_KEYS)
     has_bias = has_bias or family in _SIGMOID_FAMILIES
-    normalizes = all(config.get(key) is not False for key in _NORMALIZE_KEYS)
+    stated = [config[key] for key in _NORMALIZE_KEYS if key in config]
+    normalizes = all(each is not False for each in stated) if stated else family not in _UNNORMALIZED_FAMILIES
     if score == "softmax" and normalizes and not has_bias:
         return Router.SOFTMAX
     if score != "sigmoid" or (has_bias and not normalizes):

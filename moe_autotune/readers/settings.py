@@ -267,7 +267,7 @@ _LOOKALIKES = frozenset(
     (
         *("dwdp_size", "max_running_requests_cap", "runner", "device", "max_tokens", "name"),
         *("ec_transfer_config", "language_only", "mamba_cache_dtype", "cuda_graph_max_bs", "cuda_graph_bs"),
-        "cuda_graph_bs_decode",
+        *("cuda_graph_bs_decode", "lora_modules"),
     )
 )
 _SHORTEST_ABBREVIATION = 8

@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from moe_autotune.faster import VETO, Gain, median_doubt
 from moe_autotune.report.sweep_results import Row
 from moe_autotune.units import format_latency
 
-_LEAST_CHANGE = 1.05  # clocks and temperature move whole runs by a few percent, which no spread within a run shows
 _MOST_HIDDEN = 1.25  # a case passes only if its timings rule out a slowdown of this much
-_MEDIAN_OVER_MEAN = math.sqrt(math.pi / 2)  # the ratio of their standard errors, for normal noise
 
 
 @dataclass(frozen=True)
@@ -30,16 +29,15 @@ def compare(rows: Iterable[Row], baseline: Iterable[Row]) -> Comparison:
         if not (old.latency_us and new.latency_us):
             regressions.append(f"{new.case}: no longer runs ({new.reason})")
             continue
-        ratio = new.latency_us / old.latency_us
-        doubt = math.exp(min(math.hypot(_uncertainty(old), _uncertainty(new)), 50))
-        least, most = ratio / doubt, ratio * doubt
+        gain = Gain(old.latency_us, new.latency_us, math.hypot(_uncertainty(old), _uncertainty(new)))
+        ratio, least, most = 1 / gain.ratio, 1 / gain.most, 1 / gain.least
         line = (
             f"{new.case}: {format_latency(old.latency_us)} to {format_latency(new.latency_us)} "
             f"({ratio - 1:+.0%}; the timings allow {least - 1:+.0%} to {most - 1:+.0%})"
         )
-        if ratio > _LEAST_CHANGE and least > 1:
+        if gain.is_slower(VETO):  # clocks move whole runs by a few percent, which no spread within a run shows
             regressions.append(line)
-        elif ratio < 1 / _LEAST_CHANGE and most < 1:
+        elif gain.is_faster(VETO):
             improvements.append(line)
         elif most > _MOST_HIDDEN:
             too_noisy.append(line)
@@ -48,11 +46,7 @@ def compare(rows: Iterable[Row], baseline: Iterable[Row]) -> Comparison:
 
 
 def _uncertainty(row: Row) -> float:
-    """Half of a 95% interval for the logarithm of the median: noise scales with a latency, so ratios are compared."""
-    count = max(row.samples or _likely_samples(row), 2)
-    relative_spread = (row.spread_us or 0) / (row.latency_us or 1)
-    student_t = 2 + 3.5 / (count - 1)  # a little above the exact value, from 4 samples up
-    return student_t * _MEDIAN_OVER_MEAN * relative_spread / math.sqrt(count)
+    return median_doubt(row.latency_us or 1, row.spread_us or 0, row.samples or _likely_samples(row))
 
 
 def _likely_samples(row: Row) -> int:

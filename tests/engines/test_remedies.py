@@ -101,3 +101,7 @@ def test_the_remedy_of_our_plugin_also_lists_it():
     remedies = moe_autotune.plan("glm-5.2-pcp4", env={"VLLM_PLUGINS": "other"}).to_dict()["remedies"]
     ours = [remedy["change"] for remedy in remedies if "MOE_AUTOTUNE" in remedy["change"]]
     assert ours == ["MOE_AUTOTUNE_CACHE=DIR VLLM_PLUGINS=other,moe_autotune"]
+
+
+def test_a_longer_context_comes_with_the_engines_warning():
+    assert "NaN" in str(moe_autotune.plan("qwen3-30b-a3b", gpu="H100", max_model_len="128K"))

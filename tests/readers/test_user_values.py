@@ -35,3 +35,7 @@ def test_a_flag_overrules_one_variable_of_a_file(tmp_path):
 def test_our_own_flags_are_no_part_of_the_serve_command():
     settings, _ = read_words(shlex.split("--gpu H100 A=1 vllm serve m --memory-budget 1GiB -tp 2 --top-k=2"))
     assert serve_words(gather(settings, Origin(Path())).launch) == ("vllm", "serve", "m", "-tp", "2")
+
+
+def test_vllms_lora_modules_is_no_slip_for_a_flag_that_we_read():
+    assert from_line("vllm serve m --lora-modules a=b c=d").ignored == ["--lora-modules"]
