@@ -30,6 +30,20 @@ def test_the_verdict(flags, verdict):
     assert planned(f"{QWEN} {flags}").verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("model", "fix", "is_mended"),
+    [
+        ("qwen3-30b-a3b-fp8", "--moe-runner-backend triton", True),
+        ("glm-5.2-nvfp4", "--moe-runner-backend marlin", True),
+        ("gpt-oss-120b", "--lora-backend triton_v2", False),
+    ],
+)
+def test_a_refusal_names_a_flag_only_if_that_mends_it(model, fix, is_mended):
+    line = f"sglang serve {model} --gpu B200 --tp 2 {ON_EXPERTS}"
+    (refusal,) = planned(line).refusals
+    assert (fix in refusal, not planned(f"{line} {fix}").refusals) == (is_mended, is_mended)
+
+
 @pytest.mark.parametrize("flags", [ON_EXPERTS, UNKNOWN])
 def test_no_runner_that_would_stop_the_server_is_offered_or_tuned(flags):
     plan = planned(f"{QWEN} {flags}")
