@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from moe_autotune.errors import InputError
 from moe_autotune.planning.engines import ENGINES
-from moe_autotune.planning.launch import Argument, Launch
+from moe_autotune.planning.launch import Argument, Launch, Word
 from moe_autotune.readers.documents import MAX_DEPTH
 from moe_autotune.readers.prefix import inherited_names, mounted_folders, reaching_variables
 from moe_autotune.readers.settings import MODEL, OURS, Setting, find_abbreviated, find_negated_switch, find_setting
@@ -108,7 +108,7 @@ def read_arguments(words: Sequence[str]) -> list[Argument]:
 def _read_into(settings: dict[str, Any], words: Sequence[str], *, abbreviates: bool) -> list[Argument]:
     """Add what the words set, and return them in groups. One that belongs to no flag has the key of a model."""
     pending, arguments = list(reversed(words)), []
-    while pending and not _SHELL_OPERATOR.fullmatch(pending[-1]):
+    while pending and not _is_operator(pending[-1]):
         start = len(words) - len(pending)
         word, key = pending.pop(), ""
         if _is_line(word):
@@ -130,7 +130,7 @@ def _loose(arguments: Sequence[Argument]) -> list[str]:
 def _is_one_command(prefix: Sequence[str]) -> bool:
     """And one that starts with a program, which an image's name alone does not."""
     has_program = len(prefix) > 1 and not is_flag(prefix[0])
-    return has_program and not any(word.endswith(";") or _SHELL_OPERATOR.fullmatch(word) for word in prefix)
+    return has_program and not any(word.endswith(";") or _is_operator(word) for word in prefix)
 
 
 def _shell_start(words: Sequence[str], launcher_end: int) -> int:
@@ -165,6 +165,11 @@ def _is_ours(word: str) -> bool:
         return bool(VARIABLE.fullmatch(word))
     setting = find_setting(word.partition("=")[0])
     return setting in (*OURS, *MODEL) and setting is not None and setting.key not in ("model", "config")
+
+
+def _is_operator(word: str) -> bool:
+    """A script's own operators are gone by now, so what is left of it was quoted."""
+    return not isinstance(word, Word) and bool(_SHELL_OPERATOR.fullmatch(word))
 
 
 def _is_line(word: str) -> bool:
@@ -231,7 +236,7 @@ def _names(flag: str, setting: Setting) -> bool:
 
 def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str | bool:
     def has_next() -> bool:
-        return bool(pending) and not is_flag(pending[-1]) and not _SHELL_OPERATOR.fullmatch(pending[-1])
+        return bool(pending) and not is_flag(pending[-1]) and not _is_operator(pending[-1])
 
     if setting.metavar in ("", "[N]") if setting else key_name(flag).startswith(_SWITCH_PREFIXES):
         return pending.pop() if pending and (pending[-1].lower() in SWITCH_WORDS or pending[-1].isdigit()) else True

@@ -12,7 +12,15 @@ from moe_autotune.readers.command_line import find_launcher, plain_typography
 from moe_autotune.readers.launch import shell_syntax as syntax
 from moe_autotune.readers.launch.serve_command import Findings, Mounts, ServeCommand
 from moe_autotune.readers.launch.shell_conditions import TEST_PROGRAMS, is_question, negated, outcome
-from moe_autotune.readers.launch.shell_setup import Steps, assignment_step, is_repeatable, is_setup, spelled, with_step
+from moe_autotune.readers.launch.shell_setup import (
+    Steps,
+    assigned_unseen,
+    assignment_step,
+    is_repeatable,
+    is_setup,
+    spelled,
+    with_step,
+)
 from moe_autotune.readers.launch.shell_words import UNKNOWN, UNKNOWN_OUTPUT, Expander, Usage, Value, unknown
 from moe_autotune.readers.launch.wrappers import InnerScript, inner_script, script_file
 from moe_autotune.readers.prefix import inherited_names, mounted_folders, reaching_variables
@@ -208,6 +216,8 @@ class Shell:
                 return True
             return outcome(arguments, self.variables)
         self.has_exited |= program == "exit"
+        if (names := assigned_unseen(words)) or program in ("break", "continue"):
+            self._read_input(names)
         if program in ("true", "false", "getopts"):
             return None if program == "getopts" and self.arguments else program == "true"
         builtins: dict[str, Callable[[list[str]], None]] = {
@@ -252,6 +262,7 @@ class Shell:
         self.has_returned = True
 
     def _eval(self, arguments: list[str]) -> None:
+        self.has_unread_file |= is_setup(["eval", *arguments])
         self._read_inside(" ".join(arguments))
 
     def _source(self, arguments: list[str]) -> None:
@@ -286,7 +297,7 @@ class Shell:
         self.steps = None
 
     def _declare(self, words: list[str | syntax.Array]) -> None:
-        exports = words[0] == "export" or "-x" in words
+        exports = words[0] == "export" or any(re.fullmatch(r"-[a-z]*x[a-z]*", str(word)) for word in words)
         for word in words[1:]:
             count = len(self.steps or ())
             if words[0] == "local":
@@ -307,6 +318,7 @@ class Shell:
             self._assign(name, value)
         elif UNKNOWN.search(name):
             self.findings.unread.append(f"export {printable(name)}")
+            self.has_unread_file = True
         if equals and name in self.pinned:
             self._step(assignment_step(name, self.pinned[name]))
         elif equals or (exports and not name.startswith("-")):

@@ -10,6 +10,7 @@ from moe_autotune.readers.quoting import respelled
 Steps = tuple[tuple[str, ...], ...] | None  # None once a step cannot be repeated
 
 _SCRIPTS_OWN = re.compile(r"\$\{?[\d@*#?!]|BASH_SOURCE|FUNCNAME|\$\(\.\.\.\)")
+_ARITHMETIC_TARGET = re.compile(r"\b([A-Za-z_]\w*) ?(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)([A-Za-z_]\w*)")
 
 
 def spelled(raw: str, words: Sequence[str]) -> list[Word]:
@@ -28,6 +29,16 @@ def assignment_step(name: str, value: str | list[str] | None) -> list[Word]:
         return [Word(name) if _has_lost_part(value) else respelled(f"{name}={value}")]
     sources = [item.source if isinstance(item, Word) else respelled(item).source for item in value]
     return [Word(f"{name}=", f"{name}=({' '.join(sources)})" if all(sources) else "")]
+
+
+def assigned_unseen(words: Sequence[str]) -> list[str]:
+    """The variables that the command sets in a way that we do not follow."""
+    program, *arguments = words
+    if program == "let" or program.startswith("(("):
+        return [before or after for before, after in _ARITHMETIC_TARGET.findall(" ".join(words))]
+    if program == "printf":
+        return arguments[1:2] if arguments[:1] == ["-v"] else []
+    return [word for word in arguments if word.isidentifier()] if program in ("mapfile", "readarray") else []
 
 
 def is_setup(words: Sequence[str]) -> bool:

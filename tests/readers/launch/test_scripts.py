@@ -147,6 +147,19 @@ def test_what_a_script_leaves_open_is_asked_for(tmp_path, script, message):
         read(tmp_path, script)
 
 
+@pytest.mark.parametrize(
+    "step",
+    ["TP=1; ((TP *= 4))", "TP=1; let TP=2*2", "TP=1; printf -v TP %d 4", 'eval "$(cat e)"', "export $(xargs < e)"],
+)
+def test_a_value_that_we_do_not_follow_is_asked_for(tmp_path, step):
+    with pytest.raises(InputError, match="TP=VALUE"):
+        read(tmp_path, f"{step}\nvllm serve m -tp ${{TP:-1}}")
+
+
+def test_a_quoted_operator_does_not_end_the_command(tmp_path):
+    assert read(tmp_path, "vllm serve m --response-role '>' -tp 4").get("tensor_parallel_size") == 4
+
+
 def test_a_default_is_no_fact_after_a_file_that_we_cannot_read(tmp_path):
     script = "source /etc/site.sh\nvllm serve m -tp ${TP:-2} --port ${PORT:-80}"
     with pytest.raises(InputError, match="TP=VALUE"):
