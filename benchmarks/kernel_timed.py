@@ -2,9 +2,8 @@
 
     python benchmarks/kernel_timed.py [--models qwen3-30b-a3b] [--tokens 1 4096] [--engine sglang]
 
-Every backend is first tuned at these sizes, with equal effort and routing; the same command resumes. The goal on an
-H100 is 1.15x the engine's fastest kernel in each case as a geometric mean, no case slower, and every case within
-1.25x of the roofline. The engine's layers include its router, so the router's time is added to a kernel without one.
+Every backend is first tuned at these sizes, with equal effort and routing; the same command resumes.
+The engine's layers include its router, so the router's time is added to a kernel without one.
 What is not installed is left out. With `--device cpu`, the CPU backend takes the place of ours.
 """
 

@@ -40,7 +40,7 @@ def test_the_timed_benchmark_tunes_times_and_names_what_it_left_out(tmp_path):
     assert "vllm_triton is left out: runs on cuda devices only" in screen
 
 
-def test_the_goal_is_stated_against_the_engines_fastest_kernel_at_each_size(monkeypatch):
+def test_our_speed_is_stated_against_the_engines_fastest_kernel_at_each_size(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     latencies = {
         "triton": {1: 8, 64: 98},

@@ -41,7 +41,7 @@ _PRECISIONS: dict[str, dict[str, Any]] = {
 _RAGGED = {"hidden_size": 200, "intermediate_size": 136, "has_bias": True}
 _NARROW = {"hidden_size": 208, "intermediate_size": 80}  # ragged, in rows that TMA can store
 _SPLIT = {"has_bias": True}
-_LATE = {"pdl": True, "late_wait": True}
+_LATE: dict[str, Value] = {"pdl": True, "late_wait": True}
 _CLAMPED = Activation(alpha=1.702, beta=1.0, limit=1.5)
 
 # By name: changes to the problem, and to the tactic. A tiling's field stands for both GEMMs' parameters.
