@@ -11,7 +11,7 @@ from stand_in.idle_module import IdleModule
 from stand_in.imports import after_import
 from stand_in.work import launch, luck
 
-_LEAST_US = 100  # slower than the other kernels' made-up times, so that a comparison has something to advise
+_LEAST_US = 2000  # slower than the other kernels' made-up times, so that a comparison has something to advise
 _TACTIC_COUNT = 2
 
 
