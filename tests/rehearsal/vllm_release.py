@@ -29,7 +29,8 @@ def _differing_pins(name, folder):
     differing = {each.name: each for each in followed if metadata.version(each.name) not in each.specifier}
     if "torch" not in differing:  # ours was built for this torch too
         differing.pop("torchvision", None)
-    return [f"{each.name}{each.specifier}" for each in differing.values()]
+    # Only === keeps pip from taking a variant, such as torch's +cpu.
+    return [f"{each.name}{each.specifier}".replace("==", "===") for each in differing.values()]
 
 
 def main(version, folder):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def test_the_advised_server_loads_our_table_and_its_graph_replays_our_tile(advic
 def test_a_long_prompt_runs_the_advised_kernel_between_inductors(server):
     names = [launch.name for launch in launches_for(server, prompt_tokens=1000)]
     assert names.count("fused_moe_kernel") == 2 * LAYERS
-    assert any(name.startswith("triton_poi_fused") for name in names)
+    assert any(re.match(r"triton_\w+_fused_.*rms_norm", name) for name in names)
     assert not [name for name in names if "GroupedGemm" in name], "the baseline's kernel ran"
 
 
