@@ -3,22 +3,35 @@
 They write into tensors that their Python wrappers allocate, so its use of memory is still the real one.
 """
 
+import functools
+
 from torch.utils._pytree import tree_leaves
 
-from stand_in.work import enqueue, on_gpu
+from stand_in.work import enqueue, launch, on_gpu
 
 _OPERATOR_US = 2
 
 
 def attach(loader):
-    loader.load_jit = lambda *_, **__: _JitModule()
+    loader.load_jit = lambda *markers, **_: _JitModule(markers[0])
 
 
-def launch_operator(*args, **options):
+def operator(name):
+    return functools.partial(_launch, name)
+
+
+def _launch(name, /, *args, **options):
     tensors = list(filter(on_gpu, tree_leaves((args, options))))
+    if not tensors:
+        return 1  # a question, such as how many blocks of a kernel fit on an SM
     enqueue(None, tensors, _OPERATOR_US)
+    launch(name, duration_us=0)
+    return None
 
 
 class _JitModule:
-    def __getattr__(self, name):
-        return launch_operator
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, function):
+        return operator(f"sglang.{self._name}.{function}")
