@@ -15,6 +15,7 @@ PLUGIN_BACKEND = "flashinfer_cutlass"  # whose calls our vLLM plugin takes over
 NODE_GPUS = 8
 
 _WITHOUT_DRAFT_MODEL = ("ngram", "ngram_gpu", "suffix")
+_WITH_WHOLE_DRAFT_MODEL = (None, "draft_model", "standalone")  # with no method named, only the draft's config tells
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +161,11 @@ class Deployment(ABC):
     def loads_draft_layers(self) -> bool:
         """Whether those are the checkpoint's own, for multi-token prediction."""
         return self.has_draft and self.speculative_model is None
+
+    @property
+    def may_load_whole_draft_model(self) -> bool:
+        """As opposed to a head of a layer or two, which the overhead's range allows for."""
+        return self.speculative_model is not None and self.speculative_method in _WITH_WHOLE_DRAFT_MODEL
 
     def may_share_contexts(self, body: Body) -> bool:
         """Whether decode context parallelism is off, and could safely be advised."""

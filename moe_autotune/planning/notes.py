@@ -62,6 +62,8 @@ def _gaps(plan: Plan) -> Iterator[str]:
 
 def _draft(plan: Plan) -> Iterator[str]:
     deployment = plan.job.deployment
+    if deployment.may_load_whole_draft_model:  # which is a gap
+        return
     if deployment.has_draft and not (deployment.loads_draft_layers and plan.job.model.body.draft_layers):
         yield "The draft model is not described here. Only the low end of the KV cache's range allows for it."
 

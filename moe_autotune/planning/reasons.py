@@ -41,6 +41,12 @@ def gap_reasons(job: Job, memory: Memory) -> Iterator[Reason]:
         if name.lstrip("-").replace("_", "-").startswith(job.engine.flags.unsized):
             text = f"The plan leaves out {name}, which divides the model otherwise, so a GPU may hold more."
             yield Reason("weights", Verdict.AT_RISK, text, is_gap=True)
+    if job.deployment.has_lora:
+        text = "The plan leaves out LoRA's adapters, which on the experts can take gigabytes each."
+        yield Reason("weights", Verdict.AT_RISK, text, is_gap=True)
+    if job.deployment.may_load_whole_draft_model:
+        text = "The plan leaves out the draft model, which may be a whole model of any size."
+        yield Reason("weights", Verdict.AT_RISK, text, is_gap=True)
     if not memory.stage.is_sized:
         text = f"The weights, and so the KV cache, cannot be sized, because {job.model.body.weights_gap}."
         yield Reason("weights", Verdict.AT_RISK, text, is_gap=True)

@@ -1,4 +1,4 @@
-"""What to change when a plan does not fit. Each remedy is planned in its turn, and offered only if it gives `fits`."""
+"""What to change when a plan does not fit. Each remedy is planned in its turn, and offered only if it is enough."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,6 @@ from moe_autotune.planning.deployment import PLUGIN_BACKEND
 from moe_autotune.planning.layouts import layouts_of
 from moe_autotune.planning.plan import Plan
 from moe_autotune.planning.plugins import with_plugins
-from moe_autotune.planning.verdict import Verdict
 from moe_autotune.units import MIB, format_bytes
 from moe_autotune.variables import CACHE_VARIABLE
 
@@ -47,7 +46,7 @@ class Remedy:
 
 def find_remedies(plan: Plan) -> list[Remedy]:
     """The ways to `fits`: single changes if any will do, or else several at once, or else more GPUs."""
-    if plan.verdict is Verdict.FITS or not _can_be_sized(plan):
+    if _is_mended(plan) or not _can_be_sized(plan):
         return []
     found = list(chain(_single_changes(plan), _plugin(plan)))
     if not found and _is_curable(plan):
@@ -61,6 +60,11 @@ def find_remedies(plan: Plan) -> list[Remedy]:
         outcome = repr((changed.job.deployment, changed.job.tune_max_num_tokens))
         by_outcome.setdefault(outcome, _remedy(plan, changed, steps))
     return list(by_outcome.values())[:_MOST_REMEDIES]
+
+
+def _is_mended(plan: Plan) -> bool:
+    """No change of ours closes a gap, such as LoRA's adapters, so one that leaves only gaps is enough."""
+    return all(reason.is_gap for reason in plan.reasons)
 
 
 def _is_curable(plan: Plan) -> bool:
@@ -86,7 +90,7 @@ def _changed(plan: Plan, steps: Iterable[Change]) -> Plan | None:
 
 def _fits(plan: Plan, steps: Iterable[Change]) -> bool:
     changed = _changed(plan, steps)
-    return changed is not None and changed.verdict is Verdict.FITS
+    return changed is not None and _is_mended(changed)
 
 
 def _remedy(plan: Plan, changed: Plan, steps: Sequence[Change]) -> Remedy:
@@ -225,7 +229,7 @@ def _plugin(plan: Plan) -> Iterator[list[Change]]:
     options = chain(changes.expandable_segments(served), changes.split_limits(served))
     for first in ([], *([option] for option in options)):
         changed = _changed(served, first)
-        if changed and changed.call and changed.verdict is Verdict.FITS:
+        if changed and changed.call and _is_mended(changed):
             tune = "moe-autotune tune -o DIR"
             if changed.call.piece_budget_bytes:
                 tune += f" --memory-budget {changed.call.piece_budget_bytes // MIB}MiB"

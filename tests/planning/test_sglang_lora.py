@@ -26,8 +26,9 @@ CUTLASS = "--moe-runner-backend flashinfer_cutlass"
         (f"{ON_EXPERTS} --moe-runner-backend lora_triton", "does_not_fit"),
     ],
 )
-def test_the_verdict(flags, verdict):
-    assert planned(f"{QWEN} {flags}").verdict == verdict
+def test_the_verdict_apart_from_the_adapters_memory(flags, verdict):
+    reasons = [reason for reason in planned(f"{QWEN} {flags}").reasons if not reason.is_gap]
+    assert [reason.verdict for reason in reasons] == ([] if verdict == "fits" else [verdict])
 
 
 @pytest.mark.parametrize(

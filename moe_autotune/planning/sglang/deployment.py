@@ -277,8 +277,6 @@ class SglangDeployment(Deployment):
         notes = []
         if self.enable_dp_attention:
             notes.append(f"--enable-dp-attention is planned as --attn-dp-size {self._attn_dp_size}, its form in 1.0.")
-        if self.has_lora:
-            notes.append("The plan leaves out the memory of LoRA's adapters.")
         if self._fuses(model, device):
             notes.append(
                 "SGLang fuses the shared expert into this layer, which adds an expert and a top-k slot. "

@@ -327,8 +327,6 @@ class VllmDeployment(Deployment):
                 "Expandable segments can move pages that the KV connector has registered, which breaks its "
                 "transfers. Add --enable-cumem-allocator, or use max_split_size_mb instead."
             )
-        if self.enable_lora:
-            notes.append("LoRA adapters take memory of their own, which is not counted.")
         if self.has_kv_connector and self.has_extensible_cache and not self.gpu_memory_utilization:
             notes.append(
                 "Some KV connectors turn the extensible KV cache off, which lowers the default utilisation to "
