@@ -145,9 +145,10 @@ class Comparison:
     def _duel(self, duels: Duels, contender: Contender, maker: RowMaker) -> Row:
         problem = contender.job.problems(self._device)[0]
         space = layer_space(contender.job, contender.kernel.name, problem, self._device)
+        folder = self._export_folder if contender.environment else None
         if not self._baseline_fault:
             try:
-                return maker.retimed(contender, duels.against(space))
+                return maker.retimed(contender, duels.against(space, folder))
             except OutOfTimeError as error:
                 self._unduelled.append(f"{contender.label} was not timed in turns with the baseline")
                 return maker.not_timed(contender, str(error))

@@ -5,13 +5,14 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from moe_autotune.backends import make_runner
 from moe_autotune.backends.space import Candidates, Space
 from moe_autotune.buckets import even_pieces
-from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.errors import MoeAutotuneError, UnavailableError
 from moe_autotune.kernels.synthetic import synthetic_weights
 from moe_autotune.kernels.weights import Batch, hidden_dtype
 from moe_autotune.measure.accuracy import CheckPool
@@ -40,11 +41,15 @@ class Workload:
     routing: Routing
     seed: int
     piece_tokens: int | None = None  # larger batches run in even pieces, as they are served
+    export_folder: Path | None = None  # that the space's variables name
 
 
 class Bench:
     def __init__(self, workload: Workload, device: str) -> None:
         """The backend's one-off build, which has no time limit. Then everything is allocated."""
+        folder = workload.export_folder
+        if folder and not folder.is_dir():  # an engine would quietly run its defaults
+            raise UnavailableError(f"the worker's node cannot see {folder}. Give -o a folder that all nodes share")
         self._workload = workload
         self._device = torch.device(device)
         if self._device.type == "cuda":

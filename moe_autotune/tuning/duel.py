@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from moe_autotune.backends.space import Space
@@ -58,8 +59,9 @@ class ForfeitError(MoeAutotuneError):
 
 
 class _Side:
-    def __init__(self, space: Space, terms: Terms, tuner: Tuner, is_baseline: bool) -> None:
-        self.workload = Workload(space, terms.sizes[-1], terms.settings.routing, terms.settings.seed)
+    def __init__(self, space: Space, terms: Terms, tuner: Tuner, is_baseline: bool, folder: Path | None = None) -> None:
+        settings = terms.settings
+        self.workload = Workload(space, terms.sizes[-1], settings.routing, settings.seed, export_folder=folder)
         self.tactics: dict[int, Tactic] = {}
         self.varying: set[int] = set()  # the sizes at which its output differs from run to run
         self._host_us: dict[int, tuple[float, ...]] = {}
@@ -145,9 +147,9 @@ class Duels:
     def close(self) -> None:
         self._baseline.rest()
 
-    def against(self, space: Space) -> Duel:
+    def against(self, space: Space, export_folder: Path | None) -> Duel:
         """Raises `ForfeitError` or `OutOfTimeError`."""
-        challenger = _Side(space, self._terms, self._tuner, is_baseline=False)
+        challenger = _Side(space, self._terms, self._tuner, is_baseline=False, folder=export_folder)
         try:
             if self._fits_beside(space):
                 try:

@@ -9,7 +9,7 @@ import torch
 
 from moe_autotune.backends import make_space
 from moe_autotune.backends.cpu.runner import CpuRunner
-from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.errors import MoeAutotuneError, UnavailableError
 from moe_autotune.measure.bench import Bench, Workload
 from moe_autotune.measure.peak_memory import peak_bytes
 from moe_autotune.measure.routing import Routing
@@ -120,6 +120,11 @@ def test_the_hosts_time_leaves_out_the_devices():
     stopwatch = make_stopwatch(torch.device("cuda"))
     call = functools.partial(torch.cuda._sleep, 50_000_000)
     assert min(stopwatch.host_us(call) for _ in range(3)) < stopwatch.time_us(call) / 10
+
+
+def test_a_node_that_cannot_see_the_export_does_not_time_the_defaults_in_its_place(tmp_path):
+    with pytest.raises(UnavailableError, match="all nodes share"):
+        bench_for(export_folder=tmp_path / "on another node")
 
 
 def test_nothing_runs_beyond_the_arena():

@@ -28,8 +28,16 @@ def is_native(tactic, *_):
 
 
 def test_a_tactic_that_wins_only_on_the_searchs_routings_loses(tmp_path):
-    script = Script(by_routing=lambda tactic, turn: 3 if is_native(tactic) and turn >= 4 else 1)
+    turns = []
+
+    def by_routing(tactic, turn):
+        turns.append((script.calls[-1][1], turn))
+        return 3 if is_native(tactic) and turn >= 4 else 1
+
+    script = Script(by_routing=by_routing)
     assert "native" not in winners(script.tune(tmp_path))
+    screened, confirmed = ({turn for step, turn in turns if step == name} for name in ("screen", "sample"))
+    assert (len(confirmed), confirmed & screened) == (32, set())
 
 
 def test_a_tactic_that_is_slower_in_the_mean_loses_though_it_wins_most_rounds(tmp_path):
