@@ -88,8 +88,8 @@ def _choose(sources: Sequence[Path], engine: str, named: str | None) -> tuple[li
         here = Environment(group[0].cache.environment.device, versions)
         results = choose(group, here) or _only_one(group)
         exporter = exporters[results.backend]
-        reason = exporter.refusal(results.problem) or exporter.hazard(results.cache)
-        if reason := reason or (not named and exporter.only_if_named):
+        refusal = exporter.refusal(results.problem) or exporter.hazard(results.cache)
+        if reason := refusal or (not named and exporter.only_if_named):
             notes.append(f"{reason}, so its {results.backend} results are left out.")
             continue
         caches.append(results.cache.only(results.backend))

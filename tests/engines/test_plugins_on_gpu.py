@@ -51,6 +51,7 @@ def replayed(server, tokens):
         target.copy_(source)
     graph.replay()
     same(server.mismatch(out, batch), None)
+    assert torch.equal(inputs[0].cpu(), batch.hidden)  # a shared expert may read it on another stream
     return server.calls
 
 
@@ -87,6 +88,16 @@ def test_torch_compile_traces_sglangs_layer_whole_and_our_kernels_still_serve(tm
         server.serve(7)
         server.layer.run_moe_core = torch.compile(server.layer.run_moe_core, fullgraph=True, backend="eager")
         same(server.serve(7)[-1], ("ours", 7))
+
+
+@each_engine
+@in_own_process
+def test_the_engines_kernel_replays_in_pieces(engine, tmp_path):
+    with clean_log(tmp_path), on_gpu(engine, problem_of("bf16"), SMALLEST_PIECES) as server:
+        for tokens in (384, 200):
+            server.serve(tokens)
+        server.lock()
+        same(replayed(server, 200), [("theirs", 128), ("theirs", 72)])
 
 
 @needs_hopper
