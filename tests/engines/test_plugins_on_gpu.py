@@ -90,14 +90,15 @@ def test_torch_compile_traces_sglangs_layer_whole_and_our_kernels_still_serve(tm
         same(server.serve(7)[-1], ("ours", 7))
 
 
-@each_engine
+@pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs sglang")
 @in_own_process
-def test_the_engines_kernel_replays_in_pieces(engine, tmp_path):
-    with clean_log(tmp_path), on_gpu(engine, problem_of("bf16"), SMALLEST_PIECES) as server:
-        for tokens in (384, 200):
-            server.serve(tokens)
-        server.lock()
-        same(replayed(server, 200), [("theirs", 128), ("theirs", 72)])
+def test_sglangs_pieces_work_in_place_except_in_a_graph(tmp_path):
+    with clean_log(tmp_path), on_gpu("sglang", problem_of("bf16"), SMALLEST_PIECES) as server:
+        inputs = [tensor.cuda() for tensor in server.batch(256)]
+        eager = server.forward(*inputs)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            captured = server.forward(*inputs)
+        same([out.data_ptr() == inputs[0].data_ptr() for out in (eager, captured)], [True, False])
 
 
 @needs_hopper
