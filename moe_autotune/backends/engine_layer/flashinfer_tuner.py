@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -60,7 +61,7 @@ class FlashInferTuner:
         """As a server's start-up does, but for one bucket: after a failed allocation it tunes no further ones."""
         survey = Survey()
         try:
-            with self._watched(survey), _tuning(tokens):
+            with self._watched(survey), _tuning(tokens), _own_graph_pools():
                 forward()
         except (torch.OutOfMemoryError, MemoryError):
             survey.is_complete = False
@@ -107,6 +108,15 @@ class FlashInferTuner:
 
 def _parameter(custom_op: str) -> str:
     return custom_op.rpartition("::")[2]
+
+
+def _own_graph_pools() -> contextlib.AbstractContextManager[object]:
+    """The tuner reuses one pool after its graphs are gone. With expandable segments, which our workers use, torch then
+    refuses every capture once that pool has grown twice."""
+    module = sys.modules[AutoTuner.__module__]
+    if not hasattr(module, "profile_graph_pool"):
+        return contextlib.nullcontext()
+    return replaced(module, profile_graph_pool=torch.cuda.graph_pool_handle)
 
 
 def _tuning(tokens: int) -> contextlib.AbstractContextManager[object]:

@@ -27,7 +27,7 @@ _LAYERS = {"vllm": f"{__package__}.vllm_layer:VllmLayer", "sglang": f"{__package
 # SGLang's first call of DeepGEMM would compile for 16,384 batch sizes, which outlasts a trial's time limit.
 _OWN_VARIABLES = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0"}
 _UNCHOSEN_LOGIT = -60.0  # far below the logarithm of any router weight, and yet no infinity
-_GAVE_UP = "FlashInfer's tuner gave up here, most likely for lack of memory, so the default may not be the server's"
+_GAVE_UP = "FlashInfer's tuner lacked memory or could run no tactic here, so the default may not be the server's"
 
 
 class LayerRunner(Runner[LayerSpace]):
