@@ -4,14 +4,13 @@ import pytest
 
 from moe_autotune import api
 from moe_autotune.cli import tune as tune_command
-from moe_autotune.measure.roofline import Work
+from tests.advice.machine import without_slow_parts
 
 
 @pytest.fixture(autouse=True)
-def _without_slow_parts(monkeypatch):
-    """Routing real sizes for the roofline, and importing FlashInfer for a store that no test here reads."""
-    monkeypatch.setattr("moe_autotune.tuning.device_tuner.layer_work", lambda *_: Work(1, 1))
-    monkeypatch.setattr("moe_autotune.export.flashinfer_export._own_store", lambda *_: None)
+def _without_slow_parts():
+    with without_slow_parts():
+        yield
 
 
 @pytest.fixture

@@ -1,14 +1,16 @@
 """A machine whose workers answer from a script, so that a whole comparison runs in a moment."""
 
+import contextlib
 import itertools
 import json
 from dataclasses import dataclass, field
+from unittest import mock
 
 from moe_autotune import api
 from moe_autotune.backends.engine_layer.space import CLASS, LayerSpace, write_choice
 from moe_autotune.backends.space import Candidates
 from moe_autotune.environment import Environment
-from moe_autotune.measure.roofline import Roofline
+from moe_autotune.measure.roofline import Roofline, Work
 from moe_autotune.measure.trial import Failure, WorkerError
 from moe_autotune.readers.job import read_job
 from moe_autotune.tactic import Tactic
@@ -18,6 +20,16 @@ from moe_autotune.workers.cluster import Cluster, Slot
 from tests.support import H100
 
 SERVERS_TACTIC, OTHER_TACTIC = write_choice(0, [8, 0]), write_choice(0, [16, 1])
+
+
+@contextlib.contextmanager
+def without_slow_parts():
+    """Routing real sizes for the roofline, and importing FlashInfer for a store that no scripted run reads."""
+    with (
+        mock.patch("moe_autotune.tuning.device_tuner.layer_work", lambda *_: Work(1, 1)),
+        mock.patch("moe_autotune.export.flashinfer_export._own_store", lambda *_: None),
+    ):
+        yield
 
 
 @dataclass
