@@ -80,7 +80,7 @@ lint: .venv/tests-installed
 	$(PIP) --no-deps --no-compile --target $@ triton==3.6.0
 
 # The oldest matplotlib was built for NumPy 1.
-.venv/lower-bounds: pyproject.toml $(wildcard moe_autotune/requirements.py) | .venv/core-installed
+.venv/lower-bounds: pyproject.toml $(wildcard moe_autotune/core/requirements.py) | .venv/core-installed
 	rm -rf $@
 	$(PIP) --no-deps --no-compile --target $@ $$($(BIN)/python tests/lower_bounds.py) 'numpy<2'
 

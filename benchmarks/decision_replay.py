@@ -21,8 +21,8 @@ from pathlib import Path
 from moe_autotune.advice.judging import judge, overall
 from moe_autotune.advice.record import Phase, Size, Status
 from moe_autotune.advice.sizes import Wanted, choose_sizes
-from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_ladder
-from moe_autotune.faster import WORTHWHILE, Gain, paired_gain
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_ladder
+from moe_autotune.core.faster import WORTHWHILE, Gain, paired_gain
 
 LAYER_COLUMNS = ("gpu", "model", "dtype", "tp", "ep")
 KERNEL_COLUMNS = ("framework", "backend")

@@ -21,11 +21,11 @@ import torch
 
 from moe_autotune.backends import tile_prior
 from moe_autotune.backends.tile_prior import SCHEDULES, TILE_PARAMETERS, TILES, Case, Features, Network, Prior
-from moe_autotune.device import Device
-from moe_autotune.errors import InputError
-from moe_autotune.files import read_text, write_atomically
-from moe_autotune.formats import Precision
-from moe_autotune.units import MIB
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.units import MIB
 
 CREDIT = "Fitted to the tuned fused-MoE tables of vLLM 0.35 and SGLang 1.0.1, by their contributors (Apache-2.0)."
 COLUMNS = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "GROUP_M", "num_warps", "num_stages")

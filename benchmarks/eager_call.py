@@ -20,11 +20,11 @@ from kernel_cases import MODELS, add_case_options
 from moe_autotune import Problem, TacticCache
 from moe_autotune.backends import make_space
 from moe_autotune.cache import BackendResult, Winner
-from moe_autotune.environment import current_environment
-from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.environment import current_environment
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.tactic import Params
 from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, gemm_sizes, projection_layout
 from moe_autotune.runtime import TunedMoE
-from moe_autotune.tactic import Params
 
 GPU = torch.device("cuda", 0)
 CALLS_PER_LOOP = 20  # too few to fill the driver's queue

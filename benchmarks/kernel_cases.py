@@ -2,9 +2,9 @@
 
 import argparse
 
-from moe_autotune.formats import Precision
-from moe_autotune.problem import Problem
-from moe_autotune.readers.values import parse_count
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.values import parse_count
 
 MODELS = {
     "qwen3-30b-a3b": Problem(num_experts=128, top_k=8, hidden_size=2048, intermediate_size=768),

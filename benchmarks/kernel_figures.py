@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import triton
 
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.triton.binaries import Binary, dump
 from moe_autotune.kernels.triton.schedule import Schedule, up_quantizes
 from moe_autotune.measure.routing import Routing, route
-from moe_autotune.problem import Problem
 
 
 class Traffic(NamedTuple):

@@ -10,11 +10,11 @@ from kernel_figures import count, machine_code, main_loop
 
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
+from moe_autotune.core.tactic import Params, Tactic
+from moe_autotune.core.units import KIB
 from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resources
 from moe_autotune.kernels.triton.overlap import WAITS_LATE
 from moe_autotune.readers.gpus import read_gpu
-from moe_autotune.tactic import Params, Tactic
-from moe_autotune.units import KIB
 
 OPTION_COLUMNS = ("Option", "Layer", "Tokens", "GPU", "Figure", "Without", "With", "Registers")
 

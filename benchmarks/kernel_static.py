@@ -25,15 +25,15 @@ from kernel_options import OPTION_COLUMNS, option_rows
 from moe_autotune.backends import make_runner, make_space
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.device import Device
-from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import MoeAutotuneError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import MIB
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resources
 from moe_autotune.kernels.triton.schedule import Schedule, Tiling
-from moe_autotune.problem import Problem
 from moe_autotune.readers.gpus import read_gpu
-from moe_autotune.tactic import Tactic
-from moe_autotune.units import MIB
-from moe_autotune.versions import installed_versions
 
 META = torch.device("meta")
 COLUMNS = ("Tokens", "Kernels", "Launches", "Moved MiB", "Workspace MiB", "Up tile", "Registers", "Main loop")

@@ -24,18 +24,18 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks.kernel_cases import MODELS, add_case_options
 from moe_autotune import TacticCache
 from moe_autotune.backends import BACKENDS, make_space
-from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.backends.space import Space
 from moe_autotune.cli.progress import shown_progress
-from moe_autotune.errors import MoeAutotuneError
-from moe_autotune.files import write_atomically
+from moe_autotune.core.errors import MoeAutotuneError
+from moe_autotune.core.files import write_atomically
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.records import to_record
+from moe_autotune.engines.layer import LAYER_BACKENDS
 from moe_autotune.kernels.weights import hidden_dtype
 from moe_autotune.measure.roofline import layer_work, measure_roofline
 from moe_autotune.measure.routing import Routing
 from moe_autotune.measure.timing import make_stopwatch
-from moe_autotune.planning.buckets import plan_buckets
-from moe_autotune.problem import Problem
-from moe_autotune.records import to_record
+from moe_autotune.planning.fit.buckets import plan_buckets
 from moe_autotune.tuning.layer_setup import accepted_layers
 from moe_autotune.tuning.settings import EFFORTS, Settings
 from moe_autotune.tuning.side_by_side import OURS, RIVALS, contender_unavailable, time_contender

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from moe_autotune.backends.space import Candidates
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.tuning.search import search
 
 Point = tuple[int, ...]

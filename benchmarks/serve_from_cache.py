@@ -10,11 +10,11 @@ import torch
 
 from moe_autotune import StaleCacheError, TacticCache
 from moe_autotune.cache.folder import cache_paths
+from moe_autotune.core.units import format_bytes, format_latency, format_tokens
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.measure.timing import sample_us
 from moe_autotune.runtime import TunedMoE
-from moe_autotune.units import format_bytes, format_latency, format_tokens
 
 
 def serve(cache: TacticCache, sizes: list[int]) -> None:

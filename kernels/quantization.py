@@ -2,10 +2,10 @@
 
 import torch
 
-from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, Inputs, Rounding
-from moe_autotune.formats.rounding import round_groups_through_e4m3
+from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, Inputs, Rounding
+from moe_autotune.core.formats.rounding import round_groups_through_e4m3
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.weights import Projection, codec_of
-from moe_autotune.problem import Problem
 
 _PER_EXPERT = ("weight", "scale", "global_scale")
 

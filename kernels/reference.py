@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 
-from moe_autotune.formats.fp8_block import FP8_BLOCK
-from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, Gemm1Output, Rounding
-from moe_autotune.formats.rounding import round_groups_through_e4m3
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, Gemm1Output, Rounding
+from moe_autotune.core.formats.rounding import round_groups_through_e4m3
+from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.kernels.quantization import dequantize_weight, round_input
 from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, hidden_dtype
-from moe_autotune.problem import Activation, Problem
 
 # One row is noisier than the whole, but a single wrong row must not hide among thousands of right ones.
 _ROW_ALLOWANCE = 3

@@ -2,7 +2,9 @@
 
 import torch
 
-from moe_autotune.formats.rounding import spread
+from moe_autotune.core.formats.rounding import spread
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import ceil_div
 from moe_autotune.kernels.weights import (
     Batch,
     ExpertWeights,
@@ -12,8 +14,6 @@ from moe_autotune.kernels.weights import (
     hidden_dtype,
     projection_layout,
 )
-from moe_autotune.problem import Problem
-from moe_autotune.units import ceil_div
 
 # What calibration would find as the largest input of each GEMM. Round numbers would put many bf16 inputs exactly
 # halfway between two quantized values, where dividing by a scale and multiplying by its inverse disagree.

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from moe_autotune.errors import InputError
-from moe_autotune.formats import Precision
-from moe_autotune.formats.codec import Codec, Layout
-from moe_autotune.problem import Problem
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.formats.codec import Codec, Layout
+from moe_autotune.core.problem import Problem
 
 DTYPES = {Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16, Precision.FP32: torch.float32}
 

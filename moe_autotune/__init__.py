@@ -2,10 +2,10 @@
 
 from moe_autotune.api import plan, tune
 from moe_autotune.cache import TacticCache
-from moe_autotune.errors import CacheError, InputError, MoeAutotuneError, StaleCacheError
-from moe_autotune.formats import Precision
-from moe_autotune.problem import Activation, Problem
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.errors import CacheError, InputError, MoeAutotuneError, StaleCacheError
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.core.tactic import Tactic
 
 __all__ = [
     "Activation",

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moe_autotune.cache import TacticCache
-from moe_autotune.errors import InputError, MoeAutotuneError
-from moe_autotune.requirements import require
+from moe_autotune.core.errors import InputError, MoeAutotuneError
+from moe_autotune.core.requirements import require
 
 if TYPE_CHECKING:
     from moe_autotune.advice.lineup import Lineup
     from moe_autotune.advice.record import Advice
     from moe_autotune.planning.job import Job
     from moe_autotune.planning.plan import Plan
-    from moe_autotune.planning.remedies import Remedy
+    from moe_autotune.planning.what_if.remedies import Remedy
     from moe_autotune.tuning.progress import Progress
     from moe_autotune.tuning.settings import Settings
     from moe_autotune.tuning.tasks import Task, Tasks
@@ -97,11 +97,11 @@ def tune(
 
 
 def plan_job(job: "Job") -> PlanResult:
+    from moe_autotune.core.versions import installed_versions
     from moe_autotune.planning.notes import find_notes
     from moe_autotune.planning.plan import make_plan
-    from moe_autotune.planning.remedies import find_remedies
+    from moe_autotune.planning.what_if.remedies import find_remedies
     from moe_autotune.readers.gpus import find_live_gpu
-    from moe_autotune.versions import installed_versions
 
     device, free_bytes = (job.gpu, None) if job.gpu else find_live_gpu()
     made = make_plan(job, device, free_bytes, serving=True)

@@ -1,6 +1,6 @@
 """Prints the oldest release that we allow of each light package, for `make test-lower-bounds`."""
 
-from moe_autotune.requirements import OLDEST
+from moe_autotune.core.requirements import OLDEST
 
 # Too large to install twice. Triton has `make test-oldest-triton`.
 HEAVY = ("torch", "triton", "ray")

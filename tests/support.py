@@ -10,19 +10,19 @@ import pytest
 from click.testing import CliRunner
 
 from moe_autotune.backends import make_space
-from moe_autotune.buckets import bucket_ladder
 from moe_autotune.cache import BackendResult, TacticCache, Winner
 from moe_autotune.cli.main import cli
-from moe_autotune.device import Device
-from moe_autotune.environment import Environment
-from moe_autotune.planning.buckets import plan_buckets
-from moe_autotune.planning.engines import ENGINES
-from moe_autotune.problem import Problem
+from moe_autotune.core.buckets import bucket_ladder
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import GIB
+from moe_autotune.core.versions import installed_versions
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.planning.fit.buckets import plan_buckets
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
-from moe_autotune.units import GIB
-from moe_autotune.versions import installed_versions
 from moe_autotune.workers.cluster import Cluster, Slot
 from moe_autotune.workers.worker import ProcessWorker
 

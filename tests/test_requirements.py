@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from moe_autotune.environment import describe_device
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.errors import UnavailableError
 from tests.support import H100, TINY, made_up_cache, run_cli
 
 ROOT = Path(__file__).parent.parent

@@ -19,10 +19,10 @@ from benchmarks.first_gpu import candidates, correctness, speed
 from benchmarks.first_gpu.context import Context
 from benchmarks.first_gpu.vllm_gemms import vllm_folder
 from benchmarks.kernel_cases import MODELS, add_case_options
-from moe_autotune.environment import Environment
-from moe_autotune.errors import InputError, MoeAutotuneError
-from moe_autotune.files import write_atomically
-from moe_autotune.records import from_record
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import InputError, MoeAutotuneError
+from moe_autotune.core.files import write_atomically
+from moe_autotune.core.records import from_record
 from moe_autotune.selftest.run import Report, run_steps
 from moe_autotune.selftest.stages import Stage
 from moe_autotune.selftest.step import StepResult

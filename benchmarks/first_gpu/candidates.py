@@ -9,8 +9,8 @@ from benchmarks.first_gpu.speed import cluster_of
 from benchmarks.kernel_cases import MODELS
 from benchmarks.kernel_timed import tuned
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.errors import MoeAutotuneError
-from moe_autotune.files import write_atomically
+from moe_autotune.core.errors import MoeAutotuneError
+from moe_autotune.core.files import write_atomically
 from moe_autotune.kernels.triton.schedule import Schedule
 from moe_autotune.selftest.checks import screened_trials
 from moe_autotune.selftest.stages import Stage

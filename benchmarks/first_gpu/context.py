@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.environment import Environment
-from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import MoeAutotuneError
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -11,7 +11,7 @@ from benchmarks.first_gpu.context import ROOT, Context
 from benchmarks.kernel_cases import MODELS
 from moe_autotune.backends.triton.features import FeatureCase, check_case, feature_cases, looping_case
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.environment import describe_device
+from moe_autotune.core.environment import describe_device
 from moe_autotune.selftest import checks
 from moe_autotune.selftest.stages import Stage, plan_stages
 from moe_autotune.selftest.step import Finding, Step

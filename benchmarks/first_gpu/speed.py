@@ -15,13 +15,13 @@ from benchmarks.first_gpu.vllm_gemms import VllmGemms, load_functions, time_gemm
 from benchmarks.kernel_cases import MODELS
 from benchmarks.kernel_timed import tuned
 from moe_autotune.backends import make_space
-from moe_autotune.environment import Environment
-from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import MoeAutotuneError
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.synthetic import synthetic_weights
 from moe_autotune.measure.accuracy import CheckPool
 from moe_autotune.measure.roofline import layer_work, measure_roofline
 from moe_autotune.measure.routing import Routing
-from moe_autotune.problem import Problem
 from moe_autotune.selftest import checks
 from moe_autotune.selftest.stages import Stage
 from moe_autotune.selftest.step import Finding, Step, StepResult

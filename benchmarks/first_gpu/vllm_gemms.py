@@ -20,10 +20,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_autotune.device import Device
-from moe_autotune.errors import InputError
-from moe_autotune.formats.fp8_block import FP8_BLOCK
-from moe_autotune.formats.rounding import E4M3_MAX, group_amax, spread, to_e4m3
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.formats.rounding import E4M3_MAX, group_amax, spread, to_e4m3
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import ceil_div
 from moe_autotune.kernels.reference import activate
 from moe_autotune.kernels.synthetic import synthetic_batch
 from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection
@@ -31,8 +33,6 @@ from moe_autotune.measure.accuracy import CheckPool
 from moe_autotune.measure.routing import Routing, routing_turns
 from moe_autotune.measure.timing import Call, make_stopwatch
 from moe_autotune.measure.trial import WrongResultError
-from moe_autotune.problem import Problem
-from moe_autotune.units import ceil_div
 
 _FUNCTIONS = {
     "utils.py": ("enable_swap_ab",),

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.kernels.cpu.gemms import GEMMS, expert_slices
 from moe_autotune.kernels.weights import Batch
-from moe_autotune.problem import Activation, Problem
 
 
 def sorted_moe(

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.errors import UnavailableError
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.errors import UnavailableError
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moe_autotune.formats import Precision
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.triton.activation import ActivationSpec
 from moe_autotune.kernels.triton.overlap import NEVER_WAITS, WAITS_FIRST, WAITS_LATE
 from moe_autotune.kernels.triton.routing import RouteOrder
 from moe_autotune.kernels.triton.schedule import Step
 from moe_autotune.kernels.triton.scratch import Scratch
-from moe_autotune.problem import Problem
 from triton import next_power_of_2
 
 Weights = Mapping[str, torch.Tensor]  # as `ExpertWeights.tensors` names them

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import ceil_div
 from moe_autotune.kernels.triton.call import Call, Launch, Scaled, Weights, activation_of, route_order, scaling_of
 from moe_autotune.kernels.triton.epilogue import Output
 from moe_autotune.kernels.triton.gemm import expert_gemm
 from moe_autotune.kernels.triton.matmul import Operands
 from moe_autotune.kernels.triton.schedule import Step, Tiling
-from moe_autotune.problem import Problem
-from moe_autotune.units import ceil_div
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 

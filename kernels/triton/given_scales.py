@@ -2,10 +2,10 @@
 
 import torch
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import ceil_div
 from moe_autotune.kernels.triton.schedule import input_group
-from moe_autotune.problem import Problem
-from moe_autotune.units import ceil_div
 
 
 def scale_strides(problem: Problem, scale: torch.Tensor, tokens: int) -> tuple[int, int]:

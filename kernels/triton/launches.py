@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 import triton
-from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import ceil_div
 from moe_autotune.kernels.triton.call import Call, Launch, Scaled, Weights, activation_of, route_order, scaling_of
 from moe_autotune.kernels.triton.combine import COMBINE_COLUMNS, combine_registers, combine_routes
 from moe_autotune.kernels.triton.epilogue import Output
@@ -25,8 +27,6 @@ from moe_autotune.kernels.triton.schedule import (
 )
 from moe_autotune.kernels.triton.scratch import Scratch, scratch_bytes
 from moe_autotune.kernels.weights import Batch, QuantizedBatch, hidden_dtype
-from moe_autotune.problem import Problem
-from moe_autotune.units import ceil_div
 
 KERNELS = (sort_routes, quantize_rows, expert_gemm, activate_partial_sums, combine_routes)
 _QUANTIZE_PROGRAMS_PER_SM = 16

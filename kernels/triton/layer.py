@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import ceil_div
 from moe_autotune.kernels.triton.binaries import Binary, resources, with_pdl
 from moe_autotune.kernels.triton.call import Launch, Weights
 from moe_autotune.kernels.triton.given_scales import scale_strides
@@ -15,8 +17,6 @@ from moe_autotune.kernels.triton.native_launcher import NativeLauncher, is_plain
 from moe_autotune.kernels.triton.schedule import Schedule, input_group
 from moe_autotune.kernels.triton.scratch import scratch_bytes
 from moe_autotune.kernels.weights import Batch, QuantizedBatch, hidden_dtype
-from moe_autotune.problem import Problem
-from moe_autotune.units import ceil_div
 from triton import knobs
 from triton.runtime import driver
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.triton.overlap import prefetch
 from moe_autotune.kernels.triton.quantize import scale_of, to_fp8
 

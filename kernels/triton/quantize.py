@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from moe_autotune.formats import rounding
-from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.formats import rounding
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.kernels.triton.overlap import await_earlier_kernels
 from moe_autotune.kernels.triton.routing import is_local, load_ids
 

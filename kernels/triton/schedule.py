@@ -3,8 +3,8 @@
 import itertools
 from typing import NamedTuple
 
-from moe_autotune.formats.fp8_block import FP8_BLOCK
-from moe_autotune.problem import Problem
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.problem import Problem
 
 MAX_UNSORTED_ROUTES = 128  # without the sort, each program holds every expert id of the batch in registers
 MAX_LOCAL_EXPERTS = 1024  # with it, each program holds every expert's row count

@@ -2,9 +2,9 @@
 
 from typing import Generic, NamedTuple, TypeVar
 
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import MIB, ceil_div, round_up
 from moe_autotune.kernels.triton.schedule import input_group
-from moe_autotune.problem import Problem
-from moe_autotune.units import MIB, ceil_div, round_up
 
 _ALIGNMENT_BYTES = 256
 SPLITS = (1, 2, 4)

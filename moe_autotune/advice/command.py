@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 
-from moe_autotune.planning.deployment import Deployment
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.launch import SETUP_PROGRAMS, Argument, Word
 from moe_autotune.planning.plugins import list_variable, with_plugins
-from moe_autotune.readers.command_line import is_vllm_image, read_arguments
 from moe_autotune.readers.job import read_job
-from moe_autotune.readers.launch_edits import edited, serve_words
-from moe_autotune.readers.privacy import HIDDEN, is_flag_name, is_read_variable, storable_words
-from moe_autotune.readers.quoting import ASSIGNMENT, WHOLE_VARIABLE, respelled, source_of
+from moe_autotune.readers.launch.command_line import is_vllm_image, read_arguments
+from moe_autotune.readers.launch.edits import edited, serve_words
+from moe_autotune.readers.launch.privacy import HIDDEN, is_flag_name, is_read_variable, storable_words
+from moe_autotune.readers.launch.quoting import ASSIGNMENT, WHOLE_VARIABLE, respelled, source_of
+from moe_autotune.server.deployment import Deployment
 
 PLACEHOLDER = "${YOUR_"  # how a value begins that a stored command leaves to its reader
 

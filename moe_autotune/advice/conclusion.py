@@ -9,13 +9,13 @@ from moe_autotune.advice.command import changed_job, stored_command, verify_argu
 from moe_autotune.advice.contenders import Contender
 from moe_autotune.advice.judging import judge
 from moe_autotune.advice.record import Advice, Decision, Phase, Row, Size, Status
-from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
-from moe_autotune.device import Device
-from moe_autotune.environment import Environment
-from moe_autotune.faster import WORTHWHILE, Gain
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.faster import WORTHWHILE, Gain
+from moe_autotune.core.units import format_tokens
+from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.verdict import Verdict
-from moe_autotune.units import format_tokens
 
 _INT4_VARIABLE = "VLLM_USE_FLASHINFER_MOE_INT4"
 _DRAFT_KERNEL_SETTINGS = {

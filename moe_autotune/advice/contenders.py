@@ -8,16 +8,16 @@ from moe_autotune.advice.command import changed_job, server_variables
 from moe_autotune.advice.lineup import flags_to_keep_layer
 from moe_autotune.advice.record import Row, Status
 from moe_autotune.backends import space_class
-from moe_autotune.backends.engine_layer import KERNELS, LAYER_BACKENDS
 from moe_autotune.cache import BackendResult
 from moe_autotune.cache.wins import OUR_BACKEND
-from moe_autotune.device import Device
-from moe_autotune.errors import InputError
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import InputError
+from moe_autotune.engines.layer import KERNELS, LAYER_BACKENDS
 from moe_autotune.export.exporter import exporters_for
 from moe_autotune.export.provenance import Export
 from moe_autotune.export.writer import export_caches
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.kernel import Kernel
+from moe_autotune.server.kernel import Kernel
 from moe_autotune.tuning.tuner import Outcome
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from moe_autotune.advice.record import ADVICE_SUFFIX, Advice, Decision
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import file_stem
-from moe_autotune.errors import InputError
-from moe_autotune.files import exists, keep_copy, write_atomically
-from moe_autotune.versions import installed_versions
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import exists, keep_copy, write_atomically
+from moe_autotune.core.versions import installed_versions
 
 
 def save_advice(advice: Advice, caches: Sequence[TacticCache], folder: Path) -> Path:

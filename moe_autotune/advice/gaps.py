@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from moe_autotune.advice.lineup import Lineup
+from moe_autotune.core.units import format_duration, format_tokens
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Tasks
 from moe_autotune.tuning.tuner import Outcome
-from moe_autotune.units import format_duration, format_tokens
 
 _WORKER_S = 30.0  # a rough allowance to import an engine, build its layer and check each bucket once
 _LEAST_DUEL_SHARE = 0.25  # of a time budget

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from moe_autotune.advice.record import Phase, Row, Size, Status
-from moe_autotune.faster import TIE, WORTHWHILE, Gain, mean_gain
-from moe_autotune.units import format_tokens
+from moe_autotune.core.faster import TIE, WORTHWHILE, Gain, mean_gain
+from moe_autotune.core.units import format_tokens
 
 _LEAST_BUSY_TOKENS = 32  # a busy server decodes this many or more in most steps
 _MOE_SHARE = 0.4  # of a step. It is an assumption: the rest of the step is not timed.

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from moe_autotune.advice.command import changed_job
-from moe_autotune.device import Device
-from moe_autotune.planning.buckets import plan_buckets
-from moe_autotune.planning.comparable import obstacle_to_comparing
+from moe_autotune.core.device import Device
+from moe_autotune.core.units import format_bytes
+from moe_autotune.planning.choice.comparable import obstacle_to_comparing
+from moe_autotune.planning.fit.buckets import plan_buckets
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.kernel import Kernel
 from moe_autotune.planning.plan import Plan
+from moe_autotune.server.kernel import Kernel
 from moe_autotune.tuning.layer_setup import layer_space
 from moe_autotune.tuning.tasks import Task, Tasks, plan_tasks
-from moe_autotune.units import format_bytes
 from moe_autotune.workers.cluster import Cluster
 
 _UNFUSED_FLAG = "--disable-shared-experts-fusion"
@@ -85,7 +85,7 @@ def plan_lineup(tasks: Tasks) -> Lineup:
     assert choice.chosen is not None
     others = []
     for kernel in choice.alternatives:
-        flags = (job.engine.backend_flag, kernel.name)
+        flags = (job.engine.kernel_flag, kernel.name)
         named = changed_job(job, {}, (*flags, *flags_to_keep_layer(job, changed_job(job, {}, flags), plan.device)))
         others.append(_entrant(plan, named, kernel))
     return Lineup(

@@ -2,7 +2,7 @@
 
 from moe_autotune.advice.command import PLACEHOLDER, shell_line
 from moe_autotune.advice.record import Advice, Row, Size, Status, Timing
-from moe_autotune.units import format_bytes, format_latency
+from moe_autotune.core.units import format_bytes, format_latency
 
 _STATUS_WORDS = {Status.SAME: "within the noise", Status.NOT_TIMED: "not timed", Status.BARRED: "not advised"}
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
-from moe_autotune.environment import Environment
-from moe_autotune.errors import CacheError, InputError
-from moe_autotune.files import read_text, write_atomically
-from moe_autotune.problem import Problem
-from moe_autotune.records import NOT_RECORDED, from_record, to_record
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import CacheError, InputError
+from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.records import NOT_RECORDED, from_record, to_record
 
 ADVICE_SUFFIX = ".advice.json"
 FORMAT = "moe-autotune advice"
@@ -65,7 +65,7 @@ class Row:
     """One way to serve the layer."""
 
     label: str
-    kernel: str  # as the engine's backend flag calls it
+    kernel: str  # as the engine's kernel flag calls it
     status: Status
     reason: str = ""
     backend: str | None = None  # ours, whose results it is served with

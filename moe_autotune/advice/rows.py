@@ -7,20 +7,20 @@ from functools import cached_property
 from moe_autotune.advice.contenders import Contender
 from moe_autotune.advice.judging import cache_objection, judge, overall
 from moe_autotune.advice.record import Row, Size, Status, Timing
-from moe_autotune.backends.engine_layer.space import CLASS
 from moe_autotune.cache import BackendResult
-from moe_autotune.device import Device
-from moe_autotune.faster import Gain
+from moe_autotune.core.device import Device
+from moe_autotune.core.faster import Gain
+from moe_autotune.core.tactic import Params
+from moe_autotune.core.units import format_tokens
+from moe_autotune.engines.layer.space import CLASS
+from moe_autotune.engines.vllm.priorities import deep_gemm_costs_accuracy
+from moe_autotune.planning.choice.switching import objection_to_switch
+from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan, make_plan
-from moe_autotune.planning.switching import objection_to_switch
-from moe_autotune.planning.verdict import Verdict
-from moe_autotune.planning.vllm.priorities import deep_gemm_costs_accuracy
-from moe_autotune.tactic import Params
 from moe_autotune.tuning.duel import Duel
 from moe_autotune.tuning.journaled_bench import OutOfTimeError
 from moe_autotune.tuning.layer_setup import server_setup
-from moe_autotune.units import format_tokens
 
 
 class RowMaker:

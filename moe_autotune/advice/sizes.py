@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moe_autotune.advice.record import Phase, Size
-from moe_autotune.buckets import bucket_index
-from moe_autotune.errors import InputError
-from moe_autotune.readers.values import key_name, parse_count, shown
+from moe_autotune.core.buckets import bucket_index
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.values import key_name, parse_count, shown
 
 MOST_SIZES = 12
 _DECODE_TOKENS = (1, 16, 128)  # those that tables show, on each DP rank

@@ -3,11 +3,11 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
-from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.backends.space import Space
-from moe_autotune.device import Device
-from moe_autotune.problem import Problem
-from moe_autotune.registry import BACKEND_GROUP, Registry
+from moe_autotune.core.device import Device
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.registry import BACKEND_GROUP, Registry
+from moe_autotune.engines.layer import LAYER_BACKENDS
 
 if TYPE_CHECKING:
     import torch
@@ -18,11 +18,11 @@ _OURS = {
     "cpu": f"{__name__}.cpu.space:CpuSpace",
     "triton": f"{__name__}.triton.space:TritonSpace",
     "flashinfer_cutlass": f"{__name__}.flashinfer_cutlass.space:CutlassSpace",
-    "vllm_triton": f"{__name__}.vllm_triton.space:VllmTritonSpace",
-    "sglang_triton": f"{__name__}.sglang_triton.space:SglangTritonSpace",
+    "vllm_triton": "moe_autotune.engines.vllm.triton.space:VllmTritonSpace",
+    "sglang_triton": "moe_autotune.engines.sglang.triton.space:SglangTritonSpace",
 }
 # `tune` picks among these by itself, so no list of backends shows them.
-_LAYERS = {name: f"{__name__}.engine_layer.space:{name}" for name in LAYER_BACKENDS}
+_LAYERS = {name: f"moe_autotune.engines.layer.space:{name}" for name in LAYER_BACKENDS}
 BACKENDS: Registry[Space] = Registry("backend", BACKEND_GROUP, Space, _OURS, _LAYERS)  # type: ignore[type-abstract]
 
 

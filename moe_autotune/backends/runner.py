@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 import torch
 
 from moe_autotune.backends.space import Candidates, Compiled, Space
-from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding
+from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.kernels.weights import Batch, ExpertWeights
-from moe_autotune.tactic import Tactic
 
 Packed = Mapping[str, torch.Tensor]
 SpaceT = TypeVar("SpaceT", bound=Space)

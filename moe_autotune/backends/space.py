@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from moe_autotune.device import Device
-from moe_autotune.problem import Problem
-from moe_autotune.tactic import Params, Tactic
+from moe_autotune.core.device import Device
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.tactic import Params, Tactic
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_autotune.device import Device, Family
-from moe_autotune.formats import Precision
-from moe_autotune.problem import Problem
-from moe_autotune.units import KIB
+from moe_autotune.core.device import Device, Family
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import KIB
 
 WEIGHTS_PATH = Path(__file__).with_suffix(".json")
 

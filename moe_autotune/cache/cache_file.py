@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.environment import Environment
-from moe_autotune.errors import CacheError, InputError
-from moe_autotune.files import read_text, write_atomically
-from moe_autotune.problem import Problem
-from moe_autotune.records import from_record, plain_number, to_record
-from moe_autotune.units import MIB
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import CacheError, InputError
+from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.records import from_record, plain_number, to_record
+from moe_autotune.core.units import MIB
 
 FORMAT = "moe-autotune cache"
 FORMAT_VERSION = 2  # adds only optional fields to version 1

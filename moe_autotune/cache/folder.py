@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from moe_autotune.device import Device
-from moe_autotune.environment import Environment
-from moe_autotune.errors import CacheError
-from moe_autotune.files import exists, write_error
-from moe_autotune.problem import Problem
-from moe_autotune.records import digest
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import CacheError
+from moe_autotune.core.files import exists, write_error
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.records import digest
 
 CACHE_SUFFIX = ".cache.json"
 

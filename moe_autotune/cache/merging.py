@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from moe_autotune.buckets import bucket_index
 from moe_autotune.cache.result import BackendResult, Winner
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.buckets import bucket_index
+from moe_autotune.core.tactic import Tactic
 
 EFFORT_ORDER = ("none", "quick", "standard", "thorough", "exhaustive")
 

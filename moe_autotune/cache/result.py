@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from moe_autotune.records import RECORDED_IF_SET
-from moe_autotune.tactic import Params
+from moe_autotune.core.records import RECORDED_IF_SET
+from moe_autotune.core.tactic import Params
 
 _CUT_SHORT = "cut_short"
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from moe_autotune.backends import space_class
 from moe_autotune.cache.folder import cache_paths, file_stem, first_release_stem
 from moe_autotune.cache.tactic_cache import TacticCache, has_other_kernels
-from moe_autotune.device import Device
-from moe_autotune.environment import Environment
-from moe_autotune.errors import CacheError, StaleCacheError
-from moe_autotune.problem import Problem
-from moe_autotune.versions import OUR_KERNELS
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import CacheError, StaleCacheError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.versions import OUR_KERNELS
 
 
 @dataclass(frozen=True)

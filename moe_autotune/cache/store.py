@@ -11,11 +11,11 @@ from moe_autotune.cache.merging import merge
 from moe_autotune.cache.result import BackendResult
 from moe_autotune.cache.selection import device_fields
 from moe_autotune.cache.tactic_cache import TacticCache, Unread, read_backends, recommend
-from moe_autotune.environment import Environment
-from moe_autotune.errors import CacheError
-from moe_autotune.files import exists, keep_copy
-from moe_autotune.problem import Problem
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import CacheError
+from moe_autotune.core.files import exists, keep_copy
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.tactic import Tactic
 
 
 def store_results(

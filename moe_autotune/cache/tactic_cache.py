@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 from moe_autotune.backends import make_space, space_class
 from moe_autotune.backends.space import Space
-from moe_autotune.buckets import MAX_TOKENS, bucket_index
 from moe_autotune.cache.cache_file import CacheFile, damage_error
 from moe_autotune.cache.result import BackendResult, Winner
-from moe_autotune.environment import Environment
-from moe_autotune.errors import CacheError, InputError
-from moe_autotune.problem import Problem
-from moe_autotune.records import NOT_RECORDED, from_record
-from moe_autotune.tactic import Tactic
-from moe_autotune.versions import OUR_KERNELS, installed_versions
+from moe_autotune.core.buckets import MAX_TOKENS, bucket_index
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import CacheError, InputError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.records import NOT_RECORDED, from_record
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.versions import OUR_KERNELS, installed_versions
 
 # Inside an engine our kernels serve only where they beat its own, so their results mean nothing without these.
 _RIVALS = {"triton": ("vllm_triton", "sglang_triton")}

@@ -2,8 +2,8 @@
 
 from moe_autotune.cache.result import Winner
 from moe_autotune.cache.tactic_cache import TacticCache
-from moe_autotune.faster import WORTHWHILE, Gain, paired_gain
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.faster import WORTHWHILE, Gain, paired_gain
+from moe_autotune.core.tactic import Tactic
 
 OUR_BACKEND = "triton"
 

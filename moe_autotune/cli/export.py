@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 
 from moe_autotune.cli.output import json_option, print_json
+from moe_autotune.core.records import to_record
+from moe_autotune.core.values import key_name
 from moe_autotune.export.exporter import export_engines
 from moe_autotune.export.provenance import Export
 from moe_autotune.export.writer import Exported, export_caches
-from moe_autotune.readers.values import key_name
-from moe_autotune.records import to_record
 
 _MOST_FILES_LISTED = 8
 

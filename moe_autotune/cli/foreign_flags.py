@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import click
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
 
 # The engines have these too, so in a serve command they are the engine's.
 ENGINE_FLAGS = ("--device", "--seed")

@@ -14,15 +14,15 @@ import click
 
 from moe_autotune.cli.foreign_flags import refuse_foreign_flags
 from moe_autotune.cli.output import note
-from moe_autotune.errors import InputError
-from moe_autotune.planning.engines import DEFAULT_ENGINE
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.values import flag_name, shown
+from moe_autotune.engines.catalog import DEFAULT_ENGINE
 from moe_autotune.planning.job import Job
 from moe_autotune.readers import settings as table
-from moe_autotune.readers.command_line import command_span, find_launcher, is_flag, read_words
+from moe_autotune.readers.files.presets import list_presets
+from moe_autotune.readers.files.sources import STANDARD_INPUT, read_standard_input
 from moe_autotune.readers.job import read_job
-from moe_autotune.readers.presets import list_presets
-from moe_autotune.readers.sources import STANDARD_INPUT, read_standard_input
-from moe_autotune.readers.values import flag_name, shown
+from moe_autotune.readers.launch.command_line import command_span, find_launcher, is_flag, read_words
 
 _SECTIONS = {
     "Job": table.OURS,

@@ -6,12 +6,12 @@ import click
 
 from moe_autotune.cli.job_options import JobCommand
 from moe_autotune.cli.output import json_option, print_json
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.values import parse_count
+from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.layouts import MOST_GPUS, fewest_gpus, rank_layouts
-from moe_autotune.planning.verdict import Verdict
+from moe_autotune.planning.what_if.layouts import MOST_GPUS, fewest_gpus, rank_layouts
 from moe_autotune.readers.gpus import find_live_gpu
-from moe_autotune.readers.values import parse_count
 from moe_autotune.report.layouts_screen import layouts_record, layouts_screen
 
 

@@ -9,8 +9,8 @@ import click
 
 from moe_autotune.cli.foreign_flags import refuse_foreign_flags
 from moe_autotune.cli.output import print_json
-from moe_autotune.errors import InputError, MoeAutotuneError, suggestion
-from moe_autotune.requirements import OLDEST, missing, require
+from moe_autotune.core.errors import InputError, MoeAutotuneError, suggestion
+from moe_autotune.core.requirements import OLDEST, missing, require
 
 # Each is a module here with a command of the same name, imported on demand so that `plan` starts quickly.
 _COMMANDS = ("plan", "layouts", "tactics", "tune", "show", "verify", "export", "sweep", "selftest")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from moe_autotune.records import to_record
+from moe_autotune.core.records import to_record
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -8,8 +8,8 @@ import click
 from moe_autotune.api import plan_job
 from moe_autotune.cli.job_options import JobCommand
 from moe_autotune.cli.output import json_option, note, print_json
+from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.verdict import Verdict
 from moe_autotune.report.plan_plot import write_plan_plot
 from moe_autotune.report.plan_screen import plan_screen
 

@@ -10,8 +10,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from moe_autotune.cli.output import console
+from moe_autotune.core.units import format_duration
 from moe_autotune.tuning.progress import Progress
-from moe_autotune.units import format_duration
 
 _FIRST_LINE_S, _LINE_EVERY_S = 2.0, 10.0
 

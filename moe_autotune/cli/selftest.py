@@ -10,8 +10,8 @@ import click
 
 from moe_autotune.cli.cluster_options import device_option
 from moe_autotune.cli.output import json_option, note, print_json
-from moe_autotune.errors import InputError, MoeAutotuneError
-from moe_autotune.readers.values import parse_duration, shown
+from moe_autotune.core.errors import InputError, MoeAutotuneError
+from moe_autotune.core.values import parse_duration, shown
 
 
 @click.command()

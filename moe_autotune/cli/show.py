@@ -10,12 +10,12 @@ from moe_autotune.advice.folder import load_advice
 from moe_autotune.cache.selection import CacheSet, Results
 from moe_autotune.cli.output import console, json_option, note, print_json
 from moe_autotune.cli.visible_gpu import visible_gpu
+from moe_autotune.core.files import write_atomically
+from moe_autotune.core.records import to_record
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.export.stored import Stored
 from moe_autotune.export.verification import Verifier
-from moe_autotune.files import write_atomically
-from moe_autotune.records import to_record
 from moe_autotune.report.standing import Standing, Standings
-from moe_autotune.versions import installed_versions
 
 
 @click.command()

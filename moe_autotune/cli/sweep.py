@@ -7,9 +7,9 @@ import click
 
 from moe_autotune.cli.cluster_options import cluster_options, open_cluster
 from moe_autotune.cli.output import console, json_option, note, print_json
-from moe_autotune.errors import InputError, MoeAutotuneError
-from moe_autotune.report.sweep_results import Row, SweepResults, read_latencies
-from moe_autotune.sweeps.baseline import Comparison, compare
+from moe_autotune.core.errors import InputError, MoeAutotuneError
+from moe_autotune.report.sweep_results import SweepResults, SweepRow, read_latencies
+from moe_autotune.sweeps.baseline import Drift, compare
 
 if TYPE_CHECKING:
     from moe_autotune.sweeps.sweep_file import Sweep
@@ -69,7 +69,9 @@ def sweep(
         raise MoeAutotuneError("No case ran. Each row gives its reason.")
 
 
-def _run(spec: "Sweep", cluster: "Cluster", folder: Path | None, old: list[Row] | None, fresh: bool) -> SweepResults:
+def _run(
+    spec: "Sweep", cluster: "Cluster", folder: Path | None, old: list[SweepRow] | None, fresh: bool
+) -> SweepResults:
     """Plan, and measure if there is a folder to write to."""
     from moe_autotune.cli.progress import shown_progress
     from moe_autotune.report.sweep_page import status_counts
@@ -93,7 +95,7 @@ def _run(spec: "Sweep", cluster: "Cluster", folder: Path | None, old: list[Row] 
     return results
 
 
-def _print(results: SweepResults, comparison: Comparison | None) -> None:
+def _print(results: SweepResults, comparison: Drift | None) -> None:
     from moe_autotune.report.sweep_screen import print_sweep
 
     screen = console()

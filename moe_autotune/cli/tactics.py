@@ -10,15 +10,15 @@ from moe_autotune.backends import space_class
 from moe_autotune.backends.space import Compiled, Space
 from moe_autotune.cli.job_options import job_options
 from moe_autotune.cli.output import console, json_option, print_json
-from moe_autotune.environment import describe_device
-from moe_autotune.errors import InputError, MoeAutotuneError
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.errors import InputError, MoeAutotuneError
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import format_tokens
+from moe_autotune.core.values import parse_count
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.gpus import find_live_gpu
-from moe_autotune.readers.values import parse_count
-from moe_autotune.tactic import Tactic
-from moe_autotune.units import format_tokens
-from moe_autotune.versions import installed_versions
 
 Listing = dict[int, list[Tactic]]
 Builds = dict[tuple[Tactic, int], Compiled | str]

@@ -10,8 +10,8 @@ from moe_autotune import api
 from moe_autotune.cli.cluster_options import cluster_options, open_cluster
 from moe_autotune.cli.job_options import job_options
 from moe_autotune.cli.output import console, json_option, note, print_json
+from moe_autotune.core.requirements import require
 from moe_autotune.planning.job import Job
-from moe_autotune.requirements import require
 
 if TYPE_CHECKING:
     from moe_autotune.tuning.tuner import Outcome

@@ -9,14 +9,14 @@ import click
 from moe_autotune.cli.job_options import optional_job_options
 from moe_autotune.cli.output import json_option, print_json
 from moe_autotune.cli.visible_gpu import visible_gpu
+from moe_autotune.core.versions import installed_versions
+from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
 from moe_autotune.export.delivery import server_environment
 from moe_autotune.export.stored import Stored
 from moe_autotune.export.verification import Verifier
-from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
 from moe_autotune.planning.job import Job
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.settings import parse_backends
-from moe_autotune.versions import installed_versions
 
 _LABEL_WIDTH = 11
 

@@ -3,8 +3,8 @@
 import importlib.util
 
 from moe_autotune.cache.selection import CacheSet
-from moe_autotune.device import Device
-from moe_autotune.environment import describe_device
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import describe_device
 
 
 def visible_gpu(caches: CacheSet) -> Device | None:

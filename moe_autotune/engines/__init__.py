@@ -1,1 +1,1 @@
-"""Code that runs inside vLLM, SGLang or transformers."""
+"""All that we know of each engine. Other code asks its `Engine` record, and imports nothing from its folder."""

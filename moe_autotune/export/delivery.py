@@ -5,15 +5,15 @@ import string
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import exists
+from moe_autotune.core.values import key_name
 from moe_autotune.export.exporter import Exporter
 from moe_autotune.export.provenance import Provenance
 from moe_autotune.export.stored import Stored
-from moe_autotune.files import exists
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plugins import left_out
 from moe_autotune.readers.launch.serve_command import Mounts
-from moe_autotune.readers.values import key_name
 
 _OFF = ("", "0", "false", "no", "off")
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.cache import TacticCache
-from moe_autotune.device import Device
+from moe_autotune.core.device import Device
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.registry import EXPORTER_GROUP, Registry
+from moe_autotune.engines.layer import LAYER_BACKENDS
 from moe_autotune.export.provenance import Export
-from moe_autotune.problem import Problem
-from moe_autotune.registry import EXPORTER_GROUP, Registry
 
 Caches = Sequence[TacticCache]  # each cut down to the exporter's backend
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND
 from moe_autotune.cache import TacticCache
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.variables import CACHE_VARIABLE
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.engine import Engine
 from moe_autotune.export.flashinfer_keys import cutlass_use, finalize_forms
-from moe_autotune.formats import Precision
-from moe_autotune.planning.engine import Engine
-from moe_autotune.planning.engines import ENGINES
-from moe_autotune.variables import CACHE_VARIABLE
 
 FILE_NAME = "flashinfer_autotune.json"
 STORE_NAME = "flashinfer_store"
@@ -50,7 +50,7 @@ def _for_engine(engine: Engine, written: Written) -> Switches:
     use = engine.cutlass
     mxfp4_devices = [cache.environment.device for cache in written.caches if cache.problem.precision is Precision.MXFP4]
     has_mxfp8_input = any(device.has_fp4 for device in mxfp4_devices)
-    result = Switches({}, (engine.backend_flag, BACKEND, *(use.mxfp4_flags if has_mxfp8_input else ())), [])
+    result = Switches({}, (engine.kernel_flag, BACKEND, *(use.mxfp4_flags if has_mxfp8_input else ())), [])
     if use.fused_finalize_variable:
         result.environment[use.fused_finalize_variable] = "0" if written.is_unfused else "1"
         if not written.is_unfused:

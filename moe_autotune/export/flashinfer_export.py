@@ -10,16 +10,16 @@ from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem, first_release_stem
 from moe_autotune.cache.selection import CacheSet
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.variables import CACHE_VARIABLE, EXPORT_SUBFOLDER
+from moe_autotune.core.versions import installed_versions, release
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.flashinfer_advice import FILE_NAME, STORE_NAME, Written, switches
 from moe_autotune.export.flashinfer_files import ANY_VALUE, ManagedStore, SingleFile, TunerFile, find_tuner_files
 from moe_autotune.export.flashinfer_keys import Key, cutlass_use, finalize_forms, flashinfer_version, tuner_entries
 from moe_autotune.export.provenance import Export
-from moe_autotune.planning.engines import ENGINES
-from moe_autotune.problem import Problem
-from moe_autotune.variables import CACHE_VARIABLE, EXPORT_SUBFOLDER
-from moe_autotune.versions import installed_versions, release
 
 _STORE_FROM = (0, 7, 0)
 # CUTLASS ids depend on none of these, but FlashInfer ignores a file that leaves one out.

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.cache.folder import locked
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.units import MIB
 from moe_autotune.export.flashinfer_keys import RUNNER, Dtype, Key
-from moe_autotune.files import read_text, write_atomically
-from moe_autotune.units import MIB
 
 MAX_FILE_BYTES = 64 * MIB
 MAX_FOLDERS = 10_000

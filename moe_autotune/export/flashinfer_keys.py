@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, Caller, CallForm, call_forms
 from moe_autotune.backends.flashinfer_cutlass.space import STAGES, fuses_finalize
-from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_index, bucket_ladder
 from moe_autotune.cache import TacticCache
-from moe_autotune.planning.engine import CutlassUse
-from moe_autotune.planning.engines import ENGINES
-from moe_autotune.problem import Problem
-from moe_autotune.versions import release
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_index, bucket_ladder
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.versions import release
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.engine import CutlassUse
 
 RUNNER = "MoERunner"
 Key = tuple[object, ...]  # FlashInfer stores its `str`

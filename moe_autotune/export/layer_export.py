@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-from moe_autotune.backends.engine_layer import LAYER_BACKENDS
-from moe_autotune.backends.engine_layer.space import PICKED_BY, read_choice
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND as CUTLASS
 from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.cache import TacticCache, Winner
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.layer import LAYER_BACKENDS
+from moe_autotune.engines.layer.space import PICKED_BY, read_choice
+from moe_autotune.engines.plugin.flashinfer_preload import ENTRIES_SUBFOLDER, ENTRIES_VARIABLE
 from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.flashinfer_files import ANY_VALUE
-from moe_autotune.export.flashinfer_preload import ENTRIES_SUBFOLDER, ENTRIES_VARIABLE
 from moe_autotune.export.provenance import Export
-from moe_autotune.planning.engines import ENGINES
 
 # FlashInfer ignores a file that leaves one of these out. None of them changes what a tactic means.
 _OTHER_LIBRARIES = ("cuda", "cublas", "cudnn", "cudnn_frontend", "cutlass_dsl")
@@ -45,7 +45,7 @@ class LayerExporter(Exporter):
         files = tuple(folder / name for name in self.tables(caches))
         # Naming a kernel can change what else the engine picks, so its own choice is left to it.
         is_own_choice = all(cache.backends[self.name].settings.get(PICKED_BY) == "engine" for cache in caches)
-        flags = () if is_own_choice else (engine.backend_flag, self.kernel)
+        flags = () if is_own_choice else (engine.kernel_flag, self.kernel)
         if not files:
             return Export(backend=self.name, files=(), flags=flags)
         note = f"{ENTRIES_VARIABLE} turns on a plugin, so install moe-autotune beside {engine.title} on every node."

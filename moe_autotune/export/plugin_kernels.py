@@ -5,11 +5,11 @@ from pathlib import Path
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem
 from moe_autotune.cache.wins import OUR_BACKEND, describe_wins, won_tactics
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.variables import KERNELS_SUBFOLDER, KERNELS_VARIABLE
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.export.exporter import EXPORTERS, Caches, Collision, Exporter
 from moe_autotune.export.provenance import Export
-from moe_autotune.planning.engines import ENGINES
-from moe_autotune.variables import KERNELS_SUBFOLDER, KERNELS_VARIABLE
 
 
 class KernelsExporter(Exporter):

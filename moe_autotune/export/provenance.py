@@ -8,9 +8,9 @@ from pathlib import Path
 
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
-from moe_autotune.errors import CacheError, InputError
-from moe_autotune.files import read_text, write_atomically
-from moe_autotune.records import from_record, to_record
+from moe_autotune.core.errors import CacheError, InputError
+from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.records import from_record, to_record
 
 PROVENANCE_NAME = "moe-autotune-export.json"
 FORMAT = "moe-autotune export"

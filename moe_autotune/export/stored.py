@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moe_autotune.cache.selection import CacheSet
-from moe_autotune.errors import CacheError, InputError
+from moe_autotune.core.errors import CacheError, InputError
+from moe_autotune.core.files import exists
 from moe_autotune.export.exporter import export_engines, exporters_for
 from moe_autotune.export.provenance import PROVENANCE_NAME, Provenance, content_digest
-from moe_autotune.files import exists
 
 
 @dataclass(frozen=True)

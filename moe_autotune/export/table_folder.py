@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import exists, read_text, write_atomically
+from moe_autotune.core.units import MIB
 from moe_autotune.export.provenance import check_inside, content_digest, text_digest
-from moe_autotune.files import exists, read_text, write_atomically
-from moe_autotune.units import MIB
 
 # The digests of tables that an export set out to write. It outlives one that is stopped, as by a full disk.
 _UNFINISHED_NAME = ".moe-autotune-export.unfinished"

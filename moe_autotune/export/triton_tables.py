@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterable
 from itertools import pairwise
 from pathlib import Path, PurePath
 
-from moe_autotune.backends.engine_space import Config, EngineTritonSpace, down_config, up_config
-from moe_autotune.buckets import MAX_TOKENS, bucket_ladder
 from moe_autotune.cache import TacticCache
-from moe_autotune.device import Device
-from moe_autotune.errors import InputError
+from moe_autotune.core.buckets import MAX_TOKENS, bucket_ladder
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import exists, read_text
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import MIB
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.engine import Engine
+from moe_autotune.engines.triton.space import Config, EngineTritonSpace, down_config, up_config
 from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.provenance import Export
-from moe_autotune.files import exists, read_text
-from moe_autotune.planning.engine import Engine
-from moe_autotune.planning.engines import ENGINES
-from moe_autotune.problem import Problem
-from moe_autotune.tactic import Tactic
-from moe_autotune.units import MIB
 
 _MAX_TABLE_BYTES = 4 * MIB
 _MAX_NAME_BYTES = 255
@@ -80,7 +80,7 @@ class _TableExporter(Exporter):
             backend=self.name,
             files=tuple(folder / path for path in self._tuned_tables(caches)),
             environment={self.folder_variable: str(folder)},
-            flags=(self._engine.backend_flag, "triton"),
+            flags=(self._engine.kernel_flag, "triton"),
             notes=tuple(dict.fromkeys(notes)),
         )
 

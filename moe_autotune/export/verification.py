@@ -6,22 +6,22 @@ from functools import cached_property
 from typing import NamedTuple
 
 from moe_autotune.backends import space_class
-from moe_autotune.backends.engine_layer import LAYER_BACKENDS, layer_backend
-from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.cache import Winner
 from moe_autotune.cache.selection import Results, choose, problem_differences
 from moe_autotune.cache.wins import OUR_BACKEND
-from moe_autotune.device import Device
-from moe_autotune.environment import Environment, describe_device
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import Environment, describe_device
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.variables import CACHE_VARIABLE, KERNELS_VARIABLE
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.layer import LAYER_BACKENDS, layer_backend
 from moe_autotune.export.delivery import unconfirmed, undelivered
 from moe_autotune.export.exporter import EXPORTERS, Exporter, exporters_for
 from moe_autotune.export.stored import Stored
-from moe_autotune.planning.engines import ENGINES
 from moe_autotune.planning.job import Job, all_shares
-from moe_autotune.planning.kernel import AUTO, Kernel, Refusal
 from moe_autotune.planning.plugins import left_out
-from moe_autotune.problem import Problem
-from moe_autotune.variables import CACHE_VARIABLE, KERNELS_VARIABLE
+from moe_autotune.server.kernel import AUTO, Kernel, Refusal
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class Verifier:
         if isinstance(kernel, Refusal) or any(need.backend == kernel.backend for need in self._needs):
             return None
         return (
-            f"Without {engine.backend_flag} {names[0]}, {engine.title} runs {kernel.name} on this GPU, and these "
+            f"Without {engine.kernel_flag} {names[0]}, {engine.title} runs {kernel.name} on this GPU, and these "
             "results go unused. That kernel may well be the faster one."
         )
 
@@ -207,7 +207,7 @@ class Verifier:
         if self.stored.engine != engine.name:
             yield Failure("backend", f"The export is for {self.stored.engine}. Export again for {engine.name}.")
         elif deployment.moe_backend != AUTO and not (named or is_compared):
-            flag = f"{engine.backend_flag} {deployment.moe_backend}"
+            flag = f"{engine.kernel_flag} {deployment.moe_backend}"
             yield Failure("backend", f"With {flag} nothing reads the export. Use the flag that `export` printed.")
 
     def _kernel_failures(self, job: Job) -> Iterator[Failure]:

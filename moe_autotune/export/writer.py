@@ -10,13 +10,13 @@ from pathlib import Path
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import locked
 from moe_autotune.cache.selection import CacheSet, Results, choose
-from moe_autotune.environment import Environment
-from moe_autotune.errors import InputError
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.export.exporter import EXPORTERS, Exporter, exporters_for
 from moe_autotune.export.provenance import PROVENANCE_NAME, Export, Provenance
 from moe_autotune.export.table_folder import TableFolder
-from moe_autotune.problem import Problem
-from moe_autotune.versions import installed_versions
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding
+from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.reference import mismatch_by_rows, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch
 from moe_autotune.kernels.weights import Batch, ExpertWeights
-from moe_autotune.planning.buckets import CHECK_ROWS_AT_ONCE, CHECK_TOKENS
-from moe_autotune.problem import Problem
+from moe_autotune.planning.fit.buckets import CHECK_ROWS_AT_ONCE, CHECK_TOKENS
 
 
 class CheckPool:

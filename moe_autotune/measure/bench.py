@@ -11,8 +11,9 @@ import torch
 
 from moe_autotune.backends import make_runner
 from moe_autotune.backends.space import Candidates, Space
-from moe_autotune.buckets import even_pieces
-from moe_autotune.errors import MoeAutotuneError, UnavailableError
+from moe_autotune.core.buckets import even_pieces
+from moe_autotune.core.errors import MoeAutotuneError, UnavailableError
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.kernels.synthetic import synthetic_weights
 from moe_autotune.kernels.weights import Batch, hidden_dtype
 from moe_autotune.measure.accuracy import CheckPool
@@ -21,8 +22,7 @@ from moe_autotune.measure.roofline import Roofline, measure_roofline
 from moe_autotune.measure.routing import Routing, fresh_routing, routing_turns
 from moe_autotune.measure.timing import Call, make_stopwatch
 from moe_autotune.measure.trial import WrongResultError
-from moe_autotune.planning.buckets import ROUTING_SAMPLES
-from moe_autotune.tactic import Tactic
+from moe_autotune.planning.fit.buckets import ROUTING_SAMPLES
 
 _CLEAR_LOSER = 1.5  # a first sample this many times the best latency ends a trial
 _LIKELY_LOSER = 1.15  # as does this, after one round of the routings

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_autotune.device import Device
-from moe_autotune.environment import describe_device
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import GIB, MIB
 from moe_autotune.kernels.weights import DTYPES
 from moe_autotune.measure.routing import Routing, routing_turns
 from moe_autotune.measure.timing import sample_us
-from moe_autotune.problem import Problem
-from moe_autotune.units import GIB, MIB
 
 
 @dataclass(frozen=True)

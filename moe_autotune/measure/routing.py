@@ -7,10 +7,10 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from moe_autotune.errors import InputError
-from moe_autotune.planning.buckets import ROUTING_SAMPLES
-from moe_autotune.problem import Problem
-from moe_autotune.records import digest
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.records import digest
+from moe_autotune.planning.fit.buckets import ROUTING_SAMPLES
 
 DEFAULT_EXPONENT = 0.5  # the busiest of 128 experts then gets about five times the mean load
 _MOST_DRAWN_TOKENS = 2**16  # to pick one rank's tokens from; a larger call repeats them

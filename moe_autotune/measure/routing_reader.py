@@ -4,13 +4,13 @@ import json
 import re
 from pathlib import Path
 
-from moe_autotune.errors import InputError
-from moe_autotune.files import exists, read_text
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import exists, read_text
+from moe_autotune.core.problem import MAX_EXPERTS
+from moe_autotune.core.units import MIB
+from moe_autotune.core.values import key_name, parse_number, parse_text, shown
 from moe_autotune.measure.routing import DEFAULT_EXPONENT, Routing
-from moe_autotune.problem import MAX_EXPERTS
-from moe_autotune.readers.presets import local_path
-from moe_autotune.readers.values import key_name, parse_number, parse_text, shown
-from moe_autotune.units import MIB
+from moe_autotune.readers.files.presets import local_path
 
 MAX_TRACE_BYTES = 8 * MIB
 MAX_EXPONENT = 4.0  # by then nearly every token picks the same experts

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from moe_autotune.planning.buckets import L2_FLUSH_BYTES
+from moe_autotune.planning.fit.buckets import L2_FLUSH_BYTES
 
 Call = Callable[[], object]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.core.errors import MoeAutotuneError
 
 
 class Failure(StrEnum):

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.cache.wins import OUR_BACKEND
-from moe_autotune.device import Device
-from moe_autotune.errors import LayoutError
-from moe_autotune.formats import Precision
-from moe_autotune.planning.deployment import Deployment, Layout, Tokens
-from moe_autotune.planning.engine import Engine
-from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
-from moe_autotune.planning.kernel import AUTO, Kernel, KernelChoice, Refusal
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import LayoutError
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Problem
+from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
+from moe_autotune.engines.engine import Engine
 from moe_autotune.planning.launch import Launch
-from moe_autotune.planning.model import Model
-from moe_autotune.problem import Problem
+from moe_autotune.server.deployment import Deployment, Layout, Tokens
+from moe_autotune.server.kernel import AUTO, Kernel, KernelChoice, Refusal
+from moe_autotune.server.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,14 +57,14 @@ class Job:
         return self.engine.find_kernel(self.deployment, self.model, self.problems(device)[0], device)
 
     def kernels(self, device: Device) -> KernelChoice:
-        """The same, with what every other value of the engine's backend flag would give."""
+        """The same, with what every other value of the engine's kernel flag would give."""
         accepted, refused = {}, {}
         for name in self.engine.kernel_names:
             found = self.deployed(moe_backend=name).kernel(device)
             if isinstance(found, Refusal):
                 refused[name] = found.reason
             elif found.name != name:
-                refused[name] = f"{self.engine.title} ignores {self.engine.backend_flag} {name} for this job."
+                refused[name] = f"{self.engine.title} ignores {self.engine.kernel_flag} {name} for this job."
             elif found.checked:
                 accepted[name] = found
         chosen = self.kernel(device)
@@ -79,7 +79,7 @@ class Job:
 
     @property
     def named_backend(self) -> str | None:
-        """Our backend for the kernel that the engine's backend flag names, if there is one."""
+        """Our backend for the kernel that the engine's kernel flag names, if there is one."""
         backends = {name: backend for backend, name in self.engine.tuned_kernels.items()}
         return backends.get(self.deployment.moe_backend)
 
@@ -97,11 +97,11 @@ class Job:
             return None
         kernel = self.running(backend).kernel(device)
         if isinstance(kernel, Refusal):
-            # Advice to remove the backend flag is only for a job that has it.
+            # Advice to remove the kernel flag is only for a job that has it.
             return kernel.reason if self.named_backend == backend else kernel.reason.partition(" Remove ")[0]
         if kernel.backend == backend:
             return None
-        flag = f"{self.engine.backend_flag} {name}"
+        flag = f"{self.engine.kernel_flag} {name}"
         if kernel.name != name:
             return f"{self.engine.title} ignores {flag} for this job, and runs {kernel.name}."
         other = "its batched kernel" if kernel.is_batched else "another kernel"

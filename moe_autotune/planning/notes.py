@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 
-from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
-from moe_autotune.planning.changes import bounded_workspace
-from moe_autotune.planning.pieces import caveat
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
+from moe_autotune.core.units import MIB, format_bytes
+from moe_autotune.core.variables import WORKSPACE_VARIABLE
+from moe_autotune.planning.fit.reasons import gap_reasons
+from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.plan import Plan
-from moe_autotune.planning.reasons import gap_reasons
-from moe_autotune.planning.remedies import round_tokens
-from moe_autotune.planning.verdict import Verdict
-from moe_autotune.units import MIB, format_bytes
-from moe_autotune.variables import WORKSPACE_VARIABLE
+from moe_autotune.planning.what_if.changes import bounded_workspace
+from moe_autotune.planning.what_if.remedies import round_tokens
+from moe_autotune.server.pieces import caveat
 
 _LEAST_CACHE_GAIN = 1.05  # pieces cost large batches about 2%
 _MOVE_MEMORY = (  # how the names of unread flags and variables begin

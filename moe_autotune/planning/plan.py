@@ -7,20 +7,20 @@ from functools import cached_property
 from moe_autotune.backends import BACKENDS, make_space
 from moe_autotune.backends.flashinfer_cutlass.space import CutlassSpace
 from moe_autotune.backends.space import Space
-from moe_autotune.device import Device
-from moe_autotune.formats import Precision
-from moe_autotune.planning.buckets import BucketPlan, plan_buckets
-from moe_autotune.planning.budget import Budget, serving_budget, tuning_budget
-from moe_autotune.planning.deployment import PLUGIN_BACKEND, Tokens
+from moe_autotune.core.device import Device
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import ceil_div
+from moe_autotune.planning.choice.repeatability import is_repeatable
+from moe_autotune.planning.fit.buckets import BucketPlan, plan_buckets
+from moe_autotune.planning.fit.budget import Budget, serving_budget, tuning_budget
+from moe_autotune.planning.fit.memory import Memory, plan_memory
+from moe_autotune.planning.fit.reasons import Reason, memory_reasons, workspace_reasons
+from moe_autotune.planning.fit.verdict import CallPlan, Verdict
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.kernel import Kernel, KernelChoice, Refusal
-from moe_autotune.planning.memory import Memory, plan_memory
-from moe_autotune.planning.reasons import Reason, memory_reasons, workspace_reasons
-from moe_autotune.planning.repeatability import is_repeatable
-from moe_autotune.planning.verdict import EnginePlan, Verdict
-from moe_autotune.planning.weights import Stage, find_stages
-from moe_autotune.problem import Problem
-from moe_autotune.units import ceil_div
+from moe_autotune.server.deployment import PLUGIN_BACKEND, Tokens
+from moe_autotune.server.kernel import Kernel, KernelChoice, Refusal
+from moe_autotune.server.weights import PipelineStage, find_stages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class BackendPlan:
     space: Space  # of the largest problem
     unsupported: str | None = None
     bucket_plans: Mapping[Problem, BucketPlan] = field(default_factory=dict)
-    engine: EnginePlan | None = None  # only where a stock engine runs the backend
+    engine: CallPlan | None = None  # only where a stock engine runs the backend
 
     @property
     def largest(self) -> BucketPlan:
@@ -82,7 +82,7 @@ class Plan:
         return [*others, layer.reason] if isinstance(layer, Refusal) else others
 
     @cached_property
-    def _stages(self) -> list[Stage]:
+    def _stages(self) -> list[PipelineStage]:
         shard = self.kernel.padded if self.kernel else self.problems[0]
         fused = self.job.layout(self.device).fused_shared_experts
         return find_stages(self.job.deployment, self.job.model, shard, fused)
@@ -95,12 +95,12 @@ class Plan:
         return serving_budget(self.job, self.device, heaviest, self.free_bytes)
 
     @cached_property
-    def call(self) -> EnginePlan | None:
+    def call(self) -> CallPlan | None:
         """What a call of the engine's kernel allocates."""
         if self.kernel is None:
             return None
         kernel, budget = self.kernel, self.budget
-        return EnginePlan(
+        return CallPlan(
             self.job, kernel.memory, budget.bytes, budget.margin_bytes, kernel.keeps_workspace, kernel.checked
         )
 
@@ -187,7 +187,7 @@ class Plan:
                 return BackendPlan(space=largest, unsupported=reason)
         cap, reach = self.job.tune_max_num_tokens, self.tokens.serving
         bucket_plans = {space.problem: plan_buckets(space, cap, reach, budget.bytes) for space in spaces}
-        engine = EnginePlan(self.job, largest, budget.bytes, budget.margin_bytes) if largest.engines else None
+        engine = CallPlan(self.job, largest, budget.bytes, budget.margin_bytes) if largest.engines else None
         if engine and self.kernel and self.kernel.backend == name:
             engine = replace(engine, keeps_workspace=self.kernel.keeps_workspace)
         return BackendPlan(space=largest, bucket_plans=bucket_plans, engine=engine)

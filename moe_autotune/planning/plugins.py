@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from moe_autotune.planning.engine import Engine
-from moe_autotune.variables import CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.core.variables import CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.engines.engine import Engine
 
 # As pyproject.toml names their entry points.
 _PLUGINS = {

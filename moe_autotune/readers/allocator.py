@@ -4,10 +4,10 @@ import difflib
 import re
 from collections.abc import Mapping
 
-from moe_autotune.errors import InputError, suggestion
-from moe_autotune.planning.allocator import LEAST_SPLIT_MIB, AllocatorOptions
-from moe_autotune.readers.values import MAX_BYTES, printable, shown
-from moe_autotune.units import MIB
+from moe_autotune.core.errors import InputError, suggestion
+from moe_autotune.core.units import MIB
+from moe_autotune.core.values import MAX_BYTES, printable, shown
+from moe_autotune.server.allocator import LEAST_SPLIT_MIB, AllocatorOptions
 
 _MAX_CHARACTERS = 4096
 _OPTION = re.compile(r"(\w+):(\[[\w:,>]*\]|[\w.+-]+)(?:,|$)", re.ASCII)

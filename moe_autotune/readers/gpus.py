@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.device import Device
-from moe_autotune.errors import InputError, UnavailableError, suggestion
-from moe_autotune.readers.documents import known_keys, load_yaml
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import InputError, UnavailableError, suggestion
+from moe_autotune.core.values import key_name, parse_bytes, parse_count, parse_text, printable, shown
+from moe_autotune.readers.files.documents import known_keys, load_yaml
+from moe_autotune.readers.files.presets import list_presets, local_path
 from moe_autotune.readers.nvml import query_gpu
-from moe_autotune.readers.presets import list_presets, local_path
-from moe_autotune.readers.values import key_name, parse_bytes, parse_count, parse_text, printable, shown
 
 _KEYS = ("name", "aliases", "arch", "sm_count", "memory")
 _OPTIONAL_WORDS = re.compile("nvidia|geforce|blackwell|edition")

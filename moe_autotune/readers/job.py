@@ -6,27 +6,27 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
-from moe_autotune.errors import InputError
-from moe_autotune.files import exists
-from moe_autotune.formats import Precision
-from moe_autotune.planning.deployment import Deployment
-from moe_autotune.planning.engine import Engine
-from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import exists
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.values import flag_name, parse_switch, parse_text, parse_word
+from moe_autotune.core.variables import CACHE_VARIABLE
+from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
+from moe_autotune.engines.engine import Engine
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.launch import Launch
-from moe_autotune.planning.model import Model
 from moe_autotune.planning.plugins import left_out
+from moe_autotune.readers.files.presets import local_path
 from moe_autotune.readers.gpus import read_gpu
-from moe_autotune.readers.launch_edits import edited, engine_argument, serve_words
-from moe_autotune.readers.model import ModelChanges, read_model
-from moe_autotune.readers.model_config import SHAPE_FIELDS, resolve_model
-from moe_autotune.readers.presets import local_path
-from moe_autotune.readers.quantization import DTYPES, online_quantization
+from moe_autotune.readers.launch.edits import edited, engine_argument, serve_words
+from moe_autotune.readers.models.config import SHAPE_FIELDS, resolve_model
+from moe_autotune.readers.models.model import ModelChanges, read_model
+from moe_autotune.readers.models.quantization import DTYPES, online_quantization
 from moe_autotune.readers.settings import BOTH_ENGINES, FIT_LENGTH, MODEL, OWN_SETTINGS, UNREAD_CONTENT
 from moe_autotune.readers.user_values import Origin, UserValues, Value, gather
-from moe_autotune.readers.values import flag_name, parse_switch, parse_text, parse_word
-from moe_autotune.variables import CACHE_VARIABLE
+from moe_autotune.server.deployment import Deployment
+from moe_autotune.server.model import Model
 
 
 def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = DEFAULT_ENGINE.name) -> Job:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from moe_autotune.device import Device
-from moe_autotune.errors import UnavailableError
-from moe_autotune.readers.values import printable, shown
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.values import printable, shown
 
 # By compute capability, from the CUDA programming guide's table of throughputs. All others have 128.
 _FP32_CORES_PER_SM = {60: 64, 70: 64, 72: 64, 75: 64, 80: 64}

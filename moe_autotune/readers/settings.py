@@ -8,16 +8,10 @@ from itertools import chain
 from typing import Any
 
 from moe_autotune.backends import BACKENDS
-from moe_autotune.errors import InputError
-from moe_autotune.formats import Precision
-from moe_autotune.planning.engines import DEFAULT_ENGINE, ENGINES
-from moe_autotune.planning.sglang.deployment import A2A_BACKENDS, UNCHUNKED
-from moe_autotune.planning.vllm.deployment import ALL2ALL_BACKENDS
-from moe_autotune.problem import MAX_EXPERTS, MAX_WIDTH
-from moe_autotune.readers.activations import ACTIVATIONS, parse_activation
-from moe_autotune.readers.moe_layers import MAX_LAYERS
-from moe_autotune.readers.quantization import DTYPES
-from moe_autotune.readers.values import (
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import MAX_EXPERTS, MAX_WIDTH
+from moe_autotune.core.values import (
     flag_name,
     key_name,
     parse_bytes,
@@ -30,6 +24,12 @@ from moe_autotune.readers.values import (
     parse_text,
     parse_word,
 )
+from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
+from moe_autotune.engines.sglang.deployment import A2A_BACKENDS, UNCHUNKED
+from moe_autotune.engines.vllm.deployment import ALL2ALL_BACKENDS
+from moe_autotune.readers.models.activations import ACTIVATIONS, parse_activation
+from moe_autotune.readers.models.moe_layers import MAX_LAYERS
+from moe_autotune.readers.models.quantization import DTYPES
 
 MAX_RANKS = 4096
 FIT_LENGTH = -1  # as a context's length: the longest that the KV cache holds

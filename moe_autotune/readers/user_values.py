@@ -8,18 +8,24 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.environment import ALLOCATOR_VARIABLES
-from moe_autotune.errors import InputError, suggestion
+from moe_autotune.core.environment import ALLOCATOR_VARIABLES
+from moe_autotune.core.errors import InputError, suggestion
+from moe_autotune.core.values import builtin, key_name, parse_mapping, parse_switch, parse_text, printable, shown
+from moe_autotune.core.variables import CACHE_VARIABLE, WORKSPACE_VARIABLE
 from moe_autotune.planning.launch import Launch
 from moe_autotune.readers.allocator import parse_allocator
-from moe_autotune.readers.command_line import SERVE_COMMAND, GivenCommand, plain_typography, read_words, split_line
-from moe_autotune.readers.documents import only_mapping
-from moe_autotune.readers.privacy import VERIFIED_VARIABLES, is_kept_variable
+from moe_autotune.readers.files.documents import only_mapping
+from moe_autotune.readers.files.sources import Source, open_config, open_in_place_of_model
+from moe_autotune.readers.launch.command_line import (
+    SERVE_COMMAND,
+    GivenCommand,
+    plain_typography,
+    read_words,
+    split_line,
+)
+from moe_autotune.readers.launch.privacy import VERIFIED_VARIABLES, is_kept_variable
 from moe_autotune.readers.settings import GROUPS, find_negated_switch, find_setting, refuse_typo
-from moe_autotune.readers.sources import Source, open_config, open_in_place_of_model
-from moe_autotune.readers.values import builtin, key_name, parse_mapping, parse_switch, parse_text, printable, shown
-from moe_autotune.readers.workspace_bound import parse_bound
-from moe_autotune.variables import CACHE_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.server.workspace_bound import parse_bound
 
 MAX_NESTING = 6  # files and lines that name one another
 MAX_KEYS = 1000

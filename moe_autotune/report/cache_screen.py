@@ -10,7 +10,7 @@ from rich.table import Table
 
 from moe_autotune.backends import space_class
 from moe_autotune.cache import Rejection, TacticCache
-from moe_autotune.readers.values import printable
+from moe_autotune.core.values import printable
 from moe_autotune.report.phrases import WORD_COLUMNS, params_text, result_heading, result_notes, winner_cells
 from moe_autotune.report.standing import Standings, standing_lines
 

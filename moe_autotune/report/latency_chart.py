@@ -7,7 +7,7 @@ from html import escape
 from typing import NamedTuple
 
 from moe_autotune.backends import BACKENDS
-from moe_autotune.units import format_latency
+from moe_autotune.core.units import format_latency
 
 _WIDTH, _HEIGHT = 880, 380
 _LEFT, _RIGHT, _TOP, _BOTTOM = 74, 660, 20, 334

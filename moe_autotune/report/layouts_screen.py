@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from moe_autotune.planning.layouts import RANKING, PlannedLayout
-from moe_autotune.planning.remedies import round_tokens
-from moe_autotune.records import to_record
+from moe_autotune.core.records import to_record
+from moe_autotune.core.units import format_bytes
+from moe_autotune.planning.what_if.layouts import RANKING, PlannedLayout
+from moe_autotune.planning.what_if.remedies import round_tokens
 from moe_autotune.report.phrases import VERDICT_COLOURS, VERDICT_WORDS
 from moe_autotune.report.plan_record import reason_records
-from moe_autotune.units import format_bytes
 
 _MOST_ROWS = 16
 _WIDTH = 110

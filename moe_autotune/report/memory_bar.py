@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import click
 
+from moe_autotune.core.units import GIB, format_bytes
 from moe_autotune.planning.plan import Plan
-from moe_autotune.units import GIB, format_bytes
 
 
 class Part(NamedTuple):

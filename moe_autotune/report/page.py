@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 
 from moe_autotune.cache import Rejection
-from moe_autotune.environment import Environment
+from moe_autotune.core.environment import Environment
 from moe_autotune.report.phrases import WORD_COLUMNS, params_text
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from moe_autotune.backends import space_class
 from moe_autotune.cache import BackendResult, TacticCache, Winner
-from moe_autotune.planning.buckets import LIMITS
-from moe_autotune.planning.verdict import Verdict
-from moe_autotune.readers.values import printable
-from moe_autotune.tactic import Params
-from moe_autotune.units import format_bytes, format_latency
+from moe_autotune.core.tactic import Params
+from moe_autotune.core.units import format_bytes, format_latency
+from moe_autotune.core.values import printable
+from moe_autotune.planning.fit.buckets import LIMITS
+from moe_autotune.planning.fit.verdict import Verdict
 
 # The headings of columns that hold words, not figures.
 WORD_COLUMNS = ("Winner", "Tactic", "Reason", "Case", "Sizes", "Status", "Kernel", "Phase")

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.errors import InputError
-from moe_autotune.files import write_atomically
-from moe_autotune.planning.buckets import tuning_bytes
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import write_atomically
+from moe_autotune.core.requirements import require
+from moe_autotune.core.units import GIB, MIB, format_bytes
+from moe_autotune.planning.fit.buckets import tuning_bytes
+from moe_autotune.planning.fit.verdict import CallPlan, Verdict
 from moe_autotune.planning.plan import BackendPlan, Plan
-from moe_autotune.planning.verdict import EnginePlan, Verdict
 from moe_autotune.report.memory_bar import memory_parts
 from moe_autotune.report.phrases import VERDICT_WORDS
-from moe_autotune.requirements import require
-from moe_autotune.units import GIB, MIB, format_bytes
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -59,7 +59,7 @@ def draw_plan(plan: Plan) -> Any:
     return figure
 
 
-def _panels(plan: Plan) -> list[tuple[EnginePlan | None, BackendPlan | None]]:
+def _panels(plan: Plan) -> list[tuple[CallPlan | None, BackendPlan | None]]:
     if plan.job.backends:
         return [(backend.engine, backend) for backend in plan.supported.values()]
     if plan.kernel is None:
@@ -84,7 +84,7 @@ def _draw_bar(axes: Any, plan: Plan) -> None:
 class _Panel:
     """Scratch memory against tokens, for an engine's call, a backend's tuning, or both."""
 
-    def __init__(self, axes: Any, plan: Plan, call: EnginePlan | None, backend: BackendPlan | None) -> None:
+    def __init__(self, axes: Any, plan: Plan, call: CallPlan | None, backend: BackendPlan | None) -> None:
         self.axes, self.plan, self.call, self.backend = axes, plan, call, backend
         self.reach = plan.tokens.profile_run
         self.cap = plan.job.tune_max_num_tokens if backend else None
@@ -122,7 +122,7 @@ class _Panel:
             label = f"Our layer, in pieces: {format_bytes(space.scratch_bytes(buckets.piece_tokens))}"
             self._curve(lambda n: space.scratch_bytes(min(n, buckets.piece_tokens)), self.reach, _LAYER, label)
 
-    def _engine(self, engine: EnginePlan) -> None:
+    def _engine(self, engine: CallPlan) -> None:
         title, kept = self.plan.job.engine.title, engine.tuner_bytes
         label = f"{title}'s workspace: {format_bytes(engine.profile_run_workspace_bytes)}"
         label += f", plus {format_bytes(kept)} for its tuner" if kept else ""

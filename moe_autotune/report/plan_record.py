@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from moe_autotune.core.records import to_record
 from moe_autotune.planning.plan import BackendPlan, Plan
-from moe_autotune.planning.remedies import Remedy
-from moe_autotune.records import to_record
+from moe_autotune.planning.what_if.remedies import Remedy
 
 _MODEL_KEYS = (
     *("name", "num_experts", "top_k", "hidden_size", "intermediate_size", "precision", "num_moe_layers"),

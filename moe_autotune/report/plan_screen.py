@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
-from moe_autotune.formats.fp8_block import FP8_BLOCK
-from moe_autotune.planning.comparable import obstacle_to_comparing
-from moe_autotune.planning.kernel import AUTO
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.units import format_bytes, format_tokens
+from moe_autotune.planning.choice.comparable import obstacle_to_comparing
+from moe_autotune.planning.fit.reasons import describe_call
+from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.plan import Plan
-from moe_autotune.planning.reasons import describe_call
-from moe_autotune.planning.remedies import Remedy, round_tokens
-from moe_autotune.planning.verdict import Verdict
+from moe_autotune.planning.what_if.remedies import Remedy, round_tokens
 from moe_autotune.report.memory_bar import bar_lines
 from moe_autotune.report.phrases import VERDICT_COLOURS, VERDICT_WORDS, listed
 from moe_autotune.report.plan_tuning import backend_table, bucket_lines, budget_lines
-from moe_autotune.units import format_bytes, format_tokens
+from moe_autotune.server.kernel import AUTO
 
 _INDENT = " " * 10
 
@@ -108,18 +108,18 @@ def _kernel(plan: Plan) -> Iterator[str]:
     engine, kernel, choice = plan.job.engine, plan.kernel, plan.kernels
     others = listed([each.name for each in choice.alternatives], "or")
     if kernel is None:
-        yield "None." + f" {engine.backend_flag} would take {others}." * bool(others)
+        yield "None." + f" {engine.kernel_flag} would take {others}." * bool(others)
         return
     asked = plan.job.deployment.moe_backend
     if asked == AUTO:
         text = f"{kernel.name}, which {engine.title} picks by itself."
     elif asked != kernel.name:
-        text = f"{kernel.name}, since {engine.title} ignores {engine.backend_flag} {asked[:60]} for this job."
+        text = f"{kernel.name}, since {engine.title} ignores {engine.kernel_flag} {asked[:60]} for this job."
     elif choice.default and choice.default.name != kernel.name:
-        text = f"{kernel.name}, as {engine.backend_flag} asks. By itself {engine.title} picks {choice.default.name}."
+        text = f"{kernel.name}, as {engine.kernel_flag} asks. By itself {engine.title} picks {choice.default.name}."
     else:
-        text = f"{kernel.name}, as {engine.backend_flag} asks."
-    yield text + f" {engine.backend_flag} would also take {others}." * bool(others)
+        text = f"{kernel.name}, as {engine.kernel_flag} asks."
+    yield text + f" {engine.kernel_flag} would also take {others}." * bool(others)
     shard = kernel.problem
     sizes = {
         "intermediate": (shard.intermediate_size, kernel.intermediate_size),

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from moe_autotune.buckets import MAX_TOKENS
-from moe_autotune.planning.buckets import LIMITS
+from moe_autotune.core.buckets import MAX_TOKENS
+from moe_autotune.core.units import format_bytes
+from moe_autotune.planning.fit.buckets import LIMITS
+from moe_autotune.planning.fit.verdict import CallPlan
 from moe_autotune.planning.plan import Plan
-from moe_autotune.planning.verdict import EnginePlan
 from moe_autotune.report.phrases import VERDICT_WORDS
-from moe_autotune.units import format_bytes
 
 
 def budget_lines(plan: Plan) -> Iterator[str]:
@@ -23,7 +23,7 @@ def budget_lines(plan: Plan) -> Iterator[str]:
 def backend_table(plan: Plan) -> list[str]:
     backends, title = plan.supported, plan.job.engine.title
 
-    def engines(cell: Callable[[EnginePlan], str]) -> list[str]:
+    def engines(cell: Callable[[CallPlan], str]) -> list[str]:
         return [cell(backend.engine) if backend.engine else "" for backend in backends.values()]
 
     def size(size_bytes: int, applies: object = True) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moe_autotune.readers.values import printable
+from moe_autotune.core.values import printable
 
 _OPENINGS = {
     "stale": "STALE: the {} results would not serve here.",

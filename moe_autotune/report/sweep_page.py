@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from moe_autotune.core.units import format_latency
 from moe_autotune.report.latency_chart import Point, latency_chart
 from moe_autotune.report.page import element, environment_line, page, rejections_part, table
 from moe_autotune.report.phrases import memory_text
-from moe_autotune.report.sweep_results import Row, SweepResults
-from moe_autotune.units import format_latency
+from moe_autotune.report.sweep_results import SweepResults, SweepRow
 
 _KEY = (
     "Latency is the median for one layer on the busiest rank. The roofline is the least time at the device's "
@@ -16,7 +16,7 @@ _KEY = (
 
 
 def sweep_page(results: SweepResults) -> str:
-    groups: dict[str, list[Row]] = defaultdict(list)
+    groups: dict[str, list[SweepRow]] = defaultdict(list)
     for row in results.rows:
         if row.status == "ok":
             groups[f"{row.model}: {row.layout}, {row.precision}, {row.routing}"].append(row)
@@ -27,12 +27,12 @@ def sweep_page(results: SweepResults) -> str:
     return page(results.name, parts)
 
 
-def status_counts(rows: Sequence[Row]) -> str:
+def status_counts(rows: Sequence[SweepRow]) -> str:
     counts = ", ".join(f"{count:,} {status}" for status, count in Counter(row.status for row in rows).items())
     return f"{len(rows):,} cases: {counts}."
 
 
-def untimed_cells(rows: Sequence[Row]) -> list[dict[str, str]]:
+def untimed_cells(rows: Sequence[SweepRow]) -> list[dict[str, str]]:
     """The cases without figures, with the sizes that share a reason on one line."""
     sizes: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for row in rows:
@@ -44,7 +44,7 @@ def untimed_cells(rows: Sequence[Row]) -> list[dict[str, str]]:
     ]
 
 
-def timed_cells(row: Row) -> dict[str, str]:
+def timed_cells(row: SweepRow) -> dict[str, str]:
     latency_us = row.latency_us or 0.0
     pieces = f", {row.pieces} pieces" if (row.pieces or 1) > 1 else ""
     return {
@@ -62,7 +62,7 @@ def timed_cells(row: Row) -> dict[str, str]:
     }
 
 
-def _group_parts(title: str, rows: list[Row]) -> Iterator[str]:
+def _group_parts(title: str, rows: list[SweepRow]) -> Iterator[str]:
     backends = {name: [row for row in rows if row.backend == name] for name in dict.fromkeys(r.backend for r in rows)}
     points = {
         name: [Point(r.tokens, r.latency_us or 0, r.default_latency_us or 0, r.roofline_us) for r in own]

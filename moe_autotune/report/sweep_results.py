@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.cache import Rejection
-from moe_autotune.environment import Environment
-from moe_autotune.errors import InputError
-from moe_autotune.files import read_text, write_atomically
-from moe_autotune.readers.values import key_name, parse_count, parse_number, printable
-from moe_autotune.records import plain_number, to_record
-from moe_autotune.units import MIB
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.records import plain_number, to_record
+from moe_autotune.core.units import MIB
+from moe_autotune.core.values import key_name, parse_count, parse_number, printable
 
 FORMAT = "moe-autotune sweep"
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class SweepRow:
     """One case. Only an `ok` one has figures."""
 
     model: str
@@ -67,7 +67,7 @@ class Row:
 class SweepResults:
     name: str
     environment: Environment
-    rows: tuple[Row, ...]
+    rows: tuple[SweepRow, ...]
 
     def record(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": FORMAT_VERSION, **to_record(self)}
@@ -77,7 +77,7 @@ class SweepResults:
         write_atomically(folder / "results.csv", self._csv())
 
     def _csv(self) -> str:
-        names = [field.name for field in fields(Row) if field.name != "rejections"]
+        names = [field.name for field in fields(SweepRow) if field.name != "rejections"]
         environment = {"device": self.environment.device.name, **self.environment.versions}
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
@@ -87,7 +87,7 @@ class SweepResults:
         return text.getvalue()
 
 
-def read_latencies(source: Path) -> list[Row]:
+def read_latencies(source: Path) -> list[SweepRow]:
     """The cases that ran, with latency and spread, from a sweep's folder or either of its results files."""
     path = source / "results.json" if source.is_dir() else source
     text = read_text(path, MAX_RESULTS_BYTES)
@@ -121,9 +121,9 @@ def _csv_rows(text: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _timed_row(record: dict[str, Any]) -> Row:
+def _timed_row(record: dict[str, Any]) -> SweepRow:
     labels: dict[str, Any] = {name: printable(str(record[name]).replace("\xa0", " ")) for name in _LABELS}
-    return Row(
+    return SweepRow(
         **labels,
         tokens=parse_count(record["tokens"], "tokens"),
         status="ok",

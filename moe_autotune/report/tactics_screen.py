@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from rich.console import Console
 
 from moe_autotune.backends.space import Compiled, Space
-from moe_autotune.readers.values import printable
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import format_bytes, format_tokens
+from moe_autotune.core.values import printable
 from moe_autotune.report.phrases import params_text
-from moe_autotune.tactic import Tactic
-from moe_autotune.units import format_bytes, format_tokens
 
 
 def print_tactics(

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from moe_autotune.backends import make_runner
 from moe_autotune.backends.runner import Packed
-from moe_autotune.buckets import even_pieces
+from moe_autotune.core.buckets import even_pieces
+from moe_autotune.core.records import from_record, to_record
 from moe_autotune.kernels.weights import Batch
-from moe_autotune.records import from_record, to_record
 from moe_autotune.runtime.layer_weights import freed_error
 from moe_autotune.runtime.tactic_table import TacticTable
 from moe_autotune.runtime.workspace import workspace_lock

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.selection import CacheSet
-from moe_autotune.environment import current_environment
-from moe_autotune.errors import CacheError, InputError
+from moe_autotune.core.environment import current_environment
+from moe_autotune.core.errors import CacheError, InputError
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.weights import Projection, hidden_dtype
-from moe_autotune.problem import Problem
 from moe_autotune.runtime.executor import executor_for, table_text, tuned_moe
 from moe_autotune.runtime.layer_weights import LayerWeights, expert_weights
 from moe_autotune.runtime.tactic_table import TacticTable, default_table, runnable_table, tuned_table

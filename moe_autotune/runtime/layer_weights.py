@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_autotune.backends.runner import Packed
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.weights import ExpertWeights, Projection, check_weights
-from moe_autotune.problem import Problem
 
 Pack = Callable[..., Packed]  # as `Runner.pack`
 

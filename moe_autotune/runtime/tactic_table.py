@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from moe_autotune.backends import BACKENDS, make_space, space_class
 from moe_autotune.backends.runner import Runner
 from moe_autotune.backends.space import Space
-from moe_autotune.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS, bucket_index, bucket_ladder
 from moe_autotune.cache.selection import Results
-from moe_autotune.device import Device
-from moe_autotune.environment import Environment
-from moe_autotune.errors import CacheError, InputError
-from moe_autotune.planning.buckets import piece_tokens
-from moe_autotune.problem import Problem
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS, bucket_index, bucket_ladder
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import CacheError, InputError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.planning.fit.buckets import piece_tokens
 
 
 @dataclass(frozen=True)

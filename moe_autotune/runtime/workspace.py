@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
 
 _ALIGNMENT_BYTES = 256
 _locks: dict[int, threading.Lock] = {}  # by the address of the memory, which all views of a workspace share

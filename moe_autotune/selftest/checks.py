@@ -10,14 +10,18 @@ from typing import TYPE_CHECKING
 import torch
 
 from moe_autotune.backends import make_runner, make_space
-from moe_autotune.backends.engine_layer.space import CLASS, LayerSpace
 from moe_autotune.backends.space import Space
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.selection import CacheSet
-from moe_autotune.device import Device
-from moe_autotune.environment import current_environment, describe_device
-from moe_autotune.errors import CacheError, MoeAutotuneError, UnavailableError
-from moe_autotune.formats import Precision
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import current_environment, describe_device
+from moe_autotune.core.errors import CacheError, MoeAutotuneError, UnavailableError
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.core.records import from_record
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import MIB, format_bytes, format_latency
+from moe_autotune.engines.layer.space import CLASS, LayerSpace
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import Batch
@@ -27,19 +31,15 @@ from moe_autotune.measure.roofline import layer_work, measure_roofline
 from moe_autotune.measure.routing import Routing
 from moe_autotune.measure.timing import make_stopwatch
 from moe_autotune.measure.trial import Trial, WrongResultError
-from moe_autotune.planning.buckets import plan_buckets, tuning_bytes
-from moe_autotune.planning.budget import CUDA_ALLOWANCE_BYTES, usable_for_tuning
-from moe_autotune.problem import Activation, Problem
-from moe_autotune.records import from_record
+from moe_autotune.planning.fit.buckets import plan_buckets, tuning_bytes
+from moe_autotune.planning.fit.budget import CUDA_ALLOWANCE_BYTES, usable_for_tuning
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.selftest.step import Finding
-from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.journal import Journal
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.side_by_side import time_contender
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
-from moe_autotune.units import MIB, format_bytes, format_latency
 from moe_autotune.workers.cluster import local_cluster
 
 if TYPE_CHECKING:  # it imports Triton, which a machine without a GPU may lack

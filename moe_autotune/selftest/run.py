@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.environment import Environment
-from moe_autotune.files import write_atomically
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.files import write_atomically
+from moe_autotune.core.records import to_record
 from moe_autotune.measure.trial import Failure, WorkerError
-from moe_autotune.records import to_record
 from moe_autotune.selftest.step import Finding, Step, StepResult
 from moe_autotune.workers.worker import ProcessWorker
 

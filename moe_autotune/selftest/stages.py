@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 
 from moe_autotune.backends import make_space
-from moe_autotune.backends.engine_layer import KERNELS
-from moe_autotune.backends.engine_layer.space import LayerSpace
-from moe_autotune.device import Device
-from moe_autotune.environment import Environment
-from moe_autotune.formats import Precision
-from moe_autotune.problem import Problem
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Problem
+from moe_autotune.engines.layer import KERNELS
+from moe_autotune.engines.layer.space import LayerSpace
 from moe_autotune.selftest import checks
 from moe_autotune.selftest.step import Step
 from moe_autotune.tuning.layer_setup import accepted_layers

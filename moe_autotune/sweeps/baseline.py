@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from moe_autotune.faster import VETO, Gain, median_doubt
-from moe_autotune.report.sweep_results import Row
-from moe_autotune.units import format_latency
+from moe_autotune.core.faster import VETO, Gain, median_doubt
+from moe_autotune.core.units import format_latency
+from moe_autotune.report.sweep_results import SweepRow
 
 _MOST_HIDDEN = 1.25  # a case passes only if its timings rule out a slowdown of this much
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Drift:
     compared: int
     regressions: tuple[str, ...]
     improvements: tuple[str, ...]
@@ -20,7 +20,7 @@ class Comparison:
     too_noisy: tuple[str, ...]  # neither a pass nor a regression
 
 
-def compare(rows: Iterable[Row], baseline: Iterable[Row]) -> Comparison:
+def compare(rows: Iterable[SweepRow], baseline: Iterable[SweepRow]) -> Drift:
     """A case regresses if it is slower beyond the uncertainty of both medians, or no longer runs."""
     before = {row.case: row for row in baseline if row.latency_us}
     pairs = [(before[row.case], row) for row in rows if row.case in before]
@@ -42,14 +42,14 @@ def compare(rows: Iterable[Row], baseline: Iterable[Row]) -> Comparison:
         elif most > _MOST_HIDDEN:
             too_noisy.append(line)
     unmatched = len(before) - len(pairs)
-    return Comparison(len(pairs), tuple(regressions), tuple(improvements), unmatched, tuple(too_noisy))
+    return Drift(len(pairs), tuple(regressions), tuple(improvements), unmatched, tuple(too_noisy))
 
 
-def _uncertainty(row: Row) -> float:
+def _uncertainty(row: SweepRow) -> float:
     return median_doubt(row.latency_us or 1, row.spread_us or 0, row.samples or _likely_samples(row))
 
 
-def _likely_samples(row: Row) -> int:
+def _likely_samples(row: SweepRow) -> int:
     """Results without the count had 4 to 32 rounds, until 0.4 s were spent. Half of that allows for stalls."""
     latency_us = row.latency_us or 1
     round_us = latency_us + (row.default_latency_us or latency_us)

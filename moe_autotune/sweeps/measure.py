@@ -8,26 +8,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from moe_autotune.backends.space import Space
-from moe_autotune.buckets import bucket_index, even_pieces
 from moe_autotune.cache import BackendResult
 from moe_autotune.cache.store import store_results
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.buckets import bucket_index, even_pieces
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import format_tokens
 from moe_autotune.measure.bench import Workload
 from moe_autotune.measure.roofline import layer_work
 from moe_autotune.measure.trial import Failure
-from moe_autotune.report.sweep_results import Row
+from moe_autotune.report.sweep_results import SweepRow
 from moe_autotune.sweeps.series import Series
-from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import check_deny_rules
 from moe_autotune.tuning.tuner import Tuner
-from moe_autotune.units import format_tokens
 
 _TIMING_WORK = 0.5  # beside one unit of progress for tuning
 
 
-def run_series(series: Sequence[Series], settings: Settings, tuner: Tuner) -> Iterator[tuple[Row, ...]]:
+def run_series(series: Sequence[Series], settings: Settings, tuner: Tuner) -> Iterator[tuple[SweepRow, ...]]:
     """Each series' rows, as it finishes."""
     for message in check_deny_rules(settings, [each.task for each in series if each.task]):
         tuner.progress.note(message)
@@ -73,8 +73,8 @@ def _stored(result: BackendResult, space: Space, settings: Settings, tuner: Tune
 
 
 def _time_rows(
-    rows: Sequence[Row], space: Space, result: BackendResult, settings: Settings, tuner: Tuner
-) -> tuple[Row, ...]:
+    rows: Sequence[SweepRow], space: Space, result: BackendResult, settings: Settings, tuner: Tuner
+) -> tuple[SweepRow, ...]:
     done = {row.tokens: row for row in rows if row.status != "planned"}
     while waiting := [row for row in rows if row.tokens not in done]:
         piece_tokens = result.piece_tokens if space.serves else None
@@ -93,7 +93,7 @@ def _time_rows(
     return tuple(done[row.tokens] for row in rows)
 
 
-def _time_row(row: Row, workload: Workload, result: BackendResult, bench: JournaledBench) -> Row:
+def _time_row(row: SweepRow, workload: Workload, result: BackendResult, bench: JournaledBench) -> SweepRow:
     space, tokens = workload.space, row.tokens
     pieces = even_pieces(tokens, workload.piece_tokens or tokens)
     piece_tokens = max(piece.stop - piece.start for piece in pieces)
@@ -131,5 +131,5 @@ def _time_row(row: Row, workload: Workload, result: BackendResult, bench: Journa
     )
 
 
-def _failed(row: Row, reason: str) -> Row:
+def _failed(row: SweepRow, reason: str) -> SweepRow:
     return replace(row, status="failed", reason=reason)

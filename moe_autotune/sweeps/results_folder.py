@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from moe_autotune.files import exists, read_text, write_atomically, write_error
-from moe_autotune.records import to_record
+from moe_autotune.core.files import exists, read_text, write_atomically, write_error
+from moe_autotune.core.records import to_record
 from moe_autotune.report.sweep_page import sweep_page
-from moe_autotune.report.sweep_results import MAX_RESULTS_BYTES, Row, SweepResults, read_latencies
+from moe_autotune.report.sweep_results import MAX_RESULTS_BYTES, SweepResults, SweepRow, read_latencies
 
 _FILES = ("results.json", "results.csv", "report.html")
 # Each save writes every row, so a save for each series would take time by the square of the sweep's size.
@@ -45,7 +45,7 @@ class _Earlier:
 
 def record_sweep(
     planned: SweepResults,
-    series_rows: Iterable[tuple[Row, ...]],
+    series_rows: Iterable[tuple[SweepRow, ...]],
     folder: Path,
     note: Callable[[str], object] = lambda message: None,
 ) -> SweepResults:

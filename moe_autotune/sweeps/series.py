@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.units import format_bytes
 from moe_autotune.measure.routing import Routing
-from moe_autotune.planning.buckets import tuning_bytes
-from moe_autotune.report.sweep_results import Row
+from moe_autotune.planning.fit.buckets import tuning_bytes
+from moe_autotune.report.sweep_results import SweepRow
 from moe_autotune.sweeps.sweep_file import Deployed, Sweep
 from moe_autotune.tuning.tasks import Task, plan_tasks
-from moe_autotune.units import format_bytes
 from moe_autotune.workers.cluster import Cluster
 
 
 @dataclass(frozen=True)
 class Series:
-    rows: tuple[Row, ...]  # each `planned`, or `skipped` with its reason
+    rows: tuple[SweepRow, ...]  # each `planned`, or `skipped` with its reason
     routing: Routing
     task: Task | None = None  # None if every row is skipped
 
@@ -27,9 +27,9 @@ def plan_sweep(sweep: Sweep, cluster: Cluster) -> list[Series]:
 
 
 def _plan_deployed(sweep: Sweep, deployed: Deployed, cluster: Cluster) -> Iterator[Series]:
-    def blank(backend: str, routing: Routing) -> Row:
+    def blank(backend: str, routing: Routing) -> SweepRow:
         labels: dict[str, Any] = {"model": deployed.model, "layout": deployed.layout, "precision": deployed.precision}
-        return Row(**labels, backend=backend, routing=str(routing), tokens=0, status="planned")
+        return SweepRow(**labels, backend=backend, routing=str(routing), tokens=0, status="planned")
 
     def skipped(backend: str, routing: Routing, reason: str) -> Series:
         row = replace(blank(backend, routing), status="skipped", reason=reason)
@@ -67,7 +67,7 @@ def case_sizes(listed: tuple[int, ...], buckets: tuple[int, ...], reachable_toke
     return sorted(sizes)
 
 
-def _within_budget(row: Row, task: Task, budget_bytes: int) -> Row:
+def _within_budget(row: SweepRow, task: Task, budget_bytes: int) -> SweepRow:
     needed_bytes = tuning_bytes(task.space, row.tokens, task.plan.piece_tokens if task.space.serves else None)
     if needed_bytes <= budget_bytes:
         return row

@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.backends import BACKENDS
-from moe_autotune.device import Device
-from moe_autotune.errors import InputError, LayoutError
-from moe_autotune.formats import Precision
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import InputError, LayoutError
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.values import key_name, parse_choice, parse_count, parse_text, printable, shown
 from moe_autotune.measure.routing import Routing
 from moe_autotune.measure.routing_reader import read_routing
 from moe_autotune.planning.job import Job
-from moe_autotune.readers.command_line import SERVE_COMMAND, read_arguments, read_words, split_line
-from moe_autotune.readers.documents import known_keys, load_yaml
+from moe_autotune.readers.files.documents import known_keys, load_yaml
+from moe_autotune.readers.files.presets import find_preset
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.job import read_job
-from moe_autotune.readers.launch_edits import serve_words
-from moe_autotune.readers.presets import find_preset
-from moe_autotune.readers.privacy import HIDDEN, is_read_variable, storable_value, storable_words
+from moe_autotune.readers.launch.command_line import SERVE_COMMAND, read_arguments, read_words, split_line
+from moe_autotune.readers.launch.edits import serve_words
+from moe_autotune.readers.launch.privacy import HIDDEN, is_read_variable, storable_value, storable_words
 from moe_autotune.readers.settings import find_setting
 from moe_autotune.readers.user_values import read_variables
-from moe_autotune.readers.values import key_name, parse_choice, parse_count, parse_text, printable, shown
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.settings_reader import read_settings
 

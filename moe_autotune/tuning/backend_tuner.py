@@ -5,16 +5,16 @@ import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from moe_autotune.buckets import even_pieces
 from moe_autotune.cache import BackendResult, Rejection, Winner
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.buckets import even_pieces
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import ceil_div, format_tokens
 from moe_autotune.measure.trial import Failure
-from moe_autotune.planning.buckets import BucketPlan
-from moe_autotune.tactic import Tactic
+from moe_autotune.planning.fit.buckets import BucketPlan
 from moe_autotune.tuning.bucket_tuner import Fault
 from moe_autotune.tuning.device_tuner import Assignment, DeviceTuner
 from moe_autotune.tuning.journaled_bench import BenchError, OutOfTimeError
-from moe_autotune.units import ceil_div, format_tokens
 from moe_autotune.workers.cluster import Slot
 
 _NOISY = 0.25

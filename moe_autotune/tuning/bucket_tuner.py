@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 from moe_autotune.backends.space import Candidates, Space
 from moe_autotune.cache import Winner
-from moe_autotune.errors import MoeAutotuneError
-from moe_autotune.faster import Gain, paired_gain
+from moe_autotune.core.errors import MoeAutotuneError
+from moe_autotune.core.faster import Gain, paired_gain
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.measure.trial import Failure, Trial
-from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.build_budget import BuildBudget
 from moe_autotune.tuning.finals import MOST_ROUNDS, finalists, podium, wins_whole_bucket
 from moe_autotune.tuning.journaled_bench import VARIES, JournaledBench, OutOfTimeError

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 
 from moe_autotune.backends.space import Candidates, Space
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.tactic import Tactic
 
 LEADERS_PER_STAGE = 8  # the candidates that are built whatever they cost
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 
 from moe_autotune.backends.space import Space
 from moe_autotune.cache import Winner
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import format_tokens
 from moe_autotune.measure.bench import Workload
 from moe_autotune.measure.roofline import Roofline, layer_work
 from moe_autotune.measure.trial import Failure
-from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.bucket_tuner import Bucket, BucketError, BucketTuner, Fault
 from moe_autotune.tuning.build_budget import BuildBudget
 from moe_autotune.tuning.journal import Journal
@@ -20,7 +21,6 @@ from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench, OutO
 from moe_autotune.tuning.progress import Progress, Share
 from moe_autotune.tuning.pruning import Pruner
 from moe_autotune.tuning.settings import Settings
-from moe_autotune.units import format_tokens
 from moe_autotune.workers.cluster import Slot
 from moe_autotune.workers.worker import WorkerClosedError
 

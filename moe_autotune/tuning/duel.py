@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_autotune.backends.space import Space
-from moe_autotune.errors import MoeAutotuneError
-from moe_autotune.faster import Gain, paired_gain
+from moe_autotune.core.errors import MoeAutotuneError
+from moe_autotune.core.faster import Gain, paired_gain
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import GIB, format_tokens
 from moe_autotune.measure.bench import Workload
 from moe_autotune.measure.trial import Failure, Trial
-from moe_autotune.planning.buckets import ROUTING_SAMPLES, tuning_bytes
-from moe_autotune.tactic import Tactic
+from moe_autotune.planning.fit.buckets import ROUTING_SAMPLES, tuning_bytes
 from moe_autotune.tuning.finals import MOST_ROUNDS
 from moe_autotune.tuning.journaled_bench import VARIES, BenchError, JournaledBench
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tuner import Tuner
-from moe_autotune.units import GIB, format_tokens
 
 _BLOCKS_TOGETHER = 8  # each times a few fresh routings, on both sides
 _BLOCKS_APART = 4  # fewer, because each change of sides then starts a worker

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from moe_autotune.faster import TIE, Gain, mean_gain, paired_gain
+from moe_autotune.core.faster import TIE, Gain, mean_gain, paired_gain
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.measure.trial import Trial, WorkerError
-from moe_autotune.planning.buckets import ROUTING_SAMPLES
-from moe_autotune.tactic import Tactic
+from moe_autotune.planning.fit.buckets import ROUTING_SAMPLES
 
 MOST_ROUNDS = 8 * ROUTING_SAMPLES
 _MOST_FINALISTS = 4

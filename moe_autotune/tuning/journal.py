@@ -10,12 +10,12 @@ from typing import Any
 from moe_autotune.backends import BACKENDS, space_class
 from moe_autotune.cache.folder import file_stem, first_release_stem, locked
 from moe_autotune.cache.store import caches_for
-from moe_autotune.environment import Environment
-from moe_autotune.errors import InputError
-from moe_autotune.files import exists, write_error
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import exists, write_error
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.records import from_record, to_record
 from moe_autotune.measure.trial import Trial
-from moe_autotune.problem import Problem
-from moe_autotune.records import from_record, to_record
 
 JOURNAL_VERSION = 2
 MAX_LINE_BYTES = 2**22

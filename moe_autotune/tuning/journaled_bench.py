@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from moe_autotune.backends.space import Candidates
-from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.core.errors import MoeAutotuneError
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.measure.bench import Bench, Workload
 from moe_autotune.measure.roofline import Roofline
 from moe_autotune.measure.trial import Failure, Trial, WorkerError
-from moe_autotune.planning.buckets import ROUTING_SAMPLES
-from moe_autotune.tactic import Tactic
+from moe_autotune.planning.fit.buckets import ROUTING_SAMPLES
 from moe_autotune.tuning.finals import MOST_ROUNDS, interleave
 from moe_autotune.tuning.journal import Journal
 from moe_autotune.workers.cluster import Slot

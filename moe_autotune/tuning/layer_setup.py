@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from moe_autotune.backends import space_class
-from moe_autotune.backends.engine_layer import KERNELS, layer_backend
-from moe_autotune.backends.engine_layer.setup import ServerSetup
-from moe_autotune.backends.engine_layer.space import LayerSpace
-from moe_autotune.buckets import MAX_TOKENS, bucket_index, bucket_ladder
-from moe_autotune.device import Device, Family
+from moe_autotune.core.buckets import MAX_TOKENS, bucket_index, bucket_ladder
+from moe_autotune.core.device import Device, Family
+from moe_autotune.core.problem import Problem
+from moe_autotune.engines.layer import KERNELS, layer_backend
+from moe_autotune.engines.layer.setup import ServerSetup
+from moe_autotune.engines.layer.space import LayerSpace
+from moe_autotune.engines.vllm.deployment import VllmDeployment
+from moe_autotune.engines.vllm.kernels import _all2all
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.kernel import AUTO, Kernel
-from moe_autotune.planning.vllm.deployment import VllmDeployment
-from moe_autotune.planning.vllm.kernels import _all2all
-from moe_autotune.problem import Problem
 from moe_autotune.readers.job import read_job
-from moe_autotune.readers.privacy import is_kept_variable
+from moe_autotune.readers.launch.privacy import is_kept_variable
+from moe_autotune.server.kernel import AUTO, Kernel
 
 # A serve command may name its container's folders, and an allocator that is set up for a whole model.
 _PLACE_ENDINGS = ("_DIR", "_ROOT", "_PATH", "_BASE", "_HOME")
@@ -29,7 +29,7 @@ _SGLANG_PREFILL_TUNERS = ("Glm5Next", "KimiK3")  # the model classes that tune t
 
 
 def layer_space(job: Job, kernel: str, problem: Problem, device: Device) -> LayerSpace:
-    """The job's layer under that value of the backend flag, or without the flag if the job's own kernel is that."""
+    """The job's layer under that value of the kernel flag, or without the flag if the job's own kernel is that."""
     kind = space_class(layer_backend(job.engine.name, kernel))
     assert issubclass(kind, LayerSpace)
     own = job.kernel(device)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from moe_autotune.backends.space import Space
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.measure.trial import Failure, WorkerError
-from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.workers.cluster import Slot
 from moe_autotune.workers.compile_pool import CompilePool

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from moe_autotune.backends.space import Candidates
-from moe_autotune.tactic import Params, Tactic
+from moe_autotune.core.tactic import Params, Tactic
 from moe_autotune.tuning.build_budget import LEADERS_PER_STAGE
 from moe_autotune.tuning.surrogate import Surrogate
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from moe_autotune.backends import BACKENDS
 from moe_autotune.backends.space import Space
-from moe_autotune.errors import InputError, suggestion
+from moe_autotune.core.errors import InputError, suggestion
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.values import key_name, parse_choice, shown
 from moe_autotune.measure.routing import Routing
-from moe_autotune.readers.values import key_name, parse_choice, shown
-from moe_autotune.tactic import Tactic
 
 # The most timed trials per bucket. The first is the default's.
 EFFORTS: Mapping[str, int | None] = {"none": 1, "quick": 16, "standard": 64, "thorough": 256, "exhaustive": None}

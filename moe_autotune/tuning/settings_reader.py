@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from moe_autotune.core.values import parse_choice, parse_count, parse_duration, parse_switch, parse_text
 from moe_autotune.measure.routing_reader import read_routing
-from moe_autotune.readers.values import parse_choice, parse_count, parse_duration, parse_switch, parse_text
 from moe_autotune.tuning.settings import EFFORTS, DenyRule, Settings
 
 _LONGEST_TRIAL_S = 86_400.0  # the system cannot wait much longer on a socket

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from moe_autotune.backends import BACKENDS, make_runner, make_space
 from moe_autotune.backends.runner import Runner
-from moe_autotune.buckets import bucket_index
 from moe_autotune.cache import TacticCache
-from moe_autotune.environment import Environment, current_environment
-from moe_autotune.errors import InputError, UnavailableError, suggestion
-from moe_autotune.formats import Precision
-from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING
+from moe_autotune.core.buckets import bucket_index
+from moe_autotune.core.environment import Environment, current_environment
+from moe_autotune.core.errors import InputError, UnavailableError, suggestion
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.reference import activate
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import Batch, ExpertWeights
@@ -24,7 +25,6 @@ from moe_autotune.measure.accuracy import CheckPool
 from moe_autotune.measure.routing import Routing, routing_turns
 from moe_autotune.measure.timing import Call, make_stopwatch
 from moe_autotune.measure.trial import WrongResultError
-from moe_autotune.problem import Problem
 
 OURS = "triton"
 RIVALS = ("vllm_triton", "flashinfer_cutlass", "grouped_mm")

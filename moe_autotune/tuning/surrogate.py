@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from moe_autotune.tactic import Params
+from moe_autotune.core.tactic import Params
 
 _NOISE = 0.02  # of the scores' variance
 _REACHES = (0.05, 0.15, 0.4, 1.0, 2.5)  # how quickly similarity may fall across one parameter's whole range

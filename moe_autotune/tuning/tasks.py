@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from moe_autotune.backends.engine_layer import LAYER_BACKENDS
 from moe_autotune.backends.space import Space
-from moe_autotune.errors import InputError, MoeAutotuneError
-from moe_autotune.planning.buckets import LIMITS, BucketPlan
+from moe_autotune.core.errors import InputError, MoeAutotuneError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import format_bytes
+from moe_autotune.engines.layer import LAYER_BACKENDS
+from moe_autotune.planning.fit.buckets import LIMITS, BucketPlan
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan, make_plan
-from moe_autotune.problem import Problem
 from moe_autotune.tuning.layer_setup import layer_space
 from moe_autotune.tuning.settings import Settings
-from moe_autotune.units import format_bytes
 from moe_autotune.workers.cluster import Cluster
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from moe_autotune.backends.space import Space
 from moe_autotune.cache import BackendResult, TacticCache
 from moe_autotune.cache.store import store_results
-from moe_autotune.errors import UnavailableError
-from moe_autotune.problem import Problem
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.tuning.backend_tuner import tune_backend
 from moe_autotune.tuning.device_tuner import Assignment
 from moe_autotune.tuning.journal import Journal

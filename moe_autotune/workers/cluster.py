@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moe_autotune.device import Device
-from moe_autotune.environment import Environment, current_environment
-from moe_autotune.errors import InputError, MoeAutotuneError
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import Environment, current_environment
+from moe_autotune.core.errors import InputError, MoeAutotuneError
+from moe_autotune.core.units import format_bytes
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.measure.trial import WorkerError
-from moe_autotune.units import format_bytes
-from moe_autotune.versions import installed_versions
 from moe_autotune.workers.machine_limits import free_host_bytes, usable_cores
 from moe_autotune.workers.worker import ProcessWorker, Worker
 

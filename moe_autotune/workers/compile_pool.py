@@ -12,7 +12,7 @@ import torch
 
 from moe_autotune.backends import make_runner
 from moe_autotune.backends.space import Compiled, Space
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.workers.cluster import Slot
 from moe_autotune.workers.worker import Worker, WorkerClosedError
 

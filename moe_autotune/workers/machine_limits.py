@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from moe_autotune.units import KIB, ceil_div
+from moe_autotune.core.units import KIB, ceil_div
 
 _CGROUP = Path("/sys/fs/cgroup")
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from moe_autotune.errors import InputError, MoeAutotuneError
+from moe_autotune.core.errors import InputError, MoeAutotuneError
+from moe_autotune.core.values import shown
 from moe_autotune.measure.trial import Failure, WorkerError
-from moe_autotune.readers.values import shown
 from moe_autotune.workers.cluster import Cluster, Slot, probe_cluster
 from moe_autotune.workers.worker import ProcessWorker, WorkerClosedError
 

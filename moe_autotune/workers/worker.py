@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import IO, Any, Protocol
 
-from moe_autotune.environment import ALLOCATOR_VARIABLES
+from moe_autotune.core.environment import ALLOCATOR_VARIABLES
 from moe_autotune.measure.trial import Failure, WorkerError
 from moe_autotune.workers.outside_signals import ending_signal, tells_of_outside_signal
 

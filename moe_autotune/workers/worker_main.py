@@ -7,7 +7,7 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-from moe_autotune.errors import MoeAutotuneError, UnavailableError
+from moe_autotune.core.errors import MoeAutotuneError, UnavailableError
 from moe_autotune.measure.trial import Failure, WrongResultError
 
 _OUT_OF_MEMORY_PHRASES = ("out of memory", "can't allocate memory", "bad_alloc", "status_alloc_failed")

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 from moe_autotune import api
-from moe_autotune.backends.engine_layer.space import CLASS, LayerSpace, write_choice
 from moe_autotune.backends.space import Candidates
-from moe_autotune.environment import Environment
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.versions import installed_versions
+from moe_autotune.engines.layer.space import CLASS, LayerSpace, write_choice
 from moe_autotune.measure.roofline import Roofline, Work
 from moe_autotune.measure.trial import Failure, WorkerError
 from moe_autotune.readers.job import read_job
-from moe_autotune.tactic import Tactic
 from moe_autotune.tuning.progress import Progress
-from moe_autotune.versions import installed_versions
 from moe_autotune.workers.cluster import Cluster, Slot
 from tests.support import H100
 

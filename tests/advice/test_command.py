@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from moe_autotune.advice.command import changed_job, stored_command, verify_arguments, whole_command
-from moe_autotune.readers.command_line import read_words
 from moe_autotune.readers.job import read_job
+from moe_autotune.readers.launch.command_line import read_words
 
 FOLDER, FLAGS = "VLLM_TUNED_CONFIG_FOLDER", ["--moe-backend", "triton"]
 MODEL = "qwen3-30b-a3b"

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from moe_autotune.advice.command import shell_line
 from moe_autotune.advice.sizes import Wanted, choose_sizes, read_sizes
-from moe_autotune.buckets import bucket_ladder
-from moe_autotune.errors import InputError
+from moe_autotune.core.buckets import bucket_ladder
+from moe_autotune.core.errors import InputError
 from moe_autotune.tuning.duel import turns
 
 

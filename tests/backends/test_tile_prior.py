@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from benchmarks import derive_tile_prior
 from moe_autotune.backends import tile_prior
 from moe_autotune.backends.tile_prior import CHOICES, config_scores, tile_scores
-from moe_autotune.device import Device
-from moe_autotune.problem import Problem
+from moe_autotune.core.device import Device
+from moe_autotune.core.problem import Problem
 from tests.support import H100
 
 QWEN3 = Problem(num_experts=128, top_k=8, hidden_size=2048, intermediate_size=768)

@@ -5,11 +5,11 @@ import pytest
 
 from benchmarks.first_gpu.__main__ import earlier_steps
 from benchmarks.first_gpu.vllm_gemms import VllmGemms, load_functions, vllm_folder
-from moe_autotune.environment import Environment
-from moe_autotune.errors import InputError
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.problem import Problem
 from moe_autotune.selftest.run import Report
 from moe_autotune.selftest.step import StepResult
 from tests.interpreter import interpreted, repair_interpreter

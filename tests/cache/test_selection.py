@@ -11,7 +11,7 @@ import torch
 from moe_autotune import CacheError, TacticCache
 from moe_autotune.cache.selection import CacheSet
 from moe_autotune.cache.store import store_results
-from moe_autotune.environment import Environment, current_environment
+from moe_autotune.core.environment import Environment, current_environment
 from moe_autotune.kernels.synthetic import synthetic_weights
 from moe_autotune.measure.trial import Failure
 from moe_autotune.runtime import TunedMoE

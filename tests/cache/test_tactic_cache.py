@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_autotune import Activation, CacheError, Tactic, TacticCache
-from moe_autotune.buckets import bucket_index
 from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
 from moe_autotune.cache.selection import problem_differences, staleness
-from moe_autotune.environment import Environment
+from moe_autotune.core.buckets import bucket_index
+from moe_autotune.core.environment import Environment
 from tests.support import CPU, H100, TINY, made_up_cache
 
 GEMMS = ("loop", "native", "upcast")

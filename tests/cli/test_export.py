@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from moe_autotune.cache.store import store_results
-from moe_autotune.environment import Environment
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.export.provenance import PROVENANCE_NAME, Provenance
-from moe_autotune.problem import Problem
-from moe_autotune.versions import installed_versions
 from tests.flashinfer_stand_in.layers import cache_for
 from tests.support import H100, made_up_cache, run_cli
 

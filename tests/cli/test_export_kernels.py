@@ -8,8 +8,8 @@ import pytest
 
 from moe_autotune.cache.store import store_results
 from moe_autotune.cache.wins import describe_wins, won_tactics
+from moe_autotune.core.problem import Problem
 from moe_autotune.planning.plan import make_plan
-from moe_autotune.problem import Problem
 from moe_autotune.readers.job import read_job
 from tests.engines.contests import contest
 from tests.support import B200, H100, TRITON_BACKENDS, run_cli

@@ -4,7 +4,7 @@ import click
 import pytest
 
 from moe_autotune.cli.job_options import job_options, optional_job_options
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
 
 
 @job_options

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.units import GIB
+from moe_autotune.core.units import GIB
 from tests.support import H100, run_cli
 
 CUTLASS = "flashinfer_cutlass"

@@ -4,10 +4,10 @@ import json
 import pytest
 
 from moe_autotune.cache.store import store_results
-from moe_autotune.environment import Environment, describe_device
+from moe_autotune.core.environment import Environment, describe_device
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.export.provenance import PROVENANCE_NAME
-from moe_autotune.problem import Problem
-from moe_autotune.versions import installed_versions
 from tests.support import B200, H100, made_up_cache, run_cli
 
 MIXTRAL = Problem(num_experts=8, top_k=2, hidden_size=4096, intermediate_size=14336)

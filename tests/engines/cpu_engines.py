@@ -17,12 +17,12 @@ import torch
 import torch.nn.functional as F
 
 from moe_autotune.backends import make_runner, make_space
-from moe_autotune.backends.engine_runner import Launch
-from moe_autotune.formats.rounding import E4M3_MAX, group_amax, spread, to_e4m3
+from moe_autotune.core.formats.rounding import E4M3_MAX, group_amax, spread, to_e4m3
+from moe_autotune.core.problem import Activation
+from moe_autotune.engines.triton.runner import Launch
 from moe_autotune.kernels.reference import activate, mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.measure.peak_memory import peak_bytes
-from moe_autotune.problem import Activation
 from tests.interpreter import repair_interpreter
 
 CPU = torch.device("cpu")

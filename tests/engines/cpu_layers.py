@@ -15,11 +15,11 @@ from unittest import mock
 import torch
 
 from moe_autotune.backends import make_runner
-from moe_autotune.backends.engine_layer.space import CLASS
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.engines.layer.space import CLASS
 from moe_autotune.kernels.reference import activate, mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.problem import Activation, Problem
 from tests.engines import cpu_engines, plugin_layers, vllm_selection
 
 CPU = torch.device("cpu")
@@ -152,9 +152,9 @@ def _vllm(device):
 def _import_vllm_before_it_sees_a_gpu():
     """On a GPU these would load CUDA extensions. And what is first imported under `_gpu` is forgotten after it."""
     importlib.import_module("vllm.model_executor.model_loader")
-    importlib.import_module("moe_autotune.backends.engine_layer.vllm_layer").get_quantization_config("fp8")
+    importlib.import_module("moe_autotune.engines.vllm.layer").get_quantization_config("fp8")
     with warnings.catch_warnings(record=True):  # its kernels warn of deprecations, whatever the filters
-        importlib.import_module("moe_autotune.backends.engine_layer.flashinfer_tuner")
+        importlib.import_module("moe_autotune.engines.layer.flashinfer_tuner")
 
 
 @contextlib.contextmanager

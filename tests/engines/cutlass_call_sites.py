@@ -15,11 +15,11 @@ from unittest import mock
 import torch
 
 from moe_autotune.backends.flashinfer_cutlass.packing import QUANT_SCALES, pack_weights, swizzle_scales
-from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, WEIGHT_ONLY
-from moe_autotune.formats.rounding import to_e4m3
+from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, WEIGHT_ONLY
+from moe_autotune.core.formats.rounding import to_e4m3
+from moe_autotune.core.units import round_up
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.units import round_up
 from tests.flashinfer_stand_in import AutoTuner, gpu_for, numerics, standing_in
 
 VLLM_SEAM = "vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe"

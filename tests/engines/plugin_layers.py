@@ -305,7 +305,7 @@ def on_cpu(engine, problem, gpu, environment, **options):
         if engine == "vllm":
             importlib.import_module("vllm.model_executor.model_loader")  # before vLLM believes in CUDA
         cpu_engines.install(f"{engine}_triton", gpu)
-        stack.enter_context(mock.patch("moe_autotune.environment.describe_device", lambda _: gpu))
+        stack.enter_context(mock.patch("moe_autotune.core.environment.describe_device", lambda _: gpu))
         (_answer_for_vllm if engine == "vllm" else _answer_for_sglang)(server)
         yield server.build(environment, **options)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_autotune.backends.flashinfer_cutlass.packing import swizzle_scales
-from moe_autotune.engines.cutting import Cutter, can_cut_scales, cut_scales
+from moe_autotune.engines.plugin.cutting import Cutter, can_cut_scales, cut_scales
 
 
 @given(st.integers(1, 40), st.lists(st.integers(1, 20_000), min_size=1, max_size=4))

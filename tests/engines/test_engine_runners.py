@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from moe_autotune.backends import make_runner, make_space
-from moe_autotune.backends.engine_space import config_of
-from moe_autotune.device import Device
-from moe_autotune.errors import UnavailableError
-from moe_autotune.problem import Activation, Problem
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.engines.triton.space import config_of
 from tests.engines import cpu_engines
 from tests.support import H100
 

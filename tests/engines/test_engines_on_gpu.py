@@ -8,11 +8,11 @@ import sys
 
 import pytest
 
-from moe_autotune.backends.engine_space import down_config, up_config
-from moe_autotune.buckets import bucket_ladder
 from moe_autotune.cache import TacticCache
-from moe_autotune.environment import describe_device
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.buckets import bucket_ladder
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.engines.triton.space import down_config, up_config
 from tests.rehearsal.scenario import failed_trials
 from tests.support import TRITON_BACKENDS, run_cli
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
 from moe_autotune.planning.job import ENGINES
 from moe_autotune.readers import settings
 from moe_autotune.readers.job import read_job

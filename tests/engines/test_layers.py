@@ -12,16 +12,16 @@ import torch
 
 from moe_autotune.advice.lineup import obstacle_to_advice, plan_lineup
 from moe_autotune.backends import BACKENDS, make_space, space_class
-from moe_autotune.backends.engine_layer import KERNELS, LAYER_BACKENDS, layer_backend
-from moe_autotune.backends.engine_layer.setup import ServerSetup
-from moe_autotune.buckets import MAX_TOKENS
-from moe_autotune.device import Family
-from moe_autotune.formats.int4.codec import unpack_nibbles
-from moe_autotune.planning.checkpoint import Checkpoint
-from moe_autotune.planning.engines import ENGINES
-from moe_autotune.planning.kernel import Kernel
-from moe_autotune.problem import Activation, Problem
+from moe_autotune.core.buckets import MAX_TOKENS
+from moe_autotune.core.device import Family
+from moe_autotune.core.formats.int4.codec import unpack_nibbles
+from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.layer import KERNELS, LAYER_BACKENDS, layer_backend
+from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.readers.job import read_job
+from moe_autotune.server.checkpoint import Checkpoint
+from moe_autotune.server.kernel import Kernel
 from moe_autotune.tuning.layer_setup import server_setup
 from moe_autotune.tuning.tasks import plan_tasks
 from moe_autotune.workers.cluster import preset_cluster

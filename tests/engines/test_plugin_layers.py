@@ -15,20 +15,21 @@ import torch
 from moe_autotune import Problem
 from moe_autotune.backends.triton.features import as_an_engine_quantizes
 from moe_autotune.backends.triton.runner import TritonRunner
-from moe_autotune.engines import sglang_pieces, vllm_pieces
-from moe_autotune.engines.log import Log
-from moe_autotune.engines.seams import ChangedEngineError
-from moe_autotune.engines.vllm_pieces import run_in_pieces
-from moe_autotune.errors import UnavailableError
-from moe_autotune.export import flashinfer_preload
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.units import MIB
+from moe_autotune.engines.plugin import flashinfer_preload
+from moe_autotune.engines.plugin.log import Log
+from moe_autotune.engines.plugin.seams import ChangedEngineError
+from moe_autotune.engines.sglang.plugin import pieces as sglang_pieces
+from moe_autotune.engines.vllm import experts as vllm_experts
+from moe_autotune.engines.vllm.plugin import pieces as vllm_pieces
+from moe_autotune.engines.vllm.plugin.pieces import run_in_pieces
 from moe_autotune.kernels.reference import reference_moe
 from moe_autotune.kernels.weights import Batch
 from moe_autotune.measure.peak_memory import peak_bytes
-from moe_autotune.planning.pieces import Bound
 from moe_autotune.planning.plan import make_plan
-from moe_autotune.planning.vllm import experts as vllm_experts
 from moe_autotune.readers.job import read_job
-from moe_autotune.units import MIB
+from moe_autotune.server.pieces import Bound
 from tests.engines import cpu_engines
 from tests.engines.contests import contest, kernels_variable
 from tests.engines.plugin_layers import SERVERS, in_own_process, on_cpu, same, vllm_module

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from moe_autotune import Problem
-from moe_autotune.environment import describe_device
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.units import MIB
 from moe_autotune.measure.peak_memory import peak_bytes
-from moe_autotune.units import MIB
 from tests.engines.contests import kernels_variable
 from tests.engines.plugin_layers import SERVERS, in_own_process, on_gpu, same
 from tests.rehearsal.log import clean_log

@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 import moe_autotune
-from moe_autotune.readers.command_line import read_arguments
 from moe_autotune.readers.job import read_job
+from moe_autotune.readers.launch.command_line import read_arguments
 from tests.engines import parsers
 
 LINES = {

@@ -9,15 +9,15 @@ import torch
 
 from moe_autotune.backends.cpu.runner import CpuRunner
 from moe_autotune.cache.store import store_results
+from moe_autotune.core.environment import Environment, describe_device
+from moe_autotune.core.errors import CacheError, StaleCacheError, UnavailableError
+from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.engines import transformers as integration
 from moe_autotune.engines.transformers import register
-from moe_autotune.environment import Environment, describe_device
-from moe_autotune.errors import CacheError, StaleCacheError, UnavailableError
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.problem import Activation, Problem
-from moe_autotune.tactic import Tactic
-from moe_autotune.versions import installed_versions
 from tests.interpreter import repair_interpreter
 from tests.support import H100, made_up_cache, run_cli
 

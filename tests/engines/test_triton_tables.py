@@ -9,13 +9,13 @@ import random
 import pytest
 
 from moe_autotune.backends import make_space
-from moe_autotune.backends.engine_space import down_config, up_config
-from moe_autotune.buckets import bucket_index
 from moe_autotune.cache import TacticCache
+from moe_autotune.core.buckets import bucket_index
+from moe_autotune.core.problem import Problem
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.triton.space import down_config, up_config
 from moe_autotune.export.triton_tables import table_texts
 from moe_autotune.export.writer import export_caches
-from moe_autotune.planning.engines import ENGINES
-from moe_autotune.problem import Problem
 from tests.engines import cpu_engines
 from tests.support import B200, H100, TRITON_BACKENDS, made_up_cache, run_cli, tune_on_cpu
 

@@ -15,11 +15,12 @@ import torch
 from moe_autotune import Activation, Problem
 from moe_autotune.backends import make_space
 from moe_autotune.backends.flashinfer_cutlass.packing import pack_weights
-from moe_autotune.engines import flashinfer_tuner, vllm_plugin
-from moe_autotune.engines.vllm_cutlass import TunedCall
+from moe_autotune.engines.plugin import flashinfer_tuner
+from moe_autotune.engines.vllm.plugin import entry as vllm_plugin
+from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.planning.pieces import Bound
+from moe_autotune.server.pieces import Bound
 from tests.engines.cutlass_call_sites import VLLM_SEAM, in_engine, serve_with_vllm
 from tests.engines.plugin_layers import declared_entry_point
 from tests.flashinfer_stand_in import PRECISIONS, core, gpu_for, standing_in
@@ -74,7 +75,7 @@ def test_unset_it_does_nothing_and_imports_nothing_heavy(group):
 
 def test_a_library_that_has_changed_under_our_imports_does_not_stop_vllm(monkeypatch, warnings_logged):
     monkeypatch.setenv("MOE_AUTOTUNE_WORKSPACE", "auto")
-    monkeypatch.setitem(sys.modules, "moe_autotune.engines.vllm_hooks", None)  # so that importing it fails
+    monkeypatch.setitem(sys.modules, "moe_autotune.engines.vllm.plugin.hooks", None)  # so that importing it fails
     declared_entry_point("vllm.general_plugins").load()()
     assert ["moe-autotune is off" in line for line in warnings_logged] == [True]
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 
 import pytest
 
-from moe_autotune.device import Device
-from moe_autotune.formats import Precision
-from moe_autotune.planning.checkpoint import Checkpoint
+from moe_autotune.core.device import Device
+from moe_autotune.core.formats import Precision
+from moe_autotune.engines.vllm.deployment import VllmDeployment
+from moe_autotune.engines.vllm.kernels import KERNEL_NAMES
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.kernel import Kernel
-from moe_autotune.planning.model import Model, Router
-from moe_autotune.planning.vllm.deployment import VllmDeployment
-from moe_autotune.planning.vllm.kernels import KERNEL_NAMES
-from moe_autotune.readers.activations import ACTIVATIONS
+from moe_autotune.readers.models.activations import ACTIVATIONS
+from moe_autotune.server.checkpoint import Checkpoint
+from moe_autotune.server.kernel import Kernel
+from moe_autotune.server.model import Model, Router
 from tests.engines import vllm_selection
 
 MODEL = Model(name="made up", num_experts=64, top_k=4, hidden_size=2048, intermediate_size=1536)

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from moe_autotune.planning.model import Router
+from moe_autotune.server.model import Router
 
 _FUSED_MOE = "vllm.model_executor.layers.fused_moe"
 _EXPERTS_MODULES = (

@@ -10,7 +10,7 @@ import torch
 from moe_autotune import Activation, InputError, Tactic
 from moe_autotune.backends import make_runner
 from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary
-from moe_autotune.buckets import bucket_ladder
+from moe_autotune.core.buckets import bucket_ladder
 from moe_autotune.export import flashinfer_files
 from moe_autotune.export.flashinfer_export import (
     FILE_NAME,

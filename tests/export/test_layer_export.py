@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 import torch
 
-from moe_autotune.backends.engine_layer.space import CLASS, write_choice
-from moe_autotune.export import flashinfer_preload
+from moe_autotune.engines.layer.space import CLASS, write_choice
+from moe_autotune.engines.plugin import flashinfer_preload
+from moe_autotune.engines.plugin.flashinfer_preload import ENTRIES_VARIABLE
 from moe_autotune.export.exporter import EXPORTERS
-from moe_autotune.export.flashinfer_preload import ENTRIES_VARIABLE
 from tests.support import B200, TINY, made_up_cache
 
 with warnings.catch_warnings(record=True):  # its kernels warn of deprecations, whatever the filters
@@ -77,7 +77,7 @@ def library(monkeypatch):
 
 @pytest.fixture
 def driver(library):
-    from moe_autotune.backends.engine_layer.flashinfer_tuner import FlashInferTuner
+    from moe_autotune.engines.layer.flashinfer_tuner import FlashInferTuner
 
     return FlashInferTuner()
 
@@ -165,7 +165,7 @@ def test_the_plugin_waits_for_the_engine_to_import_flashinfer(tmp_path):
     (tmp_path / "flashinfer" / "autotuner.py").write_text(tuner)
     script = (
         f"import os, sys; sys.path.insert(0, {str(tmp_path)!r}); os.environ[{ENTRIES_VARIABLE!r}] = 'x'\n"
-        "from moe_autotune.export.flashinfer_preload import register\n"
+        "from moe_autotune.engines.plugin.flashinfer_preload import register\n"
         "register(); assert not {'flashinfer', 'torch', 'click'} & set(sys.modules)\n"
         "import flashinfer; assert flashinfer.autotuner.AutoTuner.choose_one is not print\n"
     )

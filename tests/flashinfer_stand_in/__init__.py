@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moe_autotune.formats import Precision
+from moe_autotune.core.formats import Precision
 from moe_autotune.runtime.executor import executor_for
 from tests.flashinfer_stand_in.binding import Module
 from tests.support import B200, H100
@@ -55,7 +55,7 @@ def standing_in(device, **options):
             current_device=lambda: 0,
             get_device_name=lambda _: device.name,
         ),
-        mock.patch("moe_autotune.environment.describe_device", lambda _: device),
+        mock.patch("moe_autotune.core.environment.describe_device", lambda _: device),
     ):
         _forget_modules()
         try:

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import torch
 
 from moe_autotune.backends.flashinfer_cutlass.workspace import call_bytes
-from moe_autotune.device import Device
-from moe_autotune.units import round_up
+from moe_autotune.core.device import Device
+from moe_autotune.core.units import round_up
 from tests.flashinfer_stand_in import mixed_input
 from tests.flashinfer_stand_in.numerics import GATED, RELU2, run_layer
 from tests.flashinfer_stand_in.recorded import Case, recorded_sizes

@@ -1,7 +1,7 @@
 """Small problems, and caches for them in which every bucket has ids of its own."""
 
 from moe_autotune import Activation, Problem, Tactic
-from moe_autotune.buckets import bucket_index, bucket_ladder
+from moe_autotune.core.buckets import bucket_index, bucket_ladder
 from tests.flashinfer_stand_in import gpu_for
 from tests.flashinfer_stand_in.binding import TACTIC_COUNTS
 from tests.support import made_up_cache

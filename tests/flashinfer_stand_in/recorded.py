@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_autotune import Activation, Problem
-from moe_autotune.device import Device
+from moe_autotune.core.device import Device
 
 
 class Case(NamedTuple):

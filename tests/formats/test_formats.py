@@ -8,10 +8,10 @@ import pytest
 
 from moe_autotune import TacticCache
 from moe_autotune.advice.record import Advice
-from moe_autotune.environment import Environment
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.records import to_record
 from moe_autotune.measure.bench import Workload
 from moe_autotune.measure.routing import Routing
-from moe_autotune.records import to_record
 from moe_autotune.report.sweep_results import read_latencies
 from moe_autotune.tuning.journal import Journal
 from moe_autotune.tuning.journaled_bench import JournaledBench

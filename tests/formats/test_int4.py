@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from moe_autotune import InputError, Problem
-from moe_autotune.formats.int4.checkpoints import to_awq, to_gptq
+from moe_autotune.core.formats.int4.checkpoints import to_awq, to_gptq
+from moe_autotune.core.records import from_record, to_record
 from moe_autotune.kernels.quantization import dequantize_weight, quantize_weight
 from moe_autotune.kernels.synthetic import synthetic_weights
 from moe_autotune.kernels.weights import Projection, check_weights
-from moe_autotune.records import from_record, to_record
 
 SIZES = {"num_experts": 2, "top_k": 1, "hidden_size": 256, "intermediate_size": 24}
 GROUP_SIZES = [32, 128, -1]

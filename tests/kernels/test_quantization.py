@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_autotune import InputError, Precision, Problem
-from moe_autotune.formats.rounding import pack_e2m1, round_to_e2m1, to_e4m3, unpack_e2m1
+from moe_autotune.core.formats.rounding import pack_e2m1, round_to_e2m1, to_e4m3, unpack_e2m1
 from moe_autotune.kernels.quantization import dequantize_weight, quantize_weight, round_input
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import Projection, check_weights

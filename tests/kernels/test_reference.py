@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_autotune import Activation, Problem
-from moe_autotune.formats.rounding import to_e4m3
+from moe_autotune.core.formats.rounding import to_e4m3
 from moe_autotune.kernels import reference
 from moe_autotune.kernels.reference import activate, mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights

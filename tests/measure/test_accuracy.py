@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from moe_autotune import InputError, Problem
-from moe_autotune.formats import Precision
-from moe_autotune.formats.kernel_rounding import WEIGHT_ONLY, Inputs, Rounding, rounding_of, roundings_of
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.formats.kernel_rounding import WEIGHT_ONLY, Inputs, Rounding, rounding_of, roundings_of
+from moe_autotune.engines.vllm import experts as vllm_classes
 from moe_autotune.kernels.quantization import dequantize_weight, quantize_weight
 from moe_autotune.kernels.reference import reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import Projection
 from moe_autotune.measure.accuracy import CheckPool
-from moe_autotune.planning.vllm import experts as vllm_classes
 from tests.measure.imitation import Imitation
 
 FUSED = ()

@@ -9,13 +9,13 @@ import torch
 
 from moe_autotune.backends import make_space
 from moe_autotune.backends.cpu.runner import CpuRunner
-from moe_autotune.errors import MoeAutotuneError, UnavailableError
+from moe_autotune.core.errors import MoeAutotuneError, UnavailableError
 from moe_autotune.measure.bench import Bench, Workload
 from moe_autotune.measure.peak_memory import peak_bytes
 from moe_autotune.measure.routing import Routing
 from moe_autotune.measure.timing import Stopwatch, make_stopwatch
 from moe_autotune.measure.trial import WrongResultError
-from moe_autotune.planning.buckets import tuning_bytes
+from moe_autotune.planning.fit.buckets import tuning_bytes
 from tests.support import CPU, TINY
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from moe_autotune.backends import make_space
+from moe_autotune.core.units import MIB
 from moe_autotune.measure.bench import Bench, Workload
 from moe_autotune.measure.peak_memory import peak_bytes
 from moe_autotune.measure.routing import Routing
-from moe_autotune.units import MIB
 from moe_autotune.workers.worker import ProcessWorker
 from tests.support import CPU, DEVICES, TINY
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_autotune import Problem
-from moe_autotune.planning.pieces import Bound, piece_tokens
-from moe_autotune.planning.vllm.classes import kernel_of_class
-from moe_autotune.readers.workspace_bound import parse_bound
-from moe_autotune.units import GIB
+from moe_autotune.core.units import GIB
+from moe_autotune.engines.vllm.running import kernel_of_class
+from moe_autotune.server.pieces import Bound, piece_tokens
+from moe_autotune.server.workspace_bound import parse_bound
 from tests.support import H100, run_cli
 
 AUTO = "MOE_AUTOTUNE_WORKSPACE=auto"

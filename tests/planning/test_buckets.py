@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.planning.buckets import piece_tokens, tuning_bytes
+from moe_autotune.core.units import MIB
+from moe_autotune.planning.fit.buckets import piece_tokens, tuning_bytes
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.job import read_job
-from moe_autotune.units import MIB
 
 
 def space_of(line, backend):

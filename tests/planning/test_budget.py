@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from moe_autotune.device import Device
+from moe_autotune.core.device import Device
+from moe_autotune.core.units import GIB
+from moe_autotune.engines.sglang.deployment import SglangDeployment
+from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.model import Model
 from moe_autotune.planning.plan import make_plan
-from moe_autotune.planning.sglang.deployment import SglangDeployment
-from moe_autotune.planning.vllm.deployment import VllmDeployment
-from moe_autotune.units import GIB
+from moe_autotune.server.model import Model
 from tests.support import CPU
 
 GPU = Device(name="Round", arch=90, sm_count=132, memory_bytes=100 * GIB)

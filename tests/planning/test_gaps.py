@@ -2,7 +2,7 @@
 
 import pytest
 
-from moe_autotune.planning.remedies import find_remedies
+from moe_autotune.planning.what_if.remedies import find_remedies
 from tests.planning.test_refusals import planned
 
 VLLM, SGLANG = "vllm serve qwen3-30b-a3b --gpu H200", "sglang serve qwen3-30b-a3b --gpu H200"

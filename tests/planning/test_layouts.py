@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.errors import InputError, LayoutError
+from moe_autotune.core.errors import InputError, LayoutError
 from moe_autotune.readers.job import read_job
 
 

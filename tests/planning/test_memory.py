@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moe_autotune.core.units import GIB
 from moe_autotune.planning.notes import find_notes
 from moe_autotune.planning.plan import make_plan
-from moe_autotune.planning.remedies import find_remedies
+from moe_autotune.planning.what_if.remedies import find_remedies
+from moe_autotune.readers.files.presets import list_presets
 from moe_autotune.readers.job import read_job
-from moe_autotune.readers.presets import list_presets
 from moe_autotune.report.memory_bar import memory_parts
-from moe_autotune.units import GIB
 
 
 def planned(line):

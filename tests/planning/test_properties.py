@@ -6,11 +6,11 @@ from pathlib import Path
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from moe_autotune.planning.buckets import tuning_bytes
+from moe_autotune.planning.fit.buckets import tuning_bytes
+from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.notes import find_notes
 from moe_autotune.planning.plan import make_plan
-from moe_autotune.planning.remedies import find_remedies
-from moe_autotune.planning.verdict import Verdict
+from moe_autotune.planning.what_if.remedies import find_remedies
 from moe_autotune.readers.job import read_job
 from moe_autotune.report.plan_screen import plan_screen
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.planning.changes import fewer_seqs
-from moe_autotune.planning.layouts import rank_layouts
 from moe_autotune.planning.notes import find_notes
 from moe_autotune.planning.plan import make_plan
-from moe_autotune.planning.remedies import find_remedies
+from moe_autotune.planning.what_if.changes import fewer_seqs
+from moe_autotune.planning.what_if.layouts import rank_layouts
+from moe_autotune.planning.what_if.remedies import find_remedies
 from moe_autotune.readers.job import read_job
 
 QWEN = "sglang serve qwen3-30b-a3b --gpu H200 --tp 4"

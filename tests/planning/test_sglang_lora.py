@@ -2,7 +2,7 @@
 
 import pytest
 
-from moe_autotune.planning.comparable import obstacle_to_comparing
+from moe_autotune.planning.choice.comparable import obstacle_to_comparing
 from tests.planning.test_refusals import planned
 
 QWEN = "sglang serve qwen3-30b-a3b --gpu H200"

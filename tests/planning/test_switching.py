@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.planning.comparable import obstacle_to_comparing
-from moe_autotune.planning.switching import objection_to_switch
+from moe_autotune.planning.choice.comparable import obstacle_to_comparing
+from moe_autotune.planning.choice.switching import objection_to_switch
 from moe_autotune.readers.job import read_job
 from tests.support import B200, H100
 

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_autotune.planning.allocator import Allocation, Allocator
+from moe_autotune.core.units import GIB, MIB
 from moe_autotune.planning.notes import find_notes
 from moe_autotune.planning.plan import make_plan
-from moe_autotune.planning.remedies import find_remedies
+from moe_autotune.planning.what_if.remedies import find_remedies
 from moe_autotune.readers.job import read_job
 from moe_autotune.report.plan_screen import plan_screen
-from moe_autotune.units import GIB, MIB
+from moe_autotune.server.allocator import Allocation, Allocator
 
 CUTLASS = "flashinfer_cutlass"
 VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"

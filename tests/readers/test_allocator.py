@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_autotune.errors import InputError
-from moe_autotune.planning.allocator import Allocator
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.units import MIB
 from moe_autotune.readers.allocator import parse_allocator
 from moe_autotune.readers.job import read_job
-from moe_autotune.units import MIB
+from moe_autotune.server.allocator import Allocator
 
 CUDA, GENERAL = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 OPTIONS = st.fixed_dictionaries(

@@ -1,7 +1,7 @@
 import pytest
 
-from moe_autotune.errors import InputError
-from moe_autotune.readers.documents import MAX_YAML_BYTES, load_json, load_yaml
+from moe_autotune.core.errors import InputError
+from moe_autotune.readers.files.documents import MAX_YAML_BYTES, load_json, load_yaml
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
 MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}]}}\n" for n in range(1, 60))

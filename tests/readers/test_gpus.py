@@ -1,9 +1,9 @@
 import pytest
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.units import format_bytes
+from moe_autotune.readers.files.presets import list_presets
 from moe_autotune.readers.gpus import read_gpu
-from moe_autotune.readers.presets import list_presets
-from moe_autotune.units import format_bytes
 from tests.support import B200, H100
 
 

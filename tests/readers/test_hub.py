@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from moe_autotune.errors import InputError
-from moe_autotune.readers.hub import fetch_configs
+from moe_autotune.core.errors import InputError
+from moe_autotune.readers.models.hub import fetch_configs
 
 pytest.importorskip("huggingface_hub")
 

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_autotune.errors import InputError
-from moe_autotune.planning.sglang.deployment import A2A_BACKENDS, SglangDeployment
-from moe_autotune.planning.vllm.deployment import ALL2ALL_BACKENDS, VllmDeployment
+from moe_autotune.core.errors import InputError
+from moe_autotune.engines.sglang.deployment import A2A_BACKENDS, SglangDeployment
+from moe_autotune.engines.vllm.deployment import ALL2ALL_BACKENDS, VllmDeployment
 from moe_autotune.readers import settings
 from moe_autotune.readers.job import read_job
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.units import MIB
 from moe_autotune.readers.gpus import find_live_gpu
-from moe_autotune.units import MIB
 
 
 def gpu(name, uuid, capability=None, **answers):

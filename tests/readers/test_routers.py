@@ -1,7 +1,7 @@
 import pytest
 
-from moe_autotune.planning.model import Router
-from moe_autotune.readers.routers import find_router
+from moe_autotune.readers.models.routers import find_router
+from moe_autotune.server.model import Router
 
 
 @pytest.mark.parametrize(

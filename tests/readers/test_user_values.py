@@ -1,8 +1,8 @@
 import shlex
 from pathlib import Path
 
-from moe_autotune.readers.command_line import read_words
-from moe_autotune.readers.launch_edits import serve_words
+from moe_autotune.readers.launch.command_line import read_words
+from moe_autotune.readers.launch.edits import serve_words
 from moe_autotune.readers.user_values import Origin, gather
 
 

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe_autotune.errors import InputError
-from moe_autotune.problem import Problem
-from moe_autotune.readers.documents import parse_yaml
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.records import to_record
+from moe_autotune.core.values import parse_count
+from moe_autotune.readers.files.documents import parse_yaml
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.job import read_job
-from moe_autotune.readers.values import parse_count
-from moe_autotune.records import to_record
 from moe_autotune.sweeps.sweep_file import read_sweep
 
 

@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from moe_autotune.environment import describe_device
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.units import GIB
+from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.plan import make_plan
-from moe_autotune.planning.verdict import Verdict
 from moe_autotune.readers.job import read_job
-from moe_autotune.units import GIB
 from tests.rehearsal.allocator_limit import import_engines, leave_out_kernels
 from tests.rehearsal.allocator_serving import serving_runs_out
 from tests.rehearsal.allocator_tuning import tuning_runs_out

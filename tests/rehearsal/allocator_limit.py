@@ -12,8 +12,8 @@ from unittest import mock
 import torch
 from triton.runtime.jit import JITFunction
 
-from moe_autotune.environment import describe_device
-from moe_autotune.units import MIB, round_up
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.units import MIB, round_up
 from tests.flashinfer_stand_in import binding, core
 
 

@@ -11,13 +11,13 @@ from unittest import mock
 import torch
 
 from moe_autotune.backends import make_runner
-from moe_autotune.backends.vllm_triton.runner import VllmTritonRunner
-from moe_autotune.backends.vllm_triton.space import VllmTritonSpace
 from moe_autotune.cache.store import store_results
-from moe_autotune.engines.vllm_cutlass import TunedCall
-from moe_autotune.environment import current_environment
+from moe_autotune.core.environment import current_environment
+from moe_autotune.core.units import MIB
+from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
+from moe_autotune.engines.vllm.triton.runner import VllmTritonRunner
+from moe_autotune.engines.vllm.triton.space import VllmTritonSpace
 from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, gemm_sizes, hidden_dtype, projection_layout
-from moe_autotune.units import MIB
 from tests.engines.cutlass_call_sites import _vllm_quant_config
 from tests.flashinfer_stand_in import core
 from tests.rehearsal.allocator_limit import only_free, runs_out, start_afresh

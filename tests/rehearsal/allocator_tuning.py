@@ -7,7 +7,7 @@ import torch
 
 from moe_autotune.measure.bench import Bench, Workload
 from moe_autotune.measure.routing import Routing
-from moe_autotune.planning.buckets import tuning_bytes
+from moe_autotune.planning.fit.buckets import tuning_bytes
 from tests.rehearsal.allocator_limit import only_free, runs_out, start_afresh
 
 _where = torch.where

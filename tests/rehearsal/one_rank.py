@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from moe_autotune.units import format_bytes
+from moe_autotune.core.units import format_bytes
 from tests.rehearsal.server import NO_CHECKPOINT, server_environment, split_variables
 
 _SIZES = {"Weights": "weights_bytes", "Peak": "peak_bytes", "KV cache": "kv_cache_bytes"}

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from moe_autotune import Problem
-from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING
+from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.runtime import TunedMoE

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from moe_autotune.backends import make_space
-from moe_autotune.environment import describe_device
-from moe_autotune.errors import MoeAutotuneError
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.errors import MoeAutotuneError
+from moe_autotune.core.units import MIB
 from moe_autotune.selftest import checks
-from moe_autotune.units import MIB
 
 pytestmark = pytest.mark.rehearsal
 

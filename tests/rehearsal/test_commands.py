@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
+from moe_autotune.core.units import GIB
 from moe_autotune.selftest import stages
-from moe_autotune.units import GIB
 from tests.rehearsal.scenario import NAME, SIZES, small_problem
 from tests.support import parse_page, run_cli
 

@@ -11,10 +11,10 @@ import torch
 
 from moe_autotune.backends import make_runner
 from moe_autotune.cache import TacticCache
-from moe_autotune.environment import describe_device
+from moe_autotune.core.environment import describe_device
 from moe_autotune.export.flashinfer_export import FILE_NAME
+from moe_autotune.readers.files.presets import list_presets
 from moe_autotune.readers.gpus import read_gpu
-from moe_autotune.readers.presets import list_presets
 from tests.rehearsal.scenario import NAME, output_of, small_problem
 from tests.support import TRITON_BACKENDS, made_up_cache, run_cli
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from moe_autotune import TacticCache
-from moe_autotune.formats.kernel_rounding import WEIGHT_ONLY
+from moe_autotune.core.formats.kernel_rounding import WEIGHT_ONLY
 from tests.rehearsal.scenario import ONE_GPU, check_serving, command_record, failed_trials, job_flags, tune_arguments
 from tests.support import run_cli
 

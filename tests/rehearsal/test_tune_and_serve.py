@@ -11,8 +11,8 @@ import pytest
 
 from moe_autotune import TacticCache
 from moe_autotune.cache.selection import CacheSet
-from moe_autotune.environment import Environment
-from moe_autotune.errors import StaleCacheError
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import StaleCacheError
 from moe_autotune.tuning.journal import Journal
 from tests.rehearsal.log import clean_log
 from tests.rehearsal.scenario import (

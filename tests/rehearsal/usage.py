@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from moe_autotune.units import format_bytes
+from moe_autotune.core.units import format_bytes
 
 
 class Usage:

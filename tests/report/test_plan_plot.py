@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.job import read_job
 from moe_autotune.report.plan_plot import draw_plan, write_plan_plot

@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from moe_autotune import CacheError, InputError, StaleCacheError, Tactic
 from moe_autotune.backends.cpu.runner import CpuRunner
-from moe_autotune.environment import Environment, describe_device
+from moe_autotune.core.environment import Environment, describe_device
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.measure.peak_memory import peak_bytes

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_autotune import Problem
-from moe_autotune.environment import describe_device
+from moe_autotune.core.environment import describe_device
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.runtime import TunedMoE

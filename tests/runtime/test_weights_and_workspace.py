@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from moe_autotune import InputError, Tactic
-from moe_autotune.environment import describe_device
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.errors import UnavailableError
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.runtime import TunedMoE

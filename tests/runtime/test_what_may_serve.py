@@ -5,7 +5,7 @@ import pytest
 from moe_autotune import StaleCacheError, Tactic
 from moe_autotune.backends.cpu.runner import CpuRunner
 from moe_autotune.backends.cpu.space import CpuSpace
-from moe_autotune.environment import describe_device
+from moe_autotune.core.environment import describe_device
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.runtime import TunedMoE
 from tests.flashinfer_stand_in import standing_in

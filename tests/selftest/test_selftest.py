@@ -6,13 +6,13 @@ import pytest
 
 from moe_autotune.backends import make_space
 from moe_autotune.backends.cpu.space import CpuSpace
-from moe_autotune.environment import Environment
-from moe_autotune.errors import MoeAutotuneError, UnavailableError
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import MoeAutotuneError, UnavailableError
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.selftest import checks
 from moe_autotune.selftest.run import run_steps
 from moe_autotune.selftest.stages import plan_stages
 from moe_autotune.selftest.step import Finding, Step
-from moe_autotune.versions import installed_versions
 from tests.support import CPU, H100, run_cli
 from tests.workers.troublemaker import Troublemaker
 

@@ -3,14 +3,14 @@ import random
 
 import pytest
 
-from moe_autotune.environment import Environment
+from moe_autotune.core.environment import Environment
 from moe_autotune.measure.trial import Trial
-from moe_autotune.report.sweep_results import Row, SweepResults, read_latencies
+from moe_autotune.report.sweep_results import SweepResults, SweepRow, read_latencies
 from moe_autotune.sweeps.baseline import compare
 from tests.support import CPU
 
 LABELS = {"model": "-a, 'b'", "layout": "one", "precision": "bf16", "backend": "cpu", "routing": "balanced"}
-OLD = Row(**LABELS, tokens=8, status="ok", latency_us=100.0, spread_us=1.0)
+OLD = SweepRow(**LABELS, tokens=8, status="ok", latency_us=100.0, spread_us=1.0)
 
 
 def verdict(old, new):
@@ -59,7 +59,7 @@ def test_few_false_alarms_and_no_pass_for_a_doubled_latency(samples, noise):
 
 
 def test_a_baseline_is_a_folder_or_either_file_even_after_a_spreadsheet(tmp_path):
-    SweepResults("s", Environment(CPU, {}), (OLD, Row(**LABELS, tokens=9, status="skipped"))).save(tmp_path)
+    SweepResults("s", Environment(CPU, {}), (OLD, SweepRow(**LABELS, tokens=9, status="skipped"))).save(tmp_path)
     table = (tmp_path / "results.csv").read_text().replace(",", ";").replace("a; ", "a, ").replace(".0", ",0")
     (tmp_path / "excel.csv").write_bytes(f"sep=;\n{table}".replace("\n", "\r\n").encode("utf-8-sig"))
     for name in ("", "results.json", "results.csv", "excel.csv"):

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from moe_autotune.environment import Environment
+from moe_autotune.core.environment import Environment
 from moe_autotune.report.sweep_results import read_latencies
 from moe_autotune.sweeps.results_folder import record_sweep
 from tests.support import CPU

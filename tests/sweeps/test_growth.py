@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from moe_autotune.environment import Environment
+from moe_autotune.core.environment import Environment
 from moe_autotune.measure import routing
-from moe_autotune.report.sweep_results import Row, SweepResults
+from moe_autotune.report.sweep_results import SweepResults, SweepRow
 from moe_autotune.sweeps import results_folder
 from tests.support import CPU, TINY, run_cli
 
@@ -41,7 +41,7 @@ def test_nor_is_it_gone_through_for_each_series_or_size():
 
 def planned(count):
     labels = {"layout": "one", "precision": "bf16", "backend": "cpu", "routing": "balanced"}
-    rows = (Row(model=f"model {number}", **labels, tokens=1, status="planned") for number in range(count))
+    rows = (SweepRow(model=f"model {number}", **labels, tokens=1, status="planned") for number in range(count))
     return SweepResults("sweep", Environment(CPU, {}), tuple(rows))
 
 

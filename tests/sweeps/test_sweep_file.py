@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_autotune import InputError
-from moe_autotune.buckets import bucket_ladder
-from moe_autotune.readers.presets import list_presets
+from moe_autotune.core.buckets import bucket_ladder
+from moe_autotune.readers.files.presets import list_presets
 from moe_autotune.sweeps.series import case_sizes
 from moe_autotune.sweeps.sweep_file import read_sweep
 from tests.support import run_cli

@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 import torch
 
 from moe_autotune.backends import make_runner, make_space
-from moe_autotune.environment import Environment
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import GIB
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.measure.roofline import Roofline
 from moe_autotune.measure.trial import WorkerError
-from moe_autotune.planning.buckets import plan_buckets
-from moe_autotune.problem import Problem
+from moe_autotune.planning.fit.buckets import plan_buckets
 from moe_autotune.tuning.progress import Progress
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
-from moe_autotune.units import GIB
-from moe_autotune.versions import installed_versions
 from moe_autotune.workers.cluster import Cluster, Slot
 from tests.support import CPU
 

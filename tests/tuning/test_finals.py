@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_autotune import Tactic
-from moe_autotune.faster import paired_gain
+from moe_autotune.core.faster import paired_gain
 from moe_autotune.measure.trial import Trial, spread
 from moe_autotune.tuning.finals import finalists, interleave, podium
 

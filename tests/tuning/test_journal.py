@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from moe_autotune.environment import Environment
-from moe_autotune.errors import InputError
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.measure.trial import Trial
 from moe_autotune.tuning.journal import Journal
-from moe_autotune.versions import installed_versions
 from tests.support import CPU, TINY
 from tests.tuning.scripted import Script
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from moe_autotune.backends.cpu.runner import CpuRunner
-from moe_autotune.environment import Environment, describe_device
-from moe_autotune.errors import InputError, UnavailableError
+from moe_autotune.core.environment import Environment, describe_device
+from moe_autotune.core.errors import InputError, UnavailableError
+from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.measure.trial import WrongResultError
-from moe_autotune.problem import Activation, Problem
 from moe_autotune.tuning.side_by_side import OURS, RIVALS, contender_unavailable, time_contender
 from tests.support import H100, made_up_cache
 

@@ -10,7 +10,7 @@ import pytest
 from moe_autotune import Problem, Tactic
 from moe_autotune.backends import make_space
 from moe_autotune.backends.space import Compiled
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
 from moe_autotune.measure.routing import Routing
 from moe_autotune.measure.trial import Failure
 from moe_autotune.tuning.settings import DenyRule

@@ -4,9 +4,9 @@ import os
 import pytest
 
 from moe_autotune import MoeAutotuneError
-from moe_autotune.environment import Environment
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.units import GIB
 from moe_autotune.measure.trial import Failure, WorkerError
-from moe_autotune.units import GIB
 from moe_autotune.workers.cluster import Reading, Slot, gather, probe_cluster
 from moe_autotune.workers.machine_limits import free_host_bytes, usable_cores
 from tests.support import B200, H100

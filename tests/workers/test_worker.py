@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.errors import UnavailableError
 from moe_autotune.measure.trial import Failure, WorkerError, WrongResultError
 from moe_autotune.workers import worker as worker_module
 from moe_autotune.workers.worker import ProcessWorker, WorkerClosedError, worker_environment

@@ -7,11 +7,11 @@ import torch
 from moe_autotune.backends.cpu.space import CpuSpace
 from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Candidates
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.kernels.cpu.layer import sorted_moe
 from moe_autotune.kernels.cpu.native import build_grouped_gemm
 from moe_autotune.kernels.weights import Batch, ExpertWeights
-from moe_autotune.tactic import Tactic
 
 
 class CpuRunner(Runner[CpuSpace]):

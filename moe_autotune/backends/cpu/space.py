@@ -1,9 +1,9 @@
 """The CPU backend's tactics and memory."""
 
 from moe_autotune.backends.space import Candidates, Space, outside_choices
-from moe_autotune.formats import Precision
-from moe_autotune.tactic import Tactic
-from moe_autotune.units import MIB, round_up
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import MIB, round_up
 
 _UPCAST_ROWS = 512
 _UPCAST_FROM_ROWS_PER_EXPERT = 8  # where widening an expert's weights starts to pay, without 16-bit arithmetic

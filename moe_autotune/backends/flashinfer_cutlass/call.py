@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from moe_autotune.device import Device, Family
-from moe_autotune.formats import Precision
+from moe_autotune.core.device import Device, Family
+from moe_autotune.core.formats import Precision
 
 
 class Operands(NamedTuple):

@@ -16,9 +16,9 @@ from moe_autotune.backends.flashinfer_cutlass.padding import (
     tactics_carry_over,
 )
 from moe_autotune.backends.flashinfer_cutlass.space import CutlassSpace
-from moe_autotune.device import Device
-from moe_autotune.formats import Precision
-from moe_autotune.problem import Problem
+from moe_autotune.core.device import Device
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Problem
 
 BACKEND = CutlassSpace.name
 

@@ -8,9 +8,9 @@ trials. Which ids may run, the module itself says.
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from moe_autotune.formats import Precision
-from moe_autotune.problem import Problem
-from moe_autotune.units import ceil_div, round_up
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import ceil_div, round_up
 
 # Tile M and N. On Blackwell, a tile that a pair of SMs computes has its M doubled here.
 _HOPPER_TILES = ((128, 16), (128, 32), (128, 64), (128, 128), (128, 256), (256, 128))

@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from moe_autotune.formats.rounding import E4M3_MAX, E8M0_BIAS
+from moe_autotune.core.formats.rounding import E4M3_MAX, E8M0_BIAS
 
 _BF16_MANTISSA_BITS = 7
 _MX_GROUP = 32

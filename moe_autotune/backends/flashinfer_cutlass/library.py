@@ -12,9 +12,9 @@ import torch
 
 from moe_autotune.backends.flashinfer_cutlass.call import ACTIVATION_TYPES, operands_of, precision_flags
 from moe_autotune.backends.flashinfer_cutlass.space import STAGES, CutlassSpace
-from moe_autotune.errors import UnavailableError
-from moe_autotune.tactic import Tactic
-from moe_autotune.versions import installed_versions
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.versions import installed_versions
 
 
 class CutlassLibrary:

@@ -6,11 +6,11 @@ import torch
 
 from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from moe_autotune.backends.flashinfer_cutlass.padding import padded
-from moe_autotune.formats import Precision
-from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import round_up
 from moe_autotune.kernels.weights import ExpertWeights, Projection, gemm_sizes
-from moe_autotune.problem import Problem
-from moe_autotune.units import round_up
 
 # The order of `quant_scales`, by their names among the packed tensors.
 QUANT_SCALES = {

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from moe_autotune.formats import Precision
-from moe_autotune.problem import Problem
-from moe_autotune.units import round_up
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import round_up
 
 # What the hidden size, a gated intermediate size and an ungated one are rounded up to. Wherever vLLM 0.35 runs
 # a shape, these give its padding exactly, so tactics are timed on the GEMMs that it will launch.

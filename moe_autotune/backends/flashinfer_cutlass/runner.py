@@ -10,11 +10,11 @@ from moe_autotune.backends.flashinfer_cutlass.packing import ARGUMENTS, MIXED_SC
 from moe_autotune.backends.flashinfer_cutlass.space import FALLBACK_ID, STAGES, CutlassSpace, fuses_finalize
 from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Candidates
-from moe_autotune.formats import Precision
-from moe_autotune.formats.kernel_rounding import DEFAULT_ROUNDING, WEIGHT_ONLY, Rounding, roundings_of
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, WEIGHT_ONLY, Rounding, roundings_of
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import format_bytes
 from moe_autotune.kernels.weights import Batch, ExpertWeights
-from moe_autotune.tactic import Tactic
-from moe_autotune.units import format_bytes
 
 
 class CutlassRunner(Runner[CutlassSpace]):

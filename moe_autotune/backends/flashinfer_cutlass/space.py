@@ -18,14 +18,14 @@ from moe_autotune.backends.flashinfer_cutlass.workspace import (
     profiler_bytes,
 )
 from moe_autotune.backends.space import Candidates, Space
-from moe_autotune.buckets import bucket_ladder
-from moe_autotune.device import Family
-from moe_autotune.formats import Precision
-from moe_autotune.formats.fp8_block import FP8_BLOCK
-from moe_autotune.problem import Problem
-from moe_autotune.tactic import Params, Tactic
-from moe_autotune.units import round_up
-from moe_autotune.versions import release
+from moe_autotune.core.buckets import bucket_ladder
+from moe_autotune.core.device import Family
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.tactic import Params, Tactic
+from moe_autotune.core.units import round_up
+from moe_autotune.core.versions import release
 
 STAGES = ("gemm1", "gemm2")
 FUSED = "fused_finalize"  # a parameter that is false, or left out

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from typing import Literal
 
 from moe_autotune.backends.flashinfer_cutlass.call import has_mixed_input
-from moe_autotune.device import Device, Family
-from moe_autotune.formats import Precision
-from moe_autotune.formats.fp8_block import FP8_BLOCK
-from moe_autotune.problem import Problem
-from moe_autotune.units import ceil_div, round_up
+from moe_autotune.core.device import Device, Family
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import ceil_div, round_up
 
 EXACT_VERSION = "0.7.6.post1"
 EXACT_ARCHS = (90, 100)

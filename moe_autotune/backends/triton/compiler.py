@@ -2,10 +2,10 @@
 
 import functools
 
-from moe_autotune.device import Device
+from moe_autotune.core.device import Device
+from moe_autotune.core.requirements import OLDEST
+from moe_autotune.core.versions import installed_versions, release
 from moe_autotune.kernels.triton.schedule import Schedule, Tiling
-from moe_autotune.requirements import OLDEST
-from moe_autotune.versions import installed_versions, release
 
 # Earlier releases leave a fence out before the tensor cores read shared memory (triton #9610). On a B200 a few values
 # then differ from run to run (pytorch #181248), too few for a check against the reference to find.

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from moe_autotune.backends.triton.gemm_space import GemmSpace
-from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.units import MIB
 from moe_autotune.kernels.triton.schedule import Tiling
-from moe_autotune.units import MIB
 
 MAX_UNSORTED_BLOCK_M = 32
 _CACHED_EXPERT_BYTES = 8 * MIB  # a matrix this small stays in L2 while its row tiles pass

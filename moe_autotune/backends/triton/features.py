@@ -11,14 +11,14 @@ import torch
 from moe_autotune.backends.triton.compiler import cannot_build
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.device import Device
-from moe_autotune.formats.rounding import E4M3_MAX, group_amax, spread, to_e4m3
+from moe_autotune.core.device import Device
+from moe_autotune.core.formats.rounding import E4M3_MAX, group_amax, spread, to_e4m3
+from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.core.tactic import Tactic, Value
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.triton.schedule import input_group
 from moe_autotune.kernels.weights import Batch, ExpertWeights, QuantizedBatch
-from moe_autotune.problem import Activation, Problem
-from moe_autotune.tactic import Tactic, Value
 
 _PROBLEM = Problem(num_experts=6, top_k=3, hidden_size=256, intermediate_size=256, ep_size=2)
 _TILING = {"block_m": 64, "block_n": 128, "warps": 8, "stages": 2, "group_m": 1}

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from moe_autotune.device import Device, Family
-from moe_autotune.formats import Precision
-from moe_autotune.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.device import Device, Family
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.tactic import UNSET, Params
+from moe_autotune.core.units import KIB, format_bytes
 from moe_autotune.kernels.triton.schedule import Tiling
 from moe_autotune.kernels.triton.scratch import partial_sum_room_bytes, splits_of
-from moe_autotune.problem import Problem
-from moe_autotune.tactic import UNSET, Params
-from moe_autotune.units import KIB, format_bytes
 
 TALL_BLOCK_M = 64
 _MAX_WEIGHT_ROWS = 256

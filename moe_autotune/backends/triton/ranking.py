@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from moe_autotune.backends.tile_prior import tile_scores
 from moe_autotune.backends.triton.default import Load, default_tiling, expected_load, likely_group_m
 from moe_autotune.backends.triton.gemm_space import GemmSpace
-from moe_autotune.device import Family
+from moe_autotune.core.device import Family
+from moe_autotune.core.units import KIB, ceil_div
 from moe_autotune.kernels.triton.schedule import Tiling, up_quantizes
-from moe_autotune.units import KIB, ceil_div
 
 _MAX_OFFERED = 48
 

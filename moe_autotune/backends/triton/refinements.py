@@ -8,8 +8,8 @@ from typing import NamedTuple
 from moe_autotune.backends.triton.compiler import cannot_build_tiling
 from moe_autotune.backends.triton.default import expected_load
 from moe_autotune.backends.triton.gemm_space import TALL_BLOCK_M, GemmSpace
+from moe_autotune.core.tactic import Params
 from moe_autotune.kernels.triton.schedule import Tiling
-from moe_autotune.tactic import Params
 
 _BUSY_WEIGHT_ROWS_PER_SM = 128  # four programs of the narrowest tile
 _LEAST_SPLIT_DEPTH = 512

@@ -6,7 +6,9 @@ from moe_autotune.backends.runner import Packed, Runner
 from moe_autotune.backends.space import Compiled
 from moe_autotune.backends.triton.compiler import cannot_build
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resources
 from moe_autotune.kernels.triton.layer import POINTER_ALIGNMENT_BYTES, Layer
 from moe_autotune.kernels.weights import (
@@ -17,8 +19,6 @@ from moe_autotune.kernels.weights import (
     hidden_dtype,
     projection_layout,
 )
-from moe_autotune.tactic import Tactic
-from moe_autotune.versions import installed_versions
 
 
 class TritonRunner(Runner[TritonSpace]):

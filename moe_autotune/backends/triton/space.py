@@ -14,10 +14,10 @@ from moe_autotune.backends.triton.default import MAX_UNSORTED_BLOCK_M, default_t
 from moe_autotune.backends.triton.gemm_space import GemmSpace
 from moe_autotune.backends.triton.ranking import ranked_tilings
 from moe_autotune.backends.triton.refinements import Leader, epilogue_changes, main_loop_changes
-from moe_autotune.formats import Precision
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.tactic import UNSET, Params, Tactic
 from moe_autotune.kernels.triton.schedule import MAX_LOCAL_EXPERTS, MAX_UNSORTED_ROUTES, Schedule, Step, Tiling, steps
 from moe_autotune.kernels.triton.scratch import scratch_bytes
-from moe_autotune.tactic import UNSET, Params, Tactic
 
 _PRECISIONS = (Precision.BF16, Precision.FP16, Precision.FP8, Precision.FP8_BLOCK)
 _MAX_INDEX = 2**30  # routes and tiles are numbered in int32, with room for a loop to step past its end

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.values import printable, shown
 from moe_autotune.planning.launch import Launch
-from moe_autotune.readers.command_line import SERVE_COMMAND, GivenCommand, read_words
+from moe_autotune.readers.files.sources import Source
+from moe_autotune.readers.launch.command_line import SERVE_COMMAND, GivenCommand, read_words
+from moe_autotune.readers.launch.script.words import UNKNOWN
 from moe_autotune.readers.launch.search import Search
 from moe_autotune.readers.launch.serve_command import ServeCommand
-from moe_autotune.readers.launch.shell_words import UNKNOWN
 from moe_autotune.readers.settings import UNREAD_CONTENT, find_setting
-from moe_autotune.readers.sources import Source
-from moe_autotune.readers.values import printable, shown
 
 MAX_COMMANDS = 64
 

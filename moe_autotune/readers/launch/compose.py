@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.errors import InputError
-from moe_autotune.files import read_text
-from moe_autotune.readers.documents import MAX_YAML_BYTES
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import read_text
+from moe_autotune.readers.files.documents import MAX_YAML_BYTES
+from moe_autotune.readers.files.presets import is_file, local_path
 from moe_autotune.readers.launch.containers import Container, as_text, list_at, mapping_at
+from moe_autotune.readers.launch.script.tokens import closing
+from moe_autotune.readers.launch.script.words import Expander, UsedVariables, Value, unknown
 from moe_autotune.readers.launch.serve_command import Mounts
-from moe_autotune.readers.launch.shell_tokens import closing
-from moe_autotune.readers.launch.shell_words import Expander, Usage, Value, unknown
-from moe_autotune.readers.presets import is_file, local_path
 
 _DOLLAR = re.compile(r"\$(\$|\{|[A-Za-z_]\w*)")
 _DOTENV_LINE = re.compile(r"""\s*(?:export\s+)?(\w+)\s*=\s*(?:'([^']*)'|"([^"]*)"|(.*))""")
@@ -24,7 +24,9 @@ def is_compose_file(document: object) -> bool:
     return isinstance(document, dict) and isinstance(document.get("services"), dict)
 
 
-def compose_containers(document: Any, folder: Path, pinned: Mapping[str, str], usage: Usage) -> Iterator[Container]:
+def compose_containers(
+    document: Any, folder: Path, pinned: Mapping[str, str], usage: UsedVariables
+) -> Iterator[Container]:
     variables: dict[str, Value] = {"HOME": "~", "PWD": str(folder.absolute()), **pinned}
     project = _Project(folder, Expander(variables, usage))
     variables |= {**(project.dotenv(".env") or {}), **pinned}

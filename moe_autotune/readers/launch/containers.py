@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.values import shown
 from moe_autotune.readers.launch.serve_command import Mounts
-from moe_autotune.readers.values import shown
 
 
 @dataclass(frozen=True, kw_only=True)

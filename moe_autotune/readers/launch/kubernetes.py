@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from moe_autotune.readers.launch.containers import Container, as_text, list_at, mapping_at, mappings_at
+from moe_autotune.readers.launch.script.words import UsedVariables, unknown
 from moe_autotune.readers.launch.serve_command import Mounts
-from moe_autotune.readers.launch.shell_words import Usage, unknown
 
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)")
 _ROLES = {"leaderTemplate": "leader", "workerTemplate": "worker", "headGroupSpec": "head", "workerGroupSpecs": "worker"}
@@ -20,7 +20,7 @@ def is_manifest(document: object) -> bool:
     return isinstance(document, dict) and "apiVersion" in document and "kind" in document
 
 
-def manifest_containers(documents: list[Any], pinned: Mapping[str, str], usage: Usage) -> Iterator[Container]:
+def manifest_containers(documents: list[Any], pinned: Mapping[str, str], usage: UsedVariables) -> Iterator[Container]:
     manifests = filter(is_manifest, documents)
     resources = [item for manifest in manifests for item in mappings_at(manifest, "items") or [manifest]]
     config_maps = {_name(each): _data(each) for each in resources if each.get("kind") == "ConfigMap"}
@@ -55,7 +55,11 @@ def _pods(node: object, roles: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...
 
 
 def _variables(
-    container: Resource, config_maps: ConfigMaps, injected: dict[str, str], pinned: Mapping[str, str], usage: Usage
+    container: Resource,
+    config_maps: ConfigMaps,
+    injected: dict[str, str],
+    pinned: Mapping[str, str],
+    usage: UsedVariables,
 ) -> tuple[dict[str, str], list[str]]:
     """Its variables, and the sources of others that the file does not hold."""
     variables, unread = dict(injected), []
@@ -77,7 +81,7 @@ def _variables(
     return variables, unread
 
 
-def _expanded(word: object, variables: Mapping[str, str], usage: Usage) -> str:
+def _expanded(word: object, variables: Mapping[str, str], usage: UsedVariables) -> str:
     """As in Kubernetes, `$(NAME)` stays as it is where there is no such variable."""
 
     def replacement(reference: re.Match[str]) -> str:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.readers.command_line import is_flag, is_vllm_image
+from moe_autotune.readers.launch.command_line import is_flag, is_vllm_image
 from moe_autotune.readers.launch.compose import compose_containers, is_compose_file
 from moe_autotune.readers.launch.containers import Container
 from moe_autotune.readers.launch.kubernetes import manifest_containers
-from moe_autotune.readers.launch.serve_command import Findings, Mounts
-from moe_autotune.readers.launch.shell import Shell
-from moe_autotune.readers.launch.shell_words import Usage, Value
+from moe_autotune.readers.launch.script.shell import Shell
+from moe_autotune.readers.launch.script.words import UsedVariables, Value
+from moe_autotune.readers.launch.serve_command import FoundCommands, Mounts
 from moe_autotune.readers.settings import OURS, find_setting
 
 
@@ -20,8 +20,8 @@ class Search:
     folder: Path  # the file's
     pinned: Mapping[str, str]  # the variables that the user gave
     engine: str | None  # as the user named it, for an image whose entry point we do not know
-    findings: Findings = field(default_factory=Findings)
-    usage: Usage = field(default_factory=Usage)
+    findings: FoundCommands = field(default_factory=FoundCommands)
+    usage: UsedVariables = field(default_factory=UsedVariables)
 
     def read_script(self, text: str) -> None:
         folder = self.folder.absolute()

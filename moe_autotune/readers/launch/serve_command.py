@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from moe_autotune.files import read_text
+from moe_autotune.core.files import read_text
 from moe_autotune.planning.launch import Launch
-from moe_autotune.readers.documents import MAX_YAML_BYTES
-from moe_autotune.readers.presets import is_file
+from moe_autotune.readers.files.documents import MAX_YAML_BYTES
+from moe_autotune.readers.files.presets import is_file
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ServeCommand:
 
 
 @dataclass
-class Findings:
+class FoundCommands:
     commands: list[ServeCommand] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # what may set variables or flags, and is out of our reach
     unknown_images: list[str] = field(default_factory=list)  # those that get an engine's flags, and no command

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from moe_autotune.readers.command_line import find_launcher
+from moe_autotune.readers.launch.command_line import find_launcher
 from moe_autotune.readers.launch.serve_command import Mounts
 
 _SHELL = re.compile(r"(--entrypoint=)?(\S*/)?(ba|da|z|a)?sh")

@@ -6,8 +6,8 @@ import torch
 from moe_autotune import CacheError, Tactic
 from moe_autotune.backends import make_runner, make_space
 from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary
+from moe_autotune.core.formats.kernel_rounding import WEIGHT_ONLY
 from moe_autotune.export.flashinfer_export import export_flashinfer
-from moe_autotune.formats.kernel_rounding import WEIGHT_ONLY
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.measure.bench import Bench, Workload

@@ -8,13 +8,13 @@ from moe_autotune.backends import make_runner, make_space
 from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary
 from moe_autotune.backends.flashinfer_cutlass.packing import swizzle_scales
 from moe_autotune.backends.flashinfer_cutlass.workspace import EXACT_ARCHS, EXACT_VERSION
-from moe_autotune.engines.vllm_cutlass import TunedCall
-from moe_autotune.environment import describe_device
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.units import GIB
+from moe_autotune.core.versions import installed_versions
+from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.runtime import TunedMoE
-from moe_autotune.units import GIB
-from moe_autotune.versions import installed_versions
 from tests.flashinfer_stand_in import PRECISIONS, mixed_input
 from tests.flashinfer_stand_in.layers import ACTIVATIONS, BACKEND, problem_of
 from tests.support import made_up_cache

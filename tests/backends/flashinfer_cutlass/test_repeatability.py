@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_autotune import InputError, TacticCache
-from moe_autotune.engines.vllm_cutlass import TunedCall
+from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
 from moe_autotune.export.flashinfer_export import export_flashinfer
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.planning.plan import make_plan

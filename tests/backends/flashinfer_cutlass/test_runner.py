@@ -12,10 +12,10 @@ from moe_autotune.backends import make_runner, make_space
 from moe_autotune.backends.flashinfer_cutlass import packing
 from moe_autotune.backends.flashinfer_cutlass.space import CutlassSpace
 from moe_autotune.cache.selection import problem_differences, staleness
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.errors import UnavailableError
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.planning.buckets import plan_buckets
+from moe_autotune.planning.fit.buckets import plan_buckets
 from moe_autotune.runtime import TunedMoE
 from tests.flashinfer_stand_in import PRECISIONS, gpu_for, standing_in
 from tests.flashinfer_stand_in.binding import TACTIC_COUNTS

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from moe_autotune import Activation, Problem
 from moe_autotune.backends import make_space
 from moe_autotune.backends.flashinfer_cutlass.workspace import call_bytes, profiler_bytes
-from moe_autotune.device import Device
-from moe_autotune.units import GIB
+from moe_autotune.core.device import Device
+from moe_autotune.core.units import GIB
 from tests.support import B200, H100
 
 RELU2 = Activation("relu2", gated=False)

@@ -7,19 +7,19 @@ import pytest
 
 from moe_autotune import Activation, TacticCache
 from moe_autotune.backends import make_space
-from moe_autotune.device import Device
-from moe_autotune.environment import Environment
+from moe_autotune.core.device import Device
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.units import GIB
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.planning.buckets import plan_buckets
+from moe_autotune.planning.fit.buckets import plan_buckets
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.job import read_job
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
-from moe_autotune.units import GIB
-from moe_autotune.versions import installed_versions
 from moe_autotune.workers.cluster import Cluster
 from tests.flashinfer_stand_in import PRECISIONS, gpu_for, setup_for, standing_in
 from tests.flashinfer_stand_in.layers import BACKEND, problem_of

@@ -5,12 +5,12 @@ import dataclasses
 import pytest
 
 from moe_autotune.backends import make_space
-from moe_autotune.engines import vllm_cutlass
-from moe_autotune.environment import Environment
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.versions import installed_versions
+from moe_autotune.engines.vllm.plugin import cutlass as vllm_cutlass
 from moe_autotune.kernels.synthetic import synthetic_weights
 from moe_autotune.runtime import TunedMoE
-from moe_autotune.versions import installed_versions
 from tests.engines.test_vllm_plugin import arguments_for, saved
 from tests.flashinfer_stand_in import standing_in
 from tests.flashinfer_stand_in.layers import BACKEND, cache_for, problem_of

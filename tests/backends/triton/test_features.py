@@ -3,7 +3,7 @@ import torch
 
 from moe_autotune.backends.triton.features import feature_cases, looping_case
 from moe_autotune.backends.triton.runner import TritonRunner
-from moe_autotune.units import ceil_div
+from moe_autotune.core.units import ceil_div
 from tests.support import H100
 
 CASES = [case for case in feature_cases(H100) if not case.skipped]

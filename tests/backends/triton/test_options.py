@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from moe_autotune import TacticCache
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.errors import InputError
-from moe_autotune.problem import Problem
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.problem import Problem
 from moe_autotune.tuning.settings import DenyRule
 from tests.backends.triton.test_space import QWEN, spaces
 from tests.support import H100

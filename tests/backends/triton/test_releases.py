@@ -3,10 +3,10 @@ import torch
 
 from moe_autotune.backends.triton import runner
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.environment import Environment
-from moe_autotune.errors import InputError, UnavailableError
+from moe_autotune.core.environment import Environment
+from moe_autotune.core.errors import InputError, UnavailableError
+from moe_autotune.core.versions import installed_versions
 from moe_autotune.runtime.tactic_table import default_table
-from moe_autotune.versions import installed_versions
 from tests.support import B200, H100, TINY
 
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.buckets import bucket_ladder
+from moe_autotune.core.buckets import bucket_ladder
+from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.core.tactic import Tactic
 from moe_autotune.kernels.synthetic import synthetic_weights
 from moe_autotune.kernels.triton.launches import Sequencer
 from moe_autotune.kernels.weights import ExpertWeights
-from moe_autotune.problem import Activation, Problem
-from moe_autotune.tactic import Tactic
 from tests.support import H100
 
 QWEN = Problem(num_experts=128, top_k=8, hidden_size=2048, intermediate_size=768)

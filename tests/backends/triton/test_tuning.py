@@ -4,9 +4,9 @@ from dataclasses import replace
 from unittest import mock
 
 from moe_autotune import TacticCache
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.problem import Problem
 from moe_autotune.runtime import TunedMoE
 from tests.interpreter import interpreted, repair_interpreter
 from tests.support import H100, tune_on_cpu

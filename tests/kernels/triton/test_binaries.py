@@ -10,9 +10,9 @@ import torch
 from moe_autotune.backends.triton.features import feature_cases
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.errors import UnavailableError
+from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.triton.binaries import compiling_for, resources
-from moe_autotune.problem import Problem
 from tests.interpreter import interpreted
 from tests.kernels.triton.fresh_process import compiler_process
 from tests.support import H100

@@ -13,11 +13,11 @@ from triton.runtime.interpreter import InterpreterBuilder
 from moe_autotune.backends.triton.features import as_an_engine_quantizes, awkward_batches, check_case, feature_cases
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
+from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.triton.launches import Sequencer
 from moe_autotune.kernels.weights import Batch, ExpertWeights
-from moe_autotune.problem import Activation, Problem
 from tests.interpreter import interpreted, repair_interpreter
 from tests.kernels.triton.guard import run_guarded
 from tests.support import H100

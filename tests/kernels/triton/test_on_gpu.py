@@ -13,11 +13,11 @@ from moe_autotune.backends.triton.features import (
 )
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.environment import describe_device
+from moe_autotune.core.environment import describe_device
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import GIB
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.problem import Problem
-from moe_autotune.units import GIB
 from tests.support import H100
 
 pytestmark = pytest.mark.gpu

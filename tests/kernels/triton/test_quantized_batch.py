@@ -8,10 +8,10 @@ import torch
 from moe_autotune.backends.triton.features import as_an_engine_quantizes
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.problem import Problem
 from tests.interpreter import interpreted, repair_interpreter
 from tests.kernels.triton.guard import run_guarded
 from tests.support import H100

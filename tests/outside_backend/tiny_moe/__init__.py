@@ -1,7 +1,7 @@
 """The least that a backend in another package needs."""
 
 from moe_autotune.backends.space import Candidates, Space, outside_choices
-from moe_autotune.tactic import Tactic
+from moe_autotune.core.tactic import Tactic
 
 ORDERS = ("rising", "falling")
 

@@ -7,7 +7,7 @@ import yaml
 from click.testing import CliRunner
 
 from moe_autotune.cli.main import cli
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
 from moe_autotune.readers.user_values import Origin, gather
 
 DEPLOYMENT = """

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moe_autotune.errors import InputError
+from moe_autotune.core.errors import InputError
 from moe_autotune.readers.launch.search import Search
 from moe_autotune.readers.user_values import Origin, gather
 

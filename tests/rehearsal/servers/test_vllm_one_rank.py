@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from moe_autotune.units import GIB
+from moe_autotune.core.units import GIB
 from tests.rehearsal.launches import read_launches
 from tests.rehearsal.one_rank import play_one_rank
 from tests.rehearsal.scenario import run

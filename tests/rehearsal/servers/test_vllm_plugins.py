@@ -7,7 +7,7 @@ import pytest
 
 from moe_autotune import Problem, TacticCache
 from moe_autotune.backends.flashinfer_cutlass.library import profile_ids
-from moe_autotune.environment import describe_device
+from moe_autotune.core.environment import describe_device
 from tests.engines.contests import kernels_variable
 from tests.rehearsal.advice import tiny_model
 from tests.rehearsal.scenario import ONE_GPU, SIZES, command_record

@@ -38,7 +38,7 @@ def duration_us(call):
 
 @functools.cache
 def _load():
-    from moe_autotune.environment import describe_device
+    from moe_autotune.core.environment import describe_device
 
     binding = import_binding()
     check = binding._Runner.run_moe

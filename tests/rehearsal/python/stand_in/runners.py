@@ -4,8 +4,8 @@ import dataclasses
 import functools
 
 from moe_autotune.backends.runner import Runner
-from moe_autotune.formats.fp8_block import FP8_BLOCK
-from moe_autotune.formats.rounding import spread
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
+from moe_autotune.core.formats.rounding import spread
 from moe_autotune.kernels.reference import reference_moe
 from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection, QuantizedBatch
 from stand_in import driver

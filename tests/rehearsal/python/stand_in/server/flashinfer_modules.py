@@ -43,7 +43,7 @@ def _describe_build(module, /, *_, **__):
 @functools.cache
 def _cutlass_module():
     """It checks each call. Its workspace has the size that our own formula gives."""
-    from moe_autotune.environment import describe_device
+    from moe_autotune.core.environment import describe_device
 
     binding = flashinfer_module.import_binding()
     check = binding._Runner.run_moe

@@ -1,0 +1,1 @@
+"""What every other part speaks of: problems, tactics, devices, number formats, records and errors."""

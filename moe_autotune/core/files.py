@@ -1,0 +1,83 @@
+"""Reading and writing whole files safely."""
+
+import codecs
+import contextlib
+import itertools
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.units import format_bytes
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def exists(path: Path) -> bool:
+    """As `Path.exists`, which raises on a name that is too long or a folder that is closed to us."""
+    return os.path.exists(path)  # noqa: PTH110
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """A text file however it was saved (UTF-8, -16 or -32, with a BOM or CRLF), refused beyond `max_bytes`."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from None
+    return decode_text(data, path, max_bytes)
+
+
+def decode_text(data: bytes, path: object, max_bytes: int) -> str:
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is larger than the limit of {format_bytes(max_bytes)}. Is it the right file?")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not Unicode text (at byte {error.start}). Save it as UTF-8.") from None
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace a file so that readers see the old content or the new, never a part. Creates its folder."""
+    # Not tempfile, whose files only their owner can read: servers often run as another user.
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("xb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise write_error(path, error) from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def keep_copy(path: Path) -> Path:
+    """Copy a file that is about to be replaced to a name beside it that nothing has, and return that."""
+    names = (path.with_name(f"{path.name}.kept-{number}") for number in itertools.count(1))
+    copy = next(name for name in names if not os.path.lexists(name))
+    try:
+        if os.access(path, os.R_OK) and not path.is_dir():
+            shutil.copy2(path, copy)
+        else:
+            path.rename(copy)
+    except OSError as error:
+        raise write_error(copy, error) from None
+    return copy
+
+
+def write_error(path: Path, error: OSError) -> InputError:
+    if isinstance(error, FileExistsError | NotADirectoryError):
+        return InputError(f"Cannot write {path}: a file stands where its folder should be, so choose another folder.")
+    return InputError(f"Cannot write {path}: {error.strerror or error}. Free some space or choose another folder.")

@@ -1,0 +1,93 @@
+"""An engine: all that differs between vLLM and SGLang. Other code asks this record, and never compares names."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
+from moe_autotune.core.device import Device
+from moe_autotune.core.problem import Problem
+from moe_autotune.server.body import ModelLayer
+from moe_autotune.server.deployment import Deployment, Limits
+from moe_autotune.server.kernel import Kernel, Refusal
+from moe_autotune.server.kv_cache import Request, Usage
+from moe_autotune.server.model import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tables:
+    """Where an engine looks for the tuned configurations of its Triton kernel."""
+
+    folder_variable: str  # names the folder that we export
+    bundled_folder: str  # the engine's own tables, within its package
+    hides_bundled: bool  # whether the variable replaces the bundled tables, or only comes before them
+    by_triton_version: bool  # whether tables lie in `configs/triton_X_Y_Z/`
+    has_down_table: bool  # whether the second GEMM's rows are exported, to a file of their own
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutlassUse:
+    """How an engine calls FlashInfer's CUTLASS kernel, and where it keeps what FlashInfer's tuner finds."""
+
+    caller: Caller
+    refusal: Callable[[Problem], str | None]  # why it would not run a problem with our tactics
+    keeps_default_cap: bool  # whether it always leaves the tuner's cap at FlashInfer's default
+    may_set_alltoall: bool  # whether calls under EP can pass `enable_alltoall`
+    keeps_second_output: bool  # whether it holds room for one more output beside the call's own
+    fused_finalize_variable: str | None  # one switch for all layers; None where finalize is always fused
+    store_variable: str | None  # names the managed store on one GPU; None where only merging reaches the store
+    store_folder: str | None  # where the engine keeps its store otherwise, as a user would type it
+    mxfp4_flags: tuple[str, ...] = ()  # what makes it give MXFP4 weights the input that we tune
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """What reading an engine's command line needs, beyond the settings themselves."""
+
+    server_module: str  # a regular expression for what `python -m` takes to start its server
+    idle: tuple[str, ...] = ()  # another engine's settings that it has too, but that change nothing in a plan
+    implied: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that any of those settings turn on
+    counterparts: Mapping[str, str] = field(default_factory=dict)  # what to give in place of another engine's setting
+    variables: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that environment variables set
+    spellings: Mapping[str, str] = field(default_factory=dict)  # its flag for a setting, where that is not vLLM's
+    rejected: Mapping[str, str] = field(default_factory=dict)  # flags that it lacks, and what replaces each
+    takes_underscores: bool = True  # in the place of a flag's dashes
+    unsized: tuple[str, ...] = ()  # how the flags begin that are not read, yet may take much memory
+
+    def spelling(self, setting: str) -> str:
+        return self.spellings.get(setting, "--" + setting.replace("_", "-"))
+
+    def mended(self, flag: str) -> str | None:
+        """What to write for a flag that the engine lacks: empty for nothing, None if it is not known to lack it."""
+        dashed = flag.replace("_", "-")
+        return self.rejected.get(dashed, None if self.takes_underscores or dashed == flag else dashed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """One serving engine. `engines.catalog` lists them, and each has a folder of its own."""
+
+    name: str  # its package, and its value of --engine
+    title: str
+    deployment: type[Deployment]
+    flags: Flags
+    kernel_flag: str  # picks the MoE kernel
+    kernel_names: tuple[str, ...]  # the values of that flag whose rules `find_kernel` knows
+    find_kernel: Callable[[Deployment, Model, Problem, Device], Kernel | Refusal]  # `Job.kernels` asks it
+    find_refusals: Callable[[Deployment, Model, Device], list[str]]  # other than of the MoE layer
+    cache_bytes: Callable[[Deployment, Model, Usage], int]  # what is left for the KV cache on one GPU
+    size_request: Callable[[Deployment, Model, Device, Sequence[ModelLayer], Limits], Request]
+    defers_finalize: Callable[[Deployment, Model, Kernel], bool]  # whether a later kernel may sum a token's experts
+    overwrites_shared_input: Callable[[Deployment, Model, Kernel], bool]  # while a shared expert may be reading it
+    marlin_adds_atomically: Callable[[Problem, Device], bool]
+    no_autotune_flag: str  # turns FlashInfer's tuner off
+    triton_backend: str  # our backend that tunes its Triton kernel
+    tables: Tables
+    cutlass: CutlassUse
+    has_cutlass_plugin: bool  # whether our plugin can give its FlashInfer CUTLASS calls our tactics
+    fills_memory_first: bool  # whether the KV cache takes its share before any batch runs, leaving scratch the rest
+    expandable_segments_caveat: str = ""  # what rules them out, where the flags do not show it
+
+    @property
+    def tuned_kernels(self) -> dict[str, str]:
+        """Our backends that tune one of its kernels, each with the value of `kernel_flag` that picks that kernel."""
+        return {self.triton_backend: "triton", "flashinfer_cutlass": "flashinfer_cutlass"}

@@ -1,0 +1,1 @@
+"""What runs inside any engine's server."""

@@ -1,0 +1,58 @@
+"""One of SGLang's `FusedMoE` layers, in our terms."""
+
+from typing import Any
+
+import torch
+
+from moe_autotune.core.environment import current_environment
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.engines.sglang.running import kernel_of_runner
+from moe_autotune.kernels.weights import DTYPES
+from moe_autotune.server.kernel import Kernel
+from moe_autotune.server.pieces import Setting
+
+FLOAT_PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}
+
+
+def setting_of(layer: Any) -> Setting:
+    from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+    from sglang.srt.runtime_context import get_lora
+
+    exchange = get_moe_a2a_backend().value
+    return Setting(
+        kernel=_runner_name(layer),
+        exchange=None if exchange == "none" else exchange,
+        has_lora=bool(get_lora().enable_lora or get_lora().lora_paths),
+    )
+
+
+def kernel_of(layer: Any) -> Kernel:
+    """Only as far as its workspace depends on the layer."""
+    config = layer.moe_runner_config
+    weight = max(layer.parameters(), key=torch.numel)
+    problem = Problem(
+        num_experts=config.num_local_experts * layer.moe_ep_size,  # each rank has its own fused shared experts
+        top_k=config.top_k,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size_per_partition,
+        precision=_precision(layer, weight),
+        activation=Activation() if config.is_gated else Activation("relu2", gated=False),
+        ep_size=layer.moe_ep_size,
+        tp_size=layer.moe_tp_size,
+    )
+    return kernel_of_runner(_runner_name(layer), problem, current_environment(weight.device).device)
+
+
+def _runner_name(layer: Any) -> str:
+    """Some quantization methods run a kernel of their own, and name no runner."""
+    backend = layer.runner_backend
+    return type(layer.quant_method).__name__ if backend is None else backend.value
+
+
+def _precision(layer: Any, weight: torch.Tensor) -> Precision:
+    if weight.dtype == torch.float8_e4m3fn:
+        return Precision.FP8_BLOCK if hasattr(layer, "w13_weight_scale_inv") else Precision.FP8
+    if hasattr(layer, "w13_weight_scale_2"):
+        return Precision.NVFP4
+    return FLOAT_PRECISIONS[layer.moe_runner_config.params_dtype]

@@ -1,0 +1,190 @@
+"""Runs any of SGLang's MoE runners on a piece of the batch at a time, between its dispatch and its combine."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_autotune.core.variables import WORKSPACE_VARIABLE
+from moe_autotune.engines.plugin.cutting import Cutter, can_cut_scales, cut_scales, describe_pieces, describe_whole
+from moe_autotune.engines.plugin.flashinfer_tuner import tuner_paused
+from moe_autotune.engines.plugin.graphs import is_capturing
+from moe_autotune.engines.plugin.log import Log
+from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names
+from moe_autotune.engines.sglang.plugin.layer import kernel_of, setting_of
+from moe_autotune.server.pieces import (
+    OFFLOADS_EXPERTS,
+    RESERVES_WORKSPACE,
+    SUMS_EXPERTS_ITSELF,
+    Bound,
+    obstacle,
+    piece_tokens,
+)
+
+TARGET = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.run_moe_core"
+
+_DISPATCH_FIELDS = {"hidden_states", "hidden_states_scale", "topk_output", "hidden_states_pre_quant"}
+_RESULT_FIELDS = {"hidden_states", "route_index"}  # the second comes only with `no_combine`
+_PER_TOKEN = {"topk_weights", "topk_ids", "router_logits", "packed_topk_ids", "hidden_states", "raw_router_logits"}
+_ROUTING_FIELDS = _PER_TOKEN | {"topk_config", "num_token_non_padded", "expert_location_dispatch_info"}
+_TRTLLM_MODULE = "sglang.srt.layers.moe.moe_runner.flashinfer_trtllm"
+_ATTRIBUTE = "moe_autotune_pieces"  # of a layer: its `_Layer`, or None where pieces step aside
+
+
+def make_hook(target: Callable[..., Any], bound: Bound, log: Log) -> Callable[..., Any]:
+    """Raises if SGLang has changed."""
+    from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatchOutput
+
+    names = "self", "dispatch_output"
+    parameter_names(target, known=names, needed=names)
+    if set(StandardDispatchOutput._fields) != _DISPATCH_FIELDS:
+        raise ChangedEngineError(f"its dispatcher gives {', '.join(StandardDispatchOutput._fields)}")
+    if not _RESULT_FIELDS.issuperset(StandardCombineInput._fields):
+        raise ChangedEngineError(f"its runners give {', '.join(StandardCombineInput._fields)}")
+
+    def run_moe_core(original: Callable[..., Any], layer: Any, dispatch_output: Any) -> Any:
+        if torch.compiler.is_compiling():  # only decode batches are traced this far, and they are small
+            return original(layer, dispatch_output)
+        if _ATTRIBUTE not in vars(layer):
+            vars(layer)[_ATTRIBUTE] = _prepare(layer, bound, log)
+        pieces = vars(layer)[_ATTRIBUTE]
+        if pieces is None or type(dispatch_output) is not StandardDispatchOutput:
+            return original(layer, dispatch_output)
+        if not pieces.can_cut(dispatch_output):
+            return original(layer, dispatch_output)
+        return pieces.run(functools.partial(original, layer), dispatch_output)
+
+    return run_moe_core
+
+
+def _prepare(layer: Any, bound: Bound, log: Log) -> "_Layer | None":
+    title = "a MoE layer"
+    try:
+        setting = setting_of(layer)
+        title = f"the {setting.kernel} runner"
+        if reason := obstacle(setting) or _objection(layer):
+            log.warning(describe_whole(title, reason))
+            return None
+        memory = kernel_of(layer).memory
+        pieces = _Layer(piece_tokens(bound, memory), title, setting.kernel, layer.moe_runner_config.inplace, log)
+    except Exception as error:  # whatever has changed, the server must still run
+        log.warning(describe_whole(title, f"this SGLang is unlike 1.0 ({error})"))
+        return None
+    log.info(describe_pieces(title, bound, memory))
+    return pieces
+
+
+def _objection(layer: Any) -> str | None:
+    if layer.moe_runner_config.no_combine:
+        return SUMS_EXPERTS_ITSELF
+    if hasattr(layer.quant_method, "gpu_method") or hasattr(layer.quant_method, "base_method"):
+        return OFFLOADS_EXPERTS
+    if getattr(layer.quant_method, "_fi_kernel", None) == "trtllm_sm100":
+        return RESERVES_WORKSPACE
+    return None
+
+
+class _Layer:
+    def __init__(self, piece_tokens: int, title: str, runner: str, is_in_place: bool, log: Log) -> None:
+        from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
+        from sglang.srt.layers.dp_attention import is_allocation_symmetric
+        from sglang.srt.runtime_context import get_parallel
+        from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
+
+        self._cutter = Cutter(piece_tokens)
+        self._title = title
+        self._log = log
+        self._is_in_place = is_in_place
+        self._is_swizzled = runner == "flashinfer_cutlass"  # the scales of tokens that were gathered in FP4
+        self._capturer = get_global_experts_capturer
+        # Where SGLang's runners allocate an output, so that the all-reduce can read it in place.
+        self._output_pool = lambda: use_symmetric_memory(get_parallel().tp_group, not is_allocation_symmetric())
+
+    def can_cut(self, dispatched: Any) -> bool:
+        if len(dispatched.hidden_states) <= self._cutter.piece_tokens:
+            return False
+        if reason := self._objection(dispatched):
+            self._log.warning(describe_whole(self._title, reason))
+        return not reason
+
+    def run(self, run_core: Callable[[Any], Any], dispatched: Any) -> Any:
+        hidden = dispatched.hidden_states
+        _join_side_stream(dispatched.hidden_states_pre_quant)
+        out = None
+        for rows in self._cutter.cut(len(hidden)):
+            with tuner_paused(rows.start > 0):
+                result = run_core(self._piece(dispatched, rows))
+            part, *others = result
+            if any(other is not None for other in others):  # too late to run whole: the input may be overwritten
+                raise ChangedEngineError(f"{self._title} cannot run in pieces after all. Unset {WORKSPACE_VARIABLE}.")
+            if out is None:
+                out = hidden if _is_start_of(part, hidden) else self._new_output(part, len(hidden))
+            if part.data_ptr() != out[rows].data_ptr():
+                out[rows] = part
+            result = result._replace(hidden_states=out)
+            del part  # before the next piece allocates its own
+        return result
+
+    def _objection(self, dispatched: Any) -> str | None:
+        routing, tokens = dispatched.topk_output, len(dispatched.hidden_states)
+        trtllm = sys.modules.get(_TRTLLM_MODULE)
+        if trtllm and trtllm.is_deferred_finalize_enabled():
+            return SUMS_EXPERTS_ITSELF
+        if not _ROUTING_FIELDS.issuperset(getattr(routing, "_fields", ["unknown"])):
+            return f"its routing comes as a {type(routing).__name__}"
+        if hasattr(routing, "topk_config") and self._capturer() is not None:
+            return "SGLang records the experts of the whole batch as it routes"
+        if not can_cut_scales(dispatched.hidden_states_scale, tokens, self._is_swizzled):
+            return "the input's scales do not have a row for each token"
+        return None
+
+    def _piece(self, dispatched: Any, rows: slice) -> Any:
+        tokens = len(dispatched.hidden_states)
+        hidden = dispatched.hidden_states[rows]
+        # In a graph, a shared expert may read the batch on another stream, and a piece is overwritten long before
+        # a whole batch would be.
+        if self._is_in_place and is_capturing(hidden):
+            hidden = hidden.clone()
+        return dispatched._replace(
+            hidden_states=hidden,
+            hidden_states_scale=cut_scales(dispatched.hidden_states_scale, rows, tokens, self._is_swizzled),
+            topk_output=_cut_routing(dispatched.topk_output, rows),
+            hidden_states_pre_quant=_cut_pre_quantized(dispatched.hidden_states_pre_quant, rows),
+        )
+
+    def _new_output(self, part: Tensor, tokens: int) -> Tensor:
+        with self._output_pool():
+            return part.new_empty(tokens, *part.shape[1:])
+
+
+def _cut_routing(routing: Any, rows: slice) -> Any:
+    fields = routing._asdict()
+    changes = {name: value[rows] for name, value in fields.items() if name in _PER_TOKEN and value is not None}
+    if (real_tokens := fields.get("num_token_non_padded")) is not None:
+        changes["num_token_non_padded"] = (real_tokens - rows.start).clamp(0, rows.stop - rows.start)
+    return routing._replace(**changes)
+
+
+def _cut_pre_quantized(pre_quantized: Any, rows: slice) -> Any:
+    """A plain pair of FP8 rows and scales may be the only copy of the tokens. The runners read it by its strides.
+
+    The named forms are made from the hidden states, so without them the runner quantizes the piece itself.
+    """
+    if type(pre_quantized) is not tuple:
+        return None
+    values, scales = pre_quantized
+    return values[rows], scales[rows]
+
+
+def _is_start_of(part: Tensor, hidden: Tensor) -> bool:
+    """Whether the runner wrote the first piece's result over its input."""
+    return part.data_ptr() == hidden.data_ptr() and (part.dtype, part.shape[1:]) == (hidden.dtype, hidden.shape[1:])
+
+
+def _join_side_stream(pre_quantized: Any) -> None:
+    """The runner would have waited for the stream that quantized it, and a graph's capture fails unless we do."""
+    if (ready := getattr(pre_quantized, "ready", None)) is not None:
+        torch.cuda.current_stream().wait_event(ready)

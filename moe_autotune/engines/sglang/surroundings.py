@@ -1,0 +1,36 @@
+"""What SGLang does around and inside its MoE runners, which a timing of the layer leaves out."""
+
+from moe_autotune.core.device import Device
+from moe_autotune.core.formats import Precision
+from moe_autotune.core.problem import Problem
+from moe_autotune.engines.sglang.runners import DEEPSEEK_CLASSES, QWEN_CLASSES, TRTLLM_RUNNERS
+from moe_autotune.server.deployment import Deployment
+from moe_autotune.server.kernel import Kernel
+from moe_autotune.server.model import Model
+
+# How the names of the model classes begin that call `FusedMoE.forward_deferred_finalize`.
+_DEFERRING = (*DEEPSEEK_CLASSES, "DeepseekV4", "KimiK3", "MiniMaxM3", "MiMoV2", "Qwen3Next", "Qwen3_5", "Qwen4")
+_DEFERRING_IN_ANY_PRECISION = ("MistralLarge4", "Qwen4")
+
+
+def defers_finalize(deployment: Deployment, model: Model, kernel: Kernel) -> bool:
+    """Whether the sum over experts can go into adding the shared expert, or into the all-reduce."""
+    name = model.architecture
+    if deployment.exchange or not name.startswith(_DEFERRING):
+        return False
+    if kernel.name == "flashinfer_mxfp4":
+        return kernel.device.has_fp4 and name.startswith(("DeepseekV4", "KimiK3"))
+    can_defer = model.precision is Precision.NVFP4 or name.startswith(_DEFERRING_IN_ANY_PRECISION)
+    return can_defer and kernel.name in TRTLLM_RUNNERS
+
+
+def overwrites_shared_input(deployment: Deployment, model: Model, kernel: Kernel) -> bool:
+    """In a graph, a shared expert that is not fused runs on a second stream. Only Qwen's is given a copy."""
+    is_fused = kernel.problem.top_k > model.top_k
+    runs_apart = model.num_shared_experts > 0 and not is_fused and model.architecture not in QWEN_CLASSES
+    return kernel.name == "triton" and runs_apart and deployment.has_graphs
+
+
+def marlin_adds_atomically(problem: Problem, device: Device) -> bool:
+    """Its `use_atomic_add`, in `fused_marlin_moe.py`."""
+    return device.has_tma and problem.precision is not Precision.MXFP4

@@ -1,0 +1,140 @@
+"""Runs SGLang's fused experts, as its server does, under `override_config`."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from moe_autotune.backends.runner import Packed
+from moe_autotune.core.device import Family
+from moe_autotune.core.problem import Activation
+from moe_autotune.core.tactic import Tactic
+from moe_autotune.core.units import ceil_div, round_up
+from moe_autotune.engines.sglang.triton.space import SglangTritonSpace
+from moe_autotune.engines.triton.runner import EngineTritonRunner, Launch, meta_tensor, recorded_launches, replaced
+from moe_autotune.engines.triton.space import Config, down_config, up_config
+from moe_autotune.kernels.weights import Batch
+
+_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2"}
+_UTILS = "srt.layers.moe.moe_runner.triton_utils"
+
+
+class SglangTritonRunner(EngineTritonRunner):
+    """Without expert parallelism every id must be an expert's: SGLang does not filter rows there."""
+
+    space: SglangTritonSpace
+
+    def _load(self) -> None:
+        settings = _module("srt.server_args")
+        # The MoE path reads the server's settings. "dummy" is SGLang's own word for having no model.
+        settings.set_global_server_args_for_scheduler(settings.ServerArgs(model_path="dummy"))
+        self._override = _module(_UTILS).override_config
+        self._fused_experts = _module(f"{_UTILS}.fused_moe").fused_experts_impl
+
+    def _stock_configs(self, tokens: int) -> tuple[Config, Config | None]:
+        up, (down, _) = _module(_UTILS).try_get_optimal_moe_config(
+            *self._lookup_key,
+            tokens,
+            block_shape=self._block_shape,
+            per_channel_quant=self.problem.per_channel,
+            return_down_config=True,
+        )
+        return up, down
+
+    def workspace_bytes(self, tokens: int) -> int:
+        return 0
+
+    def run(
+        self, tactic: Tactic, packed: Packed, batch: Batch, out: Tensor, workspace: Tensor, first_expert: int
+    ) -> None:
+        problem, expert_map = self.problem, self._expert_map(first_expert)
+        with self._override(up_config(tactic.params), down_config(tactic.params)):
+            self._fused_experts(
+                out.copy_(batch.hidden),  # the server's result replaces its input
+                packed["gate_up_weight"],
+                packed["down_weight"],
+                batch.topk_weights,
+                batch.topk_ids if expert_map is None else expert_map[batch.topk_ids],  # as its dispatcher does
+                b1=packed.get("gate_up_bias"),
+                b2=packed.get("down_bias"),
+                inplace=True,
+                use_fp8_w8a8=problem.format.is_fp8,
+                per_channel_quant=problem.per_channel,
+                w1_scale=packed.get("gate_up_scale"),
+                w2_scale=packed.get("down_scale"),
+                a1_scale=packed.get("gate_up_input_scale"),
+                a2_scale=packed.get("down_input_scale"),
+                block_shape=self._block_shape,
+                filter_expert=expert_map is not None,
+                **({"w2_block_shape": self._down_block_shape} if self._splits_blocks else {}),
+                **_activation_options(problem.activation),
+            )
+
+    @property
+    def _down_block_shape(self) -> list[int] | None:
+        return list(self.space.blocks()[1]) if self.problem.format.block_scaled else None
+
+    def _launches(self, up: Config, down: Config, tokens: int) -> list[Launch]:
+        problem, device = self.problem, self.space.device
+        kernels = _module("kernels.ops.moe.fused_moe_triton_kernels")
+        up, down = dict(up), dict(self.space.as_second_gemm_runs(down))
+        up_tma, down_tma = up.pop("USE_TMA", False), down.pop("USE_TMA", False)
+        target = {
+            "_is_cuda": True,
+            "is_sm90_supported": lambda: device.family is Family.HOPPER,
+            "is_arch_support_pdl": lambda: device.has_pdl,
+            # Not through its cache, which holds the answer for the GPU in this machine.
+            "should_enable_swap_ab": kernels.should_enable_swap_ab.__wrapped__,
+            "scaled_fp8_quant": lambda inputs, scale, **_: (inputs, scale),
+        }
+        rows, experts, tile_rows = tokens * problem.top_k, problem.num_local_experts + 1, up["BLOCK_SIZE_M"]
+        padded = rows + min(rows, experts) * (tile_rows - 1)
+        with replaced(kernels, **target), recorded_launches(kernels) as launches:
+            for gemm in self._meta_gemms(tokens):
+                sorted_inputs = gemm.is_down and down_tma
+                kernels.invoke_fused_moe_kernel(
+                    gemm.inputs.new_empty(padded, gemm.inputs.shape[1]) if sorted_inputs else gemm.inputs,
+                    gemm.weight,
+                    gemm.bias,
+                    gemm.out,
+                    gemm.input_scale,
+                    gemm.weight_scale,
+                    B_zp=None,
+                    topk_weights=gemm.topk_weights,
+                    topk_ids=meta_tensor(tokens, problem.top_k),
+                    sorted_token_ids=meta_tensor(round_up(padded, 4)),
+                    expert_ids=meta_tensor(ceil_div(padded, tile_rows)),
+                    num_tokens_post_padded=meta_tensor(1),
+                    mul_routed_weight=gemm.is_down,
+                    top_k=1 if gemm.is_down else problem.top_k,
+                    config=down if gemm.is_down else up,
+                    a_use_tma=sorted_inputs,
+                    b_use_tma=down_tma if gemm.is_down else up_tma,
+                    c_sorted=down_tma and not gemm.is_down,
+                    **self._launch_options(kernels, gemm.is_down, gemm.out),
+                )
+        return launches
+
+    def _launch_options(self, kernels: ModuleType, is_down: bool, out: Tensor) -> dict[str, Any]:
+        problem, activation = self.problem, _activation_options(self.problem.activation)
+        swiglu = {"swiglu_alpha": activation.get("gemm1_alpha"), "swiglu_limit": activation.get("gemm1_limit")}
+        return {
+            "compute_type": getattr(kernels.tl, str(out.dtype).removeprefix("torch.")),
+            "use_fp8_w8a8": problem.format.is_fp8,
+            **dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False),
+            "per_channel_quant": problem.per_channel,
+            "block_shape": self._down_block_shape if is_down else self._block_shape,
+            **({"router_topk": problem.top_k} if is_down else swiglu),
+        }
+
+
+def _activation_options(activation: Activation) -> dict[str, Any]:
+    options = {"activation": _ACTIVATIONS[activation.name], "is_gated": activation.gated, "gate_up_interleaved": False}
+    if activation.beta:
+        return {**options, "gemm1_alpha": activation.alpha, "gemm1_limit": activation.limit}
+    return {**options, "swiglu_limit": activation.limit}
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"sglang.{name}")

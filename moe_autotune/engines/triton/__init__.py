@@ -1,0 +1,1 @@
+"""What the engines' Triton kernels share, one being a fork of the other."""

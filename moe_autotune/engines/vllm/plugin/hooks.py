@@ -1,0 +1,114 @@
+"""Where the plugin enters vLLM. Each seam is checked first, and one that has changed is left as it is."""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from moe_autotune.cache.selection import CacheSet
+from moe_autotune.core.records import digest
+from moe_autotune.core.variables import CACHE_VARIABLE, KERNELS_SUBFOLDER, KERNELS_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.core.versions import installed_versions
+from moe_autotune.engines import vllm
+from moe_autotune.engines.plugin.cutting import describe_whole
+from moe_autotune.engines.plugin.log import Log
+from moe_autotune.engines.plugin.own_kernels import OwnKernels
+from moe_autotune.engines.plugin.request import read_bound, read_caches
+from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names
+from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
+from moe_autotune.engines.vllm.plugin.kernels import serve_own_kernels
+from moe_autotune.engines.vllm.plugin.keys import AUTOTUNE_FILES, STARTUP_PLAN, salt_key
+from moe_autotune.engines.vllm.plugin.layer import APPLY_NAMES, SHAPES_NAMES
+from moe_autotune.engines.vllm.plugin.pieces import run_in_pieces
+from moe_autotune.server.pieces import Bound
+
+_KERNEL_MODULE = "vllm.model_executor.layers.fused_moe.modular_kernel"
+# vLLM binds the function to this name at import, so replacing it anywhere else would have no effect.
+_CUTLASS_MODULE = "vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe"
+_CUTLASS_NAME = "flashinfer_cutlass_fused_moe"
+_MARK = "has_moe_autotune"  # vLLM may load a plugin, or wrap one experts object, more than once
+
+
+def install() -> None:
+    log = Log("vllm")
+    bound = read_bound(log)
+    kernels, read = None, []
+    if source := os.environ.get(KERNELS_VARIABLE, "").strip():
+        read.append(read_caches(KERNELS_VARIABLE, source, KERNELS_SUBFOLDER, log))
+        kernels = OwnKernels(read[-1], vllm.ENGINE, log)
+    if bound or kernels:
+        with _unless_changed(f"{WORKSPACE_VARIABLE} and {KERNELS_VARIABLE}", log):
+            _hook_kernels(functools.partial(_adapt, bound=bound, kernels=kernels, log=log))
+    if source := os.environ.get(CACHE_VARIABLE, "").strip():
+        with _unless_changed(CACHE_VARIABLE, log):
+            read.append(_hook_cutlass(source, bound, log).caches)
+    if bound or read:
+        _salt_keys(bound, read, log)
+
+
+@contextlib.contextmanager
+def _unless_changed(subject: str, log: Log) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever has changed, the server must still start
+        log.warning(f"moe-autotune is off for {subject}: this vLLM is unlike 0.35 ({error}). Upgrade moe-autotune.")
+
+
+def _hook_kernels(adapt: Callable[[Any], None]) -> None:
+    """Every MoE layer's experts pass through this constructor, whichever kernel they run."""
+    module = importlib.import_module(_KERNEL_MODULE)
+    original = module.FusedMoEKernel.__init__
+    if hasattr(original, _MARK):
+        return
+    modular = module.FusedMoEExpertsModular
+    parameter_names(modular.apply, known=("self", *APPLY_NAMES), needed=APPLY_NAMES)
+    parameter_names(modular.workspace_shapes, known=("self", *SHAPES_NAMES), needed=SHAPES_NAMES)
+    _ = module.FusedMoEKernel.fused_experts
+
+    @functools.wraps(original)
+    def construct(kernel: Any, *positional: Any, **named: Any) -> None:
+        original(kernel, *positional, **named)
+        adapt(kernel.fused_experts)
+
+    setattr(construct, _MARK, True)
+    module.FusedMoEKernel.__init__ = construct
+
+
+def _adapt(experts: Any, bound: Bound | None, kernels: OwnKernels | None, log: Log) -> None:
+    """Replace the methods of this one object, so that vLLM's questions about its class keep their answers."""
+    if hasattr(experts, _MARK):
+        return
+    setattr(experts, _MARK, True)
+    if kernels:
+        try:
+            serve_own_kernels(experts, kernels)
+        except Exception as error:
+            kernels.report_declined(error)
+    if bound:
+        try:
+            run_in_pieces(experts, bound, log)
+        except Exception as error:
+            log.warning(describe_whole(type(experts).__name__, f"this vLLM is unlike 0.35 ({error})"))
+
+
+def _hook_cutlass(source: str, bound: Bound | None, log: Log) -> TunedCall:
+    module = importlib.import_module(_CUTLASS_MODULE)
+    call = getattr(module, _CUTLASS_NAME)
+    if _CUTLASS_NAME not in module.FlashInferExperts.apply.__code__.co_names:
+        raise ChangedEngineError(f"FlashInferExperts.apply does not call {_CUTLASS_NAME}")
+    if not isinstance(call, TunedCall):
+        call = TunedCall(call, source, bound, log)
+        setattr(module, _CUTLASS_NAME, call)
+    return call
+
+
+def _salt_keys(bound: Bound | None, read: list[CacheSet], log: Log) -> None:
+    caches = [[results.cache for results in each.results] for each in read]
+    salt = digest(bound, caches, installed_versions())
+    with _unless_changed("vLLM's autotune files", log):
+        salt_key(importlib.import_module(AUTOTUNE_FILES), salt)
+    if os.environ.get("VLLM_ENABLE_STARTUP_PLAN", "0") != "0":
+        with _unless_changed("VLLM_ENABLE_STARTUP_PLAN", log):
+            salt_key(importlib.import_module(STARTUP_PLAN), salt)

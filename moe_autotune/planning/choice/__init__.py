@@ -1,0 +1,1 @@
+"""What limits the choice of a job's kernel."""

@@ -1,6 +1,0 @@
-"""The engines that can be planned for. A new one is a folder, a line here and its flags in `readers.settings`."""
-
-from moe_autotune.planning import sglang, vllm
-
-ENGINES = {engine.name: engine for engine in (vllm.ENGINE, sglang.ENGINE)}
-DEFAULT_ENGINE = vllm.ENGINE

@@ -1,0 +1,1 @@
+"""Whether a job fits: where a GPU's memory goes, the verdict, and its reasons."""

@@ -1,0 +1,138 @@
+"""Where one GPU's memory goes when the server starts."""
+
+from dataclasses import dataclass, replace
+
+from moe_autotune.core.device import Device
+from moe_autotune.planning.fit.verdict import CallPlan
+from moe_autotune.planning.job import Job
+from moe_autotune.server import overhead
+from moe_autotune.server.deployment import Limits
+from moe_autotune.server.kv_cache import Request, Usage, is_known_dtype
+from moe_autotune.server.weights import PipelineStage
+
+_LEAST_FITTED_TOKENS = 4096  # a context that is fitted to the cache is of little use below this
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """Per GPU, on the pipeline stage that has least to spare."""
+
+    total_bytes: int
+    stage: PipelineStage
+    workspace_bytes: int  # the MoE kernel's own scratch
+    overhead_bytes: int  # expected
+    # What is left for the KV cache under the highest, the expected and the lowest overhead. Each may be negative.
+    least_room_bytes: int
+    room_bytes: int
+    most_room_bytes: int
+    # Where the cache takes its share first: what is left beside it once a batch runs, expected and at best.
+    spare_bytes: tuple[int, int] | None
+    given_cache_bytes: int | None  # where a flag fixes the cache's size
+    limits: Limits
+    request: Request | None  # of the full length
+    cache_gap: str | None  # why there is none
+
+    @property
+    def weights_bytes(self) -> int | None:
+        return self.stage.weights_bytes if self.stage.is_sized else None
+
+    @property
+    def kv_cache_bytes(self) -> int | None:
+        """Expected."""
+        if self.given_cache_bytes:
+            return self.given_cache_bytes
+        return max(self.room_bytes, 0) if self.stage.is_sized else None
+
+    @property
+    def kv_cache_range_bytes(self) -> tuple[int, int] | None:
+        if self.given_cache_bytes:
+            return self.given_cache_bytes, self.given_cache_bytes
+        return (max(self.least_room_bytes, 0), max(self.most_room_bytes, 0)) if self.stage.is_sized else None
+
+    @property
+    def concurrency(self) -> float | None:
+        """How many requests of the full length the cache holds at once."""
+        if self.kv_cache_bytes is None or self.request is None or not self.request.size_bytes:
+            return None
+        return max(self.kv_cache_bytes - self.request.pool_bytes, 0) / self.request.size_bytes
+
+    @property
+    def kv_cache_tokens(self) -> int | None:
+        """Of one DP rank, counted as in vLLM's log."""
+        if self.concurrency is None or self.limits.length is None:
+            return None
+        return int(self.concurrency * self.limits.length)
+
+
+def plan_memory(
+    job: Job, device: Device, stages: list[PipelineStage], call: CallPlan | None, free_bytes: int
+) -> Memory:
+    """`call` is the MoE kernel's, if the engine has one for the job."""
+    memories = [_stage_memory(job, device, stage, call, free_bytes) for stage in stages]
+    return min(memories, key=_spare)
+
+
+def _spare(memory: Memory) -> tuple[float, int]:
+    needed_bytes = memory.request.size_bytes if memory.request else 0
+    return max(memory.room_bytes, 0) / max(needed_bytes, 1), memory.room_bytes
+
+
+def _stage_memory(job: Job, device: Device, stage: PipelineStage, call: CallPlan | None, free_bytes: int) -> Memory:
+    deployment, model = job.deployment, job.model
+    limits = deployment.limits(model, device)
+    kept_bytes, call_bytes = call.profile_run_held_bytes if call else (0, 0)
+    expected = Usage(
+        device=device,
+        free_bytes=free_bytes,
+        weights_bytes=stage.weights_bytes,
+        kept_bytes=kept_bytes,
+        call_bytes=call_bytes,
+        tuner_bytes=call.tuner_bytes if call else 0,
+        overhead=overhead.find_overhead(deployment, model, limits, overhead.EXPECTED),
+    )
+
+    low, high = (
+        replace(expected, overhead=overhead.find_overhead(deployment, model, limits, guess))
+        for guess in (overhead.LOW, overhead.HIGH)
+    )
+
+    def room_bytes(usage: Usage) -> int:
+        return job.engine.cache_bytes(deployment, model, usage)
+
+    def spare_bytes(usage: Usage) -> int:
+        return free_bytes - max(room_bytes(usage), 0) - usage.resident_bytes - usage.tuner_bytes - usage.peak_bytes
+
+    workspace_bytes = call.profile_run_workspace_bytes if call else 0
+    held_bytes = expected.resident_bytes + expected.tuner_bytes + expected.peak_bytes
+    cache_gap = _cache_gap(job, limits)
+    return Memory(
+        total_bytes=device.memory_bytes,
+        stage=stage,
+        workspace_bytes=workspace_bytes,
+        overhead_bytes=held_bytes - stage.weights_bytes - workspace_bytes,
+        least_room_bytes=room_bytes(high),
+        room_bytes=room_bytes(expected),
+        most_room_bytes=room_bytes(low),
+        spare_bytes=(spare_bytes(expected), spare_bytes(low)) if job.engine.fills_memory_first else None,
+        given_cache_bytes=deployment.kv_cache_memory_bytes,
+        limits=limits,
+        request=None if cache_gap else _request(job, device, stage, limits),
+        cache_gap=cache_gap,
+    )
+
+
+def _cache_gap(job: Job, limits: Limits) -> str | None:
+    if job.model.body.cache_gap:
+        return job.model.body.cache_gap
+    if not is_known_dtype(job.deployment):
+        return f"the cache's dtype, {job.deployment.kv_cache_dtype[:40]}, is not known"
+    return None if limits.length else "neither the config nor a flag gives the context's length"
+
+
+def _request(job: Job, device: Device, stage: PipelineStage, limits: Limits) -> Request:
+    request = job.engine.size_request(job.deployment, job.model, device, stage.layers, limits)
+    if not job.deployment.fits_model_len:
+        return request
+    short = replace(limits, length=min(limits.length or 0, _LEAST_FITTED_TOKENS))
+    shortest = job.engine.size_request(job.deployment, job.model, device, stage.layers, short)
+    return replace(request, least_cache_bytes=shortest.least_cache_bytes)

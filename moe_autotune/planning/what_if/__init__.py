@@ -1,0 +1,1 @@
+"""The same job with other settings: remedies and layouts."""

@@ -1,0 +1,196 @@
+"""The changes to a deployment that remedies are made of. Each function lists one kind, from the mildest on."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
+from moe_autotune.core.units import format_bytes
+from moe_autotune.core.variables import WORKSPACE_VARIABLE
+from moe_autotune.planning.job import Job
+from moe_autotune.planning.plan import Plan
+from moe_autotune.server.deployment import Deployment
+from moe_autotune.server.kernel import AUTO
+from moe_autotune.server.kv_cache import has_fp8_cache
+from moe_autotune.server.pieces import Bound
+
+# The largest that is enough is offered: from the limit up, a segment is reused only for a tensor of nearly its size.
+_SPLIT_SIZES_MIB = (512, 128, 32)
+_LEAST_SEQS, _LEAST_BATCH_TOKENS, _LEAST_LENGTH = 16, 1024, 4096
+_SHARES = (0.9, 0.92, 0.95)
+
+
+@dataclass(frozen=True)
+class Change:
+    settings: Mapping[str, Any]  # fields of the deployment, or `tune_max_num_tokens`
+    text: str  # a variable or flags, as the engine and `plan` both take them
+    effect: str
+
+    def applied(self, job: Job) -> Job:
+        settings = dict(self.settings)
+        cap = settings.pop("tune_max_num_tokens", job.tune_max_num_tokens)
+        return replace(job.deployed(**settings), tune_max_num_tokens=cap)
+
+
+def change_to(job: Job, deployment: Deployment, text: str, effect: str) -> Change:
+    before = vars(job.deployment)
+    return Change({name: value for name, value in vars(deployment).items() if value != before[name]}, text, effect)
+
+
+def _flag(plan: Plan, setting: str, value: object, effect: str) -> Change:
+    return Change({setting: value}, f"{plan.job.engine.flags.spelling(setting)} {value}", effect)
+
+
+def _round_numbers_below(number: int, least: int) -> list[int]:
+    """Powers of two and the points halfway between them, from the largest down."""
+    powers = [2**power for power in range(number.bit_length(), 0, -1)]
+    return [each for power in powers for each in (power, power * 3 // 4) if least <= each < number]
+
+
+def expandable_segments(plan: Plan) -> Iterator[Change]:
+    deployment = plan.job.deployment
+    if deployment.expandable_segments or deployment.bars_expandable_segments:
+        return
+    effect = "PyTorch's allocator then keeps no freed segment pinned"
+    if caveat := plan.job.engine.expandable_segments_caveat:
+        effect += f" ({caveat})"
+    yield Change({"expandable_segments": True}, deployment.allocator_options.assignment(True), effect)
+
+
+def split_limits(plan: Plan) -> Iterator[Change]:
+    deployment = plan.job.deployment
+    # It can take the place of expandable segments that are refused, if they came from the variable that it replaces.
+    is_refused = deployment.bars_expandable_segments and deployment.allocator_options.variable
+    if deployment.expandable_segments and not is_refused:
+        return
+    for size_mib in _SPLIT_SIZES_MIB:
+        options = deployment.allocator_options.with_max_split(size_mib)
+        effect = f"PyTorch's allocator then pins only segments under {size_mib} MiB"
+        yield Change({"allocator_options": options, "expandable_segments": False}, options.assignment(False), effect)
+
+
+def allocator_options(plan: Plan) -> Iterator[Change]:
+    """The one kind that goes furthest."""
+    return iter(list(expandable_segments(plan)) or list(split_limits(plan)))
+
+
+def bounded_workspace(plan: Plan) -> Iterator[Change]:
+    """Only where the plugin would cut the largest batch, and that saves memory."""
+    if plan.call is None or plan.job.deployment.workspace_bound == Bound():
+        return
+    bounded = replace(plan.call, job=plan.job.deployed(workspace_bound=Bound()))
+    if sum(bounded.profile_run_held_bytes) < sum(plan.call.profile_run_held_bytes):
+        workspace = format_bytes(bounded.profile_run_workspace_bytes)
+        effect = f"with no tuning, our plugin runs the same batches in pieces, in {workspace}"
+        yield Change({"workspace_bound": Bound()}, f"{WORKSPACE_VARIABLE}=auto", effect)
+
+
+def lower_caps(plan: Plan) -> Iterator[Change]:
+    """Stock engines have no flag for their tuner's cap, but whoever raised it can lower it."""
+    if plan.call and plan.call.has_raised_cap:
+        for cap in filter(None, (plan.call.safe_tune_max_num_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)):
+            effect = (
+                "--tune-max-num-tokens is our flag, so keep it out of the serve command: lower the engine's cap "
+                "where it was raised, and its tuner keeps a smaller buffer"
+            )
+            yield Change({"tune_max_num_tokens": cap}, f"--tune-max-num-tokens {cap}", effect)
+
+
+def no_engine_tuner(plan: Plan) -> Iterator[Change]:
+    if plan.call and plan.call.tuner_bytes:
+        effect = "the engine keeps no tuner buffer, at the price of untuned FlashInfer kernels"
+        yield Change({"enable_flashinfer_autotune": False}, plan.job.engine.no_autotune_flag, effect)
+
+
+def default_kernel(plan: Plan) -> Iterator[Change]:
+    """No other kernel is advised to save memory, since it may well be slower."""
+    if plan.job.deployment.moe_backend != AUTO and (default := plan.kernels.default):
+        yield _flag(plan, "moe_backend", AUTO, f"{plan.job.engine.title} then picks {default.name}, its own default")
+
+
+def larger_shares(plan: Plan) -> Iterator[Change]:
+    current = plan.job.deployment.memory_share(plan.job.model, plan.device)
+    if plan.budget.source == "memory_budget" or plan.job.engine.fills_memory_first:
+        return
+    for share in _SHARES:
+        if share > current:
+            yield _flag(plan, "gpu_memory_utilization", share, "the server takes more of each GPU")
+
+
+def other_static_shares(plan: Plan) -> Iterator[Change]:
+    """Where the share is for weights and cache alone, it may be too small for them or too large for the rest."""
+    if plan.budget.source == "memory_budget" or not plan.job.engine.fills_memory_first:
+        return
+    current = round(100 * plan.job.deployment.memory_share(plan.job.model, plan.device))
+    for percent in (current + step for step in (-2, 2, -4, 4, -6, -10, -15)):
+        if 0 < percent <= 93:
+            effect = "the KV cache grows" if percent > current else "a smaller KV cache leaves batches more room"
+            yield _flag(plan, "gpu_memory_utilization", percent / 100, effect)
+
+
+def usual_static_share(plan: Plan) -> Iterator[Change]:
+    job = plan.job
+    if job.engine.fills_memory_first and job.deployment.gpu_memory_utilization:
+        usual = job.deployed(gpu_memory_utilization=None).deployment.memory_share(job.model, plan.device)
+        if usual > 0:
+            yield _flag(plan, "gpu_memory_utilization", usual, f"{job.engine.title}'s own choice of share")
+
+
+def fewer_seqs(plan: Plan) -> Iterator[Change]:
+    limits = plan.job.deployment.limits(plan.job.model, plan.device)
+    for each in _round_numbers_below(limits.seqs, _LEAST_SEQS) if plan.budget.source != "memory_budget" else ():
+        seqs = each * plan.job.deployment.seqs_ranks
+        yield _flag(plan, "max_num_seqs", seqs, f"at most {seqs:,} requests run at once")
+
+
+def smaller_batches(plan: Plan) -> Iterator[Change]:
+    return (_batch_limit(plan, limit) for limit in _round_numbers_below(plan.tokens.batch_limit, _LEAST_BATCH_TOKENS))
+
+
+def safe_batches(plan: Plan) -> Iterator[Change]:
+    """The largest limit at which the workspace fits, and then `smaller_batches`."""
+    limit = plan.call.safe_max_num_batched_tokens if plan.call and plan.call.verdict != "fits" else 0
+    if limit:
+        yield _batch_limit(plan, limit)
+    yield from smaller_batches(plan)
+
+
+def _batch_limit(plan: Plan, limit: int) -> Change:
+    return change_to(plan.job, *plan.job.deployment.limited_to(limit), "long prompts take more steps")
+
+
+def shorter_contexts(plan: Plan) -> Iterator[Change]:
+    length = plan.job.deployment.limits(plan.job.model, plan.device).length
+    if length and plan.budget.source != "memory_budget":
+        for shorter in _round_numbers_below(length, _LEAST_LENGTH):
+            yield _flag(plan, "max_model_len", shorter, f"requests of over {shorter:,} tokens are turned away")
+
+
+def fp8_cache(plan: Plan) -> Iterator[Change]:
+    if plan.device.has_tma and not has_fp8_cache(plan.job.deployment, plan.job.model):
+        yield _flag(plan, "kv_cache_dtype", "fp8_e4m3", "each token takes less cache, at some cost in accuracy")
+
+
+def context_parallel(plan: Plan) -> Iterator[Change]:
+    deployment, body = plan.job.deployment, plan.job.model.body
+    if deployment.may_share_contexts(body):
+        for ranks in (2, 4, 8):
+            if deployment.tensor_parallel_size % ranks == 0:
+                effect = f"{ranks} GPUs share each request's cache instead of copying it, and talk more"
+                yield _flag(plan, "decode_context_parallel_size", ranks, effect)
+
+
+def repairs(plan: Plan) -> Iterator[Change]:
+    """What may lift one of the engine's refusals, on the same GPUs."""
+    job, model = plan.job, plan.job.model
+    yield from default_kernel(plan)
+    for settings, text, effect in job.deployment.repairs():
+        yield Change(settings, text, effect)
+    yield from split_limits(plan)
+    yield _flag(plan, "kv_cache_dtype", "bfloat16", "the KV cache stays in 16 bits")
+    if model.max_model_len:
+        yield _flag(plan, "max_model_len", model.max_model_len, "the longest context that the config allows")
+    if limit := job.deployment.max_num_batched_tokens:
+        yield change_to(job, *job.deployment.limited_to(limit), "the scheduler's limits then agree")
+    for kernel in plan.kernels.alternatives if plan.kernels.default is None else ():
+        yield _flag(plan, "moe_backend", kernel.name, "that kernel takes this shard")

@@ -1,0 +1,241 @@
+"""What to change when a plan does not fit. Each remedy is planned in its turn, and offered only if it is enough."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.units import MIB, format_bytes
+from moe_autotune.core.variables import CACHE_VARIABLE
+from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.plugins import with_plugins
+from moe_autotune.planning.what_if import changes
+from moe_autotune.planning.what_if.changes import Change
+from moe_autotune.planning.what_if.layouts import layouts_of
+from moe_autotune.server.deployment import PLUGIN_BACKEND
+
+_GPU_COUNTS = (2, 4, 8, 16, 32, 64)
+_MOST_REMEDIES = 5
+_MOST_STAGES = 2
+_MOST_COMBINED_LAYOUTS = 6
+_CHECKED_BY_PARSER = ("kv_cache_dtype", "moe_backend")  # against its list of choices
+
+# Each list runs from the least disruptive kind of change to the most.
+_ALONE = (
+    *(changes.expandable_segments, changes.split_limits, changes.bounded_workspace),
+    *(changes.lower_caps, changes.default_kernel),
+    *(changes.larger_shares, changes.other_static_shares, changes.fewer_seqs, changes.safe_batches),
+    *(changes.shorter_contexts, changes.context_parallel, changes.fp8_cache, changes.no_engine_tuner),
+)
+_TOGETHER = (
+    *(changes.allocator_options, changes.bounded_workspace, changes.lower_caps, changes.larger_shares),
+    *(changes.usual_static_share, changes.smaller_batches),
+    *(changes.fewer_seqs, changes.shorter_contexts, changes.fp8_cache, changes.no_engine_tuner),
+)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Changes that are enough together."""
+
+    change: str  # variables, then flags, as the engine and `plan` both take them
+    effect: str
+    replaces: tuple[str, ...] = ()  # what must first go from the command, as the user spelled it
+
+
+def find_remedies(plan: Plan) -> list[Remedy]:
+    """The ways to `fits`: single changes if any will do, or else several at once, or else more GPUs."""
+    if _is_mended(plan) or not _can_be_sized(plan):
+        return []
+    found = list(chain(_single_changes(plan), _plugin(plan)))
+    if not found and _is_curable(plan):
+        found = list(islice(_combined(plan), 1)) or list(islice(_combined_on_more_gpus(plan), 1))
+        # Those give up much at once, so also say how many GPUs would spare that.
+        found += islice(_more_gpus(plan), 1)
+    by_outcome: dict[str, Remedy] = {}
+    for steps in found:
+        changed = _changed(plan, steps)
+        assert changed is not None
+        outcome = repr((changed.job.deployment, changed.job.tune_max_num_tokens))
+        by_outcome.setdefault(outcome, _remedy(plan, changed, steps))
+    return list(by_outcome.values())[:_MOST_REMEDIES]
+
+
+def _is_mended(plan: Plan) -> bool:
+    """No change of ours closes a gap, such as LoRA's adapters, so one that leaves only gaps is enough."""
+    return all(reason.is_gap for reason in plan.reasons)
+
+
+def _is_curable(plan: Plan) -> bool:
+    """A refusal that remains on one GPU, after every repair, remains on any number."""
+    return _repaired(plan, _other_layouts(plan, 1)) is not None
+
+
+def _can_be_sized(plan: Plan) -> bool:
+    """No change makes `fits` of a model whose weights or cache are unknown."""
+    return plan.budget.source == "memory_budget" or (plan.memory.stage.is_sized and plan.memory.request is not None)
+
+
+def _changed(plan: Plan, steps: Iterable[Change]) -> Plan | None:
+    """None if the engine has no such layout."""
+    job = plan.job
+    try:
+        for step in steps:
+            job = step.applied(job)
+        return plan.replanned(job)
+    except InputError:
+        return None
+
+
+def _fits(plan: Plan, steps: Iterable[Change]) -> bool:
+    changed = _changed(plan, steps)
+    return changed is not None and _is_mended(changed)
+
+
+def _remedy(plan: Plan, changed: Plan, steps: Sequence[Change]) -> Remedy:
+    # A later change of the same settings overrules an earlier one.
+    steps = list({frozenset(step.settings): step for step in steps}.values())
+    effects = [step.effect for step in steps]
+    if changed.budget.source != "memory_budget" and changed.memory.kv_cache_tokens:
+        effects.append(f"the KV cache then holds about {round_tokens(changed.memory.kv_cache_tokens):,} tokens")
+    variables_first = sorted((step.text for step in steps), key=lambda text: text.startswith("-"))
+    return Remedy(" ".join(variables_first), "; ".join(effects), tuple(dict.fromkeys(_replaced(plan, steps))))
+
+
+def _replaced(plan: Plan, steps: Sequence[Change]) -> Iterator[str]:
+    """The last of a repeated flag wins, unless the parser stops at the first, or the first is a part of a group."""
+    for step in steps:
+        for key in step.settings.keys() & plan.job.spellings.keys():
+            spelling = plan.job.spellings[key]
+            is_refused = plan.refusals and key in _CHECKED_BY_PARSER
+            if is_refused or "." in spelling:
+                yield spelling
+        names = (word.partition("=")[0] for word in step.text.split() if "=" in word)
+        yield from (name for name in names if name in plan.job.variables)
+
+
+def round_tokens(tokens: int) -> int:
+    """To three digits, which is more than the estimate deserves."""
+    return round(tokens, min(3 - len(str(tokens)), 0))
+
+
+def _single_changes(plan: Plan) -> Iterator[list[Change]]:
+    """The mildest change of each kind that is enough."""
+    if plan.refusals:
+        repairs = list(changes.repairs(plan))
+        kinds = [[each for each in repairs if each.settings.keys() == repair.settings.keys()] for repair in repairs]
+    else:
+        kinds = [list(kind(plan)) for kind in _ALONE]
+    if plan.refusals or plan.budget.shortfall_bytes:
+        kinds.append(_other_layouts(plan, plan.job.deployment.num_gpus))
+    for kind in kinds:
+        yield from islice(([change] for change in kind if _fits(plan, [change])), 1)
+
+
+def _other_layouts(plan: Plan, num_gpus: int) -> list[Change]:
+    is_same = num_gpus == plan.job.deployment.num_gpus
+    effect = "the same GPUs, divided otherwise" if is_same else f"{num_gpus} GPUs"
+    layouts = layouts_of(plan.job, num_gpus)
+    # Whoever asked for expert parallelism keeps it, since other flags may count on it.
+    needs_ep = plan.problems[0].ep_size > 1 and num_gpus > 1
+    usable = [(job, flags) for job, flags in layouts if job != plan.job and (job.layout().ep_size > 1 or not needs_ep)]
+    return [changes.change_to(plan.job, job.deployment, flags, effect) for job, flags in usable]
+
+
+def _repaired(plan: Plan, first: Sequence[Change]) -> list[Change] | None:
+    """Those changes, and then the repairs that each lift a refusal. None if one remains."""
+    steps, current = list(first), _changed(plan, first)
+    if current is None:
+        return None
+    for repair in changes.repairs(current) if current.refusals else ():
+        changed = _changed(plan, [*steps, repair])
+        if changed and len(changed.refusals) < len(current.refusals):
+            steps, current = [*steps, repair], changed
+    return None if current.refusals else steps
+
+
+def _completed(plan: Plan, first: Sequence[Change]) -> list[Change] | None:
+    """Those changes with the fewest and mildest others that give `fits`, if any do."""
+    base = _repaired(plan, first)
+    start = None if base is None else _changed(plan, base)
+    if base is None or start is None:
+        return None
+    kinds = [ladder for kind in _TOGETHER if (ladder := list(kind(start)))]
+    chosen = {index: ladder[-1] for index, ladder in enumerate(kinds)}
+
+    def fits(choice: dict[int, Change]) -> bool:
+        return _fits(plan, [*base, *choice.values()])
+
+    if not fits(chosen):
+        return None
+    for index in reversed(range(len(kinds))):
+        without = {other: change for other, change in chosen.items() if other != index}
+        if fits(without):
+            chosen = without
+    # The context's length is what a deployer would least like to lose, so the later kinds relax first.
+    for index in reversed(list(chosen)):
+        chosen[index] = next(change for change in kinds[index] if fits({**chosen, index: change}))
+    return [*base, *chosen.values()]
+
+
+def _combined(plan: Plan) -> Iterator[list[Change]]:
+    """Several changes on the same GPUs: in the same layout if that can be made to fit."""
+    starts: list[list[Change]] = [[], *([change] for change in changes.default_kernel(plan))]
+    starts += [[layout] for layout in _other_layouts(plan, plan.job.deployment.num_gpus)]
+    for start in starts[:_MOST_COMBINED_LAYOUTS]:
+        if steps := _completed(plan, start):
+            yield steps
+
+
+def _larger_layouts(plan: Plan) -> Iterator[list[Change]]:
+    """The layouts of each larger count of GPUs that could hold the experts."""
+    own_gpus = plan.job.deployment.num_gpus
+    for num_gpus in _GPU_COUNTS if plan.budget.source != "memory_budget" else ():
+        # Twice their memory, since padding may shrink with another layout.
+        has_room = plan.memory.stage.expert_bytes * own_gpus < 2 * num_gpus * plan.device.memory_bytes
+        if num_gpus > own_gpus and has_room:
+            yield _other_layouts(plan, num_gpus)
+
+
+def _more_gpus(plan: Plan) -> Iterator[list[Change]]:
+    """With no other change, and no deep pipeline."""
+    for layout in chain.from_iterable(_larger_layouts(plan)):
+        if layout.applied(plan.job).deployment.pipeline_parallel_size <= _MOST_STAGES and _fits(plan, [layout]):
+            yield [layout]
+
+
+def _holds_weights(plan: Plan, layout: Change) -> bool:
+    changed = _changed(plan, [layout])
+    return changed is not None and not changed.budget.shortfall_bytes
+
+
+def _combined_on_more_gpus(plan: Plan) -> Iterator[list[Change]]:
+    for layouts in _larger_layouts(plan):
+        # A larger share of the GPU may make room for the weights of the most usual layouts. Others must have it.
+        roomy = (layout for layout in layouts[2:] if _holds_weights(plan, layout))
+        for layout in islice(chain(layouts[:2], roomy), _MOST_COMBINED_LAYOUTS):
+            if steps := _completed(plan, [layout]):
+                yield steps
+
+
+def _plugin(plan: Plan) -> Iterator[list[Change]]:
+    """Only for the kernel that the engine runs anyway."""
+    runs_cutlass = plan.kernel is not None and plan.kernel.backend == PLUGIN_BACKEND
+    if not (plan.job.engine.has_cutlass_plugin and runs_cutlass) or plan.engine_refusal(PLUGIN_BACKEND):
+        return
+    served = plan.replanned(plan.job.deployed(uses_plugin=True))
+    # Pieces shrink the workspace but not the input and output, whose segments may need an allocator option too.
+    options = chain(changes.expandable_segments(served), changes.split_limits(served))
+    for first in ([], *([option] for option in options)):
+        changed = _changed(served, first)
+        if changed and changed.call and _is_mended(changed):
+            tune = "moe-autotune tune -o DIR"
+            if changed.call.piece_budget_bytes:
+                tune += f" --memory-budget {changed.call.piece_budget_bytes // MIB}MiB"
+            workspace = format_bytes(changed.call.profile_run_workspace_bytes)
+            effect = f"after `{tune}`, our vLLM plugin runs the same batches in pieces, in {workspace}"
+            variables = with_plugins(plan.job.engine, plan.job.variables, {CACHE_VARIABLE: "DIR"})
+            text = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+            yield [*first, Change({"uses_plugin": True}, text, effect)]
+            return

@@ -1,0 +1,1 @@
+"""Users' files and our presets, as documents."""

@@ -1,0 +1,97 @@
+"""The text that stands where a model or a config is expected: a job, a script, a manifest or a Compose file."""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import decode_text, exists, read_text
+from moe_autotune.core.units import format_bytes
+from moe_autotune.readers.files.documents import MAX_JSON_BYTES, MAX_YAML_BYTES, parse_json, parse_yaml
+from moe_autotune.readers.files.presets import find_preset, is_file, local_path
+
+STANDARD_INPUT = "-"
+
+_YAML_SUFFIXES = (".yaml", ".yml")
+_FIRST_LINE = re.compile(r"^[ \t]*([^#\s].*)", re.MULTILINE)
+_YAML_START = re.compile(r"---|%YAML|[\w\"'][\w\"' .-]{0,100}:(\s|$)")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # for messages
+    text: str
+    path: Path | None = None  # None if it cannot be read a second time
+    choice: str = ""  # which of its serve commands is meant
+
+    @property
+    def _first_line(self) -> str:
+        found = _FIRST_LINE.search(self.text)
+        return found[1] if found else ""
+
+    @property
+    def _suffix(self) -> str:
+        return Path(self.name).suffix.lower()
+
+    @property
+    def is_json(self) -> bool:
+        return self._suffix not in _YAML_SUFFIXES and (self._suffix == ".json" or self._first_line.startswith("{"))
+
+    def documents(self) -> list[Any] | None:
+        """What it holds as YAML or JSON; None for a script."""
+        if self.is_json:
+            return [parse_json(self.text, self.name)]
+        if len(self.text) > MAX_YAML_BYTES:
+            limit = format_bytes(MAX_YAML_BYTES)
+            raise InputError(f"{self.name} is larger than the limit of {limit}. Is it the right file?")
+        if self._suffix not in _YAML_SUFFIXES and not _YAML_START.match(self._first_line):
+            return None
+        if re.search(r"\{\{-? *(\.Values|include|if|range|toYaml)\b", self.text) and "apiVersion" in self.text:
+            raise InputError(f"{self.name} is a Helm template. Give the output of `helm template`.")
+        return parse_yaml(self.text, self.name)
+
+
+def read_standard_input(choice: str = "") -> Source:
+    name = "standard input"
+    data = sys.stdin.buffer.read(MAX_JSON_BYTES + 1) if sys.stdin else b""
+    if not data.strip():
+        raise InputError("Standard input is empty. Pipe in a serve command, a script or a manifest.")
+    return Source(name, decode_text(data, name, MAX_JSON_BYTES), choice=choice)
+
+
+def open_config(name: str, base_dir: Path) -> Source:
+    """A file or a job preset."""
+    if source := _open_file(name, base_dir):
+        return source
+    return _open(find_preset("jobs", name) or local_path(name, base_dir))
+
+
+def open_in_place_of_model(name: str, base_dir: Path) -> Source | None:
+    """None if the name is left to the model's reader."""
+    if name.lower().endswith(_YAML_SUFFIXES):
+        return _open(local_path(name, base_dir))
+    if preset := find_preset("jobs", name):
+        return _open(preset)
+    if name.lower().endswith((".sh", ".bash")):
+        return _open(local_path(name, base_dir))
+    source = _open_file(name, base_dir)
+    is_model_config = source and source.path and source.is_json and '"apiVersion"' not in source.text
+    return None if is_model_config else source
+
+
+def _open_file(name: str, base_dir: Path) -> Source | None:
+    """`NAME#CHOICE` picks one of several serve commands."""
+    file_name, _, choice = name.rpartition("#")
+    for path, chosen in ((local_path(name, base_dir), ""), (local_path(file_name, base_dir), choice)):
+        if exists(path) and not path.is_dir():
+            return _open(path, chosen)
+    return None
+
+
+def _open(path: Path, choice: str = "") -> Source:
+    max_bytes = MAX_YAML_BYTES if path.suffix.lower() in _YAML_SUFFIXES else MAX_JSON_BYTES
+    text = read_text(path, max_bytes)
+    is_lasting = is_file(path) and not path.is_relative_to("/dev")
+    return Source(str(path), text, path if is_lasting else None, choice)

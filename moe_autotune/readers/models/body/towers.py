@@ -1,0 +1,31 @@
+"""The parameters of a model's vision and audio encoders, as a plain transformer of their sizes would have."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moe_autotune.readers.models.body.keys import Keys
+
+_TOWERS = ("vision_config", "audio_config")
+_USUAL_PARAMETERS = 600_000_000  # for a tower whose keys are not known; most have 0.4 to 0.9 billion
+
+
+def tower_parameters(document: Mapping[str, Any], text_hidden_size: int) -> int:
+    top = Keys(document)
+    sections = [parent.section(name) for parent in (top, top.section("thinker_config")) for name in _TOWERS]
+    return sum(_parameters(tower, text_hidden_size) for tower in sections if tower.config)
+
+
+def _parameters(tower: Keys, text_hidden_size: int) -> int:
+    hidden = tower.size("vt_hidden_size", "embed_dim", "hidden_size", "d_model", "width")
+    depth = tower.size("vt_num_hidden_layers", "depth", "num_hidden_layers", "encoder_layers", "layers")
+    if not (hidden and depth):
+        return _USUAL_PARAMETERS
+    width = tower.size("vt_intermediate_size", "intermediate_size", "encoder_ffn_dim") or 4 * hidden
+    is_gated = tower.config.get("hidden_act") == "silu" or tower.family == "gemma4_vision"
+    block = 4 * hidden * hidden + (2 + is_gated) * hidden * width
+
+    # A projector takes each square of neighbouring patches to one token of the language model.
+    side = tower.size("spatial_merge_size") or (2 if tower.is_on("merge_kernel_size") else 1)
+    merged = hidden * side * side
+    projectors = 1 + len(tower.entries("deepstack_visual_indexes"))
+    return depth * block + projectors * merged * (merged + text_hidden_size)

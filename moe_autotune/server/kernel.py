@@ -1,0 +1,131 @@
+"""The MoE kernel that an engine runs for a job, the others that it would accept, and what each allocates."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Protocol
+
+from moe_autotune.backends import make_space
+from moe_autotune.core.device import Device
+from moe_autotune.core.problem import Problem
+from moe_autotune.core.units import ceil_div
+
+AUTO = "auto"  # as a value of the engine's kernel flag
+
+Scratch = Callable[[Problem, int], int]  # a padded shard and a call's tokens, to bytes
+
+
+class CallMemory(Protocol):
+    """What one of an engine's calls allocates. A backend's `Space` is one, and documents each method."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def problem(self) -> Problem: ...
+    @property
+    def device(self) -> Device: ...
+    @property
+    def engine_workspace_tensors(self) -> int: ...
+    def engine_workspace_bytes(self, tokens: int) -> int: ...
+    def engine_hidden_bytes(self, tokens: int) -> int: ...
+    def engine_quantized_input_bytes(self, tokens: int) -> list[int]: ...
+    def transient_bytes(self, tokens: int) -> int: ...
+    def engine_tuner_bytes(self, cap: int) -> int: ...
+    def engine_tuner_peak_bytes(self, cap: int) -> int: ...
+
+
+@dataclass(frozen=True)
+class EstimatedMemory:
+    """The `CallMemory` of a kernel that none of our backends describes, from the shapes of its buffers."""
+
+    name: str
+    problem: Problem  # padded
+    device: Device
+    scratch: Scratch
+    engine_workspace_tensors: int = 2
+
+    def engine_workspace_bytes(self, tokens: int) -> int:
+        return self.scratch(self.problem, tokens)
+
+    def engine_hidden_bytes(self, tokens: int) -> int:
+        return tokens * self.problem.hidden_size * self.problem.hidden_item_bytes
+
+    def engine_quantized_input_bytes(self, tokens: int) -> list[int]:
+        if not self.problem.format.quantizes_inputs:
+            return []
+        return [ceil_div(tokens * self.problem.hidden_size * self.problem.format.input_bits, 8)]
+
+    def transient_bytes(self, tokens: int) -> int:
+        return 0
+
+    def engine_tuner_bytes(self, cap: int) -> int:
+        return 0
+
+    def engine_tuner_peak_bytes(self, cap: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """One kernel, as the engine would run it for one job on one device."""
+
+    name: str  # as the engine's kernel flag calls it
+    experts_class: str  # vLLM's class; empty for SGLang, and where the kernel is not `checked`
+    problem: Problem  # the largest rank's shard, before the kernel pads it
+    device: Device
+    hidden_size: int  # after padding
+    intermediate_size: int
+    scratch: Scratch = field(compare=False)
+    fp8_block: int | None = None  # the width of a block of scales along the intermediate size, if there are blocks
+    backend: str | None = None  # ours that tunes this very kernel
+    keeps_workspace: bool = False  # whether the engine allocates it once, and not in every call
+    is_monolithic: bool = False  # whether it takes the router's logits and picks the experts itself
+    is_batched: bool = False  # whether each expert gets a fixed number of rows
+    checked: bool = True  # False if all we know is the name, so that its workspace is a guess
+    risk: str | None = None  # on what the engine may refuse it that the job does not show, as sentences
+
+    @cached_property
+    def padded(self) -> Problem:
+        """The shard as the kernel's weights hold it."""
+        return replace(self.problem, hidden_size=self.hidden_size, intermediate_size=self.intermediate_size)
+
+    @cached_property
+    def memory(self) -> CallMemory:
+        if self.backend:
+            space = make_space(self.backend, self.problem, self.device)
+            if not space.unsupported():
+                return space
+        return EstimatedMemory(self.name, self.padded, self.device, self.scratch)
+
+    def workspace_bytes(self, tokens: int) -> int:
+        """Its scratch memory for one call, without the call's input and output."""
+        return self.memory.engine_workspace_bytes(tokens)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why an engine does not start."""
+
+    reason: str  # whole sentences: the cause, then the fix
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelChoice:
+    """What an engine makes of a job's MoE layer. `Job.kernels` gives it."""
+
+    chosen: Kernel | None  # what the job's own flags lead to; None if the engine refuses them
+    refusal: str | None
+    default: Kernel | None  # what it runs without the kernel flag
+    accepted: Mapping[str, Kernel]  # by the value of the kernel flag that gives each
+    refused: Mapping[str, str]  # the other values that we can check, and why each fails
+
+    @property
+    def alternatives(self) -> tuple[Kernel, ...]:
+        """The other kernels that the kernel flag could pick."""
+        chosen = self.chosen.name if self.chosen else None
+        return tuple(kernel for name, kernel in self.accepted.items() if name != chosen)
+
+    def tuned_by(self, backend: str) -> Kernel | None:
+        """The kernel that one of our backends tunes, if the engine can be told to run it."""
+        kernels = (self.chosen, *self.accepted.values())
+        return next((kernel for kernel in kernels if kernel and kernel.backend == backend), None)

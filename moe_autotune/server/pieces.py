@@ -1,0 +1,85 @@
+"""The one rule for pieces: how large they are, and where they step aside. The plugins and `plan` both ask it."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_ROWS
+from moe_autotune.core.buckets import MAX_TOKENS
+from moe_autotune.core.units import ceil_div, format_bytes, round_up
+from moe_autotune.server.kernel import CallMemory
+
+# Swizzled FP4 scales interleave this many rows, so they can be cut only at its multiples.
+PIECE_MULTIPLE = SCALE_TILE_ROWS
+# Each piece reads the weights again. In NVIDIA's timings (aiconfigurator), this many rows make that cost about 2%.
+ROWS_PER_EXPERT = 512
+
+# Obstacles that a plugin finds in the layer itself, and `plan` in the job.
+SUMS_EXPERTS_ITSELF = "the model sums each token's experts itself, from the rows of the whole batch"
+OFFLOADS_EXPERTS = "experts that are kept off the GPU would be fetched for every piece"
+RESERVES_WORKSPACE = "SGLang reserves this kernel's workspace for the largest batch as it loads the weights"
+
+_HIGH_THROUGHPUT = "deepep_high_throughput"
+# vLLM's names for those that hand the kernel a plain list of tokens. None of SGLang's is among them.
+_PLAIN_EXCHANGES = (
+    *("allgather_reducescatter", "naive", "pplx", _HIGH_THROUGHPUT),
+    *("flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided", "flashinfer_all2allv"),
+)
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A value of MOE_AUTOTUNE_WORKSPACE."""
+
+    size_bytes: int | None = None  # None is `auto`
+
+    def __str__(self) -> str:
+        return "auto" if self.size_bytes is None else format_bytes(self.size_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What surrounds a layer's kernel, as far as pieces care."""
+
+    kernel: str  # as the engine's kernel flag calls it
+    exchange: str | None = None  # how tokens reach other ranks' experts; None where they do not travel
+    is_batched: bool = False  # whether each expert gets a fixed number of rows
+    has_lora: bool = False
+
+
+def obstacle(setting: Setting) -> str | None:
+    """Why pieces would be wrong there, or would save nothing. It follows "because" in a sentence."""
+    if setting.is_batched:
+        return "the kernel takes a fixed number of rows for each expert, and not a list of tokens"
+    if setting.has_lora:
+        return "LoRA keeps an adapter's number for each token of the whole batch"
+    if setting.exchange not in (None, *_PLAIN_EXCHANGES):
+        return f"{setting.exchange[:60]} does not hand the kernel a plain list of tokens"
+    if setting.exchange == _HIGH_THROUGHPUT and setting.kernel == "deep_gemm":
+        return f"with {_HIGH_THROUGHPUT}, DeepGEMM already makes room only for the rows that arrive"
+    return None
+
+
+def auto_piece_tokens(num_experts: int, top_k: int) -> int:
+    """For the experts of all ranks, since every rank sees every token of a piece."""
+    return round_up(ceil_div(ROWS_PER_EXPERT * num_experts, top_k), PIECE_MULTIPLE)
+
+
+def piece_tokens(bound: Bound, memory: CallMemory) -> int:
+    """The most that the kernel is given at once. Never below `PIECE_MULTIPLE`, even if that breaks the bound."""
+    if bound.size_bytes is None:
+        return auto_piece_tokens(memory.problem.num_experts, memory.problem.top_k)
+    sizes = range(PIECE_MULTIPLE, MAX_TOKENS, PIECE_MULTIPLE)
+    fitting = bisect_left(sizes, bound.size_bytes + 1, key=memory.engine_workspace_bytes)
+    return max(fitting, 1) * PIECE_MULTIPLE
+
+
+def caveat(bound: Bound, memory: CallMemory) -> str | None:
+    """What a user who gave that size should know, as a sentence."""
+    tokens, problem = piece_tokens(bound, memory), memory.problem
+    needed_bytes = memory.engine_workspace_bytes(tokens)
+    if bound.size_bytes is not None and needed_bytes > bound.size_bytes:
+        return f"The smallest piece, of {tokens} tokens, needs {format_bytes(needed_bytes)}, which is over {bound}."
+    rows = tokens * problem.top_k // problem.num_experts
+    if rows < ROWS_PER_EXPERT:
+        return f"A piece gives each expert {rows} rows, and fewer than {ROWS_PER_EXPERT} slow large batches down."
+    return None
