@@ -12,7 +12,7 @@ from moe_autotune.planning.job import Job
 from moe_autotune.planning.launch import SETUP_PROGRAMS, Argument, Word
 from moe_autotune.planning.plugins import list_variable, with_plugins
 from moe_autotune.readers.job import read_job
-from moe_autotune.readers.launch.command_line import is_vllm_image, read_arguments
+from moe_autotune.readers.launch.command_line import engine_of_image, read_arguments
 from moe_autotune.readers.launch.edits import edited, serve_words
 from moe_autotune.readers.launch.privacy import HIDDEN, is_flag_name, is_read_variable, storable_words
 from moe_autotune.readers.launch.quoting import ASSIGNMENT, WHOLE_VARIABLE, respelled, source_of
@@ -130,7 +130,7 @@ class _Hider:
 
     def _is_name(self, previous: str, word: str) -> bool:
         is_passed_on = previous in ("-e", "--env") and word.isidentifier() and word.isupper()
-        return "://" not in word and bool(is_passed_on or _PROGRAM_WORDS.fullmatch(word) or is_vllm_image(word))
+        return "://" not in word and bool(is_passed_on or _PROGRAM_WORDS.fullmatch(word) or engine_of_image(word))
 
     def _value(self, value: str, purpose: str) -> str:
         if variable := WHOLE_VARIABLE.fullmatch(value):

@@ -15,8 +15,9 @@ import click
 from moe_autotune.cli.foreign_flags import refuse_foreign_flags
 from moe_autotune.cli.output import note
 from moe_autotune.core.errors import InputError
+from moe_autotune.core.setting import Setting
 from moe_autotune.core.values import flag_name, shown
-from moe_autotune.engines.catalog import DEFAULT_ENGINE
+from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
 from moe_autotune.planning.job import Job
 from moe_autotune.readers import settings as table
 from moe_autotune.readers.files.presets import list_presets
@@ -28,8 +29,7 @@ _SECTIONS = {
     "Job": table.OURS,
     "Overrule the model's config": table.MODEL,
     "Deployment (engine flags that are not read are listed as ignored)": table.BOTH_ENGINES,
-    "vLLM only": table.VLLM,
-    "SGLang only": table.SGLANG,
+    **{f"{engine.title} only": engine.flags.settings for engine in ENGINES.values()},
 }
 _PIPE_WAIT_S = 2
 _SETTINGS = f"{__name__}.settings"
@@ -170,7 +170,7 @@ def _is_piped_in() -> bool:
         return False
 
 
-def _help_row(setting: table.Setting) -> tuple[str, str]:
+def _help_row(setting: Setting) -> tuple[str, str]:
     short = [f"-{alias}" for alias in setting.aliases if len(alias) <= 3]
     long = [flag_name(alias) for alias in setting.aliases if len(alias) > 3][:1]
     also = f" Also {long[0]}." if long and setting in table.BOTH_ENGINES else ""

@@ -1,4 +1,4 @@
-"""The engines that can be planned for. A new one is a folder, a line here and its flags in `readers.settings`."""
+"""The engines that can be planned for. A new one is a folder, and a line here."""
 
 from moe_autotune.engines import sglang, vllm
 

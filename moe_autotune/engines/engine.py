@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
+from moe_autotune.core.setting import Setting
 from moe_autotune.server.body import ModelLayer
 from moe_autotune.server.deployment import Deployment, Limits
 from moe_autotune.server.kernel import Kernel, Refusal
@@ -41,8 +43,17 @@ class CutlassUse:
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    """What reading an engine's command line needs, beyond the settings themselves."""
+    """What reading an engine's command line needs."""
 
+    settings: tuple[Setting, ...]  # those that only this engine has
+    groups: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # JSON settings whose keys give other ones
+    parts_read: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the keys that we read of the rest
+    derived: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda given: {}  # more fields of its deployment
+    pairs_switches: bool = False  # whether each `--enable-NAME` has a `--disable-NAME`
+    variable_prefixes: tuple[str, ...]
+    verified_variables: tuple[str, ...]  # these say where it looks for tuned files, or whether it does
+    image: str = ""  # a regular expression for its container images, if their entry point starts its server
+    program_module: str = ""  # what `python -m` takes in the place of its program
     server_module: str  # a regular expression for what `python -m` takes to start its server
     idle: tuple[str, ...] = ()  # another engine's settings that it has too, but that change nothing in a plan
     implied: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that any of those settings turn on

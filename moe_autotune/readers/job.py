@@ -10,7 +10,7 @@ from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.files import exists
 from moe_autotune.core.formats import Precision
-from moe_autotune.core.values import flag_name, parse_switch, parse_text, parse_word
+from moe_autotune.core.values import flag_name, parse_switch, parse_text
 from moe_autotune.core.variables import CACHE_VARIABLE
 from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
 from moe_autotune.engines.engine import Engine
@@ -23,7 +23,7 @@ from moe_autotune.readers.launch.edits import edited, engine_argument, serve_wor
 from moe_autotune.readers.models.config import SHAPE_FIELDS, resolve_model
 from moe_autotune.readers.models.model import ModelChanges, read_model
 from moe_autotune.readers.models.quantization import DTYPES, online_quantization
-from moe_autotune.readers.settings import BOTH_ENGINES, FIT_LENGTH, MODEL, OWN_SETTINGS, UNREAD_CONTENT
+from moe_autotune.readers.settings import BOTH_ENGINES, FIT_LENGTH, MODEL, UNREAD_CONTENT
 from moe_autotune.readers.user_values import Origin, UserValues, Value, gather
 from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.model import Model
@@ -85,7 +85,7 @@ def _launch(user: UserValues, engine: Engine, base_dir: Path) -> Launch | None:
         for name, value in user.all_variables.items()
         if launch.variables.get(name) != value and (name in user.variables or name not in user.substituted)
     ]
-    settings = {setting.key for setting in (*BOTH_ENGINES, *OWN_SETTINGS[engine.name])} - {"hf_config_path"}
+    settings = {setting.key for setting in (*BOTH_ENGINES, *engine.flags.settings)} - {"hf_config_path"}
     arguments = [
         engine_argument(engine, key, each.value if _is_plain(key, each) else each.as_given)
         for key, each in user.beside_launch.items()
@@ -153,13 +153,15 @@ def _deployment(user: UserValues, engine: Engine) -> Deployment:
     known = [field.name for field in fields(engine.deployment)]
     values = {key: user.get(key) for key in known if key in user.values}
     if "ep_size" not in known and (ep_size := user.values.pop("ep_size", None)):
-        values["enable_expert_parallel"] = _spans_all_ranks(ep_size, user)
+        values["enable_expert_parallel"] = _spans_all_ranks(ep_size, user, engine)
     for switch, keys in engine.flags.implied.items():
         values[switch] = any(map(user.get, keys))
     _refuse_foreign_settings(user, engine)
     values |= _from_variables(user, engine)
-    values |= {key: value for key, value in _derived(user).items() if key in known}
-    if user.get("optimization_level") == 0 or user.get("disable_flashinfer_autotune"):
+    values |= engine.flags.derived({key: each.value for key, each in user.values.items()})
+    if user.get("max_model_len") == FIT_LENGTH:
+        values |= {"max_model_len": None, "fits_model_len": True}
+    if user.get("disable_flashinfer_autotune"):
         values.setdefault("enable_flashinfer_autotune", False)
     return engine.deployment(**values)
 
@@ -174,21 +176,9 @@ def _from_variables(user: UserValues, engine: Engine) -> dict[str, bool]:
     return switches
 
 
-def _derived(user: UserValues) -> dict[str, Any]:
-    """The fields of a deployment that are not simply a setting's value."""
-    values: dict[str, Any] = {"cudagraph_mode": "none"} if user.get("optimization_level") == 0 else {}
-    values |= user.get("compilation_config", {})
-    if user.get("max_model_len") == FIT_LENGTH:
-        values |= {"max_model_len": None, "fits_model_len": True}
-    experts = user.get("quantization_config", {}).get("moe")
-    if isinstance(experts, Mapping) and experts.get("activation"):
-        values["moe_input_quantization"] = parse_word(experts["activation"], "--quantization-config.moe.activation")
-    return values
-
-
 def _refuse_foreign_settings(user: UserValues, engine: Engine) -> None:
     for other in ENGINES.values():
-        for setting in OWN_SETTINGS[other.name]:
+        for setting in other.flags.settings:
             given = user.values.get(setting.key)
             if other is engine or given is None or given.value is False:
                 continue
@@ -199,12 +189,13 @@ def _refuse_foreign_settings(user: UserValues, engine: Engine) -> None:
             )
 
 
-def _spans_all_ranks(ep_size: Value, user: UserValues) -> bool:
-    """vLLM has no EP size, but one that amounts to on or off can be taken so."""
+def _spans_all_ranks(ep_size: Value, user: UserValues, engine: Engine) -> bool:
+    """For an engine that has no EP size: one that amounts to on or off can be taken so."""
     ranks = math.prod(user.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "data", "prefill_context"))
     if ep_size.value not in (1, ranks):
+        other = next(each for each in ENGINES.values() if hasattr(each.deployment, "ep_size"))
         raise InputError(
-            f"{ep_size.name} is {ep_size.value}, but in vLLM EP spans all of TP x DP x PCP, which is {ranks}. "
-            "Change those, or give --engine sglang."
+            f"{ep_size.name} is {ep_size.value}, but in {engine.title} EP spans all of TP x DP x PCP, "
+            f"which is {ranks}. Change those, or give --engine {other.name}."
         )
     return ep_size.value > 1

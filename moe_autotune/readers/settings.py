@@ -1,16 +1,14 @@
-"""Every setting that a job can have, under each of its spellings. Flags and YAML keys share this one table."""
+"""The settings of a job, as flags or as YAML keys: ours, those that the engines share, and each engine's own."""
 
 import difflib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import partial
-from itertools import chain
-from typing import Any
 
 from moe_autotune.backends import BACKENDS
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.problem import MAX_EXPERTS, MAX_WIDTH
+from moe_autotune.core.setting import Parser, Setting, is_given, one_of, parse_few, parse_ranks
 from moe_autotune.core.values import (
     flag_name,
     key_name,
@@ -25,44 +23,15 @@ from moe_autotune.core.values import (
     parse_word,
 )
 from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
-from moe_autotune.engines.sglang.deployment import A2A_BACKENDS, UNCHUNKED
-from moe_autotune.engines.vllm.deployment import ALL2ALL_BACKENDS
 from moe_autotune.readers.models.activations import ACTIVATIONS, parse_activation
 from moe_autotune.readers.models.moe_layers import MAX_LAYERS
 from moe_autotune.readers.models.quantization import DTYPES
 
-MAX_RANKS = 4096
 FIT_LENGTH = -1  # as a context's length: the longest that the KV cache holds
-
-Parser = Callable[[Any, str], Any]
-
-
-@dataclass(frozen=True)
-class Setting:
-    """One flag or key. Those without `help` are read, but left out of `--help`."""
-
-    key: str
-    parse: Parser
-    metavar: str = ""  # empty for a switch
-    help: str = ""
-    aliases: tuple[str, ...] = ()
-
-    @property
-    def flag(self) -> str:
-        return flag_name(self.key)
 
 
 def _as_given(value: object, name: str) -> object:
     return value
-
-
-def _is_given(value: object, name: str) -> bool:
-    """For a setting whose content is of no use here, and may hold addresses or keys."""
-    return True
-
-
-def _choice(choices: Iterable[str]) -> Parser:
-    return partial(parse_choice, choices=tuple(choices))
 
 
 def _count_or(words: dict[str, int | None]) -> Parser:
@@ -96,29 +65,20 @@ def _revision(value: object, name: str) -> str:
     return parse_text(str(value) if type(value) is int else value, name)
 
 
-def _cudagraph_mode(value: object, name: str) -> Mapping[str, Any]:
-    """Of vLLM's compilation config, only this bears on memory. The flag also takes a bare level."""
-    is_level = isinstance(value, int) or (isinstance(value, str) and value.strip().isdigit())
-    mode = None if is_level else parse_mapping(value, name).get("cudagraph_mode")
-    return {"cudagraph_mode": parse_word(mode, f"cudagraph_mode in {name}")} if isinstance(mode, str) else {}
-
-
 def _switch_or_ranks(value: object, name: str) -> bool | int:
     is_switch = isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
-    return parse_switch(value, name) if is_switch else _ranks(value, name)
+    return parse_switch(value, name) if is_switch else parse_ranks(value, name)
 
 
-_ranks = partial(parse_count, most=MAX_RANKS)
 _experts = partial(parse_count, most=MAX_EXPERTS)
 _width = partial(parse_count, most=MAX_WIDTH)
-_few = partial(parse_count, least=0, most=MAX_EXPERTS)
 _DRAFT_MODEL_ALIASES = ("spec_model", "speculative_draft_model_path", "speculative_draft_model")
 
 OURS = (
     Setting("model", _as_given, "MODEL", "A preset, config.json, folder or hub id.", ("model_name", "model_path")),
     Setting("config", parse_text, "FILE", "A job preset, our job YAML, or vLLM's --config or evaluation YAML."),
     Setting("gpu", parse_text, "NAME", "A preset such as H100 or B200, or a YAML file."),
-    Setting("engine", _choice(ENGINES), "|".join(ENGINES), f"Whose flags these are. Default: {DEFAULT_ENGINE.name}."),
+    Setting("engine", one_of(ENGINES), "|".join(ENGINES), f"Whose flags these are. Default: {DEFAULT_ENGINE.name}."),
     Setting("tune_max_num_tokens", _count_or({"auto": None}), "N|auto", "The bucket cap. Default: 8192."),
     Setting("memory_budget", parse_bytes, "SIZE", "Memory per GPU that is free for MoE scratch, such as 14GiB."),
     Setting("expandable_segments", parse_switch, "", "The server's allocator has expandable_segments:True."),
@@ -138,12 +98,12 @@ MODEL = (
     Setting("activation", parse_activation, "NAME", f"One of {', '.join(ACTIVATIONS)}."),
 )
 BOTH_ENGINES = (
-    Setting("tensor_parallel_size", _ranks, "N", "TP ranks.", ("tp", "tp_size")),
-    Setting("data_parallel_size", _ranks, "N", "DP ranks.", ("dp", "dp_size")),
-    Setting("pipeline_parallel_size", _ranks, "N", "Pipeline stages.", ("pp", "pp_size")),
+    Setting("tensor_parallel_size", parse_ranks, "N", "TP ranks.", ("tp", "tp_size")),
+    Setting("data_parallel_size", parse_ranks, "N", "DP ranks.", ("dp", "dp_size")),
+    Setting("pipeline_parallel_size", parse_ranks, "N", "Pipeline stages.", ("pp", "pp_size")),
     Setting(
         "max_num_batched_tokens",
-        _count_or({"-1": UNCHUNKED}),
+        _count_or({"-1": -1}),  # what that means is for the engine's deployment to say
         "N",
         "The batch limit. Default: the engine's, for the GPU.",
         ("chunked_prefill_size",),
@@ -167,87 +127,26 @@ BOTH_ENGINES = (
     Setting("mamba_ssm_cache_dtype", parse_word, "NAME", aliases=("mamba_ssm_dtype",)),
     Setting("speculative_method", parse_word, "NAME", aliases=("spec_method", "speculative_algorithm")),
     Setting("speculative_model", parse_text, "MODEL", aliases=_DRAFT_MODEL_ALIASES),
-    Setting("num_redundant_experts", _few, "N", "EPLB's extra experts.", ("ep_num_redundant_experts",)),
+    Setting("num_redundant_experts", parse_few, "N", "EPLB's extra experts.", ("ep_num_redundant_experts",)),
     Setting("enable_eplb", parse_switch, "", "Balance the experts' load."),
-    Setting("nnodes", _ranks, "N"),
+    Setting("nnodes", parse_ranks, "N"),
     Setting("enable_lora", parse_switch),
     Setting("lora_target_modules", _words, "NAME..."),
     Setting("ep", _switch_or_ranks, "[N]"),  # stands for enable_expert_parallel or for ep_size
     Setting("enable_flashinfer_autotune", parse_switch),
     Setting("disable_flashinfer_autotune", parse_switch),
-    Setting("dtype", _choice(("auto", *DTYPES)), "NAME"),
+    Setting("dtype", one_of(("auto", *DTYPES)), "NAME"),
     Setting("quantization", parse_word, "NAME", aliases=("q",)),
     Setting("revision", _revision, "NAME"),
     Setting("hf_config_path", parse_text, "MODEL"),
     Setting("hf_overrides", parse_mapping, "JSON", aliases=("json_model_override_args",)),
 )
-VLLM = (
-    Setting("enable_expert_parallel", parse_switch, "", "Spread whole experts over TP x DP x PCP ranks (-ep)."),
-    Setting("prefill_context_parallel_size", _ranks, "N", "PCP ranks.", ("pcp",)),
-    Setting("decode_context_parallel_size", _ranks, "N", "DCP ranks.", ("dcp", "dcp_size")),
-    Setting("eplb_config", parse_mapping, "JSON", "Read for num_redundant_experts."),
-    Setting("all2all_backend", _choice(ALL2ALL_BACKENDS), "NAME", "How tokens travel between EP ranks."),
-    Setting("enable_chunked_prefill", parse_switch),
-    Setting("performance_mode", _choice(("balanced", "interactivity", "throughput")), "NAME"),
-    Setting("optimization_level", partial(parse_count, least=0, most=3), "N"),
-    Setting("num_speculative_tokens", _few, "N", aliases=("spec_tokens",)),
-    Setting("speculative_config", parse_mapping, "JSON", aliases=("sc",)),
-    Setting("kernel_config", parse_mapping, "JSON"),
-    Setting("kv_transfer_config", _is_given, "JSON"),
-    Setting("kv_offloading_size", _is_given, "GIB"),
-    Setting("enable_sleep_mode", parse_switch),
-    Setting("enable_cumem_allocator", parse_switch),
-    Setting("kv_cache_memory_bytes", parse_bytes, "SIZE", "The KV cache's size on each GPU.", ("kv_cache_memory",)),
-    Setting("enable_extensible_kv_cache", parse_switch),
-    Setting("enable_elastic_ep", parse_switch),
-    Setting("enable_prefix_caching", parse_switch),
-    Setting("disable_hybrid_kv_cache_manager", parse_switch),
-    Setting("block_size", parse_count, "N"),
-    Setting("mm_encoder_tp_mode", _choice(("weights", "data")), "NAME"),
-    Setting("compilation_config", _cudagraph_mode, "JSON", aliases=("cc",)),
-    Setting("quantization_config", parse_mapping, "JSON"),
-)
-SGLANG = (
-    Setting("ep_size", _ranks, "N", "EP ranks, among those of --tp-size.", ("expert_parallel_size",)),
-    Setting("moe_dp_size", _ranks, "N", "Copies of the MoE layer.", ("moe_data_parallel_size",)),
-    Setting("attn_dp_size", _ranks, "N", "Attention's DP ranks.", ("attention_data_parallel_size",)),
-    Setting("enable_dp_attention", parse_switch, "", "Take --dp-size as --attn-dp-size, as before SGLang 1.0."),
-    Setting("moe_a2a_backend", _choice(A2A_BACKENDS), "NAME", "How tokens travel between EP ranks."),
-    Setting("disable_shared_experts_fusion", parse_switch, "", "The shared expert runs apart."),
-    Setting("enforce_shared_experts_fusion", parse_switch, "", "The shared expert runs in the MoE kernel."),
-    Setting("enable_two_batch_overlap", parse_switch),
-    Setting("enable_single_batch_overlap", parse_switch),
-    Setting("max_prefill_tokens", parse_count, "N"),
-    Setting("attn_cp_size", _ranks, "N", aliases=("attention_context_parallel_size",)),
-    Setting("moe_dense_tp_size", _ranks, "N"),
-    Setting("page_size", parse_count, "N"),
-    Setting("max_mamba_cache_size", parse_count, "N"),
-    Setting("disaggregation_mode", _choice(("null", "prefill", "decode")), "NAME"),
-    Setting("cuda_graph_max_bs_decode", parse_count, "N"),
-    Setting("disable_decode_cuda_graph", parse_switch),
-    Setting("disable_prefill_cuda_graph", parse_switch),
-    Setting("lora_paths", _is_given, "PATH..."),
-    Setting("lora_backend", parse_word, "NAME"),
-)
-OWN_SETTINGS = {"vllm": VLLM, "sglang": SGLANG}  # those that only one engine has
+_FLAGS = [engine.flags for engine in ENGINES.values()]
+_OWN_SETTINGS = [setting for flags in _FLAGS for setting in flags.settings]
 
-# Of these we read only whether they are given.
-UNREAD_CONTENT = tuple(setting.key for setting in (*VLLM, *SGLANG) if setting.parse is _is_given)
-# vLLM's flags that hold several settings, and the setting that each of their keys gives.
-GROUPS = {
-    "eplb_config": {"num_redundant_experts": "num_redundant_experts"},
-    "speculative_config": {
-        "num_speculative_tokens": "num_speculative_tokens",
-        "method": "speculative_method",
-        "model": "speculative_model",
-    },
-    "kernel_config": {"moe_backend": "moe_backend", "enable_flashinfer_autotune": "enable_flashinfer_autotune"},
-}
-PARTS_READ = {
-    **{key: tuple(parts) for key, parts in GROUPS.items()},
-    "compilation_config": ("cudagraph_mode",),
-    "quantization_config": ("moe",),
-}
+UNREAD_CONTENT = tuple(setting.key for setting in _OWN_SETTINGS if setting.parse is is_given)
+GROUPS = {key: parts for flags in _FLAGS for key, parts in flags.groups.items()}
+PARTS_READ = {key: tuple(parts) for flags in _FLAGS for key, parts in {**flags.groups, **flags.parts_read}.items()}
 
 
 def _by_name(settings: Iterable[Setting]) -> dict[str, Setting]:
@@ -255,10 +154,12 @@ def _by_name(settings: Iterable[Setting]) -> dict[str, Setting]:
 
 
 _OUR_NAMES = _by_name((*OURS, *MODEL))
-_ENGINE_NAMES = _by_name(chain(BOTH_ENGINES, *OWN_SETTINGS.values()))
-_VLLM_OPPOSITES = {
+_ENGINE_NAMES = _by_name((*BOTH_ENGINES, *_OWN_SETTINGS))
+_OPPOSITES = {
     opposite + setting.key.removeprefix(prefix): setting
-    for setting in (*BOTH_ENGINES, *VLLM)
+    for flags in _FLAGS
+    if flags.pairs_switches
+    for setting in (*BOTH_ENGINES, *flags.settings)
     for prefix, opposite in (("enable_", "disable_"), ("disable_", "enable_"))
     if setting.key.startswith(prefix)
 }
@@ -279,9 +180,9 @@ def find_setting(name: str) -> Setting | None:
 
 
 def find_negated_switch(name: str) -> Setting | None:
-    """The switch that `--no-NAME` turns off. vLLM also pairs each `--enable-NAME` with a `--disable-NAME`."""
+    """The switch that `--no-NAME` turns off, or `--disable-NAME` where an engine pairs its switches."""
     verb, _, rest = key_name(name).partition("_")
-    setting = find_setting(rest) if verb == "no" else _VLLM_OPPOSITES.get(key_name(name))
+    setting = find_setting(rest) if verb == "no" else _OPPOSITES.get(key_name(name))
     return setting if setting and not setting.metavar else None
 
 

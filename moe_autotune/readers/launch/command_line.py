@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moe_autotune.core.errors import InputError
+from moe_autotune.core.setting import Setting
 from moe_autotune.core.values import SWITCH_WORDS, key_name, printable, shown
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.planning.launch import Argument, Launch, Word
 from moe_autotune.readers.files.documents import MAX_DEPTH
 from moe_autotune.readers.launch.prefix import inherited_names, mounted_folders, reaching_variables
-from moe_autotune.readers.settings import MODEL, OURS, Setting, find_abbreviated, find_negated_switch, find_setting
+from moe_autotune.readers.settings import MODEL, OURS, find_abbreviated, find_negated_switch, find_setting
 
 MAX_LINE_CHARACTERS = 2**16
 SERVE_COMMAND = "serve command"  # the key under which `read_words` keeps a serve command, which is no setting
 
-_VLLM_IMAGE = re.compile(r"(\S*/)?vllm/vllm-openai\S*|\S*vllm-openai[:@]\S+")
+_PROGRAM_MODULES = {
+    engine.flags.program_module: name for name, engine in ENGINES.items() if engine.flags.program_module
+}
 _PROGRAM = re.compile(rf"(\S*/)?({'|'.join(ENGINES)}|python[\d.]*|uv|docker|podman|sudo|env|nohup)")
 VARIABLE = re.compile(r"(?:--env=)?([A-Z_][A-Z0-9_]*)=(.*?);?", re.DOTALL)
 _EP_PAIRS = ({"ep", "enable_expert_parallel"}, {"ep", "ep_size"})  # --ep stands for either
@@ -182,9 +185,9 @@ def find_launcher(words: Sequence[str]) -> Launcher | None:
     """The words that start an engine, if there are any."""
     found = []  # an image's name may come before the command that it runs
     for index, word in enumerate(words):
-        program = "vllm" if word == "vllm.entrypoints.cli.main" else word.rpartition("/")[2]
-        if is_vllm_image(word):
-            found.append(Launcher("vllm", ("vllm", "serve"), index + 1))
+        program = _PROGRAM_MODULES.get(word) or word.rpartition("/")[2]
+        if engine := engine_of_image(word):
+            found.append(Launcher(engine, (engine, "serve"), index + 1))
         elif program in ENGINES and "serve" in words[index + 1 : index + 2]:
             found.append(Launcher(program, (program, "serve"), index + 2))
         elif engine := _engine_of_module(program):
@@ -198,9 +201,11 @@ def _engine_of_module(word: str) -> str | None:
     return next((name for name, engine in ENGINES.items() if re.fullmatch(engine.flags.server_module, word)), None)
 
 
-def is_vllm_image(word: str) -> bool:
-    """Whether it names vLLM's container image, whose entry point is `vllm serve`."""
-    return bool(_VLLM_IMAGE.fullmatch(word)) and not VARIABLE.fullmatch(word)
+def engine_of_image(word: str) -> str | None:
+    """The engine whose server is the entry point of that container image."""
+    if not word or VARIABLE.fullmatch(word):
+        return None
+    return next((name for name, engine in ENGINES.items() if re.fullmatch(engine.flags.image, word)), None)
 
 
 def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbreviates: bool) -> str:

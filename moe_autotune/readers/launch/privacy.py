@@ -17,8 +17,8 @@ HIDDEN = "<hidden>"
 
 # These say where an engine looks for tuned files, or whether it does. `verify` reads them.
 VERIFIED_VARIABLES = (
-    *("VLLM_TUNED_CONFIG_FOLDER", "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR", "VLLM_BATCH_INVARIANT", "VLLM_PLUGINS"),
-    *("SGLANG_MOE_CONFIG_DIR", "SGLANG_CACHE_DIR", "SGLANG_PLUGINS", KERNELS_VARIABLE, ENTRIES_VARIABLE),
+    *(name for engine in ENGINES.values() for name in engine.flags.verified_variables),
+    *(KERNELS_VARIABLE, ENTRIES_VARIABLE),
 )
 _READ_VARIABLES = frozenset(
     (
@@ -29,7 +29,8 @@ _READ_VARIABLES = frozenset(
         *filter(None, (engine.cutlass.fused_finalize_variable for engine in ENGINES.values())),
     )
 )
-_ENGINE_VARIABLE = re.compile(r"(VLLM|SGLANG|SGL|FLASHINFER|TRITON|PYTORCH|MOE_AUTOTUNE)_\w+")
+_ENGINE_PREFIXES = "|".join(prefix for engine in ENGINES.values() for prefix in engine.flags.variable_prefixes)
+_ENGINE_VARIABLE = re.compile(rf"({_ENGINE_PREFIXES}|FLASHINFER|TRITON|PYTORCH|MOE_AUTOTUNE)_\w+")
 # These differ from node to node, or change often, and steer no kernel.
 _ADDRESS_OR_KEY = re.compile(
     r"_(HOST|IP|PORT|ADDR|ADDRESS|URL|ENDPOINT|(?<!PER_)RANK|AUTH)(_|$)|SECRET|PASSW|CREDENTIAL|_(?<!PER_)(TOKEN|KEY)$"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.readers.launch.command_line import is_flag, is_vllm_image
+from moe_autotune.readers.launch.command_line import engine_of_image, is_flag
 from moe_autotune.readers.launch.compose import compose_containers, is_compose_file
 from moe_autotune.readers.launch.containers import Container
 from moe_autotune.readers.launch.kubernetes import manifest_containers
@@ -47,8 +47,8 @@ class Search:
     def _entry_point(self, container: Container) -> list[str]:
         if container.entry_point is not None:
             return container.entry_point
-        if is_vllm_image(container.image) or is_vllm_image(container.image + ":latest"):
-            return ["vllm", "serve"]
+        if engine := engine_of_image(container.image) or engine_of_image(container.image + ":latest"):
+            return [engine, "serve"]
         # Arguments that start with a flag or a model go to an entry point that we cannot see.
         first_two = container.arguments[:2]
         flags = [word.partition("=")[0] for word in container.arguments if is_flag(word)]

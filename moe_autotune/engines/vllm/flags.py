@@ -1,0 +1,124 @@
+"""vLLM's own flags and variables, and the words that start it."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from moe_autotune.core.setting import Setting, is_given, one_of, parse_few, parse_ranks
+from moe_autotune.core.values import parse_bytes, parse_count, parse_mapping, parse_switch, parse_word
+from moe_autotune.engines.engine import Flags
+from moe_autotune.engines.vllm.deployment import ALL2ALL_BACKENDS
+
+KERNEL_FLAG = "--moe-backend"
+
+
+def _cudagraph_mode(value: object, name: str) -> Mapping[str, Any]:
+    """Of the compilation config, only this bears on memory. The flag also takes a bare level."""
+    is_level = isinstance(value, int) or (isinstance(value, str) and value.strip().isdigit())
+    mode = None if is_level else parse_mapping(value, name).get("cudagraph_mode")
+    return {"cudagraph_mode": parse_word(mode, f"cudagraph_mode in {name}")} if isinstance(mode, str) else {}
+
+
+def _derived(given: Mapping[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if given.get("optimization_level") == 0:
+        fields["cudagraph_mode"] = "none"
+        fields["enable_flashinfer_autotune"] = given.get("enable_flashinfer_autotune", False)
+    fields |= given.get("compilation_config", {})
+    experts = given.get("quantization_config", {}).get("moe")
+    if isinstance(experts, Mapping) and experts.get("activation"):
+        fields["moe_input_quantization"] = parse_word(experts["activation"], "--quantization-config.moe.activation")
+    return fields
+
+
+_SETTINGS = (
+    Setting("enable_expert_parallel", parse_switch, "", "Spread whole experts over TP x DP x PCP ranks (-ep)."),
+    Setting("prefill_context_parallel_size", parse_ranks, "N", "PCP ranks.", ("pcp",)),
+    Setting("decode_context_parallel_size", parse_ranks, "N", "DCP ranks.", ("dcp", "dcp_size")),
+    Setting("eplb_config", parse_mapping, "JSON", "Read for num_redundant_experts."),
+    Setting("all2all_backend", one_of(ALL2ALL_BACKENDS), "NAME", "How tokens travel between EP ranks."),
+    Setting("enable_chunked_prefill", parse_switch),
+    Setting("performance_mode", one_of(("balanced", "interactivity", "throughput")), "NAME"),
+    Setting("optimization_level", partial(parse_count, least=0, most=3), "N"),
+    Setting("num_speculative_tokens", parse_few, "N", aliases=("spec_tokens",)),
+    Setting("speculative_config", parse_mapping, "JSON", aliases=("sc",)),
+    Setting("kernel_config", parse_mapping, "JSON"),
+    Setting("kv_transfer_config", is_given, "JSON"),
+    Setting("kv_offloading_size", is_given, "GIB"),
+    Setting("enable_sleep_mode", parse_switch),
+    Setting("enable_cumem_allocator", parse_switch),
+    Setting("kv_cache_memory_bytes", parse_bytes, "SIZE", "The KV cache's size on each GPU.", ("kv_cache_memory",)),
+    Setting("enable_extensible_kv_cache", parse_switch),
+    Setting("enable_elastic_ep", parse_switch),
+    Setting("enable_prefix_caching", parse_switch),
+    Setting("disable_hybrid_kv_cache_manager", parse_switch),
+    Setting("block_size", parse_count, "N"),
+    Setting("mm_encoder_tp_mode", one_of(("weights", "data")), "NAME"),
+    Setting("compilation_config", _cudagraph_mode, "JSON", aliases=("cc",)),
+    Setting("quantization_config", parse_mapping, "JSON"),
+)
+FLAGS = Flags(
+    settings=_SETTINGS,
+    groups={
+        "eplb_config": {"num_redundant_experts": "num_redundant_experts"},
+        "speculative_config": {
+            "num_speculative_tokens": "num_speculative_tokens",
+            "method": "speculative_method",
+            "model": "speculative_model",
+        },
+        "kernel_config": {"moe_backend": "moe_backend", "enable_flashinfer_autotune": "enable_flashinfer_autotune"},
+    },
+    parts_read={"compilation_config": ("cudagraph_mode",), "quantization_config": ("moe",)},
+    derived=_derived,
+    pairs_switches=True,
+    variable_prefixes=("VLLM",),
+    verified_variables=(
+        "VLLM_TUNED_CONFIG_FOLDER",
+        "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR",
+        "VLLM_BATCH_INVARIANT",
+        "VLLM_PLUGINS",
+    ),
+    image=r"(\S*/)?vllm/vllm-openai\S*|\S*vllm-openai[:@]\S+",
+    program_module="vllm.entrypoints.cli.main",
+    server_module=r"vllm\.entrypoints\.[\w.]+",
+    idle=("nnodes", "lora_target_modules"),
+    implied={
+        "has_kv_connector": ("kv_transfer_config", "kv_offloading_size"),
+        "enable_cumem_allocator": ("enable_cumem_allocator", "enable_sleep_mode"),
+    },
+    variables={
+        "allows_long_context": ("VLLM_ALLOW_LONG_MAX_MODEL_LEN",),
+        "use_deep_gemm": ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM"),
+        "use_flashinfer_int4": ("VLLM_USE_FLASHINFER_MOE_INT4",),
+    },
+    rejected={
+        "--tp-size": "--tensor-parallel-size",
+        "--dp-size": "--data-parallel-size",
+        "--pp-size": "--pipeline-parallel-size",
+        "--model-path": "--model",
+        "--context-length": "--max-model-len",
+        "--chunked-prefill-size": "--max-num-batched-tokens",
+        "--max-running-requests": "--max-num-seqs",
+        "--mem-fraction-static": "--gpu-memory-utilization",
+        "--moe-runner-backend": "--moe-backend",
+        "--disable-cuda-graph": "--enforce-eager",
+        "--json-model-override-args": "--hf-overrides",
+        "--mamba-ssm-dtype": "--mamba-ssm-cache-dtype",
+        "--tp": "--tensor-parallel-size",
+        "--pcp": "--prefill-context-parallel-size",
+        "--q": "--quantization",
+        "--cc": "--compilation-config",
+        **dict.fromkeys(("--dcp", "--dcp-size"), "--decode-context-parallel-size"),
+        **dict.fromkeys(("--ep-size", "--expert-parallel-size"), "--enable-expert-parallel"),
+        **dict.fromkeys(("--num-redundant-experts", "--ep-num-redundant-experts"), "--eplb-config"),
+        **dict.fromkeys(("--speculative-algorithm", "--speculative-method"), "--spec-method"),
+        **dict.fromkeys(("--speculative-draft-model-path", "--speculative-draft-model"), "--spec-model"),
+        "--speculative-model": "--spec-model",
+        "--num-speculative-tokens": "--spec-tokens",
+        "--sc": "--speculative-config",
+        # It takes these for the start of other flags: --dp 8 is --dp-sync-interval 8, on one rank.
+        "--dp": "--data-parallel-size",
+        "--pp": "--pipeline-parallel-size",
+        "--ep": "--enable-expert-parallel",
+    },
+)
