@@ -8,6 +8,7 @@ from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.setting import Setting
+from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.server.body import ModelLayer
 from moe_autotune.server.deployment import Deployment, Limits
 from moe_autotune.server.kernel import Kernel, Refusal
@@ -90,6 +91,7 @@ class Engine:
     defers_finalize: Callable[[Deployment, Model, Kernel], bool]  # whether a later kernel may sum a token's experts
     overwrites_shared_input: Callable[[Deployment, Model, Kernel], bool]  # while a shared expert may be reading it
     marlin_adds_atomically: Callable[[Problem, Device], bool]
+    complete_setup: Callable[[ServerSetup, Deployment, Model, Kernel | Refusal, Device], ServerSetup]
     no_autotune_flag: str  # turns FlashInfer's tuner off
     triton_backend: str  # our backend that tunes its Triton kernel
     tables: Tables

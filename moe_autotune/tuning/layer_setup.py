@@ -8,14 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from moe_autotune.backends import space_class
-from moe_autotune.core.buckets import MAX_TOKENS, bucket_index, bucket_ladder
-from moe_autotune.core.device import Device, Family
+from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.engines.layer import KERNELS, layer_backend
 from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.engines.layer.space import LayerSpace
-from moe_autotune.engines.vllm.deployment import VllmDeployment
-from moe_autotune.engines.vllm.kernels import _all2all
 from moe_autotune.planning.job import Job
 from moe_autotune.readers.job import read_job
 from moe_autotune.readers.launch.privacy import is_kept_variable
@@ -24,8 +21,6 @@ from moe_autotune.server.kernel import AUTO, Kernel
 # A serve command may name its container's folders, and an allocator that is set up for a whole model.
 _PLACE_ENDINGS = ("_DIR", "_ROOT", "_PATH", "_BASE", "_HOME")
 _MOST_FILES = 5000  # of a folder that a variable names
-_MOST_SGLANG_REQUESTS = 4096  # by default, on each attention rank
-_SGLANG_PREFILL_TUNERS = ("Glm5Next", "KimiK3")  # the model classes that tune their experts for prefill too
 
 
 def layer_space(job: Job, kernel: str, problem: Problem, device: Device) -> LayerSpace:
@@ -50,7 +45,7 @@ def _job_for(engine: str, problem: Problem) -> Job:
     settings = {name: getattr(problem, name) for name in ("num_experts", "top_k", "hidden_size")}
     settings |= {"engine": engine, "precision": problem.precision.value, "tp": problem.tp_size * problem.ep_size}
     settings["intermediate_size"] = problem.intermediate_size * problem.tp_size
-    settings |= {"ep": problem.ep_size > 1} if engine == "vllm" else {"ep_size": problem.ep_size}
+    settings["ep_size"] = problem.ep_size
     job = read_job(settings, Path())
     form = {name: getattr(problem, name) for name in ("activation", "has_bias", "per_channel")}
     return replace(job, model=replace(job.model, **form))
@@ -59,7 +54,6 @@ def _job_for(engine: str, problem: Problem) -> Job:
 def server_setup(job: Job, device: Device) -> ServerSetup:
     model, deployment = job.model, job.deployment
     kernel = job.kernel(device)
-    batch_limit = job.tokens(device).batch_limit
     variables = _steering_variables(job)
     setup = ServerSetup(
         engine_picks=deployment.moe_backend == AUTO,
@@ -70,53 +64,13 @@ def server_setup(job: Job, device: Device) -> ServerSetup:
         has_dynamic_inputs=model.checkpoint.dynamic_inputs,
         family=model.family,
         router=model.router.name.lower(),
-        batch_limit=batch_limit,
+        batch_limit=job.tokens(device).batch_limit,
         has_graphs=deployment.has_graphs,
-        startup_tuned_tokens=_startup_tuned_tokens(job, device),
         variables=tuple(sorted(variables.items())),
         files_digest=_files_digest(variables, job.engine.tables.folder_variable),
     )
-    if not isinstance(deployment, VllmDeployment):
-        return setup
-    return replace(
-        setup,
-        dp_size=deployment.data_parallel_size,
-        pcp_size=deployment.prefill_context_parallel_size,
-        sp_size=deployment.tensor_parallel_size if deployment.is_sequence_parallel else 1,
-        all2all=_all2all(deployment, model, device) or setup.all2all,
-        has_eplb=deployment.enable_eplb,
-        has_lora=deployment.enable_lora,
-        input_quantization=deployment.moe_input_quantization,
-    )
-
-
-def _startup_tuned_tokens(job: Job, device: Device) -> int:
-    """The largest bucket that the server's own run of FlashInfer's tuner reaches."""
-    deployment = job.deployment
-    if not deployment.enable_flashinfer_autotune:
-        return 0
-    if isinstance(deployment, VllmDeployment):
-        return _bucket_of(job.tokens(device).batch_limit)
-    if _sglang_tunes_prefill(job, device):
-        return MAX_TOKENS
-    attention_ranks = deployment.tensor_parallel_size // deployment.dense_tp_size
-    requests = deployment.max_num_seqs or _MOST_SGLANG_REQUESTS * attention_ranks
-    return 1 << (requests - 1).bit_length()  # it gives FlashInfer the next power of two as its cap
-
-
-def _sglang_tunes_prefill(job: Job, device: Device) -> bool:
-    """It tunes on one batch of decodes. TRT-LLM's kernels then cover only that size, and CUTLASS covers all."""
-    kernel = job.kernel(device)
-    is_cutlass = device.family is not Family.BLACKWELL or (isinstance(kernel, Kernel) and "cutlass" in kernel.name)
-    is_asked = "SGLANG_FLASHINFER_AUTOTUNE_EXTEND" in _steering_variables(job)
-    has_wide_decodes = bool(job.deployment.speculative_method)  # by how much is not known here
-    return is_cutlass or is_asked or has_wide_decodes or job.model.architecture.startswith(_SGLANG_PREFILL_TUNERS)
-
-
-def _bucket_of(tokens: int) -> int:
-    """FlashInfer keeps a size's tactic under the next bucket up, all of which it then serves."""
-    buckets = bucket_ladder(MAX_TOKENS)
-    return buckets[bucket_index(buckets, tokens)]
+    setup = job.engine.complete_setup(setup, deployment, model, kernel, device)
+    return setup if deployment.enable_flashinfer_autotune else replace(setup, startup_tuned_tokens=0)
 
 
 def _steering_variables(job: Job) -> dict[str, str]:

@@ -8,7 +8,12 @@ from moe_autotune.engines.sglang.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.sglang.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.sglang.memory import cache_bytes, size_request
 from moe_autotune.engines.sglang.refusals import find_refusals
-from moe_autotune.engines.sglang.surroundings import defers_finalize, marlin_adds_atomically, overwrites_shared_input
+from moe_autotune.engines.sglang.surroundings import (
+    complete_setup,
+    defers_finalize,
+    marlin_adds_atomically,
+    overwrites_shared_input,
+)
 
 ENGINE = Engine(
     name=SglangDeployment.engine,
@@ -24,6 +29,7 @@ ENGINE = Engine(
     defers_finalize=defers_finalize,
     overwrites_shared_input=overwrites_shared_input,
     marlin_adds_atomically=marlin_adds_atomically,
+    complete_setup=complete_setup,
     no_autotune_flag="--disable-flashinfer-autotune",
     triton_backend="sglang_triton",
     tables=Tables(

@@ -1,16 +1,37 @@
-"""What SGLang does around and inside its MoE runners, which a timing of the layer leaves out."""
+"""What SGLang does around and inside its MoE runners, which a timing of the layer must copy, or leaves out."""
 
-from moe_autotune.core.device import Device
+from dataclasses import replace
+
+from moe_autotune.core.buckets import MAX_TOKENS
+from moe_autotune.core.device import Device, Family
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.problem import Problem
+from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.engines.sglang.runners import DEEPSEEK_CLASSES, QWEN_CLASSES, TRTLLM_RUNNERS
 from moe_autotune.server.deployment import Deployment
-from moe_autotune.server.kernel import Kernel
+from moe_autotune.server.kernel import Kernel, Refusal
 from moe_autotune.server.model import Model
 
 # How the names of the model classes begin that call `FusedMoE.forward_deferred_finalize`.
 _DEFERRING = (*DEEPSEEK_CLASSES, "DeepseekV4", "KimiK3", "MiniMaxM3", "MiMoV2", "Qwen3Next", "Qwen3_5", "Qwen4")
 _DEFERRING_IN_ANY_PRECISION = ("MistralLarge4", "Qwen4")
+_MOST_REQUESTS = 4096  # by default, on each attention rank
+_PREFILL_TUNERS = ("Glm5Next", "KimiK3")  # the model classes that tune their experts for prefill too
+
+
+def complete_setup(
+    setup: ServerSetup, deployment: Deployment, model: Model, kernel: Kernel | Refusal, device: Device
+) -> ServerSetup:
+    """It tunes on one batch of decodes. TRT-LLM's kernels then cover only that size, and CUTLASS covers all."""
+    is_cutlass = device.family is not Family.BLACKWELL or (isinstance(kernel, Kernel) and "cutlass" in kernel.name)
+    is_asked = "SGLANG_FLASHINFER_AUTOTUNE_EXTEND" in dict(setup.variables)
+    has_wide_decodes = bool(deployment.speculative_method)  # by how much is not known here
+    if is_cutlass or is_asked or has_wide_decodes or model.architecture.startswith(_PREFILL_TUNERS):
+        return replace(setup, startup_tuned_tokens=MAX_TOKENS)
+    attention_ranks = deployment.tensor_parallel_size // deployment.dense_tp_size
+    requests = deployment.max_num_seqs or _MOST_REQUESTS * attention_ranks
+    next_power_of_two = 1 << (requests - 1).bit_length()  # which it gives FlashInfer as its cap
+    return replace(setup, startup_tuned_tokens=next_power_of_two)
 
 
 def defers_finalize(deployment: Deployment, model: Model, kernel: Kernel) -> bool:

@@ -8,7 +8,7 @@ from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.vllm.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.vllm.memory import cache_bytes, size_request
 from moe_autotune.engines.vllm.refusals import find_refusals
-from moe_autotune.engines.vllm.surroundings import defers_finalize
+from moe_autotune.engines.vllm.surroundings import complete_setup, defers_finalize
 
 ENGINE = Engine(
     name=VllmDeployment.engine,
@@ -24,6 +24,7 @@ ENGINE = Engine(
     defers_finalize=defers_finalize,
     overwrites_shared_input=lambda deployment, model, kernel: False,
     marlin_adds_atomically=lambda problem, device: False,
+    complete_setup=complete_setup,
     no_autotune_flag="--no-enable-flashinfer-autotune",
     triton_backend="vllm_triton",
     tables=Tables(

@@ -94,7 +94,7 @@ def _layer(deployment: VllmDeployment, model: Model, problem: Problem, device: D
         scheme=_scheme(model, block),
         activation=_activation(problem),
         router=model.router,
-        all2all=_all2all(deployment, model, device),
+        all2all=settled_all2all(deployment, model, device),
         is_batched=deployment.is_batched,
         has_dp=deployment.data_parallel_size > 1,
         has_eplb=deployment.enable_eplb,
@@ -129,7 +129,7 @@ def _activation(problem: Problem) -> str:
     return _ACTIVATION_NAMES.get(activation.name, activation.name)
 
 
-def _all2all(deployment: VllmDeployment, model: Model, device: Device) -> str | None:
+def settled_all2all(deployment: VllmDeployment, model: Model, device: Device) -> str | None:
     """How tokens reach other ranks' experts, with `auto` settled as on a single node."""
     if not deployment.sends_tokens:
         return None

@@ -1,8 +1,15 @@
-"""What vLLM's models do around the MoE kernel, which a timing of the layer leaves out."""
+"""What vLLM's models do around the MoE kernel, which a timing of the layer must copy, or leaves out."""
 
+from dataclasses import replace
+
+from moe_autotune.core.buckets import MAX_TOKENS, bucket_index, bucket_ladder
+from moe_autotune.core.device import Device
 from moe_autotune.core.formats import Precision
+from moe_autotune.engines.layer.setup import ServerSetup
+from moe_autotune.engines.vllm.deployment import VllmDeployment
+from moe_autotune.engines.vllm.kernels import settled_all2all
 from moe_autotune.server.deployment import Deployment
-from moe_autotune.server.kernel import Kernel
+from moe_autotune.server.kernel import Kernel, Refusal
 from moe_autotune.server.model import Model
 
 # For each kernel, how the names of the model classes begin that ask it for `FusedMoEConfig.defer_moe_finalize`.
@@ -11,6 +18,25 @@ _DEFERRING = {
     ("flashinfer_trtllm", Precision.NVFP4): ("KimiK3", "KimiLinear", "MiniMaxM3", "Beam"),
     ("marlin", Precision.MXFP4): ("DeepseekV41",),
 }
+
+
+def complete_setup(
+    setup: ServerSetup, deployment: Deployment, model: Model, kernel: Kernel | Refusal, device: Device
+) -> ServerSetup:
+    assert isinstance(deployment, VllmDeployment)
+    # FlashInfer keeps a size's tactic under the next bucket up, all of which it then serves.
+    buckets = bucket_ladder(MAX_TOKENS)
+    return replace(
+        setup,
+        dp_size=deployment.data_parallel_size,
+        pcp_size=deployment.prefill_context_parallel_size,
+        sp_size=deployment.tensor_parallel_size if deployment.is_sequence_parallel else 1,
+        all2all=settled_all2all(deployment, model, device) or setup.all2all,
+        has_eplb=deployment.enable_eplb,
+        has_lora=deployment.enable_lora,
+        input_quantization=deployment.moe_input_quantization,
+        startup_tuned_tokens=buckets[bucket_index(buckets, setup.batch_limit)],
+    )
 
 
 def defers_finalize(deployment: Deployment, model: Model, kernel: Kernel) -> bool:
