@@ -13,11 +13,11 @@ from moe_autotune.core.faster import Gain
 from moe_autotune.core.tactic import Params
 from moe_autotune.core.units import format_tokens
 from moe_autotune.engines.layer.space import CLASS
-from moe_autotune.engines.vllm.priorities import deep_gemm_costs_accuracy
 from moe_autotune.planning.choice.switching import objection_to_switch
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan, make_plan
+from moe_autotune.server.families import deep_gemm_costs_accuracy
 from moe_autotune.tuning.duel import Duel
 from moe_autotune.tuning.journaled_bench import OutOfTimeError
 from moe_autotune.tuning.layer_setup import server_setup

@@ -2,15 +2,13 @@
 
 from typing import NamedTuple
 
-from moe_autotune.core.device import Device, Family
+from moe_autotune.core.device import Family
 from moe_autotune.core.formats import Precision
 from moe_autotune.engines.vllm import experts as classes
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.experts import Experts, LayerFacts, Scheme
+from moe_autotune.server.families import deep_gemm_costs_accuracy
 from moe_autotune.server.model import Model
-
-# DeepGEMM's power-of-two scales cost these families accuracy on Blackwell, so vLLM passes over it.
-_WITHOUT_DEEP_GEMM = ("qwen3_5_moe", "qwen3_5_moe_text")
 
 
 class Candidate(NamedTuple):
@@ -30,10 +28,6 @@ def candidates(layer: LayerFacts, model: Model, deployment: VllmDeployment) -> l
     if model.precision is Precision.MXFP4:
         return _mxfp4(layer, model, deployment)
     return _plain(_int4(layer, model, deployment))
-
-
-def deep_gemm_costs_accuracy(model: Model, device: Device) -> bool:
-    return model.family in _WITHOUT_DEEP_GEMM and device.has_fp4
 
 
 def _plain(order: list[Experts]) -> list[Candidate]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from moe_autotune.core.problem import Activation
 from moe_autotune.core.values import parse_choice, parse_number, parse_word
+from moe_autotune.server.families import Quirks
 
 _SWIGLU_OAI = Activation(alpha=1.702, beta=1.0, limit=7.0)
 ACTIVATIONS = {
@@ -27,11 +28,7 @@ _KEYS = (
     *("moe_hidden_act", "mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function"),
     *("ffn_act_fn", "dense_act_fn"),
 )
-# Families whose modelling code overrules, or does without, the config.
-_BY_FAMILY = {"gpt_oss": "swigluoai", "openai_privacy_filter": "swigluoai", "ergo": "relu2", "lfm2_moe": "swiglu"}
-_UNGATED_FAMILIES = ("nemotron_h", "switch_transformers", "nllb-moe")
 _LIMIT_LISTS = ("swiglu_limits", "expert_swiglu_limit_list")
-_BIASED_FAMILIES = ("gpt_oss", "openai_privacy_filter")
 
 
 def parse_activation(value: object, name: str) -> Activation:
@@ -41,18 +38,18 @@ def parse_activation(value: object, name: str) -> Activation:
 
 def find_activation(config: Mapping[str, Any]) -> tuple[Activation, str, list[str]]:
     """The activation, the key that gave it, and notes on anything assumed."""
-    family, notes = str(config.get("model_type")), []
-    key = "model_type" if family in _BY_FAMILY else next((key for key in _KEYS if key in config), None)
+    quirks, notes = Quirks(str(config.get("model_type"))), []
+    key = "model_type" if quirks.activation else next((key for key in _KEYS if key in config), None)
     if key is None:
-        key, name = "assumed", "relu2" if family in _UNGATED_FAMILIES else "swiglu"
+        key, name = "assumed", "relu2" if quirks.is_ungated else "swiglu"
         notes.append(f"No activation is given, so {name} is assumed. --activation picks another.")
     else:
-        value = _BY_FAMILY.get(family, config[key])
+        value = quirks.activation or config[key]
         name = parse_word(value.get("name") if isinstance(value, dict) else value, key)[:40]
     if config.get("mlp_gate_softcap"):
         key, name = "mlp_gate_softcap", f"softcapped_{name}"
     activation = ACTIVATIONS.get(SYNONYMS.get(name, name)) or Activation(name)
-    if family in _UNGATED_FAMILIES and activation.gated:
+    if quirks.is_ungated and activation.gated:
         activation = Activation(f"{name}_no_mul", gated=False)
     elif not activation.known:
         notes.append(f"No backend has the {name} activation. It is taken to be gated; --activation stands in another.")
@@ -77,5 +74,5 @@ def _with_constants(swiglu: Activation, config: Mapping[str, Any]) -> Activation
 
 
 def has_expert_biases(config: Mapping[str, Any]) -> bool:
-    family = config.get("model_type")
-    return family in _BIASED_FAMILIES or (family == "nemotron_h" and config.get("mlp_bias") is True)
+    quirks = Quirks(str(config.get("model_type")))
+    return quirks.has_expert_biases or (quirks.heeds_mlp_bias and config.get("mlp_bias") is True)

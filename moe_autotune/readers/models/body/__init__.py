@@ -26,8 +26,6 @@ _SHARED_MODULES = (
     "shared_mlp",
 )
 _DRAFT_COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
-_DRAFT_FAMILIES = ("qwen3_next",)  # these have one draft layer, and no key for it
-_TIED_FAMILIES = ("gemma", "cohere", "lfm2", "ernie4_5")  # unless their config says otherwise
 # Keys that announce weights, or a cache, of a kind that is not described here.
 _ODD_WEIGHTS = re.compile(r"^(engram|ngram_|ple_|kv_channels|hidden_size_per_layer_input|swa_kv_lora_rank)")
 _ODD_CACHE = re.compile(r"^(o_lora_rank|index_kpool|num_kv_shared_layers|use_cla$)")
@@ -66,7 +64,7 @@ class _LayerReader:
         is_single = Kind.NONE in kinds
         layers = [self._layer(kind, index, index in self.moe_layers, is_single) for index, kind in enumerate(kinds)]
         embedding = Matrix("embed_tokens", keys.required("vocab_size"), keys.hidden_size, Split.OUTPUTS)
-        is_tied = keys.config.get("tie_word_embeddings", keys.family.startswith(_TIED_FAMILIES)) is True
+        is_tied = keys.config.get("tie_word_embeddings", keys.quirks.ties_embeddings_by_default) is True
         return Body(
             hidden_size=keys.hidden_size,
             vocab_size=embedding.outputs,
@@ -77,7 +75,7 @@ class _LayerReader:
             head=None if is_tied else replace(embedding, name="lm_head", storage=self.storages.of_head()),
             rotary_values=self._rotary_values(),
             tower_parameters=tower_parameters(document, keys.hidden_size),
-            has_attention_sinks=keys.family == "gpt_oss" or keys.is_on("add_swa_attention_sink_bias"),
+            has_attention_sinks=keys.quirks.has_attention_sinks or keys.is_on("add_swa_attention_sink_bias"),
         )
 
     def _layer(self, kind: Kind, index: int, has_experts: bool, is_single: bool, stem: str = "layers") -> ModelLayer:
@@ -85,8 +83,7 @@ class _LayerReader:
         mixer = self._mixer(kind, index)
         mixer_modules = _RECURRENT_MODULES if kind is Kind.RECURRENT else _ATTENTION_MODULES
         parts: list[tuple[Sequence[str], Sequence[Matrix]]] = [(mixer_modules, mixer.matrices)]
-        # LongCat's layers hold two of each block around their experts. Gemma's have an MLP beside theirs.
-        is_doubled = keys.family.startswith("longcat")
+        is_doubled = keys.quirks.doubles_blocks
         has_mlp = kind is Kind.NONE if is_single else True
         if has_mlp and (not has_experts or is_doubled or keys.is_on("enable_moe_block")):
             parts.append((_MLP_MODULES, feed_forward.dense_mlp(keys, model)))
@@ -116,7 +113,7 @@ class _LayerReader:
     def _draft_layers(self, count: int) -> tuple[ModelLayer, ...]:
         keys = self.keys
         pattern = list(str(keys.config.get("mtp_hybrid_override_pattern", ""))) or keys.entries("mtp_layers_block_type")
-        if not (keys.size(*_DRAFT_COUNT_KEYS) or keys.family in _DRAFT_FAMILIES):
+        if not (keys.size(*_DRAFT_COUNT_KEYS) or keys.quirks.has_draft_layer):
             return ()
         # DeepSeek's heirs number theirs after the model's own layers, and the others keep them under `mtp`.
         follows_model = keys.size("num_nextn_predict_layers") and not pattern
@@ -129,7 +126,7 @@ class _LayerReader:
 
     def _rotary_values(self) -> int:
         """Engines build the table for the config's whole context, and for multimodal positions four times over."""
-        if self.keys.family == "nemotron_h":  # its class has no positions, whatever the config says
+        if not self.keys.quirks.has_positions:
             return 0
         ropes = (self.keys.section(name) for name in ("rope_parameters", "rope_scaling"))
         is_multimodal = any(rope.is_on("mrope_section") for rope in ropes)

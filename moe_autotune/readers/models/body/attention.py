@@ -8,8 +8,6 @@ from moe_autotune.readers.models.body.layer_kinds import WINDOW_KEYS, Kind
 from moe_autotune.server.body import Attention, Matrix, Split, State
 
 _GATE_KEYS = ("attn_output_gate", "attention_output_gate", "mla_use_output_gate")
-# Their classes have an output gate, and no key for it.
-_GATED_FAMILIES = ("qwen3_next", "qwen3_5_moe", "afmoe", "hy_v4", "hy_v4_vl", "beam", "muse_spark", "minicpm5_moe")
 _INDEX_SCALE_BYTES = 4
 _COMPRESS_RATIOS = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 
@@ -43,7 +41,7 @@ def _grouped_query(keys: Keys, kind: Kind, index: int) -> Mixer:
     listed_heads = count_or_none(keys.entry("num_attention_heads_per_layer", index), most=MOST_SIZE)
     heads = listed_heads or own("num_attention_heads") or keys.heads
     cached_heads = own("num_key_value_heads") or keys.size("n_kv_heads", "num_attention_groups") or heads
-    if kind is Kind.SLIDING and keys.family == "mimo_v2_flash" and not keys.size("swa_num_key_value_heads"):
+    if kind is Kind.SLIDING and keys.quirks.doubles_sliding_heads and not keys.size("swa_num_key_value_heads"):
         cached_heads *= 2  # as its class does
     key_size = own("head_dim") or keys.size("attention_head_dim") or max(hidden // keys.heads, 1)
     value_size = own("v_head_dim") or key_size
@@ -65,7 +63,7 @@ def _grouped_query(keys: Keys, kind: Kind, index: int) -> Mixer:
 
 
 def _output_gate(keys: Keys, width: int) -> list[Matrix]:
-    if keys.is_on(*_GATE_KEYS) or keys.family in _GATED_FAMILIES:
+    if keys.is_on(*_GATE_KEYS) or keys.quirks.gates_attention:
         return [Matrix("q_proj", width, keys.hidden_size, Split.OUTPUTS)]  # mostly stored with the queries
     return []
 

@@ -21,7 +21,7 @@ def dense_mlp(keys: Keys, model: Model) -> tuple[Matrix, ...]:
 
 
 def shared_experts(keys: Keys, model: Model) -> tuple[Matrix, ...]:
-    count = keys.size(*SHARED_COUNT_KEYS) or int(keys.family.startswith("llama4"))
+    count = keys.size(*SHARED_COUNT_KEYS) or int(keys.quirks.has_shared_expert)
     width = keys.size(*SHARED_WIDTH_KEYS) or count * model.intermediate_size
     return _mlp(keys, model, width, is_shared_expert=True) if width else ()
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moe_autotune.core.values import count_or_none
+from moe_autotune.server.families import Quirks
 
 MOST_SIZE = 2**24
 
@@ -17,7 +18,7 @@ class Keys:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config
-        self.family = str(config.get("model_type", "")).removesuffix("_text")
+        self.quirks = Quirks(str(config.get("model_type")))
 
     def size(self, *names: str) -> int:
         """The first that is given, or else 0."""

@@ -56,7 +56,7 @@ def _kind_by_rule(keys: Keys, index: int) -> Kind:
         return Kind.FULL if index % period == keys.size("attn_layer_offset") else Kind.RECURRENT
     if keys.entry("attn_type_list", index) == 0:
         return Kind.RECURRENT
-    if keys.size("attention_chunk_size") and keys.family.startswith("llama4"):
+    if keys.size("attention_chunk_size") and keys.quirks.chunks_attention:
         has_rope = keys.entry("no_rope_layers", index)
         has_rope = number % (keys.size("no_rope_layer_interval") or 4) if has_rope is None else has_rope
         return Kind.CHUNKED if has_rope else Kind.FULL

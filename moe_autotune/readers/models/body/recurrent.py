@@ -21,7 +21,7 @@ def read_recurrent(keys: Keys) -> Mixer:
 
 def _is_float32(keys: Keys) -> bool:
     asked = keys.config.get("mamba_ssm_dtype", keys.config.get("mamba_ssm_cache_dtype"))
-    return asked == "float32" or (asked is None and keys.family == "nemotron_h")
+    return asked == "float32" or (asked is None and keys.quirks.has_float32_state_by_default)
 
 
 def _gated_delta_net(keys: Keys) -> Mixer:

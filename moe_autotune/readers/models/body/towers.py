@@ -21,7 +21,7 @@ def _parameters(tower: Keys, text_hidden_size: int) -> int:
     if not (hidden and depth):
         return _USUAL_PARAMETERS
     width = tower.size("vt_intermediate_size", "intermediate_size", "encoder_ffn_dim") or 4 * hidden
-    is_gated = tower.config.get("hidden_act") == "silu" or tower.family == "gemma4_vision"
+    is_gated = tower.config.get("hidden_act") == "silu" or tower.quirks.gates_tower
     block = 4 * hidden * hidden + (2 + is_gated) * hidden * width
 
     # A projector takes each square of neighbouring patches to one token of the language model.
