@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moe_autotune.core.device import Device
-from moe_autotune.core.environment import Environment
 from moe_autotune.core.errors import CacheError
 from moe_autotune.core.files import exists, write_error
 from moe_autotune.core.problem import Problem
@@ -18,13 +17,6 @@ CACHE_SUFFIX = ".cache.json"
 def file_stem(problem: Problem, device: Device) -> str:
     """The name, less its suffix, of the cache and the journal for a problem on a device."""
     return f"{shape_stem(problem, device)}-{digest(problem, device.name, device.arch, device.sm_count)}"
-
-
-def first_release_stem(problem: Problem, environment: Environment) -> str:
-    """As 0.1.0 named them, after every installed library."""
-    device = environment.device
-    whole = digest(problem, device.name, device.arch, device.sm_count, environment.versions)
-    return f"{shape_stem(problem, device)}-{whole}"
 
 
 def shape_stem(problem: Problem, device: Device) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moe_autotune.backends import space_class
-from moe_autotune.cache.folder import cache_paths, file_stem, first_release_stem
+from moe_autotune.cache.folder import cache_paths, file_stem
+from moe_autotune.cache.migrations import cache_1_stem
 from moe_autotune.cache.tactic_cache import TacticCache, has_other_kernels
 from moe_autotune.core.device import Device
 from moe_autotune.core.environment import Environment
@@ -101,7 +102,7 @@ class CacheSet:
         runnable = [each for each in candidates if space_class(each.backend).serves]
         if chosen := choose(runnable, here) or choose(candidates, here):
             return chosen
-        own_stems = file_stem(problem, here.device), first_release_stem(problem, here)
+        own_stems = file_stem(problem, here.device), cache_1_stem(problem, here)
         for path, error in self.damage.items():
             if path.name.startswith(own_stems) or not self.results:
                 raise error

@@ -1,8 +1,8 @@
 """Reading and writing whole files safely."""
 
-import codecs
 import contextlib
 import itertools
+import json
 import os
 import secrets
 import shutil
@@ -11,14 +11,6 @@ from pathlib import Path
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.units import format_bytes
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def exists(path: Path) -> bool:
     """As `Path.exists`, which raises on a name that is too long or a folder that is closed to us."""
@@ -26,7 +18,7 @@ def exists(path: Path) -> bool:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """A text file however it was saved (UTF-8, -16 or -32, with a BOM or CRLF), refused beyond `max_bytes`."""
+    """A Unicode text file, refused beyond `max_bytes`."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -38,9 +30,8 @@ def read_text(path: Path, max_bytes: int) -> str:
 def decode_text(data: bytes, path: object, max_bytes: int) -> str:
     if len(data) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {format_bytes(max_bytes)}. Is it the right file?")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not Unicode text (at byte {error.start}). Save it as UTF-8.") from None
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND
 from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.cache import TacticCache
-from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem, first_release_stem
+from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem
+from moe_autotune.cache.migrations import cache_1_stem
 from moe_autotune.cache.selection import CacheSet
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.problem import Problem
@@ -223,8 +224,8 @@ def _own_store(folder: Path, cache: TacticCache) -> ManagedStore | None:
 
 
 def _plugin_path(folder: Path, cache: TacticCache) -> Path:
-    """In an export that 0.1.0 wrote, it has the name of that time."""
-    earlier = folder / EXPORT_SUBFOLDER / (first_release_stem(cache.problem, cache.environment) + CACHE_SUFFIX)
+    """An export of a version 1 cache keeps that cache's name."""
+    earlier = folder / EXPORT_SUBFOLDER / (cache_1_stem(cache.problem, cache.environment) + CACHE_SUFFIX)
     return (
         earlier
         if earlier.exists()

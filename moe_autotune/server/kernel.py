@@ -124,8 +124,3 @@ class KernelChoice:
         """The other kernels that the kernel flag could pick."""
         chosen = self.chosen.name if self.chosen else None
         return tuple(kernel for name, kernel in self.accepted.items() if name != chosen)
-
-    def tuned_by(self, backend: str) -> Kernel | None:
-        """The kernel that one of our backends tunes, if the engine can be told to run it."""
-        kernels = (self.chosen, *self.accepted.values())
-        return next((kernel for kernel in kernels if kernel and kernel.backend == backend), None)

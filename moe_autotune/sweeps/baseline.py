@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from moe_autotune.cache.migrations import sweep_1_samples
 from moe_autotune.core.faster import VETO, Gain, median_doubt
 from moe_autotune.core.units import format_latency
 from moe_autotune.report.sweep_results import SweepRow
@@ -46,11 +47,6 @@ def compare(rows: Iterable[SweepRow], baseline: Iterable[SweepRow]) -> Drift:
 
 
 def _uncertainty(row: SweepRow) -> float:
-    return median_doubt(row.latency_us or 1, row.spread_us or 0, row.samples or _likely_samples(row))
-
-
-def _likely_samples(row: SweepRow) -> int:
-    """Results without the count had 4 to 32 rounds, until 0.4 s were spent. Half of that allows for stalls."""
     latency_us = row.latency_us or 1
-    round_us = latency_us + (row.default_latency_us or latency_us)
-    return int(min(max(200_000 / round_us, 4), 32))
+    samples = row.samples or sweep_1_samples(latency_us, row.default_latency_us)
+    return median_doubt(latency_us, row.spread_us or 0, samples)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.backends import BACKENDS, space_class
-from moe_autotune.cache.folder import file_stem, first_release_stem, locked
+from moe_autotune.cache.folder import file_stem, locked
+from moe_autotune.cache.migrations import journal_1_stems
 from moe_autotune.cache.store import caches_for
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.errors import InputError
@@ -19,9 +20,6 @@ from moe_autotune.measure.trial import Trial
 
 JOURNAL_VERSION = 2
 MAX_LINE_BYTES = 2**22
-# Version 1 hid the versions in the file's name, so a journal that has no cache beside it is found by guessing them.
-_FIRST_RELEASE_KERNELS = {"cpu_kernels": "b590185f296f", "triton_kernels": "614aa7c697bd"}
-_FIRST_RELEASE_LIBRARIES = ("torch", "triton", "flashinfer", "vllm", "sglang")
 
 
 class Journal:
@@ -42,7 +40,7 @@ class Journal:
         self.damaged_lines = 0
         with locked(self.path):  # also shows at once, and not after the first trial, if the folder is unusable
             if not exists(self.path):
-                self._append(list(self._first_release_lines(problem, environment)))
+                self._append(list(self._migrated_lines(problem, environment)))
             if exists(self.path) and not fresh:
                 self._read()
 
@@ -99,14 +97,11 @@ class Journal:
             if line.get("versions") == _needed_versions(line["key"], self._versions):
                 self._results[_canonical(line["key"])] = line["trials"]
 
-    def _first_release_lines(self, problem: Problem, here: Environment) -> Iterator[dict[str, Any]]:
+    def _migrated_lines(self, problem: Problem, here: Environment) -> Iterator[dict[str, Any]]:
         """The lines of the folder's version 1 journals, in today's form. Their files stay as they are."""
         folder = self.path.parent
-        libraries = {name: here.versions[name] for name in _FIRST_RELEASE_LIBRARIES if name in here.versions}
-        guesses = [file.environment.versions for file in caches_for(folder, problem, here).values()]
-        guesses += [{**libraries, **_FIRST_RELEASE_KERNELS}, here.versions]
-        by_stem = {first_release_stem(problem, Environment(here.device, versions)): versions for versions in guesses}
-        for stem, versions in by_stem.items():
+        of_caches = [file.environment.versions for file in caches_for(folder, problem, here).values()]
+        for stem, versions in journal_1_stems(problem, here, of_caches).items():
             path = folder / f"{stem}.jsonl"
             if exists(path):
                 yield from (self._line(line["key"], line["trials"], versions) for line in self._lines(path, 1))
