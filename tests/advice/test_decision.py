@@ -158,3 +158,9 @@ def test_a_dry_run_says_when_there_will_be_no_advice_or_too_little_time(tmp_path
     assert "batched" in json.loads(result.stdout)["no_advice"]
     result = dry_run("--time-budget", "1m")
     assert ("too short" in result.stderr, json.loads(result.stdout)["no_advice"]) == (True, None)
+
+
+@pytest.mark.parametrize(("gain", "decision"), [(1.015, "keep"), (1.03, "change")])
+def test_a_steady_gain_under_two_percent_changes_no_server(tmp_path, gain, decision):
+    machine = Machine({"marlin": 1 / gain}, finds_nothing=True)
+    assert machine.tune(tmp_path, FP8, tune_max_num_tokens=2).advice.decision == decision

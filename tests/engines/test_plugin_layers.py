@@ -96,6 +96,24 @@ def test_an_export_serves_pieces_with_both_kernels_and_int64_ids(engine, tmp_pat
         assert ("ours", 0) not in server.serve(0)
 
 
+def test_a_piece_does_not_get_the_whole_batchs_counts_of_rows():
+    """DeepEP counts each expert's rows, and a kernel that is given those counts reads that many."""
+    experts_class = vllm_module("experts.triton_moe").TritonExperts
+    apply, counts_seen = experts_class.apply, []
+
+    @functools.wraps(apply)
+    def watched(experts, **call):
+        counts_seen.append(call["expert_tokens_meta"])
+        return apply(experts, **call)
+
+    with mock.patch.object(experts_class, "apply", watched), on_cpu("vllm", BF16, H100, SMALLEST_PIECES) as server:
+        in_pieces = server.experts.apply
+        server.experts.apply = lambda **call: in_pieces(**call | {"expert_tokens_meta": "the batch's"})
+        server.serve(3)
+        server.serve(130)
+    assert counts_seen == ["the batch's", None, None]
+
+
 def peak_of(server, tokens):
     """With the GEMMs skipped, and operators that allocate nothing, as the real ones do."""
     batch = server.batch(tokens)

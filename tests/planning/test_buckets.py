@@ -3,9 +3,10 @@ from pathlib import Path
 import pytest
 
 from moe_autotune.core.units import MIB
-from moe_autotune.planning.fit.buckets import piece_tokens, tuning_bytes
+from moe_autotune.planning.fit.buckets import piece_tokens, plan_buckets, tuning_bytes
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.job import read_job
+from moe_autotune.tuning.layer_setup import layer_space
 
 
 def space_of(line, backend):
@@ -31,3 +32,12 @@ def test_a_piece_leaves_room_for_flashinfers_own_tensor_which_is_not_in_the_buff
     assert buffer_bytes == space.engine_workspace_bytes(8192)
     assert piece_tokens(space, 8192, 8192, buffer_bytes + score_bytes - 1) == 4096
     assert piece_tokens(space, 8192, 8192, buffer_bytes + score_bytes) == 8192
+
+
+def test_a_budget_without_room_to_pack_the_weights_tunes_nothing():
+    """vLLM's layer copies the weights twice as it loads them, and one token needs far less than that."""
+    job = read_job({"server_args": "mixtral-8x7b --gpu H100"}, Path())
+    (problem,) = job.problems()
+    space = layer_space(job, "triton", problem, job.gpu)
+    assert not plan_buckets(space, 1, 1, budget_bytes=2 * problem.weight_bytes).buckets
+    assert plan_buckets(space, 1, 1, budget_bytes=3 * problem.weight_bytes).buckets == (1,)

@@ -268,3 +268,11 @@ def test_changes_are_combined_where_no_one_is_enough():
     line = "qwen3-30b-a3b --gpu H100 --gpu-memory-utilization 0.75 --max-num-seqs 4096 --max-num-batched-tokens 64K"
     first = find_remedies(planned(line))[0].change
     assert first.count("--") > 1 and "-tp" not in first and planned(f"{line} {first}").verdict == "fits"
+
+
+def test_the_tightest_pipeline_stage_decides():
+    """The 61 layers go 20, 21, 20. The first stage is the roomiest, since three of its layers are dense."""
+    plan = planned("deepseek-v3 --gpu H100 -tp 4 -pp 3")
+    layer_bytes = 256 * 3 * 7168 * 2048 // 4
+    assert 21 * layer_bytes < plan.memory.stage.weights_bytes < 22 * layer_bytes
+    assert plan.verdict == "at_risk"
