@@ -1,53 +1,47 @@
-"""A serve command, and the job that it describes, with an export's variables and flags put in."""
+"""A serve command, and the job that it describes, with a change put in."""
 
 import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.launch import SETUP_PROGRAMS, Argument, Word
 from moe_autotune.planning.plugins import list_variable, with_plugins
-from moe_autotune.readers.job import read_job
-from moe_autotune.readers.launch.command_line import engine_of_image, read_arguments
+from moe_autotune.readers.launch.command_line import engine_of_image
 from moe_autotune.readers.launch.edits import edited, serve_words
 from moe_autotune.readers.launch.privacy import HIDDEN, is_flag_name, is_read_variable, storable_words
 from moe_autotune.readers.launch.quoting import ASSIGNMENT, WHOLE_VARIABLE, respelled, source_of
-from moe_autotune.server.deployment import Deployment
+from moe_autotune.server.change import Change
 
 PLACEHOLDER = "${YOUR_"  # how a value begins that a stored command leaves to its reader
 
-_ANY_MODEL = {"num_experts": 8, "top_k": 2, "hidden_size": 128, "intermediate_size": 128}
 _PROGRAM_WORDS = re.compile(
     r"(\S*/)?(vllm|sglang|python[\d.]*|uv|docker|podman|nerdctl|sudo|env|nohup|srun|numactl|time|ssh|kubectl)"
     r"|(vllm|sglang|sglang_router)\.[\w.]+|serve|run|exec|compose|activate|load|--"
 )
 
 
-def server_variables(job: Job, environment: Mapping[str, str]) -> dict[str, str]:
-    """What to set so that the job's server acts on an export's variables: those, and any list of plugins."""
+def with_plugin_list(job: Job, change: Change) -> Change:
+    """With any longer list of plugins that the job's server needs, to act on the change's variables."""
     name = list_variable(job.engine)
     inherited = job.launch.inherited if job.launch else None
     shells = {name: os.environ[name]} if name in os.environ and (inherited is None or name in inherited) else {}
-    return with_plugins(job.engine, {**shells, **job.variables}, environment)
+    return replace(change, variables=with_plugins(job.engine, {**shells, **job.variables}, change.variables))
 
 
-def changed_job(job: Job, environment: Mapping[str, str], flags: Sequence[str]) -> Job:
-    """The readers say what the settings mean, so an exporter may give any that the planner knows."""
-    environment = server_variables(job, environment)
-    plain = _deployment(job, {}, ())
-    given = _deployment(job, environment, flags)
-    names = [field.name for field in fields(given) if getattr(given, field.name) != getattr(plain, field.name)]
-    job = job.deployed(**{name: getattr(given, name) for name in names})
-    job = replace(job, variables={**job.variables, **environment})
+def with_changed_command(job: Job, change: Change) -> Job:
+    """The changed job, whose serve command has the change too."""
+    job = job.changed(change)
     if job.launch is None:
         return job
-    assignments = [_our_assignment(job, name, value) for name, value in environment.items()]
-    folders = [value for value in dict.fromkeys(environment.values()) if Path(value).is_absolute()]
-    launch = edited(job.launch, assignments, read_arguments(flags), folders)
+    assignments = [_our_assignment(job, name, value) for name, value in change.variables.items()]
+    arguments = [Argument(words, key) for key, words in change.flags.items()]
+    folders = [value for value in dict.fromkeys(change.variables.values()) if Path(value).is_absolute()]
+    launch = edited(job.launch, assignments, arguments, folders)
     return replace(job, launch=launch, serve_words=serve_words(launch))
 
 
@@ -161,10 +155,3 @@ def _our_assignment(job: Job, name: str, value: str) -> Word:
     text = f"{name}={value}"
     source = respelled(text).source if name == list_variable(job.engine) else f"{name}={shlex.quote(value)}"
     return Word(text, source, is_ours=True)
-
-
-def _deployment(job: Job, environment: Mapping[str, str], flags: Sequence[str]) -> Deployment:
-    settings: dict[str, object] = {**_ANY_MODEL, "engine": job.engine.name, "env": dict(environment)}
-    if flags:
-        settings["server_args"] = shlex.join(flags)
-    return read_job(settings, Path()).deployment

@@ -108,7 +108,7 @@ class Comparison:
 
     def _is_the_baseline(self, contender: Contender) -> bool:
         """The baseline's own kernel contends only where we found better tactics than the server has."""
-        return contender.kernel.name == self._lineup.baseline.kernel.name and not contender.environment
+        return contender.kernel.name == self._lineup.baseline.kernel.name and not contender.change.variables
 
     def _rows(self, contenders: list[Contender], maker: RowMaker, sizes: list[Size]) -> list[Row]:
         first = {each.backend: maker.first_pass(each) for each in contenders if each.first_pass}
@@ -145,7 +145,7 @@ class Comparison:
     def _duel(self, duels: Duels, contender: Contender, maker: RowMaker) -> Row:
         problem = contender.job.problems(self._device)[0]
         space = layer_space(contender.job, contender.kernel.name, problem, self._device)
-        folder = self._export_folder if contender.environment else None
+        folder = self._export_folder if contender.change.variables else None
         if not self._baseline_fault:
             try:
                 return maker.retimed(contender, duels.against(space, folder))

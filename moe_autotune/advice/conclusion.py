@@ -5,23 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.advice.command import changed_job, stored_command, verify_arguments, whole_command
+from moe_autotune.advice.command import stored_command, verify_arguments, whole_command
 from moe_autotune.advice.contenders import Contender
 from moe_autotune.advice.judging import judge
 from moe_autotune.advice.record import Advice, Decision, Phase, Row, Size, Status
 from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
-from moe_autotune.core.device import Device
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.faster import WORTHWHILE, Gain
 from moe_autotune.core.units import format_tokens
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
-
-_INT4_VARIABLE = "VLLM_USE_FLASHINFER_MOE_INT4"
-_DRAFT_KERNEL_SETTINGS = {
-    "vllm": '"moe_backend": "auto" in --speculative-config',
-    "sglang": "--speculative-moe-runner-backend",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,33 +143,27 @@ def _about_the_limits(findings: Findings) -> Iterator[str]:
         yield f"Prefill was not timed, because the buckets end at {format_tokens(findings.sizes[-1].tokens)}."
     if job.gpu and job.gpu.name != device.name:
         yield f"This holds for {device.name}, on which it was measured, and not for {job.gpu.name}."
-    if _is_trtllm_int4_switched_off(job, device):
-        yield (
-            f"flashinfer_trtllm was not timed, because vLLM offers it for int4 only with {_INT4_VARIABLE}=1. "
-            f"To compare it, tune again with that variable set and with --moe-backend {findings.rows[0].kernel}."
-        )
+    for name, switch in job.deployment.kernel_switches().items():
+        if name in job.changed(switch).kernels(device).accepted and name not in job.kernels(device).accepted:
+            yield (
+                f"{name} was not timed, because {job.engine.title} offers it for {job.model.precision} only with "
+                f"{switch.text}. To compare it, tune again with that variable set and with "
+                f"{job.engine.naming(findings.rows[0].kernel).text}."
+            )
     served = findings.advised or findings.rows[0]
     if served.verdict not in (None, Verdict.FITS):
         yield f"The plan for this server is {served.verdict}. Give the command to `moe-autotune plan` to see why."
 
 
-def _is_trtllm_int4_switched_off(job: Job, device: Device) -> bool:
-    if job.engine.name != "vllm":
-        return False
-    jobs = job, changed_job(job, {_INT4_VARIABLE: "1"}, ())
-    before, after = ("flashinfer_trtllm" in each.kernels(device).accepted for each in jobs)
-    return after and not before
-
-
 def _about_the_command(findings: Findings) -> Iterator[str]:
     if not (winner := findings.winner):
         return
-    if winner.flags and findings.job.deployment.has_draft:
+    if winner.change.flags and findings.job.deployment.has_draft:
         yield (
             "The draft model gets the same kernel, and the server will not start if that refuses the draft's "
-            f"precision. Then give the draft its own, with {_DRAFT_KERNEL_SETTINGS[findings.job.engine.name]}."
+            f"precision. Then give the draft its own, with {findings.job.deployment.draft_kernel_setting}."
         )
-    if winner.environment:
+    if winner.change.variables:
         yield f"The server reads {findings.export_folder}, so every node needs that folder."
         if winner.job.launch and winner.job.launch.mounts is not None:
             yield "The variables must be set inside the container, and the folder mounted at that path."

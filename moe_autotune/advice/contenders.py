@@ -1,11 +1,10 @@
 """Contenders: each way to serve the layer that this run has results for, with the settings that its exporter gives."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.advice.command import changed_job, server_variables
-from moe_autotune.advice.lineup import flags_to_keep_layer
+from moe_autotune.advice.command import with_changed_command, with_plugin_list
+from moe_autotune.advice.lineup import keeping_layer
 from moe_autotune.advice.record import Row, Status
 from moe_autotune.backends import space_class
 from moe_autotune.cache import BackendResult
@@ -17,6 +16,7 @@ from moe_autotune.export.exporter import exporters_for
 from moe_autotune.export.provenance import Export
 from moe_autotune.export.writer import export_caches
 from moe_autotune.planning.job import Job
+from moe_autotune.server.change import Change
 from moe_autotune.server.kernel import Kernel
 from moe_autotune.tuning.tuner import Outcome
 
@@ -26,9 +26,8 @@ class Contender:
     label: str
     backend: str
     kernel: Kernel
-    job: Job  # with its settings
-    environment: Mapping[str, str]
-    flags: tuple[str, ...]
+    change: Change
+    job: Job  # with that change
     notes: tuple[str, ...]
     is_as_exported: bool  # or else its folder holds only defaults, and is left out
     first_pass: BackendResult | None  # where its backend is the engine's own layer, and so can be set beside others
@@ -54,13 +53,13 @@ def export_results(job: Job, outcome: Outcome, folder: Path) -> tuple[dict[str, 
 def make_contender(job: Job, export: Export, outcome: Outcome, device: Device) -> Contender | Row:
     """Or its row, if the engine would not run it."""
     is_as_exported = not export.environment or _holds_more_than_defaults(export.backend, outcome)
-    if not is_as_exported:
-        export = replace(export, files=(), environment={}, notes=())
-    flags = (*export.flags, *flags_to_keep_layer(job, changed_job(job, export.environment, export.flags), device))
-    changed = changed_job(job, export.environment, flags)
+    change = with_plugin_list(job, export.change) if is_as_exported else _without_variables(export.change)
+    change |= keeping_layer(job, job.changed(change), device)
+    changed = with_changed_command(job, change)
     kernel = changed.kernel(device)
     name = kernel.name if isinstance(kernel, Kernel) else changed.deployment.moe_backend
-    label = _label(export.backend, changed.deployment.moe_backend if flags else name, is_tuned=bool(export.files))
+    is_tuned = is_as_exported and bool(export.files)
+    label = _label(export.backend, changed.deployment.moe_backend if change.flags else name, is_tuned=is_tuned)
     if not isinstance(kernel, Kernel):
         return Row(label=label, kernel=name, backend=export.backend, status=Status.REFUSED, reason=kernel.reason)
     is_ignored = changed.deployment.moe_backend not in (job.deployment.moe_backend, name)
@@ -72,13 +71,17 @@ def make_contender(job: Job, export: Export, outcome: Outcome, device: Device) -
         label=label,
         backend=export.backend,
         kernel=kernel,
+        change=change,
         job=changed,
-        environment=server_variables(job, export.environment),
-        flags=flags,
-        notes=export.notes,
+        notes=export.notes if is_as_exported else (),
         is_as_exported=is_as_exported,
         first_pass=next(results) if export.backend in LAYER_BACKENDS else None,
     )
+
+
+def _without_variables(change: Change) -> Change:
+    settings = {name: value for name, value in change.settings.items() if name != "uses_plugin"}  # no flag gives it
+    return Change(settings=settings, flags=change.flags)
 
 
 def _holds_more_than_defaults(backend: str, outcome: Outcome) -> bool:

@@ -3,19 +3,17 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from moe_autotune.advice.command import changed_job
 from moe_autotune.core.device import Device
 from moe_autotune.core.units import format_bytes
 from moe_autotune.planning.choice.comparable import obstacle_to_comparing
 from moe_autotune.planning.fit.buckets import plan_buckets
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan
+from moe_autotune.server.change import Change
 from moe_autotune.server.kernel import Kernel
 from moe_autotune.tuning.layer_setup import layer_space
 from moe_autotune.tuning.tasks import Task, Tasks, plan_tasks
 from moe_autotune.workers.cluster import Cluster
-
-_UNFUSED_FLAG = "--disable-shared-experts-fusion"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,10 +70,10 @@ def obstacle_to_advice(job: Job, cluster: Cluster) -> str | None:
 def comparable_tasks(job: Job, cluster: Cluster) -> Tasks:
     """Our backends' tasks, for the layer that the advised command would build."""
     tasks = plan_tasks(job, cluster)
-    flags = flags_to_keep_layer(job, job.running(job.engine.triton_backend), tasks.plan.device)
-    if not flags:
+    change = keeping_layer(job, job.running(job.engine.triton_backend), tasks.plan.device)
+    if not change.settings:
         return tasks
-    return replace(plan_tasks(changed_job(job, {}, flags), cluster), plan=tasks.plan)
+    return replace(plan_tasks(job.changed(change), cluster), plan=tasks.plan)
 
 
 def plan_lineup(tasks: Tasks) -> Lineup:
@@ -85,8 +83,8 @@ def plan_lineup(tasks: Tasks) -> Lineup:
     assert choice.chosen is not None
     others = []
     for kernel in choice.alternatives:
-        flags = (job.engine.kernel_flag, kernel.name)
-        named = changed_job(job, {}, (*flags, *flags_to_keep_layer(job, changed_job(job, {}, flags), plan.device)))
+        named = job.changed(job.engine.naming(kernel.name))
+        named = named.changed(keeping_layer(job, named, plan.device))
         others.append(_entrant(plan, named, kernel))
     return Lineup(
         plan=plan,
@@ -97,16 +95,16 @@ def plan_lineup(tasks: Tasks) -> Lineup:
     )
 
 
-def flags_to_keep_layer(job: Job, changed: Job, device: Device) -> tuple[str, ...]:
-    """With some kernels SGLang moves the shared expert into the layer, which would then do more than the baseline."""
+def keeping_layer(job: Job, changed: Job, device: Device) -> Change:
+    """Some kernels make an engine move the shared expert into the layer, which would then do more than the baseline."""
     is_newly_fused = changed.layout(device).fused_shared_experts > job.layout(device).fused_shared_experts
-    return (_UNFUSED_FLAG,) if is_newly_fused else ()
+    return job.deployment.unfusing if is_newly_fused and job.deployment.unfusing else Change()
 
 
 def _entrant(plan: Plan, job: Job, kernel: Kernel) -> Entrant:
-    device = plan.device
-    if job.layout(device).fused_shared_experts != plan.job.layout(device).fused_shared_experts:
-        obstacle = f"it leaves out the shared expert, which the baseline runs. To compare them, add {_UNFUSED_FLAG}"
+    device, unfusing = plan.device, job.deployment.unfusing
+    if unfusing and job.layout(device).fused_shared_experts != plan.job.layout(device).fused_shared_experts:
+        obstacle = f"it leaves out the shared expert, which the baseline runs. To compare them, add {unfusing.text}"
         return Entrant(kernel=kernel, tasks=(), obstacle=obstacle)
     tasks = []
     for problem in job.problems(device):

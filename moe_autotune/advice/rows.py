@@ -100,8 +100,8 @@ class RowMaker:
             kernel=contender.kernel.name,
             backend=contender.backend,
             status=status,
-            environment=contender.environment,
-            flags=contender.flags,
+            environment=contender.change.variables,
+            flags=contender.change.flag_words,
         )
         return self._with_plan(row, self._plan(contender.job))
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import click
 
 from moe_autotune.cli.output import json_option, print_json
-from moe_autotune.core.records import to_record
 from moe_autotune.core.values import key_name
 from moe_autotune.export.exporter import export_engines
 from moe_autotune.export.provenance import Export
@@ -46,10 +45,15 @@ def export(
     backend = key_name(backend) if backend else None
     exported = export_caches(caches, engine, output, backend=backend, merge_into=merge_into, overwrite=overwrite)
     if as_json:
-        exports = [{**to_record(each), "files": list(map(str, each.files))} for each in exported.exports]
+        exports = list(map(_record, exported.exports))
         print_json({"engine": engine, "folder": str(exported.folder), "exports": exports, "notes": exported.notes})
     else:
         click.echo("\n\n".join([*(_describe(each, exported) for each in exported.exports), *exported.notes]))
+
+
+def _record(export: Export) -> dict[str, object]:
+    record = {key: getattr(export, key) for key in ("backend", "files", "environment", "flags", "notes")}
+    return record | {"files": list(map(str, export.files))}
 
 
 def _describe(export: Export, exported: Exported) -> str:

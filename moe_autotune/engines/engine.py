@@ -10,6 +10,7 @@ from moe_autotune.core.problem import Problem
 from moe_autotune.core.setting import Setting
 from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.server.body import ModelLayer
+from moe_autotune.server.change import Change, by_flag
 from moe_autotune.server.deployment import Deployment, Limits
 from moe_autotune.server.kernel import Kernel, Refusal
 from moe_autotune.server.kv_cache import Request, Usage
@@ -39,7 +40,7 @@ class CutlassUse:
     fused_finalize_variable: str | None  # one switch for all layers; None where finalize is always fused
     store_variable: str | None  # names the managed store on one GPU; None where only merging reaches the store
     store_folder: str | None  # where the engine keeps its store otherwise, as a user would type it
-    mxfp4_flags: tuple[str, ...] = ()  # what makes it give MXFP4 weights the input that we tune
+    mxfp4_change: Change | None = None  # what makes it give MXFP4 weights the input that we tune
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +100,10 @@ class Engine:
     has_cutlass_plugin: bool  # whether our plugin can give its FlashInfer CUTLASS calls our tactics
     fills_memory_first: bool  # whether the KV cache takes its share before any batch runs, leaving scratch the rest
     expandable_segments_caveat: str = ""  # what rules them out, where the flags do not show it
+
+    def naming(self, kernel: str, effect: str = "") -> Change:
+        """What tells it to run that kernel."""
+        return by_flag(self.kernel_flag, "moe_backend", kernel, effect)
 
     @property
     def tuned_kernels(self) -> dict[str, str]:

@@ -94,8 +94,8 @@ def export_flashinfer(
         )
     elif not targets and release(version := flashinfer_version(caches[0])) >= _STORE_FROM:
         notes.append(f"No managed store was written, because that needs FlashInfer {version} installed here.")
-    environment, flags, advice = switches(engine, Written(caches, folder, bool(store), bool(targets)))
-    return Export(backend=BACKEND, files=tuple(files), environment=environment, flags=flags, notes=(*advice, *notes))
+    change, advice = switches(engine, Written(caches, folder, bool(store), bool(targets)))
+    return Export(backend=BACKEND, files=tuple(files), change=change, notes=(*advice, *notes))
 
 
 def check_flashinfer(caches: Sequence[TacticCache], engine: str, folder: Path) -> list[str]:

@@ -17,6 +17,7 @@ from moe_autotune.engines.plugin.flashinfer_preload import ENTRIES_SUBFOLDER, EN
 from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.flashinfer_files import ANY_VALUE
 from moe_autotune.export.provenance import Export
+from moe_autotune.server.change import Change
 
 # FlashInfer ignores a file that leaves one of these out. None of them changes what a tactic means.
 _OTHER_LIBRARIES = ("cuda", "cublas", "cudnn", "cudnn_frontend", "cutlass_dsl")
@@ -45,12 +46,12 @@ class LayerExporter(Exporter):
         files = tuple(folder / name for name in self.tables(caches))
         # Naming a kernel can change what else the engine picks, so its own choice is left to it.
         is_own_choice = all(cache.backends[self.name].settings.get(PICKED_BY) == "engine" for cache in caches)
-        flags = () if is_own_choice else (engine.kernel_flag, self.kernel)
+        change = Change() if is_own_choice else engine.naming(self.kernel)
         if not files:
-            return Export(backend=self.name, files=(), flags=flags)
+            return Export(backend=self.name, files=(), change=change)
         note = f"{ENTRIES_VARIABLE} turns on a plugin, so install moe-autotune beside {engine.title} on every node."
-        environment = {ENTRIES_VARIABLE: str(folder)}
-        return Export(backend=self.name, files=files, environment=environment, flags=flags, notes=(note,))
+        change |= Change(variables={ENTRIES_VARIABLE: str(folder)})
+        return Export(backend=self.name, files=files, change=change, notes=(note,))
 
     def hazard(self, cache: TacticCache) -> str | None:
         return unsafe_release(cache.problem, cache.environment.versions) if self.kernel == CUTLASS else None

@@ -10,6 +10,7 @@ from moe_autotune.core.variables import KERNELS_SUBFOLDER, KERNELS_VARIABLE
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.export.exporter import EXPORTERS, Caches, Collision, Exporter
 from moe_autotune.export.provenance import Export
+from moe_autotune.server.change import Change
 
 
 class KernelsExporter(Exporter):
@@ -59,8 +60,7 @@ class KernelsExporter(Exporter):
         return Export(
             backend=self.name,
             files=(*(folder / _cache_name(cache) for cache in caches), *theirs.files),
-            environment={KERNELS_VARIABLE: str(folder), **theirs.environment},
-            flags=theirs.flags,
+            change=Change(variables={KERNELS_VARIABLE: str(folder)}) | theirs.change,
             notes=(*notes, *theirs.notes),
         )
 

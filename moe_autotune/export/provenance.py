@@ -11,6 +11,7 @@ from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
 from moe_autotune.core.errors import CacheError, InputError
 from moe_autotune.core.files import read_text, write_atomically
 from moe_autotune.core.records import from_record, to_record
+from moe_autotune.server.change import Change
 
 PROVENANCE_NAME = "moe-autotune-export.json"
 FORMAT = "moe-autotune export"
@@ -23,9 +24,16 @@ class Export:
 
     backend: str
     files: tuple[Path, ...]  # absolute; the provenance record is not among them
-    environment: Mapping[str, str] = field(default_factory=dict)  # variables to set for the server, unquoted
-    flags: tuple[str, ...] = ()  # words to add to its command line, unquoted
+    change: Change = field(default_factory=Change)  # to the server
     notes: tuple[str, ...] = ()
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        return self.change.variables
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return self.change.flag_words
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,7 @@ from moe_autotune.engines.engine import Engine
 from moe_autotune.engines.triton.space import Config, EngineTritonSpace, down_config, up_config
 from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.provenance import Export
+from moe_autotune.server.change import Change
 
 _MAX_TABLE_BYTES = 4 * MIB
 _MAX_NAME_BYTES = 255
@@ -79,8 +80,7 @@ class _TableExporter(Exporter):
         return Export(
             backend=self.name,
             files=tuple(folder / path for path in self._tuned_tables(caches)),
-            environment={self.folder_variable: str(folder)},
-            flags=(self._engine.kernel_flag, "triton"),
+            change=Change(variables={self.folder_variable: str(folder)}) | self._engine.naming("triton"),
             notes=tuple(dict.fromkeys(notes)),
         )
 

@@ -13,6 +13,7 @@ from moe_autotune.core.problem import Problem
 from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
 from moe_autotune.engines.engine import Engine
 from moe_autotune.planning.launch import Launch
+from moe_autotune.server.change import Change
 from moe_autotune.server.deployment import Deployment, Layout, Tokens
 from moe_autotune.server.kernel import AUTO, Kernel, KernelChoice, Refusal
 from moe_autotune.server.model import Model
@@ -51,6 +52,13 @@ class Job:
     def deployed(self, **changes: Any) -> "Job":
         """This job with some of the engine's settings changed."""
         return replace(self, deployment=replace(self.deployment, **changes))
+
+    def changed(self, change: Change) -> "Job":
+        """Its serve command stays as it was given. `advice.command` puts a change into that."""
+        settings = dict(change.settings)
+        cap = settings.pop("tune_max_num_tokens", self.tune_max_num_tokens)
+        variables = {**self.variables, **change.variables}
+        return replace(self.deployed(**settings), tune_max_num_tokens=cap, variables=variables)
 
     def kernel(self, device: Device) -> Kernel | Refusal:
         """The MoE kernel that the engine runs on that GPU, or why it refuses the layer."""

@@ -116,7 +116,7 @@ def _gain_from_bound(plan: Plan) -> Iterator[str]:
         return
     for change in bounded_workspace(plan):
         before = plan.memory.kv_cache_tokens or 0
-        after = plan.replanned(change.applied(plan.job)).memory.kv_cache_tokens or 0
+        after = plan.replanned(plan.job.changed(change)).memory.kv_cache_tokens or 0
         if after > _LEAST_CACHE_GAIN * before:
             yield f"{change.text} would raise the KV cache to about {round_tokens(after):,} tokens: {change.effect}."
 

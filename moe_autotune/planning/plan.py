@@ -160,7 +160,7 @@ class Plan:
         job = self.job
         # `export` prints the flags that give MXFP4 weights the input that we tune.
         is_cutlass = backend == PLUGIN_BACKEND
-        needs_flags = is_cutlass and job.engine.cutlass.mxfp4_flags and job.model.precision is Precision.MXFP4
+        needs_flags = is_cutlass and job.engine.cutlass.mxfp4_change and job.model.precision is Precision.MXFP4
         if not needs_flags and (reason := job.backend_refusal(backend, self.device)):
             return reason
         if is_cutlass and (reason := job.engine.cutlass.refusal(job.running(backend).problems(self.device)[0])):

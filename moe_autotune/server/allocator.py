@@ -1,6 +1,5 @@
 """PyTorch's caching allocator: its options, and the room that it needs beyond the tensors themselves."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -56,12 +55,12 @@ class AllocatorOptions:
         pairs = {**dict(self.pairs), "max_split_size_mb": str(size_mib)}
         return replace(self, pairs=tuple(pairs.items()))
 
-    def assignment(self, expandable_segments: bool) -> str:
-        """The whole variable, as a shell takes it."""
+    def variables(self, expandable_segments: bool) -> dict[str, str]:
+        """The whole variable."""
         options = [f"{name}:{value}" for name, value in self.pairs]
         if expandable_segments:
             options.append("expandable_segments:True")
-        return f"{self.variable or ALLOCATOR_VARIABLES[0]}={shlex.quote(','.join(options))}"
+        return {self.variable or ALLOCATOR_VARIABLES[0]: ",".join(options)}
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 from moe_autotune.core.device import Device
 from moe_autotune.server.allocator import Allocator, AllocatorOptions
 from moe_autotune.server.body import Body
+from moe_autotune.server.change import Change
 from moe_autotune.server.model import Model
 from moe_autotune.server.pieces import Bound
 
@@ -83,7 +84,11 @@ class Deployment(ABC):
 
     engine: ClassVar[str]  # its name in `engines.catalog`
     splits_vocabulary_evenly: ClassVar[bool]  # or else pads it until it divides
-    always_runs_shared_experts_apart: ClassVar[bool]
+    draft_kernel_setting: ClassVar[str]  # what gives a draft model a kernel of its own
+    unfusing: ClassVar[Change | None] = None  # keeps the shared expert out of the layer; None if it is never in it
+
+    def changed(self, change: Change) -> Self:
+        return replace(self, **change.settings)
 
     @property
     def plugin_backend(self) -> str | None:
@@ -171,9 +176,13 @@ class Deployment(ABC):
         """Whether decode context parallelism is off, and could safely be advised."""
         return False
 
-    def repairs(self) -> list[tuple[dict[str, Any], str, str]]:
-        """Changes of the engine's own settings that may lift a refusal: the fields, the flags and their effect."""
+    def repairs(self) -> list[Change]:
+        """Changes of the engine's own settings that may lift a refusal."""
         return []
+
+    def kernel_switches(self) -> dict[str, Change]:
+        """The kernels that the engine may offer only after some change, and that change."""
+        return {}
 
     @property
     @abstractmethod
@@ -209,12 +218,12 @@ class Deployment(ABC):
         """The device matters only to the engine's defaults."""
 
     @abstractmethod
-    def limited_to(self, batch_limit: int) -> tuple[Self, str]:
-        """This deployment with another batch limit, and the flags that make the change."""
+    def limited_to(self, batch_limit: int) -> Change:
+        """To another batch limit."""
 
     @abstractmethod
-    def spread_over(self, num_gpus: int, model: Model) -> Iterator[tuple[Self, str]]:
-        """This deployment in each parallel layout of that many GPUs, and the flags that make the change."""
+    def spread_over(self, num_gpus: int, model: Model) -> Iterator[Change]:
+        """To each parallel layout of that many GPUs. Its flags give the layout in full, and undo the present one."""
 
     @abstractmethod
     def notes(self, model: Model, device: Device | None) -> list[str]:

@@ -40,7 +40,7 @@ def _split_refusals(deployment: Deployment, model: Model) -> Iterator[str]:
 
 def _matrix_refusal(matrix: Matrix, shards: int, deployment: Deployment) -> str | None:
     is_mlp = matrix.name in ("up_proj", "down_proj")
-    if shards == 1 or (matrix.is_shared_expert and not deployment.always_runs_shared_experts_apart):
+    if shards == 1 or (matrix.is_shared_expert and deployment.unfusing):
         return None
     what = "The shared expert" if matrix.is_shared_expert else "A dense MLP" if is_mlp else f"Attention's {matrix.name}"
     width = matrix.outputs if matrix.split is Split.OUTPUTS else matrix.inputs

@@ -10,9 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from moe_autotune.advice.command import changed_job, stored_command, verify_arguments, whole_command
+from moe_autotune.advice.command import (
+    stored_command,
+    verify_arguments,
+    whole_command,
+    with_changed_command,
+    with_plugin_list,
+)
 from moe_autotune.readers.job import read_job
 from moe_autotune.readers.launch.command_line import read_words
+from moe_autotune.server.change import Change
 
 FOLDER, FLAGS = "VLLM_TUNED_CONFIG_FOLDER", ["--moe-backend", "triton"]
 MODEL = "qwen3-30b-a3b"
@@ -82,7 +89,7 @@ def typed(line):
 
 
 def advised(job):
-    return changed_job(job, {FOLDER: "/my tables"}, FLAGS)
+    return with_changed_command(job, Change(variables={FOLDER: "/my tables"}) | job.engine.naming("triton"))
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -117,7 +124,8 @@ def test_the_variable_and_its_folder_go_into_the_container(tmp_path, bash, is_sc
 
 @pytest.mark.parametrize("program", ["vllm serve", "python3 -u -m vllm.entrypoints.openai.api_server --model"])
 def test_the_variable_comes_after_what_would_drop_it(program):
-    command = whole_command(changed_job(typed(f"sudo -u me {program} {MODEL}"), {FOLDER: "/t"}, ()))
+    job = typed(f"sudo -u me {program} {MODEL}")
+    command = whole_command(with_changed_command(job, Change(variables={FOLDER: "/t"})))
     assert command == f"sudo -u me env {FOLDER}=/t {program} {MODEL}"
 
 
@@ -151,7 +159,8 @@ def test_what_overruled_the_script_is_in_the_command(tmp_path, bash):
 
 
 def test_a_list_of_plugins_gains_ours():
-    job = changed_job(typed(f"VLLM_PLUGINS=other vllm serve {MODEL}"), {"MOE_AUTOTUNE_FLASHINFER": "/t"}, ())
+    job = typed(f"VLLM_PLUGINS=other vllm serve {MODEL}")
+    job = with_changed_command(job, with_plugin_list(job, Change(variables={"MOE_AUTOTUNE_FLASHINFER": "/t"})))
     assert "VLLM_PLUGINS=other,moe_autotune_flashinfer vllm" in whole_command(job)
     assert "VLLM_PLUGINS=other " not in whole_command(job)
 

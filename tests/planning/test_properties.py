@@ -98,9 +98,7 @@ def test_safe_values_are_safe_and_nearly_the_largest(job_settings):
     assume(engines)
     for engine in engines:
         job, limit, cap = engine.job, engine.safe_max_num_batched_tokens, engine.safe_tune_max_num_tokens
-        at, above = (
-            replace(engine, job=replace(job, deployment=job.deployment.limited_to(n)[0])) for n in (limit, limit + 256)
-        )
+        at, above = (replace(engine, job=job.changed(job.deployment.limited_to(n))) for n in (limit, limit + 256))
         if limit:
             assert at.verdict is Verdict.FITS
             assert above.verdict is not Verdict.FITS or above.tokens.profile_run == at.tokens.profile_run

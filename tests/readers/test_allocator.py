@@ -10,6 +10,7 @@ from moe_autotune.core.units import MIB
 from moe_autotune.readers.allocator import parse_allocator
 from moe_autotune.readers.job import read_job
 from moe_autotune.server.allocator import Allocator
+from moe_autotune.server.change import Change
 
 CUDA, GENERAL = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 OPTIONS = st.fixed_dictionaries(
@@ -80,7 +81,7 @@ def test_bad_values_are_refused_with_the_variables_name(value, message):
 def test_options_survive_being_printed_for_a_shell(options, variable):
     is_on, parsed = parse_allocator(",".join(map(":".join, options.items())), variable)
     assert is_on == (options.pop("expandable_segments", None) == "True") and dict(parsed.pairs) == options
-    (word,) = shlex.split(parsed.assignment(is_on))
+    (word,) = shlex.split(Change(variables=parsed.variables(is_on)).text)
     name, _, value = word.partition("=")
     assert (name, parse_allocator(value, name)) == (variable, (is_on, parsed))
 

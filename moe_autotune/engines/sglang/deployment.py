@@ -1,14 +1,14 @@
 """How SGLang 1.0 shards a MoE layer and gathers tokens for it (its `srt/arg_groups`)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import InputError, LayoutError
 from moe_autotune.core.units import GIB, MIB, ceil_div
 from moe_autotune.engines.sglang.fusion import Serving, fuses_shared_experts
 from moe_autotune.engines.sglang.runners import find_runner
+from moe_autotune.server.change import Change, by_flag, combined
 from moe_autotune.server.deployment import Deployment, Layout, Limits, Tokens, divisors
 from moe_autotune.server.model import Model
 
@@ -19,14 +19,6 @@ A2A_BACKENDS = (
 UNCHUNKED = -1  # as a batch limit: prompts are not chunked
 
 _CHUNK_BELOW_GIB = ((20, 2048), (60, 4096), (160, 8192))
-_SIZE_FLAGS = {
-    "--tp-size": "tensor_parallel_size",
-    "--pp-size": "pipeline_parallel_size",
-    "--dp-size": "data_parallel_size",
-    "--attn-dp-size": "attn_dp_size",
-    "--ep-size": "ep_size",
-    "--moe-dp-size": "moe_dp_size",
-}
 _UP_TARGETS = ("gate_proj", "up_proj", "gate_up_proj")
 _DOWN_TARGETS = ("down_proj",)
 _VISION_FACTOR = 0.91  # on the default static share, for a vision tower of the usual size
@@ -63,7 +55,8 @@ class SglangDeployment(Deployment):
 
     engine = "sglang"
     splits_vocabulary_evenly = False
-    always_runs_shared_experts_apart = False
+    draft_kernel_setting = "--speculative-moe-runner-backend"
+    unfusing = by_flag("--disable-shared-experts-fusion", "disable_shared_experts_fusion", True)
 
     def __post_init__(self) -> None:
         tp, ep, moe_dp = self.tensor_parallel_size, self._ep_size, self.moe_dp_size
@@ -203,12 +196,10 @@ class SglangDeployment(Deployment):
         seqs = max(self._graph_seqs(device), (self.max_num_seqs or 0) // self._attn_dp_size)
         return Limits(batch_tokens=batch_tokens, seqs=seqs, length=length)
 
-    def repairs(self) -> list[tuple[dict[str, Any], str, str]]:
-        repairs: list[tuple[dict[str, Any], str, str]] = [
-            ({"moe_dense_tp_size": 1}, "--moe-dense-tp-size 1", "each GPU holds the dense MLPs whole")
-        ]
+    def repairs(self) -> list[Change]:
+        repairs = [by_flag("--moe-dense-tp-size", "moe_dense_tp_size", 1, "each GPU holds the dense MLPs whole")]
         if self.kv_cache_dtype.startswith("fp8"):
-            repairs.append(({"kv_cache_dtype": "fp8_e4m3"}, "--kv-cache-dtype fp8_e4m3", "SGLang's usual FP8 cache"))
+            repairs.append(by_flag("--kv-cache-dtype", "kv_cache_dtype", "fp8_e4m3", "SGLang's usual FP8 cache"))
         return repairs
 
     def layout(self, model: Model, device: Device | None) -> Layout:
@@ -251,27 +242,31 @@ class SglangDeployment(Deployment):
             text = f"{most:,} running requests"
         return Tokens(serving=most, profile_run=most, batch_limit=limit, explanation=text)
 
-    def limited_to(self, batch_limit: int) -> tuple[Self, str]:
-        changed, flags = replace(self, max_num_batched_tokens=batch_limit), f"--chunked-prefill-size {batch_limit}"
+    def limited_to(self, batch_limit: int) -> Change:
+        change = by_flag("--chunked-prefill-size", "max_num_batched_tokens", batch_limit)
         if (self.max_num_seqs or 0) > batch_limit:
-            return replace(changed, max_num_seqs=batch_limit), f"{flags} --max-running-requests {batch_limit}"
-        return changed, flags
+            change |= by_flag("--max-running-requests", "max_num_seqs", batch_limit)
+        return change
 
-    def spread_over(self, num_gpus: int, model: Model) -> Iterator[tuple[Self, str]]:
-        plain = replace(self, data_parallel_size=1, enable_dp_attention=False, moe_dp_size=1, ep_size=1, attn_dp_size=1)
+    def spread_over(self, num_gpus: int, model: Model) -> Iterator[Change]:
         for stages in reversed(divisors(num_gpus)):
             tp = num_gpus // stages
             for attn_dp in reversed(divisors(tp)):
                 for ep in sorted({1, tp}) if self.moe_a2a_backend == "none" else (1,):
-                    sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": stages, "attn_dp_size": attn_dp}
                     if tp % (attn_dp * self.attn_cp_size) == 0:
-                        changed = replace(plain, ep_size=ep, **sizes)  # type: ignore[arg-type]
-                        yield changed, changed._flags_from(self)
+                        yield self._to_layout(tp, stages, attn_dp, ep)
 
-    def _flags_from(self, before: Self) -> str:
-        """This layout in full, and whatever undoes that of `before`."""
-        sizes = {flag: (getattr(self, name), getattr(before, name)) for flag, name in _SIZE_FLAGS.items()}
-        return " ".join(f"{flag} {size}" for flag, (size, old) in sizes.items() if max(size, old) > 1) or "--tp-size 1"
+    def _to_layout(self, tp: int, stages: int, attn_dp: int, ep: int) -> Change:
+        sizes = [
+            ("--tp-size", "tensor_parallel_size", tp),
+            ("--pp-size", "pipeline_parallel_size", stages),
+            ("--dp-size", "data_parallel_size", 1),
+            ("--attn-dp-size", "attn_dp_size", attn_dp),
+            ("--ep-size", "ep_size", ep),
+            ("--moe-dp-size", "moe_dp_size", 1),
+        ]
+        steps = [by_flag(flag, name, size) for flag, name, size in sizes if max(size, getattr(self, name)) > 1]
+        return combined(steps) if steps else by_flag(*sizes[0])
 
     def notes(self, model: Model, device: Device | None) -> list[str]:
         notes = []

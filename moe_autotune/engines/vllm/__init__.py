@@ -9,6 +9,7 @@ from moe_autotune.engines.vllm.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.vllm.memory import cache_bytes, size_request
 from moe_autotune.engines.vllm.refusals import find_refusals
 from moe_autotune.engines.vllm.surroundings import complete_setup, defers_finalize
+from moe_autotune.server.change import Change
 
 ENGINE = Engine(
     name=VllmDeployment.engine,
@@ -44,7 +45,10 @@ ENGINE = Engine(
         store_variable="VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR",
         store_folder=None,
         # Left alone, vLLM gives gpt-oss the kernel for bf16 input, which Blackwell does not have.
-        mxfp4_flags=("--quantization-config.moe.activation", "mxfp8"),
+        mxfp4_change=Change(
+            settings={"moe_input_quantization": "mxfp8"},
+            flags={"quantization_config": ("--quantization-config.moe.activation", "mxfp8")},
+        ),
     ),
     has_cutlass_plugin=True,
     fills_memory_first=False,

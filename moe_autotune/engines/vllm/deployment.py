@@ -1,14 +1,14 @@
 """How vLLM 0.35 shards a MoE layer and gathers tokens for it (its `config/parallel.py` and `engine/arg_utils.py`)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
 
 from moe_autotune.core.device import Device, Family
 from moe_autotune.core.environment import ALLOCATOR_VARIABLES
 from moe_autotune.core.errors import InputError, LayoutError
 from moe_autotune.core.units import GIB, round_up
 from moe_autotune.server.body import Body
+from moe_autotune.server.change import Change, by_flag, combined
 from moe_autotune.server.deployment import PLUGIN_BACKEND, Deployment, Layout, Limits, Tokens, divisors
 from moe_autotune.server.model import Model
 
@@ -24,13 +24,6 @@ ALL2ALL_BACKENDS = (
     *("alltoall_batched", "moonep", "flashinfer_all2allv", "flashinfer_nvlink_two_sided"),
 )
 
-_SIZE_FLAGS = {
-    "-tp": "tensor_parallel_size",
-    "-dp": "data_parallel_size",
-    "-pp": "pipeline_parallel_size",
-    "-pcp": "prefill_context_parallel_size",
-    "-dcp": "decode_context_parallel_size",
-}
 _DEEPEP_ROW_BYTES = 512  # it sends whole pieces of this size
 _LOW_LATENCY_SIZES = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 _FIXED_CACHE_SHARE = 0.92  # the default utilisation where the KV cache is sized before warm-up
@@ -62,7 +55,7 @@ class VllmDeployment(Deployment):
 
     engine = "vllm"
     splits_vocabulary_evenly = True
-    always_runs_shared_experts_apart = True
+    draft_kernel_setting = '"moe_backend": "auto" in --speculative-config'
 
     def __post_init__(self) -> None:
         tp, pcp, dcp = self.tensor_parallel_size, self.prefill_context_parallel_size, self.decode_context_parallel_size
@@ -254,66 +247,59 @@ class VllmDeployment(Deployment):
             limit, seqs = 2 * limit, 2 * seqs
         return limit if self.enable_chunked_prefill else max(limit, length or 0), seqs
 
-    def limited_to(self, batch_limit: int) -> tuple[Self, str]:
-        changed = replace(self, max_num_batched_tokens=batch_limit, enable_chunked_prefill=True)
-        flags = f"--max-num-batched-tokens {batch_limit}"
+    def limited_to(self, batch_limit: int) -> Change:
+        change = by_flag("--max-num-batched-tokens", "max_num_batched_tokens", batch_limit)
         # vLLM refuses a limit below max_num_seqs, or below one whole prompt unless it may chunk prompts.
         if (self.max_num_seqs or 0) > batch_limit:
-            changed, flags = replace(changed, max_num_seqs=batch_limit), f"{flags} --max-num-seqs {batch_limit}"
-        return changed, flags if self.enable_chunked_prefill else f"{flags} --enable-chunked-prefill"
+            change |= by_flag("--max-num-seqs", "max_num_seqs", batch_limit)
+        if not self.enable_chunked_prefill:
+            change |= by_flag("--enable-chunked-prefill", "enable_chunked_prefill", True)
+        return change
 
-    def spread_over(self, num_gpus: int, model: Model) -> Iterator[tuple[Self, str]]:
+    def spread_over(self, num_gpus: int, model: Model) -> Iterator[Change]:
         for stages in reversed(divisors(num_gpus)):
             ranks = num_gpus // stages
             for tp in divisors(ranks):
                 usual_ep = tp < ranks  # EP goes with DP
                 for has_ep in (usual_ep, not usual_ep) if ranks > 1 else (False,):
-                    plain = self._in_layout(tp, ranks // tp, stages, has_ep, dcp=1)
-                    yield plain, plain._flags_from(self)
-                    if tp > 1 and plain.may_share_contexts(model.body):
-                        shared = self._in_layout(tp, ranks // tp, stages, has_ep, dcp=tp)
-                        yield shared, shared._flags_from(self)
+                    plain = self._to_layout(tp, ranks // tp, stages, has_ep, dcp=1)
+                    yield plain
+                    if tp > 1 and self.changed(plain).may_share_contexts(model.body):
+                        yield self._to_layout(tp, ranks // tp, stages, has_ep, dcp=tp)
 
-    def _in_layout(self, tp: int, dp: int, stages: int, has_ep: bool, dcp: int) -> Self:
-        keeps_eplb = self.enable_eplb and has_ep
-        return replace(
-            self,
-            tensor_parallel_size=tp,
-            data_parallel_size=dp,
-            pipeline_parallel_size=stages,
-            prefill_context_parallel_size=1,
-            decode_context_parallel_size=dcp,
-            enable_expert_parallel=has_ep,
-            enable_eplb=keeps_eplb,
-            num_redundant_experts=self.num_redundant_experts if keeps_eplb else self.num_redundant_experts and 0,
-        )
-
-    def _flags_from(self, before: Self) -> str:
-        """This layout in full, and whatever undoes that of `before`."""
-        words = []
-        for flag, name in _SIZE_FLAGS.items():
-            if getattr(self, name) > 1 or getattr(before, name) > 1:
-                words.append(f"{flag} {getattr(self, name)}")
-        if self.enable_expert_parallel or before.enable_expert_parallel:
-            words.append("-ep" if self.enable_expert_parallel else "--no-enable-expert-parallel")
-        if before.enable_eplb and not self.enable_eplb:
-            words.append("--no-enable-eplb")
-        if before.num_redundant_experts and not self.num_redundant_experts:
-            words.append("--eplb-config.num_redundant_experts 0")
-        return " ".join(words) or "-tp 1"
+    def _to_layout(self, tp: int, dp: int, stages: int, has_ep: bool, dcp: int) -> Change:
+        sizes = [
+            ("-tp", "tensor_parallel_size", tp),
+            ("-dp", "data_parallel_size", dp),
+            ("-pp", "pipeline_parallel_size", stages),
+            ("-pcp", "prefill_context_parallel_size", 1),
+            ("-dcp", "decode_context_parallel_size", dcp),
+        ]
+        steps = [by_flag(flag, name, size) for flag, name, size in sizes if max(size, getattr(self, name)) > 1]
+        if has_ep or self.enable_expert_parallel:
+            steps.append(by_flag("-ep" if has_ep else "--no-enable-expert-parallel", "enable_expert_parallel", has_ep))
+        if self.enable_eplb and not has_ep:
+            steps.append(by_flag("--no-enable-eplb", "enable_eplb", False))
+        if self.num_redundant_experts and not has_ep:
+            steps.append(by_flag("--eplb-config.num_redundant_experts", "num_redundant_experts", 0))
+        return combined(steps) if steps else by_flag(*sizes[0])
 
     def may_share_contexts(self, body: Body) -> bool:
         is_plain_latent = body.attentions and all(each.is_latent and not each.has_top_k for each in body.attentions)
         is_off = self.decode_context_parallel_size == self.prefill_context_parallel_size == 1
         return bool(is_plain_latent) and is_off and not body.states and not self.has_draft
 
-    def repairs(self) -> list[tuple[dict[str, Any], str, str]]:
+    def repairs(self) -> list[Change]:
         return [
-            ({"enable_expert_parallel": True}, "--enable-expert-parallel", "each GPU holds whole experts"),
-            ({"enable_cumem_allocator": True}, "--enable-cumem-allocator", "the KV cache gets a pool of its own"),
-            ({"decode_context_parallel_size": 1}, "-dcp 1", "each TP rank caches whole requests"),
-            ({"all2all_backend": "auto"}, "--all2all-backend auto", "vLLM picks how tokens travel"),
+            by_flag("--enable-expert-parallel", "enable_expert_parallel", True, "each GPU holds whole experts"),
+            by_flag("--enable-cumem-allocator", "enable_cumem_allocator", True, "the KV cache gets a pool of its own"),
+            by_flag("-dcp", "decode_context_parallel_size", 1, "each TP rank caches whole requests"),
+            by_flag("--all2all-backend", "all2all_backend", "auto", "vLLM picks how tokens travel"),
         ]
+
+    def kernel_switches(self) -> dict[str, Change]:
+        int4 = Change(settings={"use_flashinfer_int4": True}, variables={"VLLM_USE_FLASHINFER_MOE_INT4": "1"})
+        return {"flashinfer_trtllm": int4}
 
     def notes(self, model: Model, device: Device | None) -> list[str]:
         notes = []

@@ -218,7 +218,7 @@ class CallPlan:
         """The largest round batch limit that gives `fits`, with all else unchanged."""
 
         def limited(limit: int) -> CallPlan:
-            return replace(self, job=replace(self.job, deployment=self.job.deployment.limited_to(limit)[0]))
+            return replace(self, job=self.job.changed(self.job.deployment.limited_to(limit)))
 
         def reach(limit: int) -> int:
             return min(limited(limit).tokens.profile_run, MAX_TOKENS)

@@ -1,15 +1,13 @@
 """The changes to a deployment that remedies are made of. Each function lists one kind, from the mildest on."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.core.units import format_bytes
 from moe_autotune.core.variables import WORKSPACE_VARIABLE
-from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan
-from moe_autotune.server.deployment import Deployment
+from moe_autotune.server.change import Change, by_flag
 from moe_autotune.server.kernel import AUTO
 from moe_autotune.server.kv_cache import has_fp8_cache
 from moe_autotune.server.pieces import Bound
@@ -20,25 +18,8 @@ _LEAST_SEQS, _LEAST_BATCH_TOKENS, _LEAST_LENGTH = 16, 1024, 4096
 _SHARES = (0.9, 0.92, 0.95)
 
 
-@dataclass(frozen=True)
-class Change:
-    settings: Mapping[str, Any]  # fields of the deployment, or `tune_max_num_tokens`
-    text: str  # a variable or flags, as the engine and `plan` both take them
-    effect: str
-
-    def applied(self, job: Job) -> Job:
-        settings = dict(self.settings)
-        cap = settings.pop("tune_max_num_tokens", job.tune_max_num_tokens)
-        return replace(job.deployed(**settings), tune_max_num_tokens=cap)
-
-
-def change_to(job: Job, deployment: Deployment, text: str, effect: str) -> Change:
-    before = vars(job.deployment)
-    return Change({name: value for name, value in vars(deployment).items() if value != before[name]}, text, effect)
-
-
 def _flag(plan: Plan, setting: str, value: object, effect: str) -> Change:
-    return Change({setting: value}, f"{plan.job.engine.flags.spelling(setting)} {value}", effect)
+    return by_flag(plan.job.engine.flags.spelling(setting), setting, value, effect)
 
 
 def _round_numbers_below(number: int, least: int) -> list[int]:
@@ -54,7 +35,8 @@ def expandable_segments(plan: Plan) -> Iterator[Change]:
     effect = "PyTorch's allocator then keeps no freed segment pinned"
     if caveat := plan.job.engine.expandable_segments_caveat:
         effect += f" ({caveat})"
-    yield Change({"expandable_segments": True}, deployment.allocator_options.assignment(True), effect)
+    variables = deployment.allocator_options.variables(expandable_segments=True)
+    yield Change(settings={"expandable_segments": True}, variables=variables, effect=effect)
 
 
 def split_limits(plan: Plan) -> Iterator[Change]:
@@ -66,7 +48,8 @@ def split_limits(plan: Plan) -> Iterator[Change]:
     for size_mib in _SPLIT_SIZES_MIB:
         options = deployment.allocator_options.with_max_split(size_mib)
         effect = f"PyTorch's allocator then pins only segments under {size_mib} MiB"
-        yield Change({"allocator_options": options, "expandable_segments": False}, options.assignment(False), effect)
+        settings = {"allocator_options": options, "expandable_segments": False}
+        yield Change(settings=settings, variables=options.variables(expandable_segments=False), effect=effect)
 
 
 def allocator_options(plan: Plan) -> Iterator[Change]:
@@ -82,7 +65,7 @@ def bounded_workspace(plan: Plan) -> Iterator[Change]:
     if sum(bounded.profile_run_held_bytes) < sum(plan.call.profile_run_held_bytes):
         workspace = format_bytes(bounded.profile_run_workspace_bytes)
         effect = f"with no tuning, our plugin runs the same batches in pieces, in {workspace}"
-        yield Change({"workspace_bound": Bound()}, f"{WORKSPACE_VARIABLE}=auto", effect)
+        yield Change(settings={"workspace_bound": Bound()}, variables={WORKSPACE_VARIABLE: "auto"}, effect=effect)
 
 
 def lower_caps(plan: Plan) -> Iterator[Change]:
@@ -93,13 +76,13 @@ def lower_caps(plan: Plan) -> Iterator[Change]:
                 "--tune-max-num-tokens is our flag, so keep it out of the serve command: lower the engine's cap "
                 "where it was raised, and its tuner keeps a smaller buffer"
             )
-            yield Change({"tune_max_num_tokens": cap}, f"--tune-max-num-tokens {cap}", effect)
+            yield _flag(plan, "tune_max_num_tokens", cap, effect)
 
 
 def no_engine_tuner(plan: Plan) -> Iterator[Change]:
     if plan.call and plan.call.tuner_bytes:
         effect = "the engine keeps no tuner buffer, at the price of untuned FlashInfer kernels"
-        yield Change({"enable_flashinfer_autotune": False}, plan.job.engine.no_autotune_flag, effect)
+        yield by_flag(plan.job.engine.no_autotune_flag, "enable_flashinfer_autotune", False, effect)
 
 
 def default_kernel(plan: Plan) -> Iterator[Change]:
@@ -156,7 +139,7 @@ def safe_batches(plan: Plan) -> Iterator[Change]:
 
 
 def _batch_limit(plan: Plan, limit: int) -> Change:
-    return change_to(plan.job, *plan.job.deployment.limited_to(limit), "long prompts take more steps")
+    return replace(plan.job.deployment.limited_to(limit), effect="long prompts take more steps")
 
 
 def shorter_contexts(plan: Plan) -> Iterator[Change]:
@@ -184,13 +167,12 @@ def repairs(plan: Plan) -> Iterator[Change]:
     """What may lift one of the engine's refusals, on the same GPUs."""
     job, model = plan.job, plan.job.model
     yield from default_kernel(plan)
-    for settings, text, effect in job.deployment.repairs():
-        yield Change(settings, text, effect)
+    yield from job.deployment.repairs()
     yield from split_limits(plan)
     yield _flag(plan, "kv_cache_dtype", "bfloat16", "the KV cache stays in 16 bits")
     if model.max_model_len:
         yield _flag(plan, "max_model_len", model.max_model_len, "the longest context that the config allows")
     if limit := job.deployment.max_num_batched_tokens:
-        yield change_to(job, *job.deployment.limited_to(limit), "the scheduler's limits then agree")
+        yield replace(job.deployment.limited_to(limit), effect="the scheduler's limits then agree")
     for kernel in plan.kernels.alternatives if plan.kernels.default is None else ():
         yield _flag(plan, "moe_backend", kernel.name, "that kernel takes this shard")

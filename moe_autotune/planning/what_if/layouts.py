@@ -1,12 +1,13 @@
 """The ways to divide a model among some GPUs, and their order."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import InputError
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import Plan, make_plan
+from moe_autotune.server.change import Change
 from moe_autotune.server.deployment import NODE_GPUS
 
 MOST_GPUS = 512
@@ -30,17 +31,17 @@ class PlannedLayout:
         return tokens * self.plan.job.deployment.num_caches
 
 
-def layouts_of(job: Job, num_gpus: int) -> list[tuple[Job, str]]:
-    """The job in each layout whose experts divide, with its flags. The most usual come first."""
+def layouts_of(job: Job, num_gpus: int) -> list[tuple[Job, Change]]:
+    """The job in each layout whose experts divide, and the change that leads there. The most usual come first."""
     layouts = []
-    for deployment, flags in job.deployment.spread_over(num_gpus, job.model):
-        changed = replace(job, deployment=deployment)
+    for change in job.deployment.spread_over(num_gpus, job.model):
+        changed = job.changed(change)
         try:
             changed.problems()
             changed.tokens()
         except InputError:
             continue
-        layouts.append((changed, flags))
+        layouts.append((changed, change))
     return sorted(layouts, key=lambda layout: _drawbacks(layout[0]))
 
 
@@ -50,7 +51,7 @@ def _drawbacks(job: Job) -> tuple[bool, int]:
 
 def rank_layouts(job: Job, device: Device, num_gpus: int) -> list[PlannedLayout]:
     """Best first, as `RANKING` says."""
-    layouts = [PlannedLayout(flags, make_plan(each, device)) for each, flags in layouts_of(job, num_gpus)]
+    layouts = [PlannedLayout(change.text, make_plan(each, device)) for each, change in layouts_of(job, num_gpus)]
     return sorted(layouts, key=_rank)
 
 

@@ -1,8 +1,7 @@
 """What to change when a plan does not fit. Each remedy is planned in its turn, and offered only if it is enough."""
 
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from moe_autotune.core.errors import InputError
@@ -11,8 +10,8 @@ from moe_autotune.core.variables import CACHE_VARIABLE
 from moe_autotune.planning.plan import Plan
 from moe_autotune.planning.plugins import with_plugins
 from moe_autotune.planning.what_if import changes
-from moe_autotune.planning.what_if.changes import Change
 from moe_autotune.planning.what_if.layouts import layouts_of
+from moe_autotune.server.change import Change, combined
 from moe_autotune.server.deployment import PLUGIN_BACKEND
 
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64)
@@ -50,7 +49,7 @@ def find_remedies(plan: Plan) -> list[Remedy]:
         return []
     found = list(chain(_single_changes(plan), _plugin(plan)))
     if not found and _is_curable(plan):
-        found = list(islice(_combined(plan), 1)) or list(islice(_combined_on_more_gpus(plan), 1))
+        found = list(islice(_several_changes(plan), 1)) or list(islice(_several_on_more_gpus(plan), 1))
         # Those give up much at once, so also say how many GPUs would spare that.
         found += islice(_more_gpus(plan), 1)
     by_outcome: dict[str, Remedy] = {}
@@ -79,11 +78,8 @@ def _can_be_sized(plan: Plan) -> bool:
 
 def _changed(plan: Plan, steps: Iterable[Change]) -> Plan | None:
     """None if the engine has no such layout."""
-    job = plan.job
     try:
-        for step in steps:
-            job = step.applied(job)
-        return plan.replanned(job)
+        return plan.replanned(plan.job.changed(combined(steps)))
     except InputError:
         return None
 
@@ -95,24 +91,21 @@ def _fits(plan: Plan, steps: Iterable[Change]) -> bool:
 
 def _remedy(plan: Plan, changed: Plan, steps: Sequence[Change]) -> Remedy:
     # A later change of the same settings overrules an earlier one.
-    steps = list({frozenset(step.settings): step for step in steps}.values())
-    effects = [step.effect for step in steps]
+    change = combined({frozenset(step.settings): step for step in steps}.values())
+    effect = change.effect
     if changed.budget.source != "memory_budget" and changed.memory.kv_cache_tokens:
-        effects.append(f"the KV cache then holds about {round_tokens(changed.memory.kv_cache_tokens):,} tokens")
-    variables_first = sorted((step.text for step in steps), key=lambda text: text.startswith("-"))
-    return Remedy(" ".join(variables_first), "; ".join(effects), tuple(dict.fromkeys(_replaced(plan, steps))))
+        effect += f"; the KV cache then holds about {round_tokens(changed.memory.kv_cache_tokens):,} tokens"
+    return Remedy(change.text, effect, tuple(_replaced(plan, change)))
 
 
-def _replaced(plan: Plan, steps: Sequence[Change]) -> Iterator[str]:
+def _replaced(plan: Plan, change: Change) -> Iterator[str]:
     """The last of a repeated flag wins, unless the parser stops at the first, or the first is a part of a group."""
-    for step in steps:
-        for key in step.settings.keys() & plan.job.spellings.keys():
-            spelling = plan.job.spellings[key]
-            is_refused = plan.refusals and key in _CHECKED_BY_PARSER
-            if is_refused or "." in spelling:
-                yield spelling
-        names = (word.partition("=")[0] for word in step.text.split() if "=" in word)
-        yield from (name for name in names if name in plan.job.variables)
+    for key in change.settings:
+        spelling = plan.job.spellings.get(key, "")
+        is_refused = plan.refusals and key in _CHECKED_BY_PARSER
+        if spelling and (is_refused or "." in spelling):
+            yield spelling
+    yield from (name for name in change.variables if name in plan.job.variables)
 
 
 def round_tokens(tokens: int) -> int:
@@ -139,8 +132,11 @@ def _other_layouts(plan: Plan, num_gpus: int) -> list[Change]:
     layouts = layouts_of(plan.job, num_gpus)
     # Whoever asked for expert parallelism keeps it, since other flags may count on it.
     needs_ep = plan.problems[0].ep_size > 1 and num_gpus > 1
-    usable = [(job, flags) for job, flags in layouts if job != plan.job and (job.layout().ep_size > 1 or not needs_ep)]
-    return [changes.change_to(plan.job, job.deployment, flags, effect) for job, flags in usable]
+    return [
+        replace(change, effect=effect)
+        for job, change in layouts
+        if job != plan.job and (job.layout().ep_size > 1 or not needs_ep)
+    ]
 
 
 def _repaired(plan: Plan, first: Sequence[Change]) -> list[Change] | None:
@@ -179,7 +175,7 @@ def _completed(plan: Plan, first: Sequence[Change]) -> list[Change] | None:
     return [*base, *chosen.values()]
 
 
-def _combined(plan: Plan) -> Iterator[list[Change]]:
+def _several_changes(plan: Plan) -> Iterator[list[Change]]:
     """Several changes on the same GPUs: in the same layout if that can be made to fit."""
     starts: list[list[Change]] = [[], *([change] for change in changes.default_kernel(plan))]
     starts += [[layout] for layout in _other_layouts(plan, plan.job.deployment.num_gpus)]
@@ -201,7 +197,7 @@ def _larger_layouts(plan: Plan) -> Iterator[list[Change]]:
 def _more_gpus(plan: Plan) -> Iterator[list[Change]]:
     """With no other change, and no deep pipeline."""
     for layout in chain.from_iterable(_larger_layouts(plan)):
-        if layout.applied(plan.job).deployment.pipeline_parallel_size <= _MOST_STAGES and _fits(plan, [layout]):
+        if plan.job.deployment.changed(layout).pipeline_parallel_size <= _MOST_STAGES and _fits(plan, [layout]):
             yield [layout]
 
 
@@ -210,7 +206,7 @@ def _holds_weights(plan: Plan, layout: Change) -> bool:
     return changed is not None and not changed.budget.shortfall_bytes
 
 
-def _combined_on_more_gpus(plan: Plan) -> Iterator[list[Change]]:
+def _several_on_more_gpus(plan: Plan) -> Iterator[list[Change]]:
     for layouts in _larger_layouts(plan):
         # A larger share of the GPU may make room for the weights of the most usual layouts. Others must have it.
         roomy = (layout for layout in layouts[2:] if _holds_weights(plan, layout))
@@ -236,6 +232,5 @@ def _plugin(plan: Plan) -> Iterator[list[Change]]:
             workspace = format_bytes(changed.call.profile_run_workspace_bytes)
             effect = f"after `{tune}`, our vLLM plugin runs the same batches in pieces, in {workspace}"
             variables = with_plugins(plan.job.engine, plan.job.variables, {CACHE_VARIABLE: "DIR"})
-            text = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-            yield [*first, Change({"uses_plugin": True}, text, effect)]
+            yield [*first, Change(settings={"uses_plugin": True}, variables=variables, effect=effect)]
             return
