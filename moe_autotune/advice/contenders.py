@@ -42,9 +42,8 @@ def export_results(job: Job, outcome: Outcome, folder: Path) -> tuple[dict[str, 
         try:
             exported = export_caches(list(outcome.caches), job.engine.name, folder, backend=backend)
         except InputError as error:
-            reason = str(error).partition(" Export with ")[0]  # which this run does anyway
             label = _label(backend, backend, is_tuned=True)
-            refused.append(Row(label=label, kernel="", backend=backend, status=Status.NOT_TIMED, reason=reason))
+            refused.append(Row(label=label, kernel="", backend=backend, status=Status.NOT_TIMED, reason=error.cause))
         else:
             exports |= {export.backend: export for export in exported.exports if export.backend == backend}
     return exports, refused

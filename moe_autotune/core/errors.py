@@ -11,6 +11,11 @@ class MoeAutotuneError(Exception):
 class InputError(MoeAutotuneError, ValueError):
     """A file, flag or argument is wrong: exit status 2."""
 
+    def __init__(self, cause: str, fix: str = "") -> None:
+        """Give the fix apart where a caller may have a better one."""
+        super().__init__(f"{cause} {fix}" if fix else cause)
+        self.cause = cause
+
 
 class LayoutError(InputError):
     """A model cannot be divided among the ranks in that way."""

@@ -23,17 +23,17 @@ def read_text(path: Path, max_bytes: int) -> str:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from None
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", "Check the path.") from None
     return decode_text(data, path, max_bytes)
 
 
 def decode_text(data: bytes, path: object, max_bytes: int) -> str:
     if len(data) > max_bytes:
-        raise InputError(f"{path} is larger than the limit of {format_bytes(max_bytes)}. Is it the right file?")
+        raise InputError(f"{path} is larger than the limit of {format_bytes(max_bytes)}.", "Is it the right file?")
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not Unicode text (at byte {error.start}). Save it as UTF-8.") from None
+        raise InputError(f"{path} is not Unicode text (at byte {error.start}).", "Save it as UTF-8.") from None
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

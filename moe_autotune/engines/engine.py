@@ -86,7 +86,7 @@ class Engine:
     kernel_flag: str  # picks the MoE kernel
     kernel_names: tuple[str, ...]  # the values of that flag whose rules `find_kernel` knows
     find_kernel: Callable[[Deployment, Model, Problem, Device], Kernel | Refusal]  # `Job.kernels` asks it
-    find_refusals: Callable[[Deployment, Model, Device], list[str]]  # other than of the MoE layer
+    find_refusals: Callable[[Deployment, Model, Device], list[Refusal]]  # other than of the MoE layer
     cache_bytes: Callable[[Deployment, Model, Usage], int]  # what is left for the KV cache on one GPU
     size_request: Callable[[Deployment, Model, Device, Sequence[ModelLayer], Limits], Request]
     defers_finalize: Callable[[Deployment, Model, Kernel], bool]  # whether a later kernel may sum a token's experts

@@ -76,8 +76,8 @@ class KernelsExporter(Exporter):
                 )
         if not any(won_tactics(cache, self._rival) for cache in caches):
             raise InputError(
-                f"Our kernels beat {self._title}'s own in no bucket that both were timed for, with the same routing. "
-                f"Export with --backend {self._rival}."
+                f"Our kernels beat {self._title}'s own in no bucket that both were timed for, with the same routing.",
+                f"Export with --backend {self._rival}.",
             )
 
 

@@ -91,4 +91,4 @@ def content_digest(path: Path) -> str:
         # As strictly as the engines read it: they raise on a byte order mark.
         return text_digest(path.read_text(encoding="utf-8"))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON that an engine can read: {error}. Export again.") from None
+        raise InputError(f"{path} is not JSON that an engine can read: {error}.") from None

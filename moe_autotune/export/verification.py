@@ -194,8 +194,8 @@ class Verifier:
             return
         deployment, engine = self.job.deployment, self.job.engine
         named, device = self.job.named_backend, self._serving_device
-        for reason in engine.find_refusals(deployment, self.job.model, device) if device.is_gpu else ():
-            yield Failure("refused", f"{engine.title} will refuse to start. {reason}")
+        for refusal in engine.find_refusals(deployment, self.job.model, device) if device.is_gpu else ():
+            yield Failure("refused", f"{engine.title} will refuse to start. {refusal.reason}")
         yield from self._kernel_failures(self.job)
         needed = {need.backend for need in self._needs}
         is_compared = not needed.isdisjoint(LAYER_BACKENDS)

@@ -42,12 +42,12 @@ class Job:
         return ENGINES[self.deployment.engine]
 
     @property
-    def flag_refusal(self) -> str | None:
+    def flag_refusal(self) -> Refusal | None:
         """We read both engines' spellings, and old ones, but a serve command has to pass its engine's parser."""
         flags = (word.partition("=")[0] for word in self.serve_words if word.startswith("-"))
         mended = {flag[:60]: new for flag in flags if (new := self.engine.flags.mended(flag[:60])) is not None}
         fixes = [f"Replace {flag} with {new}." if new else f"Remove {flag}." for flag, new in mended.items()]
-        return f"This release does not take {' or '.join(mended)}. {' '.join(fixes)}" if mended else None
+        return Refusal(f"This release does not take {' or '.join(mended)}.", " ".join(fixes)) if mended else None
 
     def deployed(self, **changes: Any) -> "Job":
         """This job with some of the engine's settings changed."""
@@ -105,8 +105,8 @@ class Job:
             return None
         kernel = self.running(backend).kernel(device)
         if isinstance(kernel, Refusal):
-            # Advice to remove the kernel flag is only for a job that has it.
-            return kernel.reason if self.named_backend == backend else kernel.reason.partition(" Remove ")[0]
+            lacks_that_flag = kernel.blames_kernel_flag and self.named_backend != backend
+            return kernel.cause if lacks_that_flag else kernel.reason
         if kernel.backend == backend:
             return None
         flag = f"{self.engine.kernel_flag} {name}"

@@ -77,9 +77,8 @@ class Plan:
         if not self.device.is_gpu:
             return []
         job, layer = self.job, self._kernel_or_refusal
-        others = job.engine.find_refusals(job.deployment, job.model, self.device)
-        others = [job.flag_refusal, *others] if job.flag_refusal else others
-        return [*others, layer.reason] if isinstance(layer, Refusal) else others
+        found = [job.flag_refusal, *job.engine.find_refusals(job.deployment, job.model, self.device), layer]
+        return [each.reason for each in found if isinstance(each, Refusal)]
 
     @cached_property
     def _stages(self) -> list[PipelineStage]:

@@ -104,9 +104,15 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Why an engine does not start."""
+    """Why an engine does not start, in whole sentences."""
 
-    reason: str  # whole sentences: the cause, then the fix
+    cause: str
+    fix: str = ""
+    blames_kernel_flag: bool = False  # whether the fix is to leave out the flag that names a kernel
+
+    @property
+    def reason(self) -> str:
+        return f"{self.cause} {self.fix}".rstrip()
 
 
 @dataclass(frozen=True, kw_only=True)

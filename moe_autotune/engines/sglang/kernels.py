@@ -3,6 +3,8 @@
 These rules were read from the source. Unlike vLLM's, they cannot be run without a GPU.
 """
 
+from functools import partial
+
 from moe_autotune.core.device import Device, Family
 from moe_autotune.core.errors import suggestion
 from moe_autotune.core.formats import Precision
@@ -10,8 +12,8 @@ from moe_autotune.core.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK, spli
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import round_up
 from moe_autotune.engines.sglang.deployment import SglangDeployment
-from moe_autotune.engines.sglang.lora import lora_objection, lora_runner
-from moe_autotune.engines.sglang.runners import TRTLLM_RUNNERS, find_runner
+from moe_autotune.engines.sglang.lora import lora_refusal, lora_runner
+from moe_autotune.engines.sglang.runners import REMOVE_RUNNER, TRTLLM_RUNNERS, find_runner, runner_refusal
 from moe_autotune.engines.sglang.triton.space import fails_on_split_blocks
 from moe_autotune.server import scratch
 from moe_autotune.server.deployment import Deployment
@@ -43,14 +45,14 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
     name = find_runner(requested, deployment.moe_a2a_backend, model, device)
     if name not in (*KERNEL_NAMES, *_UNCHECKED_NAMES):
         hint = suggestion(name, KERNEL_NAMES)
-        return Refusal(f"SGLang has no --moe-runner-backend {name[:60]} for NVIDIA GPUs. {hint}")
-    if reason := _objection(name, deployment, model, problem, device):
-        return Refusal(f"SGLang's {name} runner {reason}.")
+        return Refusal(f"SGLang has no --moe-runner-backend {name[:60]} for NVIDIA GPUs.", hint)
+    if refusal := _refusal(name, deployment, model, problem, device):
+        return refusal
     risk = None
-    if deployment.adapts_experts is not False and (reason := lora_objection(name, deployment, model)):
+    if deployment.adapts_experts is not False and (refusal := lora_refusal(name, deployment, model)):
         if deployment.adapts_experts:
-            return Refusal(f"SGLang's {name} runner {reason}.")
-        risk = f"If the adapters reach the experts, SGLang stops: its {name} runner {reason}. {_NAME_TARGETS}"
+            return refusal
+        risk = f"If the adapters reach the experts, the server stops: {refusal.reason} {_NAME_TARGETS}"
     checked = not risk and _is_known_to_run(name, model, problem, device)
     pads = name in (*TRTLLM_RUNNERS, "flashinfer_mxfp4") or problem.precision is Precision.MXFP4
     shard = round_up(problem.intermediate_size, 128 if pads else 1)
@@ -72,26 +74,29 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
     )
 
 
-def _objection(name: str, deployment: SglangDeployment, model: Model, problem: Problem, device: Device) -> str | None:
-    a2a = deployment.moe_a2a_backend
+def _refusal(name: str, deployment: SglangDeployment, model: Model, problem: Problem, device: Device) -> Refusal | None:
+    refusal = partial(runner_refusal, name)
+    a2a, tp = deployment.moe_a2a_backend, deployment.tensor_parallel_size
     if a2a in _A2A_RUNNERS and name in KERNEL_NAMES and name not in _A2A_RUNNERS[a2a]:
         others = "flashinfer_cutedsl" if model.precision is Precision.NVFP4 else " or ".join(_A2A_RUNNERS[a2a])
-        return f"takes no tokens from {a2a}. Give --moe-runner-backend {others}, or another --moe-a2a-backend"
+        return refusal(
+            f"takes no tokens from {a2a}", f"Give --moe-runner-backend {others}, or another --moe-a2a-backend."
+        )
     if name in TRTLLM_RUNNERS and device.family is not Family.BLACKWELL:
-        return "needs a data-centre Blackwell GPU. Remove --moe-runner-backend"
+        return refusal("needs a data-centre Blackwell GPU", REMOVE_RUNNER)
     if name in ("deep_gemm", "flashinfer_mxfp4") and not device.has_tma:
-        return "needs a Hopper GPU or a later one. Remove --moe-runner-backend"
+        return refusal("needs a Hopper GPU or a later one", REMOVE_RUNNER)
     multiplies_in_fp8 = name == "triton" and problem.format.is_fp8
     if (multiplies_in_fp8 or name == "flashinfer_cutlass") and (lack := device.lacks(problem.precision)):
-        return f"{lack}. Use another checkpoint, or another runner"
+        return refusal(lack, "Use another checkpoint, or another runner.")
     if name == "flashinfer_cutlass":
         if model.precision.quantized and (model.checkpoint.method not in ("", "modelopt") or not _is_modelopt(model)):
-            return "takes unquantized checkpoints, and ModelOpt's FP8 and NVFP4. Remove --moe-runner-backend"
-        if problem.ep_size not in (1, deployment.tensor_parallel_size):
-            return f"needs --ep-size to be 1 or --tp-size ({deployment.tensor_parallel_size}), not {problem.ep_size}"
+            return refusal("takes unquantized checkpoints, and ModelOpt's FP8 and NVFP4", REMOVE_RUNNER)
+        if problem.ep_size not in (1, tp):
+            return refusal(f"needs --ep-size to be 1 or --tp-size ({tp}), not {problem.ep_size}")
     if name == "cutlass" and problem.format.is_fp8 and problem.ep_size > 1:
-        return "takes FP8 only with --ep-size 1"
-    return None if _keeps_partial_blocks(name, model, problem) else _block_objection(name, problem, device)
+        return refusal("takes FP8 only with --ep-size 1")
+    return None if _keeps_partial_blocks(name, model, problem) else _block_refusal(name, problem, device)
 
 
 def _is_modelopt(model: Model) -> bool:
@@ -105,17 +110,18 @@ def _keeps_partial_blocks(name: str, model: Model, problem: Problem) -> bool:
     return is_cut and name == "triton" and problem.ep_size == 1 and model.architecture.startswith("BailingMoeV3")
 
 
-def _block_objection(name: str, problem: Problem, device: Device) -> str | None:
+def _block_refusal(name: str, problem: Problem, device: Device) -> Refusal | None:
+    refusal = partial(runner_refusal, name)
     shard = problem.intermediate_size
     if not problem.format.block_scaled or shard % FP8_BLOCK == 0 or name in TRTLLM_RUNNERS:
         return None
     if name == "triton" and fails_on_split_blocks(problem):
-        return f"fails in its first batch on FP8 expert shards of {shard}. Use a larger --ep-size"
+        return refusal(f"fails in its first batch on FP8 expert shards of {shard}", "Use a larger --ep-size.")
     refines = name == "triton" or (name == "deep_gemm" and device.has_fp4)
     is_whole = (shard * problem.tp_size) % FP8_BLOCK == 0 and problem.hidden_size % FP8_BLOCK == 0
     if refines and is_whole and shard % LEAST_FP8_BLOCK == 0:
         return None
-    return f"cannot cut FP8 blocks of {FP8_BLOCK} to fit expert shards of {shard}. Use a larger --ep-size"
+    return refusal(f"cannot cut FP8 blocks of {FP8_BLOCK} to fit expert shards of {shard}", "Use a larger --ep-size.")
 
 
 def _is_known_to_run(name: str, model: Model, problem: Problem, device: Device) -> bool:

@@ -1,8 +1,11 @@
 """The runners that can carry LoRA adapters on the experts (SGLang's `lora/layers.py`, `arg_groups/lora_hook.py`)."""
 
+from functools import partial
+
 from moe_autotune.core.formats import Precision
 from moe_autotune.engines.sglang.deployment import SglangDeployment
-from moe_autotune.server.kernel import AUTO
+from moe_autotune.engines.sglang.runners import REMOVE_RUNNER, runner_refusal
+from moe_autotune.server.kernel import AUTO, Refusal
 from moe_autotune.server.model import Model
 
 _NEW_BACKEND = "triton_v2"  # of --lora-backend
@@ -17,23 +20,26 @@ def lora_runner(deployment: SglangDeployment, model: Model) -> str | None:
     return "lora_marlin" if model.precision.quantized else "lora_cutedsl"
 
 
-def lora_objection(runner: str, deployment: SglangDeployment, model: Model) -> str | None:
-    """Why the runner stops a server whose adapters reach the experts. It follows the runner's name."""
+def lora_refusal(runner: str, deployment: SglangDeployment, model: Model) -> Refusal | None:
+    """Why the runner stops a server whose adapters reach the experts."""
+    refusal = partial(runner_refusal, runner)
     if deployment.lora_backend == _NEW_BACKEND:
         if not _takes_new_backend(model):
-            return f"takes no adapters on this checkpoint under --lora-backend {_NEW_BACKEND}. Remove that flag"
+            return refusal(
+                f"takes no adapters on this checkpoint under --lora-backend {_NEW_BACKEND}", "Remove that flag."
+            )
         is_paired = runner.startswith("lora_")
-        return None if is_paired else f"does not go with --lora-backend {_NEW_BACKEND}. Remove --moe-runner-backend"
+        return None if is_paired else refusal(f"does not go with --lora-backend {_NEW_BACKEND}", REMOVE_RUNNER)
     if runner.startswith("lora_"):
-        return f"needs --lora-backend {_NEW_BACKEND}. Add that"
+        return refusal(f"needs --lora-backend {_NEW_BACKEND}", "Add that.")
     runners = _old_runners(model)
     if runner in (*runners, *_EXPERIMENTAL_RUNNERS):
         return None
     if runners:
-        return f"takes no LoRA adapters. Give --moe-runner-backend {runners[0]}"
+        return refusal("takes no LoRA adapters", f"Give --moe-runner-backend {runners[0]}.")
     if _takes_new_backend(model):
-        return f"takes no LoRA adapters. Give --lora-backend {_NEW_BACKEND}, and no --moe-runner-backend"
-    return "takes no LoRA adapters on this checkpoint's experts, nor does any other. Use another checkpoint"
+        return refusal("takes no LoRA adapters", f"Give --lora-backend {_NEW_BACKEND}, and no --moe-runner-backend.")
+    return refusal("takes no LoRA adapters on this checkpoint's experts, nor does any other", "Use another checkpoint.")
 
 
 def _old_runners(model: Model) -> tuple[str, ...]:

@@ -2,9 +2,10 @@
 
 from moe_autotune.core.device import Device, Family
 from moe_autotune.core.formats import Precision
-from moe_autotune.server.kernel import AUTO
+from moe_autotune.server.kernel import AUTO, Refusal
 from moe_autotune.server.model import Model
 
+REMOVE_RUNNER = "Remove --moe-runner-backend."
 TRTLLM_RUNNERS = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "experimental_sgl_trtllm")
 
 DEEPSEEK_CLASSES = (
@@ -91,3 +92,8 @@ def _prefers_trtllm(model: Model) -> bool:
     if name.startswith(("Llama4", "MiMoV2")):
         return is_fp8
     return is_plain and name in ("Glm4MoeForCausalLM", "Cohere2MoeForCausalLM")
+
+
+def runner_refusal(runner: str, objection: str, fix: str = "") -> Refusal:
+    """`objection` follows the runner's name."""
+    return Refusal(f"SGLang's {runner} runner {objection}.", fix, blames_kernel_flag=fix == REMOVE_RUNNER)

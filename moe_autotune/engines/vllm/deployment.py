@@ -10,6 +10,7 @@ from moe_autotune.core.units import GIB, round_up
 from moe_autotune.server.body import Body
 from moe_autotune.server.change import Change, by_flag, combined
 from moe_autotune.server.deployment import PLUGIN_BACKEND, Deployment, Layout, Limits, Tokens, divisors
+from moe_autotune.server.kernel import Refusal
 from moe_autotune.server.model import Model
 
 # These hand each expert a fixed number of rows, padded, instead of one list of tokens.
@@ -87,12 +88,14 @@ class VllmDeployment(Deployment):
         return self.has_kv_connector and not self.enable_cumem_allocator
 
     @property
-    def allocator_refusal(self) -> str | None:
+    def allocator_refusal(self) -> Refusal | None:
         """Why vLLM would not start with its allocator's options."""
         # Its `config/vllm.py` looks in one of the two variables only.
         is_seen = self.allocator_options.variable in (None, ALLOCATOR_VARIABLES[0])
         if self.expandable_segments and self.bars_expandable_segments and is_seen:
-            return "vLLM does not start with a KV connector and expandable segments, unless its cumem allocator is on."
+            return Refusal(
+                "vLLM does not start with a KV connector and expandable segments, unless its cumem allocator is on."
+            )
         return None
 
     @property

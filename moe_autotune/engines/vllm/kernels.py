@@ -42,7 +42,7 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
         return _unchecked(requested if requested != AUTO else "moonep", problem, device)
     if requested not in (AUTO, *KERNEL_NAMES):
         hint = suggestion(requested, KERNEL_NAMES)
-        return Refusal(f"vLLM has no --moe-backend {requested[:60]} for NVIDIA GPUs. {hint}")
+        return Refusal(f"vLLM has no --moe-backend {requested[:60]} for NVIDIA GPUs.", hint)
     block = _fp8_block(requested, model, problem)
     if isinstance(block, Refusal):
         return block
@@ -84,7 +84,7 @@ def _fp8_block(requested: str, model: Model, problem: Problem) -> int | Refusal 
         is_whole = model.intermediate_size % FP8_BLOCK == 0 and problem.hidden_size % FP8_BLOCK == 0
         if requested != AUTO and is_whole and not problem.has_bias:
             return FP8_BLOCK
-    return Refusal(f"vLLM cannot cut FP8 blocks of {FP8_BLOCK} to fit expert shards of {shard}. {_WHOLE_BLOCKS}")
+    return Refusal(f"vLLM cannot cut FP8 blocks of {FP8_BLOCK} to fit expert shards of {shard}.", _WHOLE_BLOCKS)
 
 
 def _layer(deployment: VllmDeployment, model: Model, problem: Problem, device: Device, block: int | None) -> LayerFacts:
@@ -209,12 +209,13 @@ def _late_refusal(experts: Experts, layer: LayerFacts) -> Refusal | None:
     problem = layer.problem
     shard = problem.intermediate_size
     if problem.precision is Precision.NVFP4 and shard % problem.format.scale_group:
-        return Refusal(f"Expert shards of {shard} cut NVFP4's groups of 16. {_WHOLE_BLOCKS}")
+        return Refusal(f"Expert shards of {shard} cut NVFP4's groups of 16.", _WHOLE_BLOCKS)
     is_cutlass = experts.name in ("cutlass", "flashinfer_cutlass")
     if layer.scheme is Scheme.NVFP4 and is_cutlass and problem.gated and shard % 64:
         return Refusal(
             f"vLLM's {experts.name} kernel cannot pad NVFP4 expert shards of {shard} to a multiple of 64, and fails "
-            f"once the weights have loaded. {_WHOLE_BLOCKS}"
+            "once the weights have loaded.",
+            _WHOLE_BLOCKS,
         )
     return None
 
@@ -223,7 +224,8 @@ def _no_kernel(requested: str, layer: LayerFacts, reasons: list[str]) -> Refusal
     if requested == AUTO and layer.scheme is Scheme.FP8_SPLIT_BLOCK:
         return Refusal(
             f"Expert shards of {layer.problem.intermediate_size} split the FP8 blocks. Only vLLM's Triton kernel takes "
-            f"those, and it {classes.TRITON.refusal(layer)}. {_WHOLE_BLOCKS}"
+            f"those, and it {classes.TRITON.refusal(layer)}.",
+            _WHOLE_BLOCKS,
         )
     if requested == AUTO:
         layout = f" with {layer.all2all}" if layer.all2all else ""
@@ -234,4 +236,5 @@ def _no_kernel(requested: str, layer: LayerFacts, reasons: list[str]) -> Refusal
     # Of one name's classes, that which came furthest says most.
     specific = [reason for reason in reasons if layer.scheme.value not in reason]
     reason = next(iter(specific or reasons), f"does not take this checkpoint's {layer.scheme.value}")
-    return Refusal(f"vLLM refuses --moe-backend {requested}: that kernel {reason}. Remove the flag.")
+    cause = f"vLLM refuses --moe-backend {requested}: that kernel {reason}."
+    return Refusal(cause, "Remove the flag.", blames_kernel_flag=True)
