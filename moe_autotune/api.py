@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from moe_autotune.advice.lineup import Lineup
     from moe_autotune.advice.record import Advice
     from moe_autotune.planning.job import Job
-    from moe_autotune.planning.plan import Plan
+    from moe_autotune.planning.plan import ServerPlan
     from moe_autotune.planning.what_if.remedies import Remedy
     from moe_autotune.tuning.progress import Progress
     from moe_autotune.tuning.settings import Settings
@@ -34,27 +34,33 @@ _TUNING_KEYS = ("effort", "time_budget", "trial_timeout", "routing", "seed", "de
 class PlanResult:
     """What `plan` found. Only `verdict`, `to_dict` and `str` are public."""
 
-    plan: "Plan"
+    plan: "ServerPlan"
     remedies: "list[Remedy]"
-    notes: list[str]
+    versions: Mapping[str, str]  # of the installed libraries
 
     @property
     def verdict(self) -> str | None:
-        return self.to_dict()["verdict"]
+        return self.plan.verdict.value
 
     def to_dict(self) -> dict[str, Any]:
         """What `plan --json` prints."""
+        from moe_autotune.planning.notes import find_notes
         from moe_autotune.report.plan_record import plan_record
 
-        return plan_record(self.plan, self.remedies, self.notes)
+        return plan_record(self.plan, self.remedies, find_notes(self.plan, self.versions))
 
-    def __str__(self) -> str:
-        """What `plan` prints."""
-        import click
-
+    def screen(self, width: int = 110, *, details: bool = False) -> str:
+        """What `plan` prints, in colour."""
+        from moe_autotune.planning.notes import find_notes
         from moe_autotune.report.plan_screen import plan_screen
 
-        return click.unstyle(plan_screen(self.plan, self.remedies, self.notes, 110))
+        notes = find_notes(self.plan, self.versions, is_brief=not details)
+        return plan_screen(self.plan, self.remedies, notes, width, details=details)
+
+    def __str__(self) -> str:
+        import click
+
+        return click.unstyle(self.screen())
 
 
 class TuneResult(list[TacticCache]):
@@ -98,14 +104,13 @@ def tune(
 
 def plan_job(job: "Job") -> PlanResult:
     from moe_autotune.core.versions import installed_versions
-    from moe_autotune.planning.notes import find_notes
     from moe_autotune.planning.plan import make_plan
     from moe_autotune.planning.what_if.remedies import find_remedies
     from moe_autotune.readers.gpus import find_live_gpu
 
     device, free_bytes = (job.gpu, None) if job.gpu else find_live_gpu()
-    made = make_plan(job, device, free_bytes, serving=True)
-    return PlanResult(made, list(find_remedies(made)), list(find_notes(made, installed_versions())))
+    made = make_plan(job, device, free_bytes)
+    return PlanResult(made, find_remedies(made), installed_versions())
 
 
 def tuning_tasks(

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from moe_autotune.core.device import Device
 from moe_autotune.core.units import format_bytes
 from moe_autotune.planning.choice.comparable import obstacle_to_comparing
-from moe_autotune.planning.fit.buckets import plan_buckets
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.tuning_plan import TuningPlan
 from moe_autotune.server.change import Change
 from moe_autotune.server.kernel import Kernel
 from moe_autotune.tuning.layer_setup import layer_space
@@ -27,7 +26,7 @@ class Entrant:
 
 @dataclass(frozen=True, kw_only=True)
 class Lineup:
-    plan: Plan
+    plan: TuningPlan
     baseline: Entrant
     others: tuple[Entrant, ...]
     refused: Mapping[str, str]  # the kernels that the engine does not accept, and why
@@ -79,7 +78,7 @@ def comparable_tasks(job: Job, cluster: Cluster) -> Tasks:
 def plan_lineup(tasks: Tasks) -> Lineup:
     """For a job that has no `obstacle_to_advice`."""
     plan = tasks.plan
-    job, choice = plan.job, plan.kernels
+    job, choice = plan.job, plan.job.kernels(plan.device)
     assert choice.chosen is not None
     others = []
     for kernel in choice.alternatives:
@@ -101,7 +100,7 @@ def keeping_layer(job: Job, changed: Job, device: Device) -> Change:
     return job.deployment.unfusing if is_newly_fused and job.deployment.unfusing else Change()
 
 
-def _entrant(plan: Plan, job: Job, kernel: Kernel) -> Entrant:
+def _entrant(plan: TuningPlan, job: Job, kernel: Kernel) -> Entrant:
     device, unfusing = plan.device, job.deployment.unfusing
     if unfusing and job.layout(device).fused_shared_experts != plan.job.layout(device).fused_shared_experts:
         obstacle = f"it leaves out the shared expert, which the baseline runs. To compare them, add {unfusing.text}"
@@ -111,7 +110,7 @@ def _entrant(plan: Plan, job: Job, kernel: Kernel) -> Entrant:
         space = layer_space(job, kernel.name, problem, device)
         if reason := space.unsupported():
             return Entrant(kernel=kernel, tasks=(), obstacle=f"our timing of it {reason}")
-        buckets = plan_buckets(space, job.tune_max_num_tokens, plan.tokens.serving, plan.budget.bytes)
+        buckets = plan.buckets(space)
         if not buckets.buckets:
             needed, budget = format_bytes(buckets.tuning_bytes), format_bytes(plan.budget.bytes)
             return Entrant(kernel=kernel, tasks=(), obstacle=f"timing it needs {needed}, and the budget is {budget}")

@@ -16,7 +16,7 @@ from moe_autotune.engines.layer.space import CLASS
 from moe_autotune.planning.choice.switching import objection_to_switch
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.plan import Plan, make_plan
+from moe_autotune.planning.plan import ServerPlan, make_plan
 from moe_autotune.server.families import deep_gemm_costs_accuracy
 from moe_autotune.tuning.duel import Duel
 from moe_autotune.tuning.journaled_bench import OutOfTimeError
@@ -131,14 +131,14 @@ class RowMaker:
         return None
 
     @cached_property
-    def _plan_before(self) -> Plan:
+    def _plan_before(self) -> ServerPlan:
         return self._plan(self._job)
 
-    def _plan(self, job: Job) -> Plan:
+    def _plan(self, job: Job) -> ServerPlan:
         """For the whole server on an idle GPU. A memory budget only limits the tuning."""
-        return make_plan(replace(job, memory_budget_bytes=None), self._device, serving=True)
+        return make_plan(replace(job, memory_budget_bytes=None), self._device)
 
-    def _with_plan(self, row: Row, plan: Plan) -> Row:
+    def _with_plan(self, row: Row, plan: ServerPlan) -> Row:
         before, after = self._plan_before.memory, plan.memory
         return replace(
             row,

@@ -11,7 +11,6 @@ from moe_autotune.cli.output import json_option, note, print_json
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
 from moe_autotune.report.plan_plot import write_plan_plot
-from moe_autotune.report.plan_screen import plan_screen
 
 _WIDTH = 110
 
@@ -38,15 +37,14 @@ def plan(job: Job, as_json: bool, details: bool, plot: Path | None) -> None:
       moe-autotune plan --config job.yaml
     """
     result = plan_job(job)
-    made, remedies, notes = result.plan, result.remedies, result.notes
     if plot:
-        write_plan_plot(made, plot)
+        write_plan_plot(result.plan, plot)
         note(f"Wrote {plot}")
     if as_json:
         print_json(result.to_dict())
     else:
         columns = shutil.get_terminal_size((_WIDTH, 0)).columns
         width = min(max(columns, 60), _WIDTH)
-        click.echo(plan_screen(made, remedies, notes, width, details=details or bool(job.backends)))
-    if made.verdict is Verdict.DOES_NOT_FIT:
+        click.echo(result.screen(width, details=details or bool(job.backends)))
+    if result.plan.verdict is Verdict.DOES_NOT_FIT:
         raise click.exceptions.Exit(1)

@@ -17,7 +17,7 @@ from moe_autotune.core.units import format_tokens
 from moe_autotune.core.values import parse_count
 from moe_autotune.core.versions import installed_versions
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.plan import make_plan
+from moe_autotune.planning.tuning_plan import plan_tuning
 from moe_autotune.readers.gpus import find_live_gpu
 
 Listing = dict[int, list[Tactic]]
@@ -51,7 +51,7 @@ def _space_and_buckets(job: Job) -> tuple[Space, tuple[int, ...]]:
         raise InputError(f"tactics lists one backend at a time. Give --backend once, not {len(job.backends)} times.")
     (name,) = job.backends or ("triton",)
     device = describe_device("cpu") if space_class(name).device_kind == "cpu" else job.gpu or find_live_gpu()[0]
-    plan = make_plan(job, device, device.memory_bytes or None)
+    plan = plan_tuning(job, device, None)
     backend = plan.backends[name]
     if backend.unsupported:
         raise InputError(f"{name} {backend.unsupported}. Choose another --backend, --gpu or --precision.")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import click
 
 from moe_autotune.core.units import GIB, format_bytes
-from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.plan import ServerPlan
 
 
 class Part(NamedTuple):
@@ -15,7 +15,7 @@ class Part(NamedTuple):
     colour: str
 
 
-def memory_parts(plan: Plan) -> list[Part]:
+def memory_parts(plan: ServerPlan) -> list[Part]:
     """They add up to the GPU's memory, or to more where the server does not fit."""
     memory = plan.memory
     is_sized = memory.stage.is_sized
@@ -30,7 +30,7 @@ def memory_parts(plan: Plan) -> list[Part]:
     return [part for part in parts if part.size_bytes]
 
 
-def bar_lines(plan: Plan, width: int) -> list[str]:
+def bar_lines(plan: ServerPlan, width: int) -> list[str]:
     """The bar and its legend. Its closing bracket is the end of the GPU's memory."""
     parts, total_bytes = memory_parts(plan), plan.memory.total_bytes
     size = f" {format_bytes(total_bytes)} per GPU"

@@ -11,7 +11,8 @@ from moe_autotune.core.requirements import require
 from moe_autotune.core.units import GIB, MIB, format_bytes
 from moe_autotune.planning.fit.buckets import tuning_bytes
 from moe_autotune.planning.fit.verdict import CallPlan, Verdict
-from moe_autotune.planning.plan import BackendPlan, Plan
+from moe_autotune.planning.plan import ServerPlan
+from moe_autotune.planning.tuning_plan import BackendPlan
 from moe_autotune.report.memory_bar import memory_parts
 from moe_autotune.report.phrases import VERDICT_WORDS
 
@@ -26,7 +27,7 @@ _POINTS = 120
 _LABEL_SPAN = 3  # about how wide a label is on the token axis, as a ratio
 
 
-def write_plan_plot(plan: Plan, path: Path) -> None:
+def write_plan_plot(plan: ServerPlan, path: Path) -> None:
     """Draw the plan into a PNG, SVG or PDF file."""
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"Cannot plot to {path}: its name must end in {', '.join(FORMATS)}.")
@@ -35,7 +36,7 @@ def write_plan_plot(plan: Plan, path: Path) -> None:
     write_atomically(path, content.getvalue())
 
 
-def draw_plan(plan: Plan) -> Any:
+def draw_plan(plan: ServerPlan) -> Any:
     """A matplotlib figure: the GPU's memory as a bar, and a panel for the engine's kernel or each --backend."""
     try:
         from matplotlib.figure import Figure
@@ -44,7 +45,7 @@ def draw_plan(plan: Plan) -> Any:
     require("matplotlib")
 
     panels = _panels(plan)
-    has_bar = plan.is_for_server and plan.budget.source != "memory_budget"
+    has_bar = not plan.budget.is_given
     heights = [1.1] * has_bar + [4.2] * len(panels)
     if not heights:
         raise InputError("There is nothing to plot, since no kernel runs these experts. Leave out --plot to see why.")
@@ -59,15 +60,15 @@ def draw_plan(plan: Plan) -> Any:
     return figure
 
 
-def _panels(plan: Plan) -> list[tuple[CallPlan | None, BackendPlan | None]]:
+def _panels(plan: ServerPlan) -> list[tuple[CallPlan | None, BackendPlan | None]]:
     if plan.job.backends:
-        return [(backend.engine, backend) for backend in plan.supported.values()]
+        return [(plan.call_with(name), backend) for name, backend in plan.tuning.supported.items()]
     if plan.kernel is None:
         return []
-    return [(plan.call, plan.supported.get(plan.kernel.backend or ""))]
+    return [(plan.call, plan.tuning.supported.get(plan.kernel.backend or ""))]
 
 
-def _draw_bar(axes: Any, plan: Plan) -> None:
+def _draw_bar(axes: Any, plan: ServerPlan) -> None:
     start_gib = 0.0
     for part in memory_parts(plan):
         size_gib = part.size_bytes / GIB
@@ -84,7 +85,7 @@ def _draw_bar(axes: Any, plan: Plan) -> None:
 class _Panel:
     """Scratch memory against tokens, for an engine's call, a backend's tuning, or both."""
 
-    def __init__(self, axes: Any, plan: Plan, call: CallPlan | None, backend: BackendPlan | None) -> None:
+    def __init__(self, axes: Any, plan: ServerPlan, call: CallPlan | None, backend: BackendPlan | None) -> None:
         self.axes, self.plan, self.call, self.backend = axes, plan, call, backend
         self.reach = plan.tokens.profile_run
         self.cap = plan.job.tune_max_num_tokens if backend else None
@@ -97,7 +98,7 @@ class _Panel:
     def draw(self) -> None:
         axes, call, backend = self.axes, self.call, self.backend
         if call:
-            self._engine(call)
+            self._engines(call)
         if backend and self.top_bucket:
             self._ours(backend)
         self._limits()
@@ -122,20 +123,20 @@ class _Panel:
             label = f"Our layer, in pieces: {format_bytes(space.scratch_bytes(buckets.piece_tokens))}"
             self._curve(lambda n: space.scratch_bytes(min(n, buckets.piece_tokens)), self.reach, _LAYER, label)
 
-    def _engine(self, engine: CallPlan) -> None:
-        title, kept = self.plan.job.engine.title, engine.tuner_bytes
-        label = f"{title}'s workspace: {format_bytes(engine.profile_run_workspace_bytes)}"
+    def _engines(self, call: CallPlan) -> None:
+        title, kept = self.plan.job.engine.title, call.tuner_bytes
+        label = f"{title}'s workspace: {format_bytes(call.profile_run_workspace_bytes)}"
         label += f", plus {format_bytes(kept)} for its tuner" if kept else ""
-        self._curve(lambda tokens: kept + engine.workspace_bytes(tokens), self.reach, _ENGINE, label, ":")
-        total = format_bytes(kept + engine.profile_run_least_bytes)
-        label = f"With {format_bytes(engine.profile_run_tensor_bytes)} of input and output, and rounding: {total}"
-        self._curve(lambda tokens: kept + engine.least_bytes(tokens), self.reach, _ENGINE, label)
-        if engine.free_bytes < engine.budget_bytes:
-            label = f"Left by the KV cache: {format_bytes(engine.free_bytes)}"
-            self.axes.axhline(engine.free_bytes / self.unit, color=_INK, linestyle="-.", label=label)
-        if engine.profile_run_enough_bytes > engine.profile_run_least_bytes:
-            label = f"If freed segments stay pinned: {format_bytes(kept + engine.profile_run_enough_bytes)}"
-            self._curve(lambda tokens: kept + engine.enough_bytes(tokens), self.reach, _ENGINE, label, "--")
+        self._curve(lambda tokens: kept + call.workspace_bytes(tokens), self.reach, _ENGINE, label, ":")
+        total = format_bytes(kept + call.profile_run_least_bytes)
+        label = f"With {format_bytes(call.profile_run_tensor_bytes)} of input and output, and rounding: {total}"
+        self._curve(lambda tokens: kept + call.least_bytes(tokens), self.reach, _ENGINE, label)
+        if call.free_bytes < call.budget_bytes:
+            label = f"Left by the KV cache: {format_bytes(call.free_bytes)}"
+            self.axes.axhline(call.free_bytes / self.unit, color=_INK, linestyle="-.", label=label)
+        if call.profile_run_enough_bytes > call.profile_run_least_bytes:
+            label = f"If freed segments stay pinned: {format_bytes(kept + call.profile_run_enough_bytes)}"
+            self._curve(lambda tokens: kept + call.enough_bytes(tokens), self.reach, _ENGINE, label, "--")
 
     def _curve(self, size_bytes: Callable[[int], int], last: int, colour: str, label: str, style: str = "-") -> None:
         tokens = sorted({round(self.first * (last / self.first) ** (step / _POINTS)) for step in range(_POINTS + 1)})

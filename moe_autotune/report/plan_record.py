@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from moe_autotune.core.records import to_record
-from moe_autotune.planning.plan import BackendPlan, Plan
+from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.planning.what_if.remedies import Remedy
 
 _MODEL_KEYS = (
@@ -17,14 +17,18 @@ _MEMORY_KEYS = (
     *("weights_bytes", "workspace_bytes", "overhead_bytes"),
     *("kv_cache_bytes", "kv_cache_range_bytes", "kv_cache_tokens"),
 )
-_ENGINE_KEYS = (
+_BUCKET_KEYS = (
+    *("buckets", "limited_by", "tuning_bytes"),
+    *("runtime_workspace_bytes", "runtime_transient_bytes", "piece_tokens"),
+)
+_CALL_KEYS = (
     *("profile_run_workspace_bytes", "serving_workspace_bytes", "tuner_bytes", "tuner_peak_bytes", "verdict"),
     *("safe_max_num_batched_tokens", "safe_tune_max_num_tokens"),
     *("profile_run_tensor_bytes", "profile_run_least_bytes", "profile_run_enough_bytes", "room_bytes"),
 )
 
 
-def plan_record(plan: Plan, remedies: Sequence[Remedy], notes: Sequence[str]) -> dict[str, Any]:
+def plan_record(plan: ServerPlan, remedies: Sequence[Remedy], notes: Sequence[str]) -> dict[str, Any]:
     job, activation = plan.job, plan.job.model.activation
     shares = [
         {"num_local_experts": problem.num_local_experts, "ep_ranks": list(problem.ep_ranks)}
@@ -44,7 +48,7 @@ def plan_record(plan: Plan, remedies: Sequence[Remedy], notes: Sequence[str]) ->
             "int32_overflow_from": plan.overflow_tokens,
         },
         "budget": _picked(plan.budget, ("bytes", "source", "explanation", "optimistic")),
-        "backends": {name: _backend_record(backend) for name, backend in plan.backends.items()},
+        "backends": {name: _backend_record(plan, name) for name in plan.tuning.backends},
         "remedies": list(remedies),
         "notes": list(notes),
         "ignored": job.ignored,
@@ -52,11 +56,11 @@ def plan_record(plan: Plan, remedies: Sequence[Remedy], notes: Sequence[str]) ->
     return to_record(record)
 
 
-def reason_records(plan: Plan) -> list[dict[str, str]]:
+def reason_records(plan: ServerPlan) -> list[dict[str, str]]:
     return [{"kind": reason.kind, "reason": reason.text} for reason in plan.reasons]
 
 
-def _kernel_record(plan: Plan) -> dict[str, Any]:
+def _kernel_record(plan: ServerPlan) -> dict[str, Any]:
     choice = plan.kernels
     return {
         **(_picked(choice.chosen, _KERNEL_KEYS) if choice.chosen else dict.fromkeys(_KERNEL_KEYS)),
@@ -65,7 +69,7 @@ def _kernel_record(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _memory_record(plan: Plan) -> dict[str, Any]:
+def _memory_record(plan: ServerPlan) -> dict[str, Any]:
     memory = plan.memory
     return {
         **_picked(memory, _MEMORY_KEYS),
@@ -74,19 +78,14 @@ def _memory_record(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _backend_record(backend: BackendPlan) -> dict[str, Any]:
+def _backend_record(plan: ServerPlan, name: str) -> dict[str, Any]:
+    backend = plan.tuning.backends[name]
     if backend.unsupported:
         return {"unsupported": backend.unsupported, "buckets": []}
-    keys = (
-        "buckets",
-        "limited_by",
-        "tuning_bytes",
-        "runtime_workspace_bytes",
-        "runtime_transient_bytes",
-        "piece_tokens",
-    )
-    engine = {"engine": _picked(backend.engine, _ENGINE_KEYS)} if backend.engine else {}
-    return {**_picked(backend.largest, keys), **engine}
+    record = _picked(backend.largest, _BUCKET_KEYS)
+    if call := plan.call_with(name):
+        record["engine"] = _picked(call, _CALL_KEYS)
+    return record
 
 
 def _picked(source: object, keys: Sequence[str]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from moe_autotune.core.units import format_bytes, format_tokens
 from moe_autotune.planning.choice.comparable import obstacle_to_comparing
 from moe_autotune.planning.fit.reasons import describe_call
 from moe_autotune.planning.fit.verdict import Verdict
-from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.planning.what_if.remedies import Remedy, round_tokens
 from moe_autotune.report.memory_bar import bar_lines
 from moe_autotune.report.phrases import VERDICT_COLOURS, VERDICT_WORDS, listed
@@ -22,7 +22,7 @@ _INDENT = " " * 10
 
 
 def plan_screen(
-    plan: Plan, remedies: Sequence[Remedy], notes: Sequence[str], width: int = 110, *, details: bool = False
+    plan: ServerPlan, remedies: Sequence[Remedy], notes: Sequence[str], width: int = 110, *, details: bool = False
 ) -> str:
     """The verdict and its remedies, the kernel, the memory, then what was read. `details` adds tuning's figures."""
 
@@ -32,7 +32,7 @@ def plan_screen(
     verdict = section("Verdict", _verdict(plan, has_remedies=bool(remedies)))
     word = VERDICT_WORDS[plan.verdict].upper()
     verdict[0] = verdict[0].replace(word, click.style(word, fg=VERDICT_COLOURS[plan.verdict], bold=True), 1)
-    shows_memory = plan.is_for_server and plan.budget.source != "memory_budget" and not plan.refusals
+    shows_memory = not plan.budget.is_given and not plan.refusals
     blocks = [
         [*verdict, *_remedies(remedies, width)],
         [
@@ -48,11 +48,10 @@ def plan_screen(
         ],
     ]
     if details:
-        skipped = [f"{name} {one.unsupported}." for name, one in plan.relevant.items() if one.unsupported]
+        skipped = [f"{name} {one.unsupported}." for name, one in plan.tuning.relevant.items() if one.unsupported]
         blocks += [section("Budget", budget_lines(plan)), backend_table(plan)]
         blocks += [[*section("Buckets", bucket_lines(plan)), *section("Skipped", skipped)]]
-    shown_notes = notes if details else _notes_on_the_server(plan, notes)
-    blocks += [[*section("Notes", shown_notes), *section("Ignored", [", ".join(plan.job.ignored)])]]
+    blocks += [[*section("Notes", notes), *section("Ignored", [", ".join(plan.job.ignored)])]]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
@@ -68,28 +67,20 @@ def _labelled(label: str, lines: Sequence[str]) -> list[str]:
     return [(_INDENT if index else heading) + line for index, line in enumerate(lines)]
 
 
-def _notes_on_the_server(plan: Plan, notes: Sequence[str]) -> list[str]:
-    """Without those on backends that it does not run, or on what the verdict has said."""
-    running = plan.kernel.backend if plan.kernel else None
-    others = tuple(f"{name}: " for name in plan.backends if name != running)
-    said = {reason.text for reason in plan.reasons}
-    return [note for note in notes if not note.startswith(others) and note not in said]
-
-
-def _verdict(plan: Plan, *, has_remedies: bool) -> Iterator[str]:
+def _verdict(plan: ServerPlan, *, has_remedies: bool) -> Iterator[str]:
     word, title = VERDICT_WORDS[plan.verdict].upper(), plan.job.engine.title
     gravest_first = sorted(plan.reasons, key=lambda reason: reason.verdict is not plan.verdict)
     texts = [reason.text for reason in gravest_first if reason.kind == "refused" or not plan.refusals]
     if plan.refusals:
         texts[0] = f"{title} will refuse to start. {texts[0]}"
-    elif plan.verdict is Verdict.FITS and plan.budget.source == "memory_budget" and plan.call:
+    elif plan.verdict is Verdict.FITS and plan.budget.is_given and plan.call:
         texts = [f"That is for the MoE workspace alone, within --memory-budget. {describe_call(plan.call)}"]
     elif plan.verdict is Verdict.FITS:
         gpus = plan.job.deployment.num_gpus
         texts = [f"{title} should start on {gpus} x {plan.device.name}."]
     yield f"{word}. {texts[0]}"
     yield from texts[1:]
-    layouts_may_help = not (has_remedies or plan.job.flag_refusal) and plan.budget.source != "memory_budget"
+    layouts_may_help = not (has_remedies or plan.job.flag_refusal) and not plan.budget.is_given
     if plan.verdict is Verdict.DOES_NOT_FIT and layouts_may_help:
         yield "`moe-autotune layouts` with --num-gpus shows what other layouts, or more GPUs, would leave."
 
@@ -104,7 +95,7 @@ def _remedies(remedies: Sequence[Remedy], width: int) -> list[str]:
     return _labelled("Change", lines)
 
 
-def _kernel(plan: Plan) -> Iterator[str]:
+def _kernel(plan: ServerPlan) -> Iterator[str]:
     engine, kernel, choice = plan.job.engine, plan.kernel, plan.kernels
     others = listed([each.name for each in choice.alternatives], "or")
     if kernel is None:
@@ -131,7 +122,7 @@ def _kernel(plan: Plan) -> Iterator[str]:
         yield f"TP cuts the checkpoint's FP8 blocks, so it runs on blocks of {kernel.fp8_block}."
 
 
-def _cache(plan: Plan) -> Iterator[str]:
+def _cache(plan: ServerPlan) -> Iterator[str]:
     memory = plan.memory
     size_bytes, request, bounds = memory.kv_cache_bytes, memory.request, memory.kv_cache_range_bytes
     if size_bytes is None or bounds is None:
@@ -151,11 +142,11 @@ def _cache(plan: Plan) -> Iterator[str]:
         yield text + (f", so {concurrency:,.1f} of that length fit at once." if concurrency >= 1 else ".")
 
 
-def _tuning(plan: Plan, details: bool) -> Iterator[str]:
+def _tuning(plan: ServerPlan, details: bool) -> Iterator[str]:
     if plan.kernel is None:
         return
     backend = plan.kernel.backend
-    planned = plan.backends.get(backend or "")
+    planned = plan.tuning.backends.get(backend or "")
     if obstacle := obstacle_to_comparing(plan.job, plan.device):
         is_tunable = backend and not (planned and planned.unsupported)
         yield obstacle + (f" `moe-autotune tune --backend {backend}` tunes this kernel alone." if is_tunable else "")
@@ -165,7 +156,7 @@ def _tuning(plan: Plan, details: bool) -> Iterator[str]:
         yield "--details shows what tuning needs."
 
 
-def _model(plan: Plan) -> Iterator[str]:
+def _model(plan: ServerPlan) -> Iterator[str]:
     model = plan.job.model
     extras = ", per-channel scales" * model.per_channel + ", biases" * model.has_bias
     yield (
@@ -178,7 +169,7 @@ def _model(plan: Plan) -> Iterator[str]:
         yield f"Read in that order from {'; '.join(model.sources[key] for key in keys)}."
 
 
-def _shard(plan: Plan) -> str:
+def _shard(plan: ServerPlan) -> str:
     largest = plan.problems[0]
     sizes = [f"{name}{size}" for name, size in (("EP", largest.ep_size), ("TP", largest.tp_size)) if size > 1]
     text = f"{plan.job.engine.title} on {plan.device.name}, {' x '.join(sizes) or 'unsplit'}: "
@@ -192,7 +183,7 @@ def _shard(plan: Plan) -> str:
     return text
 
 
-def _tokens(plan: Plan) -> str:
+def _tokens(plan: ServerPlan) -> str:
     tokens = plan.tokens
     if tokens.serving == tokens.profile_run:
         return f"{tokens.serving:,} reach the kernel: {tokens.explanation}"

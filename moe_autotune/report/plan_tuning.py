@@ -8,23 +8,24 @@ from moe_autotune.core.buckets import MAX_TOKENS
 from moe_autotune.core.units import format_bytes
 from moe_autotune.planning.fit.buckets import LIMITS
 from moe_autotune.planning.fit.verdict import CallPlan
-from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.report.phrases import VERDICT_WORDS
 
 
-def budget_lines(plan: Plan) -> Iterator[str]:
+def budget_lines(plan: ServerPlan) -> Iterator[str]:
     budget = plan.budget
-    if budget.source == "memory_budget":
+    if budget.is_given:
         yield f"{format_bytes(budget.bytes)} for MoE scratch, {budget.explanation}"
     else:
         yield f"{format_bytes(budget.bytes - budget.shortfall_bytes)} for MoE scratch = {budget.explanation}"
 
 
-def backend_table(plan: Plan) -> list[str]:
-    backends, title = plan.supported, plan.job.engine.title
+def backend_table(plan: ServerPlan) -> list[str]:
+    backends, title = plan.tuning.supported, plan.job.engine.title
+    calls = list(map(plan.call_with, backends))
 
-    def engines(cell: Callable[[CallPlan], str]) -> list[str]:
-        return [cell(backend.engine) if backend.engine else "" for backend in backends.values()]
+    def of_calls(cell: Callable[[CallPlan], str]) -> list[str]:
+        return [cell(call) if call else "" for call in calls]
 
     def size(size_bytes: int, applies: object = True) -> str:
         return format_bytes(size_bytes) if size_bytes and applies else ""
@@ -42,13 +43,13 @@ def backend_table(plan: Plan) -> list[str]:
         "  during a call besides": [
             size(one.largest.runtime_transient_bytes, one.space.serves) for one in backends.values()
         ],
-        f"{title}'s workspace": engines(lambda engine: size(engine.profile_run_workspace_bytes)),
-        "  in serving alone": engines(lambda engine: size(engine.serving_workspace_bytes, differ)),
-        "  input and output besides": engines(lambda engine: size(engine.profile_run_tensor_bytes)),
-        "  kept by its tuner besides": engines(lambda engine: size(engine.tuner_bytes)),
-        "  verdict": engines(lambda engine: VERDICT_WORDS[engine.verdict]),
-        "  largest safe batch limit": engines(lambda engine: safe(engine.safe_max_num_batched_tokens)),
-        "  largest safe cap": engines(lambda one: safe(one.safe_tune_max_num_tokens, one.tuner_bytes, reach)),
+        f"{title}'s workspace": of_calls(lambda call: size(call.profile_run_workspace_bytes)),
+        "  in serving alone": of_calls(lambda call: size(call.serving_workspace_bytes, differ)),
+        "  input and output besides": of_calls(lambda call: size(call.profile_run_tensor_bytes)),
+        "  kept by its tuner besides": of_calls(lambda call: size(call.tuner_bytes)),
+        "  verdict": of_calls(lambda call: VERDICT_WORDS[call.verdict]),
+        "  largest safe batch limit": of_calls(lambda call: safe(call.safe_max_num_batched_tokens)),
+        "  largest safe cap": of_calls(lambda one: safe(one.safe_tune_max_num_tokens, one.tuner_bytes, reach)),
     }
     if not backends or plan.budget.shortfall_bytes:
         return []
@@ -67,10 +68,10 @@ def _aligned(rows: dict[str, list[str]]) -> list[str]:
     return [click.style(heading, bold=True), *lines]
 
 
-def bucket_lines(plan: Plan) -> Iterator[str]:
+def bucket_lines(plan: ServerPlan) -> Iterator[str]:
     """One sentence for all the backends whose buckets end alike."""
-    backends = plan.supported
-    if backends and not plan.tunable:
+    backends = plan.tuning.supported
+    if backends and not plan.tuning.tunable:
         least_bytes = min(backend.largest.tuning_bytes for backend in backends.values())
         yield f"None: tuning even one token takes a budget of {format_bytes(least_bytes)}."
         return
@@ -84,9 +85,9 @@ def bucket_lines(plan: Plan) -> Iterator[str]:
         yield _untuned(plan)
 
 
-def _untuned(plan: Plan) -> str:
+def _untuned(plan: ServerPlan) -> str:
     """How batches above the top bucket are served. An exported table gives them the engine's own rows."""
-    backends, serving = plan.supported, plan.tokens.serving
+    backends, serving = plan.tuning.supported, plan.tokens.serving
     tables = [name for name, one in backends.items() if not one.space.serves]
     tactic = "the top bucket's tactic" + f" (in {' and '.join(tables)}, the engine's default)" * bool(tables)
     if len(tables) == len(backends):

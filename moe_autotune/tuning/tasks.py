@@ -10,7 +10,7 @@ from moe_autotune.core.units import format_bytes
 from moe_autotune.engines.layer import LAYER_BACKENDS
 from moe_autotune.planning.fit.buckets import LIMITS, BucketPlan
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.plan import Plan, make_plan
+from moe_autotune.planning.tuning_plan import TuningPlan, plan_tuning
 from moe_autotune.tuning.layer_setup import layer_space
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.workers.cluster import Cluster
@@ -26,7 +26,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Tasks:
-    plan: Plan
+    plan: TuningPlan
     device_count: int
     tasks: tuple[Task, ...]
     skipped: Mapping[str, str]  # backends, and why
@@ -76,7 +76,7 @@ def check_deny_rules(settings: Settings, tasks: Sequence[Task]) -> list[str]:
 
 def plan_tasks(job: Job, cluster: Cluster) -> Tasks:
     """Nothing is allocated."""
-    plan = make_plan(job, cluster.environment.device, cluster.free_bytes)
+    plan = plan_tuning(job, cluster.environment.device, cluster.free_bytes)
     tasks, skipped = [], {}
     for name, backend in plan.relevant.items():
         if reason := backend.unsupported or backend.space.unavailable(cluster.environment.versions):
@@ -93,7 +93,7 @@ def plan_tasks(job: Job, cluster: Cluster) -> Tasks:
     return Tasks(plan, len(cluster.slots), tuple(tasks), skipped)
 
 
-def _space(plan: Plan, backend: str, problem: Problem, *, allows_varying: bool = False) -> Space:
+def _space(plan: TuningPlan, backend: str, problem: Problem, *, allows_varying: bool = False) -> Space:
     """The job's own engine gets the job's checkpoint and settings."""
     engine, kernel = LAYER_BACKENDS.get(backend, ("", ""))
     if engine == plan.job.engine.name:

@@ -104,5 +104,5 @@ def test_they_are_tuned_for_the_layer_that_sglang_builds_for_its_triton_kernel()
     plan = run_cli("plan", "sglang", "serve", "--model-path", "deepseek-v3", "--tp-size", 8, "--gpu", "B200", "--json")
     assert json.loads(plan.stdout)["kernel"]["name"] == "flashinfer_trtllm"  # which leaves the shared expert outside
     job = read_job({"model": "deepseek-v3", "engine": "sglang", "tp": 8}, Path())
-    backends = make_plan(job, B200).backends
+    backends = make_plan(job, B200).tuning.backends
     assert backends["triton"].space.problem.num_experts == backends["sglang_triton"].space.problem.num_experts == 257

@@ -11,7 +11,7 @@ from moe_autotune.tuning.layer_setup import layer_space
 
 def space_of(line, backend):
     job = read_job({"server_args": line}, Path())
-    return make_plan(job, job.gpu).backends[backend].space
+    return make_plan(job, job.gpu).tuning.backends[backend].space
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from moe_autotune.engines.sglang.deployment import SglangDeployment
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import make_plan
+from moe_autotune.planning.tuning_plan import plan_tuning
 from moe_autotune.server.model import Model
 from tests.support import CPU
 
@@ -17,8 +18,12 @@ MODEL = Model(name="round", num_experts=128, top_k=8, hidden_size=4096, intermed
 JOB = Job(model=MODEL, deployment=VllmDeployment(gpu_memory_utilization=0.5))
 
 
-def budget(free_bytes=None, serving=False, **changes):
-    return make_plan(replace(JOB, **changes), GPU, free_bytes, serving=serving).budget
+def budget(free_bytes=None, **changes):
+    return make_plan(replace(JOB, **changes), GPU, free_bytes).budget
+
+
+def for_tuning(free_bytes, **changes):
+    return plan_tuning(replace(JOB, **changes), GPU, free_bytes).budget
 
 
 def test_a_derived_budget_shows_its_sum_and_admits_its_optimism():
@@ -42,21 +47,21 @@ def test_a_partial_download_is_not_taken_for_the_weights():
 
 
 def test_the_given_budget_comes_first_then_the_live_device():
-    assert budget(40 * GIB, serving=True, memory_budget_bytes=77 * GIB).bytes == 77 * GIB
-    live = budget(40 * GIB, serving=True)
+    assert budget(40 * GIB, memory_budget_bytes=77 * GIB).bytes == 77 * GIB
+    live = budget(40 * GIB)
     assert (live.bytes, live.source) == (9 * GIB, "live_device")  # CUDA's context takes one
 
 
 def test_tuning_holds_one_layer_and_never_plans_beyond_what_is_free():
-    assert budget(40 * GIB).bytes == budget(40 * GIB, memory_budget_bytes=77 * GIB).bytes == 36.5 * GIB
-    assert budget(40 * GIB, memory_budget_bytes=5 * GIB).bytes == 5 * GIB
+    assert for_tuning(40 * GIB).bytes == for_tuning(40 * GIB, memory_budget_bytes=77 * GIB).bytes == 36.5 * GIB
+    assert for_tuning(40 * GIB, memory_budget_bytes=5 * GIB).bytes == 5 * GIB
 
 
 def test_tuning_on_a_gpu_leaves_cuda_its_allowance_even_of_a_given_budget():
-    live = budget(40 * GIB, memory_budget_bytes=37 * GIB)
+    live = for_tuning(40 * GIB, memory_budget_bytes=37 * GIB)
     assert live.bytes == 36.5 * GIB
     assert live.explanation == "40.00 GiB free - 512.0 MiB for CUDA itself - 3.00 GiB for one layer's weights"
-    assert make_plan(JOB, CPU, 40 * GIB).budget.bytes == 37 * GIB
+    assert plan_tuning(JOB, CPU, 40 * GIB).budget.bytes == 37 * GIB
 
 
 def test_sglang_leaves_scratch_only_what_its_static_share_does_not_take():

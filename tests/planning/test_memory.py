@@ -96,7 +96,7 @@ def test_verdicts(line, verdict, expected):
 
 def test_memory_for_tuning_does_not_decide_a_verdict():
     plan = planned("mixtral-8x7b --gpu H100 --max-num-batched-tokens 16 --memory-budget 200MiB")
-    assert not plan.tunable and plan.verdict == "fits"
+    assert not plan.tuning.tunable and plan.verdict == "fits"
 
 
 @pytest.mark.parametrize(

@@ -56,14 +56,16 @@ def planned(job_settings):
 
 
 def bucket_plans(plan):
-    return {(name, key): one for name, backend in plan.backends.items() for key, one in backend.bucket_plans.items()}
+    return {
+        (name, key): one for name, backend in plan.tuning.backends.items() for key, one in backend.bucket_plans.items()
+    }
 
 
 @given(JOBS)
 def test_no_bucket_exceeds_the_cap_the_reach_or_the_budget(job_settings):
     plan = planned(job_settings)
     for (name, problem), one in bucket_plans(plan).items():
-        space = replace(plan.backends[name].space, problem=problem)
+        space = replace(plan.tuning.backends[name].space, problem=problem)
         assert one.runtime_workspace_bytes <= plan.budget.bytes
         for tokens in one.buckets:
             assert tokens <= min(plan.job.tune_max_num_tokens or tokens, plan.tokens.serving)
@@ -94,7 +96,8 @@ def test_typing_any_remedy_gives_fits(job_settings):
 
 @given(JOBS)
 def test_safe_values_are_safe_and_nearly_the_largest(job_settings):
-    engines = [backend.engine for backend in planned(job_settings).relevant.values() if backend.engine]
+    plan = planned(job_settings)
+    engines = list(filter(None, map(plan.call_with, plan.tuning.relevant)))
     assume(engines)
     for engine in engines:
         job, limit, cap = engine.job, engine.safe_max_num_batched_tokens, engine.safe_tune_max_num_tokens

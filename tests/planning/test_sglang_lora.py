@@ -49,9 +49,9 @@ def test_a_refusal_names_a_flag_only_if_that_mends_it(model, fix, is_mended):
 def test_no_runner_that_would_stop_the_server_is_offered_or_tuned(flags):
     plan = planned(f"{QWEN} {flags}")
     assert list(plan.kernels.accepted) == ["triton"]
-    assert plan.engine_refusal("flashinfer_cutlass") and not plan.engine_refusal("sglang_triton")
+    assert plan.tuning.engine_refusal("flashinfer_cutlass") and not plan.tuning.engine_refusal("sglang_triton")
     assert "LoRA" in obstacle_to_comparing(plan.job, plan.device)
 
     newer = planned(f"{QWEN} {flags} --lora-backend triton_v2")
     assert (newer.kernel.name, list(newer.kernels.accepted)) == ("lora_cutedsl", [])
-    assert newer.engine_refusal("sglang_triton")
+    assert newer.tuning.engine_refusal("sglang_triton")

@@ -35,8 +35,8 @@ def changes(line):
 @pytest.mark.parametrize("plugin", ["", "MOE_AUTOTUNE_CACHE=DIR"])
 def test_the_advised_limit_leaves_room_for_the_calls_input_and_output(options, plugin):
     line = f"{VARIABLE}={options} {plugin} glm-5.2-pcp4 --precision bf16 --memory-budget 30GiB --max-model-len 1M"
-    limit = planned(line).backends[CUTLASS].engine.safe_max_num_batched_tokens
-    engine = planned(f"{line} --max-num-batched-tokens {limit}").backends[CUTLASS].engine
+    limit = planned(line).call_with(CUTLASS).safe_max_num_batched_tokens
+    engine = planned(f"{line} --max-num-batched-tokens {limit}").call_with(CUTLASS)
     input_bytes = output_bytes = 4 * limit * 6144 * 2
     assert engine.verdict == "fits"
     assert engine.profile_run_workspace_bytes + input_bytes + output_bytes <= engine.room_bytes
@@ -53,7 +53,7 @@ def test_the_advised_limit_leaves_room_for_the_calls_input_and_output(options, p
     ],
 )
 def test_each_tensor_counts_in_its_own_format(flags, bytes_per_value):
-    engine = planned(f"qwen3-30b-a3b --gpu B200 {flags}").backends[CUTLASS].engine
+    engine = planned(f"qwen3-30b-a3b --gpu B200 {flags}").call_with(CUTLASS)
     routing_bytes, score_bytes = 8 * 8, 4 * engine.space.problem.num_local_experts
     token_bytes = 2048 * bytes_per_value + routing_bytes + score_bytes
     assert engine.profile_run_tensor_bytes == engine.tokens.profile_run * token_bytes
@@ -61,9 +61,9 @@ def test_each_tensor_counts_in_its_own_format(flags, bytes_per_value):
 
 def test_the_engines_tuner_runs_beside_the_calls_tensors():
     line = "qwen3-30b-a3b --gpu B200 --top-k 1 --max-num-batched-tokens 128K --tune-max-num-tokens 128K"
-    engine = planned(line).backends[CUTLASS].engine
+    engine = planned(line).call_with(CUTLASS)
     budget_bytes = engine.tuner_bytes + engine.profile_run_least_bytes + 40 * MIB
-    tight = planned(f"{line} --expandable-segments --memory-budget {budget_bytes}").backends[CUTLASS].engine
+    tight = planned(f"{line} --expandable-segments --memory-budget {budget_bytes}").call_with(CUTLASS)
     assert tight.tuner_peak_bytes < budget_bytes and tight.verdict == "does_not_fit"
 
 
@@ -79,9 +79,9 @@ def test_the_plugins_remedy_names_the_budget_that_makes_its_pieces_small_enough(
     line = "glm-5.2-pcp4 --expandable-segments --memory-budget 6GiB"
     (effect,) = (each.effect for each in find_remedies(planned(line)) if "MOE_AUTOTUNE_CACHE" in each.change)
     budget = re.search(r"--memory-budget \w+", effect)[0]
-    tuned = planned(f"glm-5.2-pcp4 {budget}").backends[CUTLASS].largest
+    tuned = planned(f"glm-5.2-pcp4 {budget}").tuning.backends[CUTLASS].largest
     served = planned(f"MOE_AUTOTUNE_CACHE=DIR {line}")
-    assert tuned.runtime_workspace_bytes == served.backends[CUTLASS].engine.profile_run_workspace_bytes < 2.5 * GIB
+    assert tuned.runtime_workspace_bytes == served.call_with(CUTLASS).profile_run_workspace_bytes < 2.5 * GIB
     assert budget in " ".join(find_notes(served, {}))
 
 
@@ -95,10 +95,7 @@ def test_the_largest_split_limit_that_is_enough_is_offered(budget_gib, size_mib)
 def test_a_split_limit_above_the_workspace_changes_nothing():
     limited, default = (planned(f"{VARIABLE}={options} {PCP4}") for options in ("max_split_size_mb:30000", ""))
     assert limited.verdict == "at_risk"
-    assert (
-        limited.backends[CUTLASS].engine.profile_run_enough_bytes
-        == default.backends[CUTLASS].engine.profile_run_enough_bytes
-    )
+    assert limited.call_with(CUTLASS).profile_run_enough_bytes == default.call_with(CUTLASS).profile_run_enough_bytes
 
 
 def test_a_remedy_keeps_the_users_variable_and_its_other_options():

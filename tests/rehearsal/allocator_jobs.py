@@ -52,7 +52,8 @@ def draw_plan(random, backend, flags, most_weight_bytes):
         words = [f"--{name} {random.choice(values)}" for name, values in choices.items()]
         line = " ".join([*words, random.choice(layouts), "--backend", backend, flags])
         plan = plan_line(line)
-        if plan.tunable and plan.problems[0].weight_bytes < most_weight_bytes and not plan.engine_refusal(backend):
+        is_tunable = plan.tuning.tunable and not plan.tuning.engine_refusal(backend)
+        if is_tunable and plan.problems[0].weight_bytes < most_weight_bytes:
             return line, plan
 
 
@@ -78,9 +79,9 @@ def serving_jobs(random, servers):
             budget_mib = int(2 ** random.uniform(9.5, 15))
             flags = f"PYTORCH_CUDA_ALLOC_CONF={options} {SERVERS[server]} --memory-budget {budget_mib}MiB"
             line, plan = draw_plan(random, backend, flags, 8 * GIB)
-            limit = plan.backends[backend].engine.safe_max_num_batched_tokens
+            limit = plan.call_with(backend).safe_max_num_batched_tokens
         line += f" --max-num-batched-tokens {limit}"
-        engine = plan_line(line).backends[backend].engine
+        engine = plan_line(line).call_with(backend)
         assert engine.verdict is Verdict.FITS, line
         yield line, partial(serving_runs_out, engine, options, Random(line))
 

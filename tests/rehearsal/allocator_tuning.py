@@ -15,7 +15,7 @@ _where = torch.where
 
 def tuning_runs_out(plan, backend, options, share=1.0, as_sweep=False):
     """With `as_sweep`, the bench also runs twice the top bucket in pieces, with the bytes that a sweep plans."""
-    space, buckets = plan.backends[backend].space, plan.backends[backend].largest
+    space, buckets = plan.tuning.backends[backend].space, plan.tuning.backends[backend].largest
     workload, planned_bytes = Workload(space, buckets.buckets[-1], Routing(), seed=0), buckets.tuning_bytes
     if as_sweep and space.serves:
         workload = Workload(space, 2 * workload.max_tokens, Routing(), seed=0, piece_tokens=workload.max_tokens)

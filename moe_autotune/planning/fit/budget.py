@@ -27,11 +27,16 @@ class Budget:
     margin_bytes: int | None = None  # what the utilisation leaves, where the engine tunes after sizing its cache
     context_bytes: int = 0  # what was subtracted for CUDA's context
 
+    @property
+    def is_given(self) -> bool:
+        """By --memory-budget. It then stands for all of the memory but the workspace."""
+        return self.source == "memory_budget"
+
 
 def tuning_budget(job: Job, device: Device, free_bytes: int | None) -> Budget:
-    """The budget for tuning one layer on a device that holds nothing else of the model. None is the host's memory."""
+    """The budget for tuning one layer on a device that holds nothing else of the model. None is all of its memory."""
     if free_bytes is None:
-        free_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        free_bytes = device.memory_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     weight_bytes = job.problems(device)[0].weight_bytes
     usable_bytes = usable_for_tuning(device, free_bytes)
     if job.memory_budget_bytes is not None and job.memory_budget_bytes <= usable_bytes - weight_bytes:

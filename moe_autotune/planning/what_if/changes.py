@@ -6,7 +6,7 @@ from dataclasses import replace
 from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.core.units import format_bytes
 from moe_autotune.core.variables import WORKSPACE_VARIABLE
-from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.server.change import Change, by_flag
 from moe_autotune.server.kernel import AUTO
 from moe_autotune.server.kv_cache import has_fp8_cache
@@ -18,7 +18,7 @@ _LEAST_SEQS, _LEAST_BATCH_TOKENS, _LEAST_LENGTH = 16, 1024, 4096
 _SHARES = (0.9, 0.92, 0.95)
 
 
-def _flag(plan: Plan, setting: str, value: object, effect: str) -> Change:
+def _flag(plan: ServerPlan, setting: str, value: object, effect: str) -> Change:
     return by_flag(plan.job.engine.flags.spelling(setting), setting, value, effect)
 
 
@@ -28,7 +28,7 @@ def _round_numbers_below(number: int, least: int) -> list[int]:
     return [each for power in powers for each in (power, power * 3 // 4) if least <= each < number]
 
 
-def expandable_segments(plan: Plan) -> Iterator[Change]:
+def expandable_segments(plan: ServerPlan) -> Iterator[Change]:
     deployment = plan.job.deployment
     if deployment.expandable_segments or deployment.bars_expandable_segments:
         return
@@ -39,7 +39,7 @@ def expandable_segments(plan: Plan) -> Iterator[Change]:
     yield Change(settings={"expandable_segments": True}, variables=variables, effect=effect)
 
 
-def split_limits(plan: Plan) -> Iterator[Change]:
+def split_limits(plan: ServerPlan) -> Iterator[Change]:
     deployment = plan.job.deployment
     # It can take the place of expandable segments that are refused, if they came from the variable that it replaces.
     is_refused = deployment.bars_expandable_segments and deployment.allocator_options.variable
@@ -52,12 +52,12 @@ def split_limits(plan: Plan) -> Iterator[Change]:
         yield Change(settings=settings, variables=options.variables(expandable_segments=False), effect=effect)
 
 
-def allocator_options(plan: Plan) -> Iterator[Change]:
+def allocator_options(plan: ServerPlan) -> Iterator[Change]:
     """The one kind that goes furthest."""
     return iter(list(expandable_segments(plan)) or list(split_limits(plan)))
 
 
-def bounded_workspace(plan: Plan) -> Iterator[Change]:
+def bounded_workspace(plan: ServerPlan) -> Iterator[Change]:
     """Only where the plugin would cut the largest batch, and that saves memory."""
     if plan.call is None or plan.job.deployment.workspace_bound == Bound():
         return
@@ -68,7 +68,7 @@ def bounded_workspace(plan: Plan) -> Iterator[Change]:
         yield Change(settings={"workspace_bound": Bound()}, variables={WORKSPACE_VARIABLE: "auto"}, effect=effect)
 
 
-def lower_caps(plan: Plan) -> Iterator[Change]:
+def lower_caps(plan: ServerPlan) -> Iterator[Change]:
     """Stock engines have no flag for their tuner's cap, but whoever raised it can lower it."""
     if plan.call and plan.call.has_raised_cap:
         for cap in filter(None, (plan.call.safe_tune_max_num_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)):
@@ -79,30 +79,30 @@ def lower_caps(plan: Plan) -> Iterator[Change]:
             yield _flag(plan, "tune_max_num_tokens", cap, effect)
 
 
-def no_engine_tuner(plan: Plan) -> Iterator[Change]:
+def no_engine_tuner(plan: ServerPlan) -> Iterator[Change]:
     if plan.call and plan.call.tuner_bytes:
         effect = "the engine keeps no tuner buffer, at the price of untuned FlashInfer kernels"
         yield by_flag(plan.job.engine.no_autotune_flag, "enable_flashinfer_autotune", False, effect)
 
 
-def default_kernel(plan: Plan) -> Iterator[Change]:
+def default_kernel(plan: ServerPlan) -> Iterator[Change]:
     """No other kernel is advised to save memory, since it may well be slower."""
     if plan.job.deployment.moe_backend != AUTO and (default := plan.kernels.default):
         yield _flag(plan, "moe_backend", AUTO, f"{plan.job.engine.title} then picks {default.name}, its own default")
 
 
-def larger_shares(plan: Plan) -> Iterator[Change]:
+def larger_shares(plan: ServerPlan) -> Iterator[Change]:
     current = plan.job.deployment.memory_share(plan.job.model, plan.device)
-    if plan.budget.source == "memory_budget" or plan.job.engine.fills_memory_first:
+    if plan.budget.is_given or plan.job.engine.fills_memory_first:
         return
     for share in _SHARES:
         if share > current:
             yield _flag(plan, "gpu_memory_utilization", share, "the server takes more of each GPU")
 
 
-def other_static_shares(plan: Plan) -> Iterator[Change]:
+def other_static_shares(plan: ServerPlan) -> Iterator[Change]:
     """Where the share is for weights and cache alone, it may be too small for them or too large for the rest."""
-    if plan.budget.source == "memory_budget" or not plan.job.engine.fills_memory_first:
+    if plan.budget.is_given or not plan.job.engine.fills_memory_first:
         return
     current = round(100 * plan.job.deployment.memory_share(plan.job.model, plan.device))
     for percent in (current + step for step in (-2, 2, -4, 4, -6, -10, -15)):
@@ -111,7 +111,7 @@ def other_static_shares(plan: Plan) -> Iterator[Change]:
             yield _flag(plan, "gpu_memory_utilization", percent / 100, effect)
 
 
-def usual_static_share(plan: Plan) -> Iterator[Change]:
+def usual_static_share(plan: ServerPlan) -> Iterator[Change]:
     job = plan.job
     if job.engine.fills_memory_first and job.deployment.gpu_memory_utilization:
         usual = job.deployed(gpu_memory_utilization=None).deployment.memory_share(job.model, plan.device)
@@ -119,18 +119,18 @@ def usual_static_share(plan: Plan) -> Iterator[Change]:
             yield _flag(plan, "gpu_memory_utilization", usual, f"{job.engine.title}'s own choice of share")
 
 
-def fewer_seqs(plan: Plan) -> Iterator[Change]:
+def fewer_seqs(plan: ServerPlan) -> Iterator[Change]:
     limits = plan.job.deployment.limits(plan.job.model, plan.device)
-    for each in _round_numbers_below(limits.seqs, _LEAST_SEQS) if plan.budget.source != "memory_budget" else ():
+    for each in _round_numbers_below(limits.seqs, _LEAST_SEQS) if not plan.budget.is_given else ():
         seqs = each * plan.job.deployment.seqs_ranks
         yield _flag(plan, "max_num_seqs", seqs, f"at most {seqs:,} requests run at once")
 
 
-def smaller_batches(plan: Plan) -> Iterator[Change]:
+def smaller_batches(plan: ServerPlan) -> Iterator[Change]:
     return (_batch_limit(plan, limit) for limit in _round_numbers_below(plan.tokens.batch_limit, _LEAST_BATCH_TOKENS))
 
 
-def safe_batches(plan: Plan) -> Iterator[Change]:
+def safe_batches(plan: ServerPlan) -> Iterator[Change]:
     """The largest limit at which the workspace fits, and then `smaller_batches`."""
     limit = plan.call.safe_max_num_batched_tokens if plan.call and plan.call.verdict != "fits" else 0
     if limit:
@@ -138,23 +138,23 @@ def safe_batches(plan: Plan) -> Iterator[Change]:
     yield from smaller_batches(plan)
 
 
-def _batch_limit(plan: Plan, limit: int) -> Change:
+def _batch_limit(plan: ServerPlan, limit: int) -> Change:
     return replace(plan.job.deployment.limited_to(limit), effect="long prompts take more steps")
 
 
-def shorter_contexts(plan: Plan) -> Iterator[Change]:
+def shorter_contexts(plan: ServerPlan) -> Iterator[Change]:
     length = plan.job.deployment.limits(plan.job.model, plan.device).length
-    if length and plan.budget.source != "memory_budget":
+    if length and not plan.budget.is_given:
         for shorter in _round_numbers_below(length, _LEAST_LENGTH):
             yield _flag(plan, "max_model_len", shorter, f"requests of over {shorter:,} tokens are turned away")
 
 
-def fp8_cache(plan: Plan) -> Iterator[Change]:
+def fp8_cache(plan: ServerPlan) -> Iterator[Change]:
     if plan.device.has_tma and not has_fp8_cache(plan.job.deployment, plan.job.model):
         yield _flag(plan, "kv_cache_dtype", "fp8_e4m3", "each token takes less cache, at some cost in accuracy")
 
 
-def context_parallel(plan: Plan) -> Iterator[Change]:
+def context_parallel(plan: ServerPlan) -> Iterator[Change]:
     deployment, body = plan.job.deployment, plan.job.model.body
     if deployment.may_share_contexts(body):
         for ranks in (2, 4, 8):
@@ -163,7 +163,7 @@ def context_parallel(plan: Plan) -> Iterator[Change]:
                 yield _flag(plan, "decode_context_parallel_size", ranks, effect)
 
 
-def repairs(plan: Plan) -> Iterator[Change]:
+def repairs(plan: ServerPlan) -> Iterator[Change]:
     """What may lift one of the engine's refusals, on the same GPUs."""
     job, model = plan.job, plan.job.model
     yield from default_kernel(plan)

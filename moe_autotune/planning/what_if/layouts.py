@@ -6,7 +6,7 @@ from moe_autotune.core.device import Device
 from moe_autotune.core.errors import InputError
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.plan import Plan, make_plan
+from moe_autotune.planning.plan import ServerPlan, make_plan
 from moe_autotune.server.change import Change
 from moe_autotune.server.deployment import NODE_GPUS
 
@@ -20,7 +20,7 @@ RANKING = (
 @dataclass(frozen=True)
 class PlannedLayout:
     flags: str  # what turns the job's own layout into this one
-    plan: Plan
+    plan: ServerPlan
 
     @property
     def kv_cache_tokens(self) -> int | None:

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.units import MIB, format_bytes
 from moe_autotune.core.variables import CACHE_VARIABLE
-from moe_autotune.planning.plan import Plan
+from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.planning.plugins import with_plugins
 from moe_autotune.planning.what_if import changes
 from moe_autotune.planning.what_if.layouts import layouts_of
@@ -43,7 +43,7 @@ class Remedy:
     replaces: tuple[str, ...] = ()  # what must first go from the command, as the user spelled it
 
 
-def find_remedies(plan: Plan) -> list[Remedy]:
+def find_remedies(plan: ServerPlan) -> list[Remedy]:
     """The ways to `fits`: single changes if any will do, or else several at once, or else more GPUs."""
     if _is_mended(plan) or not _can_be_sized(plan):
         return []
@@ -61,22 +61,22 @@ def find_remedies(plan: Plan) -> list[Remedy]:
     return list(by_outcome.values())[:_MOST_REMEDIES]
 
 
-def _is_mended(plan: Plan) -> bool:
+def _is_mended(plan: ServerPlan) -> bool:
     """No change of ours closes a gap, such as LoRA's adapters, so one that leaves only gaps is enough."""
     return all(reason.is_gap for reason in plan.reasons)
 
 
-def _is_curable(plan: Plan) -> bool:
+def _is_curable(plan: ServerPlan) -> bool:
     """A refusal that remains on one GPU, after every repair, remains on any number."""
     return _repaired(plan, _other_layouts(plan, 1)) is not None
 
 
-def _can_be_sized(plan: Plan) -> bool:
+def _can_be_sized(plan: ServerPlan) -> bool:
     """No change makes `fits` of a model whose weights or cache are unknown."""
-    return plan.budget.source == "memory_budget" or (plan.memory.stage.is_sized and plan.memory.request is not None)
+    return plan.budget.is_given or (plan.memory.stage.is_sized and plan.memory.request is not None)
 
 
-def _changed(plan: Plan, steps: Iterable[Change]) -> Plan | None:
+def _changed(plan: ServerPlan, steps: Iterable[Change]) -> ServerPlan | None:
     """None if the engine has no such layout."""
     try:
         return plan.replanned(plan.job.changed(combined(steps)))
@@ -84,21 +84,21 @@ def _changed(plan: Plan, steps: Iterable[Change]) -> Plan | None:
         return None
 
 
-def _fits(plan: Plan, steps: Iterable[Change]) -> bool:
+def _fits(plan: ServerPlan, steps: Iterable[Change]) -> bool:
     changed = _changed(plan, steps)
     return changed is not None and _is_mended(changed)
 
 
-def _remedy(plan: Plan, changed: Plan, steps: Sequence[Change]) -> Remedy:
+def _remedy(plan: ServerPlan, changed: ServerPlan, steps: Sequence[Change]) -> Remedy:
     # A later change of the same settings overrules an earlier one.
     change = combined({frozenset(step.settings): step for step in steps}.values())
     effect = change.effect
-    if changed.budget.source != "memory_budget" and changed.memory.kv_cache_tokens:
+    if not changed.budget.is_given and changed.memory.kv_cache_tokens:
         effect += f"; the KV cache then holds about {round_tokens(changed.memory.kv_cache_tokens):,} tokens"
     return Remedy(change.text, effect, tuple(_replaced(plan, change)))
 
 
-def _replaced(plan: Plan, change: Change) -> Iterator[str]:
+def _replaced(plan: ServerPlan, change: Change) -> Iterator[str]:
     """The last of a repeated flag wins, unless the parser stops at the first, or the first is a part of a group."""
     for key in change.settings:
         spelling = plan.job.spellings.get(key, "")
@@ -113,7 +113,7 @@ def round_tokens(tokens: int) -> int:
     return round(tokens, min(3 - len(str(tokens)), 0))
 
 
-def _single_changes(plan: Plan) -> Iterator[list[Change]]:
+def _single_changes(plan: ServerPlan) -> Iterator[list[Change]]:
     """The mildest change of each kind that is enough."""
     if plan.refusals:
         repairs = list(changes.repairs(plan))
@@ -126,7 +126,7 @@ def _single_changes(plan: Plan) -> Iterator[list[Change]]:
         yield from islice(([change] for change in kind if _fits(plan, [change])), 1)
 
 
-def _other_layouts(plan: Plan, num_gpus: int) -> list[Change]:
+def _other_layouts(plan: ServerPlan, num_gpus: int) -> list[Change]:
     is_same = num_gpus == plan.job.deployment.num_gpus
     effect = "the same GPUs, divided otherwise" if is_same else f"{num_gpus} GPUs"
     layouts = layouts_of(plan.job, num_gpus)
@@ -139,7 +139,7 @@ def _other_layouts(plan: Plan, num_gpus: int) -> list[Change]:
     ]
 
 
-def _repaired(plan: Plan, first: Sequence[Change]) -> list[Change] | None:
+def _repaired(plan: ServerPlan, first: Sequence[Change]) -> list[Change] | None:
     """Those changes, and then the repairs that each lift a refusal. None if one remains."""
     steps, current = list(first), _changed(plan, first)
     if current is None:
@@ -151,7 +151,7 @@ def _repaired(plan: Plan, first: Sequence[Change]) -> list[Change] | None:
     return None if current.refusals else steps
 
 
-def _completed(plan: Plan, first: Sequence[Change]) -> list[Change] | None:
+def _completed(plan: ServerPlan, first: Sequence[Change]) -> list[Change] | None:
     """Those changes with the fewest and mildest others that give `fits`, if any do."""
     base = _repaired(plan, first)
     start = None if base is None else _changed(plan, base)
@@ -175,7 +175,7 @@ def _completed(plan: Plan, first: Sequence[Change]) -> list[Change] | None:
     return [*base, *chosen.values()]
 
 
-def _several_changes(plan: Plan) -> Iterator[list[Change]]:
+def _several_changes(plan: ServerPlan) -> Iterator[list[Change]]:
     """Several changes on the same GPUs: in the same layout if that can be made to fit."""
     starts: list[list[Change]] = [[], *([change] for change in changes.default_kernel(plan))]
     starts += [[layout] for layout in _other_layouts(plan, plan.job.deployment.num_gpus)]
@@ -184,29 +184,29 @@ def _several_changes(plan: Plan) -> Iterator[list[Change]]:
             yield steps
 
 
-def _larger_layouts(plan: Plan) -> Iterator[list[Change]]:
+def _larger_layouts(plan: ServerPlan) -> Iterator[list[Change]]:
     """The layouts of each larger count of GPUs that could hold the experts."""
     own_gpus = plan.job.deployment.num_gpus
-    for num_gpus in _GPU_COUNTS if plan.budget.source != "memory_budget" else ():
+    for num_gpus in _GPU_COUNTS if not plan.budget.is_given else ():
         # Twice their memory, since padding may shrink with another layout.
         has_room = plan.memory.stage.expert_bytes * own_gpus < 2 * num_gpus * plan.device.memory_bytes
         if num_gpus > own_gpus and has_room:
             yield _other_layouts(plan, num_gpus)
 
 
-def _more_gpus(plan: Plan) -> Iterator[list[Change]]:
+def _more_gpus(plan: ServerPlan) -> Iterator[list[Change]]:
     """With no other change, and no deep pipeline."""
     for layout in chain.from_iterable(_larger_layouts(plan)):
         if plan.job.deployment.changed(layout).pipeline_parallel_size <= _MOST_STAGES and _fits(plan, [layout]):
             yield [layout]
 
 
-def _holds_weights(plan: Plan, layout: Change) -> bool:
+def _holds_weights(plan: ServerPlan, layout: Change) -> bool:
     changed = _changed(plan, [layout])
     return changed is not None and not changed.budget.shortfall_bytes
 
 
-def _several_on_more_gpus(plan: Plan) -> Iterator[list[Change]]:
+def _several_on_more_gpus(plan: ServerPlan) -> Iterator[list[Change]]:
     for layouts in _larger_layouts(plan):
         # A larger share of the GPU may make room for the weights of the most usual layouts. Others must have it.
         roomy = (layout for layout in layouts[2:] if _holds_weights(plan, layout))
@@ -215,10 +215,10 @@ def _several_on_more_gpus(plan: Plan) -> Iterator[list[Change]]:
                 yield steps
 
 
-def _plugin(plan: Plan) -> Iterator[list[Change]]:
+def _plugin(plan: ServerPlan) -> Iterator[list[Change]]:
     """Only for the kernel that the engine runs anyway."""
     runs_cutlass = plan.kernel is not None and plan.kernel.backend == PLUGIN_BACKEND
-    if not (plan.job.engine.has_cutlass_plugin and runs_cutlass) or plan.engine_refusal(PLUGIN_BACKEND):
+    if not (plan.job.engine.has_cutlass_plugin and runs_cutlass) or plan.tuning.engine_refusal(PLUGIN_BACKEND):
         return
     served = plan.replanned(plan.job.deployed(uses_plugin=True))
     # Pieces shrink the workspace but not the input and output, whose segments may need an allocator option too.

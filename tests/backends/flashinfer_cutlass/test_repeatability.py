@@ -36,7 +36,7 @@ VLLM, SGLANG = "vllm serve qwen3-30b-a3b", "sglang serve qwen3-30b-a3b --moe-run
 )
 def test_fused_tactics_are_searched_only_where_the_command_already_runs_them(line, gemm2_ids):
     plan = make_plan(read_job({"server_args": line}, Path()), H100)
-    _, changes = plan.backends[BACKEND].space.candidates(64).stages
+    _, changes = plan.tuning.backends[BACKEND].space.candidates(64).stages
     assert 1 + len(changes) == gemm2_ids
 
 

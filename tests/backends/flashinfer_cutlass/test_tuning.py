@@ -14,7 +14,7 @@ from moe_autotune.core.versions import installed_versions
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.planning.fit.buckets import plan_buckets
-from moe_autotune.planning.plan import make_plan
+from moe_autotune.planning.tuning_plan import plan_tuning
 from moe_autotune.readers.job import read_job
 from moe_autotune.runtime import TunedMoE
 from moe_autotune.tuning.settings import Settings
@@ -33,9 +33,9 @@ def test_the_fastest_ids_reach_the_kernel(precision, tmp_path):
     device, options = gpu_for(precision), {"tactic_counts": (3, 4), "fast_ids": FAST_IDS}
     sizes = {"num_experts": 4, "top_k": 2, "hidden_size": 128, "intermediate_size": 128}
     deployment = {"tp": 2, "ep": True, "max_num_batched_tokens": 64, "tune_max_num_tokens": 2, "backends": [BACKEND]}
-    plan = make_plan(read_job({**sizes, **deployment, "precision": str(precision)}, tmp_path), device, GIB)
+    plan = plan_tuning(read_job({**sizes, **deployment, "precision": str(precision)}, tmp_path), device, GIB)
     (problem,) = plan.problems
-    buckets = plan.bucket_plan(problem, BACKEND)
+    buckets = plan.backends[BACKEND].largest
     cluster = Cluster(
         environment=Environment(device, installed_versions()), slots=(cpu_slot(setup_for(device, **options)),)
     )
