@@ -11,18 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moe_autotune.cache import TacticCache
-from moe_autotune.core.errors import InputError, MoeAutotuneError
+from moe_autotune.core.errors import InputError
 from moe_autotune.core.requirements import require
 
 if TYPE_CHECKING:
-    from moe_autotune.advice.lineup import Lineup
     from moe_autotune.advice.record import Advice
     from moe_autotune.planning.job import Job
     from moe_autotune.planning.plan import ServerPlan
     from moe_autotune.planning.what_if.remedies import Remedy
     from moe_autotune.tuning.progress import Progress
-    from moe_autotune.tuning.settings import Settings
-    from moe_autotune.tuning.tasks import Task, Tasks
     from moe_autotune.tuning.tuner import Outcome
     from moe_autotune.workers.cluster import Cluster
 
@@ -113,77 +110,28 @@ def plan_job(job: "Job") -> PlanResult:
     return PlanResult(made, find_remedies(made), installed_versions())
 
 
-def tuning_tasks(
-    job: "Job", options: Mapping[str, Any], cluster: "Cluster", note: Callable[[str], object]
-) -> "tuple[Tasks, Lineup | None]":
-    """What `tune_job` would tune, and the engine's kernels that it would compare. Nothing is allocated or written."""
-    from moe_autotune.advice.gaps import budget_warning
-    from moe_autotune.advice.lineup import comparable_tasks, obstacle_to_advice, plan_lineup
-    from moe_autotune.tuning.tasks import plan_tasks
-
-    settings = _read_settings(options)
-    if obstacle := obstacle_to_advice(job, cluster):
-        tasks, lineup = plan_tasks(job, cluster), None
-    else:
-        tasks = comparable_tasks(job, cluster)
-        lineup = plan_lineup(tasks)
-    if settings.allows_varying:
-        tasks = tasks.allowing_varying()
-    if not (lineup and lineup.first_tasks):
-        tasks.require_some()
-    for line in [*tasks.described(), *(lineup.described() if lineup else ())]:
-        note(line)
-    expects_advice = job.serve_words or options.get("sizes") or (tasks.plan.device.is_gpu and not job.backends)
-    if obstacle and expects_advice:
-        note(f"There will be no advice on what to serve with. {obstacle}")
-    if lineup and (warning := budget_warning(lineup, tasks, settings)):
-        note(warning)
-    return tasks, lineup
-
-
 def tune_job(
     job: "Job", options: Mapping[str, Any], cluster: "Cluster", folder: Path, progress: "Progress", *, fresh: bool
 ) -> "tuple[Outcome, TuneResult]":
     """Raises `MoeAutotuneError` if some rank's problem got no results."""
+    from moe_autotune.advice.agenda import make_agenda
     from moe_autotune.advice.comparison import Comparison
     from moe_autotune.advice.folder import save_advice
-    from moe_autotune.advice.lineup import obstacle_to_advice
-    from moe_autotune.advice.sizes import read_sizes
-    from moe_autotune.tuning.tuner import Tuner
+    from moe_autotune.tuning.tuner import Outcome, Tuner
 
-    settings = _read_settings(options)
-    wanted = read_sizes(options.get("sizes"))
-    tasks, lineup = tuning_tasks(job, options, cluster, progress.note)
+    agenda = make_agenda(job, options, cluster, progress.note)
     tuner = Tuner(cluster, folder, progress, fresh=fresh)
-    result = TuneResult()
-    if lineup:
-        comparison = Comparison(lineup, wanted, tuner, settings)
-        result.advice = comparison.run(tasks)
-        outcome = comparison.outcome
+    outcome, result = Outcome(), TuneResult()
+    if agenda.lineup:
+        result.advice = Comparison(agenda, tuner, outcome).run()
     else:
-        result.no_advice = obstacle_to_advice(job, cluster)
-        outcome = tuner.run(tasks.tasks, settings)
-    _require_results([*tasks.tasks, *(lineup.first_tasks if lineup else ())], outcome)
+        result.no_advice = agenda.no_advice
+        tuner.run(agenda.tasks.tasks, agenda.settings, outcome)
+    agenda.require_results(outcome)
     result += outcome.caches.values()
     if result.advice:
         progress.note(f"Wrote {save_advice(result.advice, result, folder)}")
     return outcome, result
-
-
-def _read_settings(options: Mapping[str, Any]) -> "Settings":
-    from moe_autotune.tuning.settings_reader import read_settings
-
-    return read_settings({key: value for key, value in options.items() if value is not None}, Path())
-
-
-def _require_results(tasks: "list[Task]", outcome: "Outcome") -> None:
-    tuned = {cache.problem for cache in outcome.caches.values()}
-    # An engine may build the layer otherwise for another kernel, so each backend has problems of its own.
-    needs = [[other.space.problem for other in tasks if other.space.name == task.space.name] for task in tasks]
-    for problem in min(needs, key=lambda problems: len(set(problems) - tuned)):
-        if problem not in tuned:
-            reasons = [f"\n  {space.name}: {why}" for space, why in outcome.dropped.items() if space.problem == problem]
-            raise MoeAutotuneError(f"No backend could be tuned for {problem}:{''.join(reasons)}")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Contenders: each way to serve the layer that this run has results for, with the settings that its exporter gives."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,8 +50,15 @@ def export_results(job: Job, outcome: Outcome, folder: Path) -> tuple[dict[str, 
     return exports, refused
 
 
-def make_contender(job: Job, export: Export, outcome: Outcome, device: Device) -> Contender | Row:
-    """Or its row, if the engine would not run it."""
+def make_contenders(
+    job: Job, exports: Iterable[Export], outcome: Outcome, device: Device
+) -> tuple[list[Contender], list[Row]]:
+    """One for each export, or else its row if the engine would not run it."""
+    made = [_contender(job, export, outcome, device) for export in exports]
+    return [each for each in made if isinstance(each, Contender)], [each for each in made if isinstance(each, Row)]
+
+
+def _contender(job: Job, export: Export, outcome: Outcome, device: Device) -> Contender | Row:
     is_as_exported = not export.environment or _holds_more_than_defaults(export.backend, outcome)
     change = with_plugin_list(job, export.change) if is_as_exported else _without_variables(export.change)
     change |= keeping_layer(job, job.changed(change), device)

@@ -1,6 +1,6 @@
 """The line-up: which of the engine's kernels a job compares, decided before anything is allocated."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from moe_autotune.core.device import Device
@@ -48,10 +48,11 @@ class Lineup:
         plans = [entrant.tasks[0].plan for entrant in self.entrants if entrant.tasks]
         return min((plan.buckets for plan in plans), key=lambda buckets: buckets[-1], default=())
 
-    def described(self) -> Iterator[str]:
+    @property
+    def description(self) -> str:
         title = self.plan.job.engine.title
         others = ", ".join(entrant.kernel.name for entrant in self.others) or "no other kernel"
-        yield f"{title} runs {self.baseline.kernel.name} for this job, and also accepts {others}."
+        return f"{title} runs {self.baseline.kernel.name} for this job, and also accepts {others}."
 
 
 def obstacle_to_advice(job: Job, cluster: Cluster) -> str | None:

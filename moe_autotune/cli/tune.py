@@ -79,27 +79,26 @@ def tune(
 
 
 def _dry_run(job: Job, options: dict[str, Any], device: str | None, ray_address: str | None, as_json: bool) -> None:
-    from moe_autotune.advice.comparison import comparison_sizes
-    from moe_autotune.advice.lineup import obstacle_to_advice
-    from moe_autotune.advice.sizes import read_sizes
+    from moe_autotune.advice.agenda import make_agenda
     from moe_autotune.workers.cluster import preset_cluster
 
-    wanted = read_sizes(options["sizes"])
     say = note if as_json else click.echo
     gpu = None if device or ray_address else job.gpu
     with contextlib.nullcontext(preset_cluster(gpu)) if gpu else open_cluster(device, ray_address) as cluster:
-        tuning, lineup = api.tuning_tasks(job, options, cluster, say)
-    if lineup and (sizes := comparison_sizes(lineup, wanted)):
+        agenda = make_agenda(job, options, cluster, say)
+    if sizes := agenda.sizes:
         say(f"They would be compared in {len(sizes)} buckets, up to {sizes[-1].tokens:,} tokens.")
     say("This was a dry run: nothing was measured or written.")
     if as_json:
         tasks = [
             {"backend": task.space.name, "problem": task.space.problem, "buckets": task.plan.buckets}
-            for task in tuning.tasks
+            for task in agenda.tasks.tasks
         ]
-        kernels = [entrant.kernel.name for entrant in lineup.entrants] if lineup else []
-        record = {"dry_run": True, "device": tuning.plan.device.name, "tasks": tasks, "skipped": tuning.skipped}
-        print_json({**record, "compared_kernels": kernels, "no_advice": obstacle_to_advice(job, cluster)})
+        kernels = [entrant.kernel.name for entrant in agenda.lineup.entrants] if agenda.lineup else []
+        record = {"dry_run": True, "device": cluster.environment.device.name, "tasks": tasks}
+        print_json(
+            {**record, "skipped": agenda.tasks.skipped, "compared_kernels": kernels, "no_advice": agenda.no_advice}
+        )
 
 
 def _record(outcome: "Outcome") -> dict[str, Any]:
