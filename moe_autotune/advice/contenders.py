@@ -55,7 +55,9 @@ def make_contenders(
 ) -> tuple[list[Contender], list[Row]]:
     """One for each export, or else its row if the engine would not run it."""
     made = [_contender(job, export, outcome, device) for export in exports]
-    return [each for each in made if isinstance(each, Contender)], [each for each in made if isinstance(each, Row)]
+    contenders = [each for each in made if isinstance(each, Contender)]
+    refused = [each for each in made if isinstance(each, Row)]
+    return contenders, refused
 
 
 def _contender(job: Job, export: Export, outcome: Outcome, device: Device) -> Contender | Row:

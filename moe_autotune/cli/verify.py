@@ -66,11 +66,9 @@ def verify(
         print_json({"ok": not failures, "failures": failures, "valid": valid, "notes": notes})
     else:
         rows = [("valid", f"{c.backend} to {c.top_tokens:,} tokens: {c.problem}") for c in covered]
-        for label, text in [
-            *rows,
-            *(("note", text) for text in notes),
-            *((f.kind.upper(), f.reason) for f in failures),
-        ]:
+        rows += [("note", text) for text in notes]
+        rows += [(failure.kind.upper(), failure.reason) for failure in failures]
+        for label, text in rows:
             click.echo(label.ljust(_LABEL_WIDTH) + text.replace("\n", "\n" + " " * _LABEL_WIDTH))
         click.echo("Verification failed." if failures else "Verification passed.")
     if failures:

@@ -25,7 +25,9 @@ from moe_autotune.server.kernel import AUTO, Kernel, Refusal
 
 
 @dataclass(frozen=True)
-class Failure:
+class Flaw:
+    """One reason that verification fails."""
+
     kind: str  # damaged, refused, backend, unread, shape, rank, stale, collision or size
     reason: str
 
@@ -48,10 +50,10 @@ class Verifier:
     backends: tuple[str, ...] = ()  # empty for the one that the deployment names, or else all that apply
     variables: Mapping[str, str] = field(default_factory=dict)  # the server's environment
 
-    def failures(self) -> list[Failure]:
-        failures = [Failure("damaged", reason) for reason in self.stored.damage]
+    def failures(self) -> list[Flaw]:
+        failures = [Flaw("damaged", reason) for reason in self.stored.damage]
         failures += self._engine_failures()
-        failures += [Failure("unread", reason) for reason in (self._unread(self.job) if self.job else ())]
+        failures += [Flaw("unread", reason) for reason in (self._unread(self.job) if self.job else ())]
         for need in self._needs:
             results = self.served(*need)
             failures += self._size_failures(results) if results else self._misses(need)
@@ -189,41 +191,41 @@ class Verifier:
         needed = {need.backend for need in self._needs} - (LAYER_BACKENDS.keys() - with_entries)
         return [exporter for name, exporter in exporters_for(self.job.engine.name).items() if name in needed]
 
-    def _engine_failures(self) -> Iterator[Failure]:
+    def _engine_failures(self) -> Iterator[Flaw]:
         if self.job is None:
             return
         deployment, engine = self.job.deployment, self.job.engine
         named, device = self.job.named_backend, self._serving_device
         for refusal in engine.find_refusals(deployment, self.job.model, device) if device.is_gpu else ():
-            yield Failure("refused", f"{engine.title} will refuse to start. {refusal.reason}")
+            yield Flaw("refused", f"{engine.title} will refuse to start. {refusal.reason}")
         yield from self._kernel_failures(self.job)
         needed = {need.backend for need in self._needs}
         is_compared = not needed.isdisjoint(LAYER_BACKENDS)
         if named and not is_compared and (exporter := exporters_for(engine.name).get(named)):
             for reason in filter(None, map(exporter.refusal, self._problems(named))):
-                yield Failure("backend", f"{reason}.")
+                yield Flaw("backend", f"{reason}.")
         if self.stored.engine not in ENGINES:
             return
         if self.stored.engine != engine.name:
-            yield Failure("backend", f"The export is for {self.stored.engine}. Export again for {engine.name}.")
+            yield Flaw("backend", f"The export is for {self.stored.engine}. Export again for {engine.name}.")
         elif deployment.moe_backend != AUTO and not (named or is_compared):
             flag = f"{engine.kernel_flag} {deployment.moe_backend}"
-            yield Failure("backend", f"With {flag} nothing reads the export. Use the flag that `export` printed.")
+            yield Flaw("backend", f"With {flag} nothing reads the export. Use the flag that `export` printed.")
 
-    def _kernel_failures(self, job: Job) -> Iterator[Failure]:
+    def _kernel_failures(self, job: Job) -> Iterator[Flaw]:
         device = self._serving_device
         if not device.is_gpu:
             return
         if isinstance(kernel := job.kernel(device), Refusal):
-            yield Failure("backend", kernel.reason)
+            yield Flaw("backend", kernel.reason)
             return
         # Results that only an engine can serve are of no use if no flag makes it run their kernel.
         for backend in dict.fromkeys(need.backend for need in self._needs):
             must_run = backend == job.named_backend or not space_class(backend).serves
             if must_run and (reason := job.backend_refusal(backend, device)):
-                yield Failure("backend", reason)
+                yield Flaw("backend", reason)
 
-    def _misses(self, need: _Need) -> Iterator[Failure]:
+    def _misses(self, need: _Need) -> Iterator[Flaw]:
         backend, problem = need
         caches = self.stored.caches
         if candidates := caches.candidates(problem, backend):
@@ -231,23 +233,23 @@ class Verifier:
             yield _mismatch("stale", f"The {backend} results for {problem} are stale", differences)
         elif any(caches.candidates(share, backend) for share in all_shares(problem)):
             ranks = f"{problem.ep_ranks[0]} to {problem.ep_ranks[-1]}"
-            yield Failure("rank", f"EP ranks {ranks} have no {backend} results: {problem}. Tune again, to the end.")
+            yield Flaw("rank", f"EP ranks {ranks} have no {backend} results: {problem}. Tune again, to the end.")
         elif self.job and (others := [each for each in self._all if each.backend == backend]):
             closest = min((problem_differences(each.problem, problem) for each in others), key=len)
             yield _mismatch("shape", f"The {backend} results are for another shape", closest)
             yield from self._misreadings(others, problem)
         else:
-            yield Failure("backend", f"There are no {backend} results for {problem}. Tune with --backend {backend}.")
+            yield Flaw("backend", f"There are no {backend} results for {problem}. Tune with --backend {backend}.")
 
-    def _misreadings(self, others: list[Results], problem: Problem) -> Iterator[Failure]:
+    def _misreadings(self, others: list[Results], problem: Problem) -> Iterator[Flaw]:
         exporter = exporters_for(self.stored.engine or "").get(others[0].backend)
         if exporter is None:
             return
         for each in others:
             if reason := exporter.misreading(each.cache, problem, self.environment_for(each).device):
-                yield Failure("collision", f"{reason}. Give this deployment an export of its own.")
+                yield Flaw("collision", f"{reason}. Give this deployment an export of its own.")
 
-    def _collisions(self) -> Iterator[Failure]:
+    def _collisions(self) -> Iterator[Flaw]:
         """Between what the deployment uses and anything else that would be exported with it."""
         needs = set(self._needs)
         for backend in dict.fromkeys(need.backend for need in self._needs if need.backend in EXPORTERS):
@@ -257,9 +259,9 @@ class Verifier:
             caches.sort(key=lambda cache: (backend, cache.problem) not in needs)  # a collision names the first holder
             for collision in exporter_class(exporter_class.engines()[-1]).collisions(caches):
                 if (backend, collision.first.problem) in needs:
-                    yield Failure("collision", f"{collision.reason}.")
+                    yield Flaw("collision", f"{collision.reason}.")
 
-    def _size_failures(self, results: Results) -> Iterator[Failure]:
+    def _size_failures(self, results: Results) -> Iterator[Flaw]:
         """`tune` goes as far as its cap, so with the same arguments that is how far the results must go."""
         if self.job is None:
             return
@@ -267,7 +269,7 @@ class Verifier:
         if results.top_tokens < min(self._reachable_tokens(results), cap):
             is_short_of_memory = results.cache.backends[results.backend].limited_by == "memory"
             fix = "with more free memory" if is_short_of_memory else "with --tune-max-num-tokens auto"
-            yield Failure(
+            yield Flaw(
                 "size",
                 f"{self._untuned_sizes(results)} Tuning this deployment {fix} covers the rest, and "
                 "--allow-untuned-sizes accepts it.",
@@ -290,5 +292,5 @@ def _winners(results: Results) -> tuple[Winner, ...]:
     return results.cache.backends[results.backend].winners
 
 
-def _mismatch(kind: str, what: str, differences: list[str]) -> Failure:
-    return Failure(kind, "\n  ".join([f"{what}:", *differences]) + "\nTune this deployment in the serving image.")
+def _mismatch(kind: str, what: str, differences: list[str]) -> Flaw:
+    return Flaw(kind, "\n  ".join([f"{what}:", *differences]) + "\nTune this deployment in the serving image.")

@@ -46,7 +46,9 @@ def draw_plan(plan: ServerPlan) -> Any:
 
     panels = _panels(plan)
     has_bar = not plan.budget.is_given
-    heights = [1.1] * has_bar + [4.2] * len(panels)
+    heights = [4.2] * len(panels)
+    if has_bar:
+        heights.insert(0, 1.1)
     if not heights:
         raise InputError("There is nothing to plot, since no kernel runs these experts. Leave out --plot to see why.")
     figure = Figure(figsize=(9, 0.6 + 1.2 * sum(heights)), layout="constrained")

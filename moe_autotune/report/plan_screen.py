@@ -99,7 +99,7 @@ def _kernel(plan: ServerPlan) -> Iterator[str]:
     engine, kernel, choice = plan.job.engine, plan.kernel, plan.kernels
     others = listed([each.name for each in choice.alternatives], "or")
     if kernel is None:
-        yield "None." + f" {engine.kernel_flag} would take {others}." * bool(others)
+        yield f"None. {engine.kernel_flag} would take {others}." if others else "None."
         return
     asked = plan.job.deployment.moe_backend
     if asked == AUTO:
@@ -110,7 +110,7 @@ def _kernel(plan: ServerPlan) -> Iterator[str]:
         text = f"{kernel.name}, as {engine.kernel_flag} asks. By itself {engine.title} picks {choice.default.name}."
     else:
         text = f"{kernel.name}, as {engine.kernel_flag} asks."
-    yield text + f" {engine.kernel_flag} would also take {others}." * bool(others)
+    yield f"{text} {engine.kernel_flag} would also take {others}." if others else text
     shard = kernel.problem
     sizes = {
         "intermediate": (shard.intermediate_size, kernel.intermediate_size),
@@ -158,11 +158,15 @@ def _tuning(plan: ServerPlan, details: bool) -> Iterator[str]:
 
 def _model(plan: ServerPlan) -> Iterator[str]:
     model = plan.job.model
-    extras = ", per-channel scales" * model.per_channel + ", biases" * model.has_bias
+    form = [str(model.precision), str(model.activation)]
+    if model.per_channel:
+        form.append("per-channel scales")
+    if model.has_bias:
+        form.append("biases")
+    layers = "1 MoE layer" if model.num_moe_layers == 1 else f"{model.num_moe_layers} MoE layers"
     yield (
         f"{model.name}: {model.num_experts} experts, top {model.top_k}, hidden {model.hidden_size}, intermediate "
-        f"{model.intermediate_size}, {model.precision}, {model.activation}{extras}, "
-        f"{model.num_moe_layers} MoE layer{'s' * (model.num_moe_layers > 1)}"
+        f"{model.intermediate_size}, {', '.join(form)}, {layers}"
     )
     if not model.is_preset:
         keys = ("num_experts", "top_k", "hidden_size", "intermediate_size", "precision", "activation", "num_moe_layers")

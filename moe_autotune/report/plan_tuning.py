@@ -80,7 +80,8 @@ def bucket_lines(plan: ServerPlan) -> Iterator[str]:
         ends.setdefault((backend.largest.buckets, backend.largest.limited_by), []).append(name)
     for (buckets, limited_by), names in ends.items():
         text = f"{len(buckets)}, from 1 to {buckets[-1]:,} tokens" if buckets else "none"
-        yield f"{' and '.join(names)}: " * (len(ends) > 1) + f"{text}, ended by {LIMITS[limited_by]}."
+        whose = f"{' and '.join(names)}: " if len(ends) > 1 else ""
+        yield f"{whose}{text}, ended by {LIMITS[limited_by]}."
     if any(limited_by != "reachable_tokens" for _, limited_by in ends):
         yield _untuned(plan)
 
@@ -89,9 +90,11 @@ def _untuned(plan: ServerPlan) -> str:
     """How batches above the top bucket are served. An exported table gives them the engine's own rows."""
     backends, serving = plan.tuning.supported, plan.tokens.serving
     tables = [name for name, one in backends.items() if not one.space.serves]
-    tactic = "the top bucket's tactic" + f" (in {' and '.join(tables)}, the engine's default)" * bool(tables)
+    tactic = "the top bucket's tactic"
     if len(tables) == len(backends):
         tactic = "the engine's default tactic"
+    elif tables:
+        tactic += f" (in {' and '.join(tables)}, the engine's default)"
+    text = f"Larger batches, up to {serving:,} tokens, stay untuned and take {tactic}."
     piece = max((one.largest.piece_tokens for one in backends.values() if one.space.serves), default=0)
-    pieces = f" Our layer runs them in pieces of at most {piece:,}." * (0 < piece < serving)
-    return f"Larger batches, up to {serving:,} tokens, stay untuned and take {tactic}.{pieces}"
+    return f"{text} Our layer runs them in pieces of at most {piece:,}." if 0 < piece < serving else text

@@ -148,7 +148,9 @@ def _call_sum(call: CallPlan) -> str:
     elif call.bound_tokens < call.tokens.profile_run:
         text = f"In pieces of {call.bound_tokens:,}, {name} needs {workspace} for {tokens}"
     else:
-        text = f"{name} needs {workspace} for {tokens}" + ", whatever the cap" * _blames_the_cap(call)
+        text = f"{name} needs {workspace} for {tokens}"
+        if _blames_the_cap(call):
+            text += ", whatever the cap"
     tensor_bytes, least_bytes = call.profile_run_tensor_bytes, call.profile_run_least_bytes
     rounding_bytes = least_bytes - call.profile_run_workspace_bytes - tensor_bytes
     return (

@@ -230,7 +230,9 @@ def _plugin(plan: ServerPlan) -> Iterator[list[Change]]:
             if changed.call.piece_budget_bytes:
                 tune += f" --memory-budget {changed.call.piece_budget_bytes // MIB}MiB"
             workspace = format_bytes(changed.call.profile_run_workspace_bytes)
-            effect = f"after `{tune}`, our vLLM plugin runs the same batches in pieces, in {workspace}"
+            effect = (
+                f"after `{tune}`, our {plan.job.engine.title} plugin runs the same batches in pieces, in {workspace}"
+            )
             variables = with_plugins(plan.job.engine, plan.job.variables, {CACHE_VARIABLE: "DIR"})
             yield [*first, Change(settings={"uses_plugin": True}, variables=variables, effect=effect)]
             return
