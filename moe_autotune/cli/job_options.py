@@ -36,7 +36,10 @@ _SETTINGS = f"{__name__}.settings"
 
 
 class JobCommand(click.Command):
-    """A command whose function takes `job`."""
+    """A command that takes MODEL and a deployment, which its function gets as `job`.
+
+    Without `needs_job` it gets `job_for`: None without a model, or else a function from the default engine.
+    """
 
     def __init__(self, *args: Any, needs_job: bool = True, prints_notes: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -93,18 +96,6 @@ class JobCommand(click.Command):
     def _options(self, ctx: click.Context) -> dict[str, click.Option]:
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         return {name: option for option in options for name in (*option.opts, *option.secondary_opts)}
-
-
-def job_options(command: click.Command) -> click.Command:
-    """Give a command MODEL and a deployment, as `job`. It goes above `click.command`."""
-    return JobCommand(command.name, callback=command.callback, params=command.params, help=command.help)
-
-
-def optional_job_options(command: click.Command) -> click.Command:
-    """As `job_options`, but gives `job_for`: None without a model, or else a function from the default engine."""
-    return JobCommand(
-        command.name, callback=command.callback, params=command.params, help=command.help, needs_job=False
-    )
 
 
 def _separate(args: list[str], options: dict[str, click.Option]) -> tuple[list[str], list[str]]:

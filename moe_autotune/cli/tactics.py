@@ -8,7 +8,7 @@ import click
 
 from moe_autotune.backends import space_class
 from moe_autotune.backends.space import Compiled, Space
-from moe_autotune.cli.job_options import job_options
+from moe_autotune.cli.job_options import JobCommand
 from moe_autotune.cli.output import console, json_option, print_json
 from moe_autotune.core.environment import describe_device
 from moe_autotune.core.errors import InputError, MoeAutotuneError
@@ -24,8 +24,7 @@ Listing = dict[int, list[Tactic]]
 Builds = dict[tuple[Tactic, int], Compiled | str]
 
 
-@job_options
-@click.command()
+@click.command(cls=JobCommand)
 @click.option("--compile", "build", is_flag=True, help="Build each one, for its registers, spills and shared memory.")
 @click.option("--limit", metavar="N", help="Keep the first N of each bucket.")
 @json_option

@@ -8,7 +8,7 @@ import click
 
 from moe_autotune import api
 from moe_autotune.cli.cluster_options import cluster_options, open_cluster
-from moe_autotune.cli.job_options import job_options
+from moe_autotune.cli.job_options import JobCommand
 from moe_autotune.cli.output import console, json_option, note, print_json
 from moe_autotune.core.requirements import require
 from moe_autotune.planning.job import Job
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 _UNLISTED = ("params", "routing_us", "tuner_entries", "doubt")  # of a winner's fields
 
 
-@job_options
-@click.command()
+@click.command(cls=JobCommand)
 @click.option("-o", "--output", "folder", type=Path, metavar="DIR", default="tuned", help="For caches and journals.")
 @click.option("--effort", metavar="NAME", help="none, quick, standard (the default), thorough or exhaustive.")
 @click.option("--time-budget", metavar="TIME", help="Stop after this long, such as 10m.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from moe_autotune.cli.job_options import optional_job_options
+from moe_autotune.cli.job_options import JobCommand
 from moe_autotune.cli.output import json_option, print_json
 from moe_autotune.cli.visible_gpu import visible_gpu
 from moe_autotune.core.versions import installed_versions
@@ -21,8 +21,7 @@ from moe_autotune.readers.settings import parse_backends
 _LABEL_WIDTH = 11
 
 
-@optional_job_options
-@click.command()
+@click.command(cls=JobCommand, needs_job=False)
 @click.argument("path", metavar="CACHE_OR_EXPORT", type=click.Path(path_type=Path))
 @click.option("--gpu", metavar="NAME", help="The GPU that will serve. By default the job's, or else the visible one.")
 @click.option(

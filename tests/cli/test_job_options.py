@@ -3,12 +3,11 @@ import shlex
 import click
 import pytest
 
-from moe_autotune.cli.job_options import job_options, optional_job_options
+from moe_autotune.cli.job_options import JobCommand
 from moe_autotune.core.errors import InputError
 
 
-@job_options
-@click.command()
+@click.command(cls=JobCommand)
 @click.option("-o", "--output")
 @click.option("--time-budget")
 @click.option("--json", "as_json", is_flag=True)
@@ -16,8 +15,7 @@ def needing(job, output, time_budget, as_json):
     return job, (output, time_budget, as_json)
 
 
-@optional_job_options
-@click.command()
+@click.command(cls=JobCommand, needs_job=False)
 @click.argument("path")
 def optional(job_for, path):
     return path, job_for and job_for("sglang")
