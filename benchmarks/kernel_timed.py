@@ -30,7 +30,7 @@ from moe_autotune.core.errors import MoeAutotuneError
 from moe_autotune.core.files import write_atomically
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.records import to_record
-from moe_autotune.engines.layer import LAYER_BACKENDS
+from moe_autotune.engines.layer.space import LAYER_BACKENDS
 from moe_autotune.kernels.weights import hidden_dtype
 from moe_autotune.measure.roofline import layer_work, measure_roofline
 from moe_autotune.measure.routing import Routing

@@ -7,12 +7,12 @@ from pathlib import Path
 from moe_autotune.advice.command import with_changed_command, with_plugin_list
 from moe_autotune.advice.lineup import keeping_layer
 from moe_autotune.advice.record import Row, Status
-from moe_autotune.backends import space_class
+from moe_autotune.backends import find_backend
 from moe_autotune.cache import BackendResult
 from moe_autotune.cache.wins import OUR_BACKEND
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import InputError
-from moe_autotune.engines.layer import KERNELS, LAYER_BACKENDS
+from moe_autotune.engines.layer.space import LAYER_BACKENDS
 from moe_autotune.export.exporter import exporters_for
 from moe_autotune.export.provenance import Export
 from moe_autotune.export.writer import export_caches
@@ -72,7 +72,7 @@ def _contender(job: Job, export: Export, outcome: Outcome, device: Device) -> Co
     if not isinstance(kernel, Kernel):
         return Row(label=label, kernel=name, backend=export.backend, status=Status.REFUSED, reason=kernel.reason)
     is_ignored = changed.deployment.moe_backend not in (job.deployment.moe_backend, name)
-    if is_ignored or name not in KERNELS[job.engine.name]:
+    if is_ignored or name not in job.engine.layer.kernels:
         reason = f"With its settings, {job.engine.title} would run {name}."
         return Row(label=label, kernel=name, backend=export.backend, status=Status.REFUSED, reason=reason)
     results = (result for space, result in outcome.results.items() if space.name == export.backend)
@@ -102,6 +102,6 @@ def _holds_more_than_defaults(backend: str, outcome: Outcome) -> bool:
 
 
 def _label(backend: str, kernel: str, *, is_tuned: bool) -> str:
-    if backend not in LAYER_BACKENDS and not space_class(backend).engines:
+    if backend not in LAYER_BACKENDS and not find_backend(backend).engines:
         return f"moe-autotune's {backend}"
     return f"{kernel}, tuned" if is_tuned else kernel

@@ -1,13 +1,14 @@
 """The backends. Each has a `Space` that needs no torch, and a `Runner` that is imported on demand."""
 
+import difflib
 import pkgutil
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from moe_autotune.backends.space import Space
+from moe_autotune.backends.space import Backend, Space
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.registry import BACKEND_GROUP, Registry
-from moe_autotune.engines.layer import LAYER_BACKENDS
 
 if TYPE_CHECKING:
     import torch
@@ -21,19 +22,33 @@ _OURS = {
     "vllm_triton": "moe_autotune.engines.vllm.triton.space:VllmTritonSpace",
     "sglang_triton": "moe_autotune.engines.sglang.triton.space:SglangTritonSpace",
 }
-# `tune` picks among these by itself, so no list of backends shows them.
-_LAYERS = {name: f"moe_autotune.engines.layer.space:{name}" for name in LAYER_BACKENDS}
-BACKENDS: Registry[Space] = Registry("backend", BACKEND_GROUP, Space, _OURS, _LAYERS)  # type: ignore[type-abstract]
+# Those that lists show. `tune` picks among the engines' layers by itself.
+BACKENDS: Registry[Space] = Registry("backend", BACKEND_GROUP, Space, _OURS)  # type: ignore[type-abstract]
 
 
-def space_class(backend: str) -> type[Space]:
-    return BACKENDS[backend]
+def find_backend(name: str) -> Backend:
+    layer = None if name in _OURS else _layer_backends().get(name)
+    return layer or BACKENDS[name]
+
+
+def every_backend() -> list[str]:
+    return [*BACKENDS, *_layer_backends()]
+
+
+def backend_choices(word: object) -> list[str]:
+    """The names that a user's word may mean. An error lists the engines' layers only if it is close to one."""
+    is_close = difflib.get_close_matches(str(word)[:100].lower(), _layer_backends(), cutoff=0.8)
+    return every_backend() if is_close else list(BACKENDS)
 
 
 def make_space(backend: str, problem: Problem, device: Device) -> Space:
-    return space_class(backend)(problem, device)
+    return find_backend(backend)(problem, device)
 
 
 def make_runner(space: Space, device: "torch.device") -> "Runner":
     runner_class = pkgutil.resolve_name(space.runner)
     return runner_class(space, device)
+
+
+def _layer_backends() -> Mapping[str, Backend]:
+    return pkgutil.resolve_name("moe_autotune.engines.layer.space:LAYER_BACKENDS")

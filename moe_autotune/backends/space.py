@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
@@ -55,7 +55,7 @@ class Space(ABC):
     device_kind: ClassVar[str] = "cuda"
     depends_on: ClassVar[tuple[str, ...]]  # keys of `Environment.versions`; a change in one makes results stale
     engine_workspace_tensors: ClassVar[int] = 1  # how many allocations make up `engine_workspace_bytes`
-    engines: ClassVar[tuple[str, ...]] = ()  # the stock engines that run this backend: "vllm", "sglang"
+    engines: ClassVar[tuple[str, ...]] = ()  # the stock engines that run this backend
     serves: ClassVar[bool] = True  # whether `TunedMoE` can run it, or it is tuned only for export
     compiles: ClassVar[bool] = False  # whether `Runner.build` is implemented
     measures_candidates: ClassVar[bool] = False  # whether `Runner.candidates` times tactics, and so is journaled
@@ -161,6 +161,20 @@ class Space(ABC):
                 if tactic not in seen and not self.rejects(tactic, tokens):
                     seen.add(tactic)
                     yield tactic
+
+
+class Backend(Protocol):
+    """What is known of a backend before there is a problem. A subclass of `Space` is one, and documents each member."""
+
+    @property
+    def depends_on(self) -> tuple[str, ...]: ...
+    @property
+    def device_kind(self) -> str: ...
+    @property
+    def engines(self) -> tuple[str, ...]: ...
+    @property
+    def serves(self) -> bool: ...
+    def __call__(self, problem: Problem, device: Device) -> Space: ...
 
 
 def outside_choices(params: Params, choices: Mapping[str, tuple[object, ...]]) -> str | None:

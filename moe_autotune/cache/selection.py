@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.backends import space_class
+from moe_autotune.backends import find_backend
 from moe_autotune.cache.folder import cache_paths, file_stem
 from moe_autotune.cache.migrations import cache_1_stem
 from moe_autotune.cache.tactic_cache import TacticCache, has_other_kernels
@@ -99,7 +99,7 @@ class CacheSet:
     def find(self, problem: Problem, here: Environment, backend: str | None = None) -> Results:
         """The results that serve the problem here. Otherwise a `CacheError` about the closest."""
         candidates = self.candidates(problem, backend)
-        runnable = [each for each in candidates if space_class(each.backend).serves]
+        runnable = [each for each in candidates if find_backend(each.backend).serves]
         if chosen := choose(runnable, here) or choose(candidates, here):
             return chosen
         own_stems = file_stem(problem, here.device), cache_1_stem(problem, here)
@@ -128,7 +128,7 @@ class CacheSet:
 
 def staleness(backend: str, tuned: Environment, here: Environment) -> list[str]:
     """Each field that makes a backend's results invalid here. The source of our own kernels is not among them."""
-    libraries = [name for name in space_class(backend).depends_on if name not in OUR_KERNELS]
+    libraries = [name for name in find_backend(backend).depends_on if name not in OUR_KERNELS]
     return _differences(_validity_fields(tuned, libraries), _validity_fields(here, libraries))
 
 

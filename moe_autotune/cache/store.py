@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from moe_autotune.backends import space_class
+from moe_autotune.backends import find_backend
 from moe_autotune.cache.cache_file import CacheFile
 from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem, locked, shape_stem
 from moe_autotune.cache.merging import merge
@@ -64,7 +64,7 @@ def _shared_path(folder: Path, problem: Problem, here: Environment) -> Path | No
     for path, file in caches_for(folder, problem, here).items():
         tuned = file.environment.versions
         backends, unread = read_backends(file)
-        libraries = {library for name in backends for library in space_class(name).depends_on}
+        libraries = {library for name in backends for library in find_backend(name).depends_on}
         if unread:  # which may depend on anything
             libraries = {*tuned, *here.versions}
         if all(tuned.get(library) == here.versions.get(library) for library in libraries):

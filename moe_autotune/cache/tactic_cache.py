@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_autotune.backends import make_space, space_class
+from moe_autotune.backends import find_backend, make_space
 from moe_autotune.backends.space import Space
 from moe_autotune.cache.cache_file import CacheFile, damage_error
 from moe_autotune.cache.result import BackendResult, Winner
@@ -134,7 +134,7 @@ def recommend(backends: Mapping[str, BackendResult]) -> str:
 
     One backend serves every bucket, because each lays the weights out differently.
     """
-    names = [name for name in backends if space_class(name).serves] or list(backends)
+    names = [name for name in backends if find_backend(name).serves] or list(backends)
     sizes = min((backends[name].buckets for name in names), key=lambda buckets: buckets[-1])
 
     def mean_latency_us(name: str) -> float:
@@ -147,7 +147,7 @@ def recommend(backends: Mapping[str, BackendResult]) -> str:
 
 def has_other_kernels(backend: str, tuned: Mapping[str, str], installed: Mapping[str, str]) -> bool:
     """Whether the backend runs kernels of ours whose source differs between the two sets of versions."""
-    families = [name for name in space_class(backend).depends_on if name in OUR_KERNELS]
+    families = [name for name in find_backend(backend).depends_on if name in OUR_KERNELS]
     return any(tuned.get(name) != installed.get(name) for name in families)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from moe_autotune.backends import space_class
+from moe_autotune.backends import find_backend
 from moe_autotune.backends.space import Compiled, Space
 from moe_autotune.cli.job_options import JobCommand
 from moe_autotune.cli.output import console, json_option, print_json
@@ -49,7 +49,7 @@ def _space_and_buckets(job: Job) -> tuple[Space, tuple[int, ...]]:
     if len(job.backends) > 1:
         raise InputError(f"tactics lists one backend at a time. Give --backend once, not {len(job.backends)} times.")
     (name,) = job.backends or ("triton",)
-    device = describe_device("cpu") if space_class(name).device_kind == "cpu" else job.gpu or find_live_gpu()[0]
+    device = describe_device("cpu") if find_backend(name).device_kind == "cpu" else job.gpu or find_live_gpu()[0]
     plan = plan_tuning(job, device, None)
     backend = plan.backends[name]
     if backend.unsupported:

@@ -1,6 +1,5 @@
 """Finding backends and exporters by name: ours, and those that other packages declare as entry points."""
 
-import difflib
 import functools
 import pkgutil
 import warnings
@@ -19,29 +18,16 @@ T = TypeVar("T")
 class Registry(Generic[T]):
     """Classes by name. Ours are imported when first asked for, and no other package can replace one."""
 
-    def __init__(
-        self, noun: str, group: str, base: type[T], ours: Mapping[str, str], unlisted: Mapping[str, str] | None = None
-    ) -> None:
-        """Each class is given as "module:Class". Those that are `unlisted` are found by name, but not iterated over."""
+    def __init__(self, noun: str, group: str, base: type[T], ours: Mapping[str, str]) -> None:
+        """Each of our classes is given as "module:Class"."""
         self._noun = noun
         self._group = group
         self._base = base
-        self._listed = tuple(ours)
-        self._ours = {**ours, **(unlisted or {})}
+        self._ours = ours
 
     def __iter__(self) -> Iterator[str]:
-        yield from self._listed
+        yield from self._ours
         yield from self._outside
-
-    def every_name(self) -> list[str]:
-        """With the unlisted ones last."""
-        return list(dict.fromkeys([*self, *self._ours]))
-
-    def names_for(self, word: object) -> list[str]:
-        """The names that a user's word may mean. An error lists the unlisted ones only if it is close to one."""
-        unlisted = self._ours.keys() - self._listed
-        is_close = difflib.get_close_matches(str(word)[:100].lower(), unlisted, cutoff=0.8)
-        return self.every_name() if is_close else list(self)
 
     def __contains__(self, name: object) -> bool:
         return name in self._ours or name in self._outside

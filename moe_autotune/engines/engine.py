@@ -29,6 +29,17 @@ class Tables:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TimedLayer:
+    """How an engine's own MoE layer is built on one GPU, to be timed."""
+
+    builder: str  # its `EngineLayer`, as "module:Class"
+    libraries: tuple[str, ...]  # the engine's own keys of `Environment.versions`
+    kernels: tuple[str, ...]  # the values of the backend flag that it can be built with
+    splitting_kernels: tuple[str, ...]  # those that take finer FP8 blocks where TP cuts the checkpoint's
+    variables: Mapping[str, str] = field(default_factory=dict)  # set before the engine is imported
+
+
+@dataclass(frozen=True, kw_only=True)
 class CutlassUse:
     """How an engine calls FlashInfer's CUTLASS kernel, and where it keeps what FlashInfer's tuner finds."""
 
@@ -96,6 +107,7 @@ class Engine:
     no_autotune_flag: str  # turns FlashInfer's tuner off
     triton_backend: str  # our backend that tunes its Triton kernel
     tables: Tables
+    layer: TimedLayer
     cutlass: CutlassUse
     has_cutlass_plugin: bool  # whether our plugin can give its FlashInfer CUTLASS calls our tactics
     fills_memory_first: bool  # whether the KV cache takes its share before any batch runs, leaving scratch the rest

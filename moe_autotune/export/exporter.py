@@ -9,7 +9,7 @@ from moe_autotune.cache import TacticCache
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.registry import EXPORTER_GROUP, Registry
-from moe_autotune.engines.layer import LAYER_BACKENDS
+from moe_autotune.engines.layer.space import LAYER_BACKENDS
 from moe_autotune.export.provenance import Export
 
 Caches = Sequence[TacticCache]  # each cut down to the exporter's backend
@@ -24,7 +24,7 @@ class Collision(NamedTuple):
 
 
 class Exporter(ABC):
-    name: ClassVar[str]  # of its backend
+    name: str  # of its backend
     merges: ClassVar[bool] = False  # whether it takes --merge-into
 
     def __init__(self, engine: str) -> None:
@@ -84,19 +84,17 @@ _OURS = {
     "flashinfer_cutlass": "moe_autotune.export.flashinfer_export:CutlassExporter",
     "triton": "moe_autotune.export.plugin_kernels:KernelsExporter",
 }
-_LAYERS = {name: f"moe_autotune.export.layer_export:{name}" for name in LAYER_BACKENDS}
-EXPORTERS: Registry[Exporter] = Registry(
-    "exporter",
-    EXPORTER_GROUP,
-    Exporter,  # type: ignore[type-abstract]
-    _OURS,
-    _LAYERS,
-)
+# The engines' layers share one class, so they are not among these.
+EXPORTERS: Registry[Exporter] = Registry("exporter", EXPORTER_GROUP, Exporter, _OURS)  # type: ignore[type-abstract]
 
 
 def exporters_for(engine: str) -> dict[str, Exporter]:
     """By their backends."""
-    return {name: EXPORTERS[name](engine) for name in EXPORTERS.every_name() if engine in EXPORTERS[name].engines()}
+    from moe_autotune.export.layer_export import LayerExporter  # it imports this module
+
+    exporters = {name: EXPORTERS[name](engine) for name in EXPORTERS if engine in EXPORTERS[name].engines()}
+    layers = {name: LayerExporter(each) for name, each in LAYER_BACKENDS.items() if each.engine == engine}
+    return exporters | layers
 
 
 def export_engines() -> list[str]:

@@ -1,18 +1,16 @@
 """Exporting the results of an engine's layer: the flag that picks its kernel, and any of FlashInfer's tactics."""
 
-import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND as CUTLASS
 from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.cache import TacticCache, Winner
 from moe_autotune.core.errors import InputError
 from moe_autotune.engines.catalog import ENGINES
-from moe_autotune.engines.layer import LAYER_BACKENDS
-from moe_autotune.engines.layer.space import PICKED_BY, read_choice
+from moe_autotune.engines.layer.space import PICKED_BY, LayerBackend, layer_backend, read_choice
 from moe_autotune.engines.plugin.flashinfer_preload import ENTRIES_SUBFOLDER, ENTRIES_VARIABLE
 from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.flashinfer_files import ANY_VALUE
@@ -24,11 +22,14 @@ _OTHER_LIBRARIES = ("cuda", "cublas", "cudnn", "cudnn_frontend", "cutlass_dsl")
 
 
 class LayerExporter(Exporter):
-    kernel: ClassVar[str]
+    def __init__(self, backend: LayerBackend) -> None:
+        super().__init__(backend.engine)
+        self.name = layer_backend(backend.engine, backend.kernel)
+        self.kernel = backend.kernel
 
     @classmethod
     def engines(cls) -> tuple[str, ...]:
-        return (LAYER_BACKENDS[cls.name][0],)
+        return tuple(ENGINES)
 
     @property
     def folder_variable(self) -> str:
@@ -89,11 +90,3 @@ def _metadata(cache: TacticCache) -> dict[str, str]:
     environment = cache.environment
     known = {"flashinfer_version": environment.versions.get("flashinfer", ""), "gpu": environment.device.name}
     return known | {f"{library}_version": ANY_VALUE for library in _OTHER_LIBRARIES}
-
-
-@functools.cache
-def __getattr__(name: str) -> type[LayerExporter]:
-    """Each exporter's class goes by its backend's name, which is how the registry finds it."""
-    if name not in LAYER_BACKENDS:
-        raise AttributeError(name)
-    return type(name, (LayerExporter,), {"name": name, "kernel": LAYER_BACKENDS[name][1], "__module__": __name__})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from moe_autotune.backends import space_class
+from moe_autotune.backends import find_backend
 from moe_autotune.cache import Winner
 from moe_autotune.cache.selection import Results, choose, problem_differences
 from moe_autotune.cache.wins import OUR_BACKEND
@@ -15,9 +15,9 @@ from moe_autotune.core.environment import Environment, describe_device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.variables import CACHE_VARIABLE, KERNELS_VARIABLE
 from moe_autotune.engines.catalog import ENGINES
-from moe_autotune.engines.layer import LAYER_BACKENDS, layer_backend
+from moe_autotune.engines.layer.space import LAYER_BACKENDS, layer_backend
 from moe_autotune.export.delivery import unconfirmed, undelivered
-from moe_autotune.export.exporter import EXPORTERS, Exporter, exporters_for
+from moe_autotune.export.exporter import Exporter, export_engines, exporters_for
 from moe_autotune.export.stored import Stored
 from moe_autotune.planning.job import Job, all_shares
 from moe_autotune.planning.plugins import left_out
@@ -179,7 +179,7 @@ class Verifier:
 
     def _applies(self, backend: str) -> bool:
         """A folder may also hold results for another engine, or for a CPU."""
-        space = space_class(backend)
+        space = find_backend(backend)
         if self.job and space.engines and self.job.engine.name not in space.engines:
             return False
         return not (self.gpu and space.device_kind == "cpu")
@@ -221,7 +221,7 @@ class Verifier:
             return
         # Results that only an engine can serve are of no use if no flag makes it run their kernel.
         for backend in dict.fromkeys(need.backend for need in self._needs):
-            must_run = backend == job.named_backend or not space_class(backend).serves
+            must_run = backend == job.named_backend or not find_backend(backend).serves
             if must_run and (reason := job.backend_refusal(backend, device)):
                 yield Flaw("backend", reason)
 
@@ -252,12 +252,12 @@ class Verifier:
     def _collisions(self) -> Iterator[Flaw]:
         """Between what the deployment uses and anything else that would be exported with it."""
         needs = set(self._needs)
-        for backend in dict.fromkeys(need.backend for need in self._needs if need.backend in EXPORTERS):
-            exporter_class = EXPORTERS[backend]
+        exporters = {name: each for engine in export_engines() for name, each in exporters_for(engine).items()}
+        for backend in dict.fromkeys(need.backend for need in self._needs if need.backend in exporters):
             served = (self.served(backend, problem) for problem in self.stored.caches.problems(backend))
             caches = [results.cache.only(backend) for results in served if results]
             caches.sort(key=lambda cache: (backend, cache.problem) not in needs)  # a collision names the first holder
-            for collision in exporter_class(exporter_class.engines()[-1]).collisions(caches):
+            for collision in exporters[backend].collisions(caches):
                 if (backend, collision.first.problem) in needs:
                     yield Flaw("collision", f"{collision.reason}.")
 

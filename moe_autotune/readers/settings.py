@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from functools import partial
 
-from moe_autotune.backends import BACKENDS
+from moe_autotune.backends import BACKENDS, backend_choices
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.problem import MAX_EXPERTS, MAX_WIDTH
@@ -53,7 +53,7 @@ def parse_backends(value: object, name: str) -> tuple[str, ...]:
     """Backends' names in any spelling, from a list or with commas between them."""
     items = value if isinstance(value, list | tuple) else [value]
     words = [word for item in items for word in parse_text(item, name).split(",")]
-    return tuple(dict.fromkeys(parse_choice(word, name, BACKENDS.names_for(word)) for word in words))
+    return tuple(dict.fromkeys(parse_choice(word, name, backend_choices(word)) for word in words))
 
 
 def _words(value: object, name: str) -> tuple[str, ...]:

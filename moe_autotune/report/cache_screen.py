@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moe_autotune.backends import space_class
+from moe_autotune.backends import find_backend
 from moe_autotune.cache import Rejection, TacticCache
 from moe_autotune.core.values import printable
 from moe_autotune.report.phrases import WORD_COLUMNS, params_text, result_heading, result_notes, winner_cells
@@ -20,7 +20,7 @@ _MOST_PARAMS_IN_FULL = 3
 def print_cache(
     screen: Console, cache: TacticCache, path: Path, standings: Standings, *, rejections: bool = False
 ) -> None:
-    libraries = dict.fromkeys(name for backend in cache.backends for name in space_class(backend).depends_on)
+    libraries = dict.fromkeys(name for backend in cache.backends for name in find_backend(backend).depends_on)
     versions = ", ".join(f"{name} {cache.environment.versions.get(name, 'none')}" for name in libraries)
     screen.print(f"Cache    {path}", style="bold", soft_wrap=True)
     screen.print(f"Problem  {printable(str(cache.problem))}", soft_wrap=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import NamedTuple
 
-from moe_autotune.backends import BACKENDS
+from moe_autotune.backends import every_backend
 from moe_autotune.core.units import format_latency
 
 _WIDTH, _HEIGHT = 880, 380
@@ -61,7 +61,7 @@ def latency_chart(backends: Mapping[str, Sequence[Point]], cap: int | None = Non
 def _curves(backends: Mapping[str, Sequence[Point]]) -> Iterator[tuple[str, str, dict[int, float]]]:
     roofline_us: dict[int, float] = {}
     for name, points in backends.items():
-        colour = f"c{BACKENDS.every_name().index(name) % 5}"
+        colour = f"c{every_backend().index(name) % 5}"
         yield f"{name}, tuned", colour, {point.tokens: point.latency_us for point in points}
         yield f"{name}, default", f"{colour} default", {point.tokens: point.default_us for point in points}
         for point in points:

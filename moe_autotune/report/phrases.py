@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from moe_autotune.backends import space_class
+from moe_autotune.backends import find_backend
 from moe_autotune.cache import BackendResult, TacticCache, Winner
 from moe_autotune.core.tactic import Params
 from moe_autotune.core.units import format_bytes, format_latency
@@ -57,7 +57,7 @@ def result_heading(cache: TacticCache, backend: str) -> str:
 
 def result_notes(backend: str, result: BackendResult) -> list[str]:
     lines = [f"The buckets end at {LIMITS.get(result.limited_by) or printable(result.limited_by)}."]
-    if space_class(backend).serves:
+    if find_backend(backend).serves:
         lines[0] += f" Batches above {result.piece_tokens:,} tokens run in pieces."
     if result.settings:
         lines.append("Tuned with " + ", ".join(printable(" ".join(item)) for item in result.settings.items()) + ".")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from moe_autotune.backends import BACKENDS, make_space, space_class
+from moe_autotune.backends import BACKENDS, find_backend, make_space
 from moe_autotune.backends.runner import Runner
 from moe_autotune.backends.space import Space
 from moe_autotune.cache.selection import Results
@@ -79,4 +79,4 @@ def default_table(problem: Problem, environment: Environment, backend: str | Non
 
 
 def _served_backends() -> list[str]:
-    return [name for name in BACKENDS if space_class(name).serves]
+    return [name for name in BACKENDS if find_backend(name).serves]

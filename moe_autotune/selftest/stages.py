@@ -13,7 +13,7 @@ from moe_autotune.core.device import Device
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.problem import Problem
-from moe_autotune.engines.layer import KERNELS
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.layer.space import LayerSpace
 from moe_autotune.selftest import checks
 from moe_autotune.selftest.step import Step
@@ -62,7 +62,7 @@ def plan_stages(environment: Environment, device: str, folder: Path) -> list[Sta
     ]
     timed = [step for case in cases for step in _tuning_steps(case, own, environment, device, folder)]
     rivals = [_rival_step(name, case, environment, device) for name in RIVALS if name != _CUTLASS for case in cases]
-    layers = [space for engine in KERNELS for space in _layers(engine, environment)]
+    layers = [space for engine in ENGINES for space in _layers(engine, environment)]
     engine_steps = [_layer_step(space, device) for space in layers if not space.uses_flashinfer]
     flashinfer = [
         *_memory_steps(_CUTLASS, environment, device),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.backends import BACKENDS
+from moe_autotune.backends import backend_choices
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import InputError, LayoutError
 from moe_autotune.core.formats import Precision
@@ -96,7 +96,7 @@ def _sweep(document: Mapping[str, Any], axes: Mapping[str, list[Any]], path: Pat
 
 
 def _backend(item: object) -> str:
-    return parse_choice(item, "A backend", BACKENDS.names_for(item))
+    return parse_choice(item, "A backend", backend_choices(item))
 
 
 def _items(value: object, name: str) -> list[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.backends import BACKENDS, space_class
+from moe_autotune.backends import every_backend, find_backend
 from moe_autotune.cache.folder import file_stem, locked
 from moe_autotune.cache.migrations import journal_1_stems
 from moe_autotune.cache.store import caches_for
@@ -122,8 +122,8 @@ class Journal:
 
 def _needed_versions(key: Mapping[str, Any], versions: Mapping[str, str]) -> dict[str, str | None]:
     backend = key.get("backend")
-    is_known = isinstance(backend, str) and backend in BACKENDS
-    libraries = space_class(str(backend)).depends_on if is_known else versions
+    is_known = isinstance(backend, str) and backend in every_backend()
+    libraries = find_backend(str(backend)).depends_on if is_known else versions
     return {library: versions.get(library) for library in libraries}
 
 

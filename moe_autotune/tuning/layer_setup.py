@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from moe_autotune.backends import space_class
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
-from moe_autotune.engines.layer import KERNELS, layer_backend
 from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.engines.layer.space import LayerSpace
 from moe_autotune.planning.job import Job
@@ -25,12 +23,10 @@ _MOST_FILES = 5000  # of a folder that a variable names
 
 def layer_space(job: Job, kernel: str, problem: Problem, device: Device) -> LayerSpace:
     """The job's layer under that value of the kernel flag, or without the flag if the job's own kernel is that."""
-    kind = space_class(layer_backend(job.engine.name, kernel))
-    assert issubclass(kind, LayerSpace)
     own = job.kernel(device)
     if not (isinstance(own, Kernel) and own.name == kernel):
         job = job.deployed(moe_backend=kernel)
-    return kind(problem, device, server_setup(job, device))
+    return LayerSpace(problem, device, job.engine.name, kernel, server_setup(job, device))
 
 
 def accepted_layers(engine: str, problem: Problem, device: Device) -> list[LayerSpace]:
@@ -38,7 +34,7 @@ def accepted_layers(engine: str, problem: Problem, device: Device) -> list[Layer
     job = _job_for(engine, problem)
     choice = job.kernels(device)
     names = [kernel.name for kernel in (choice.chosen, *choice.alternatives) if kernel]
-    return [layer_space(job, name, problem, device) for name in names if name in KERNELS[engine]]
+    return [layer_space(job, name, problem, device) for name in names if name in job.engine.layer.kernels]
 
 
 def _job_for(engine: str, problem: Problem) -> Job:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from moe_autotune.backends import BACKENDS
+from moe_autotune.backends import backend_choices
 from moe_autotune.backends.space import Space
 from moe_autotune.core.errors import InputError, suggestion
 from moe_autotune.core.tactic import Tactic
@@ -31,7 +31,7 @@ class DenyRule:
             raise InputError(f"The deny rule {shown(text)} must look like gemm1=7, or triton:up_tma=true,up_warps=8.")
         values = tuple((key_name(name), value.lower()) for name, value in (pair.split("=") for pair in pairs))
         return cls(
-            parse_choice(backend, "The deny rule's backend", BACKENDS.names_for(backend)) if backend else None, values
+            parse_choice(backend, "The deny rule's backend", backend_choices(backend)) if backend else None, values
         )
 
     def matches(self, tactic: Tactic) -> bool:

@@ -7,7 +7,7 @@ from moe_autotune.backends.space import Space
 from moe_autotune.core.errors import InputError, MoeAutotuneError
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import format_bytes
-from moe_autotune.engines.layer import LAYER_BACKENDS
+from moe_autotune.engines.layer.space import LAYER_BACKENDS
 from moe_autotune.planning.fit.buckets import LIMITS, BucketPlan
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.tuning_plan import TuningPlan, plan_tuning
@@ -95,7 +95,7 @@ def plan_tasks(job: Job, cluster: Cluster) -> Tasks:
 
 def _space(plan: TuningPlan, backend: str, problem: Problem, *, allows_varying: bool = False) -> Space:
     """The job's own engine gets the job's checkpoint and settings."""
-    engine, kernel = LAYER_BACKENDS.get(backend, ("", ""))
-    if engine == plan.job.engine.name:
-        return layer_space(plan.job, kernel, problem, plan.device)
+    layer = LAYER_BACKENDS.get(backend)
+    if layer and layer.engine == plan.job.engine.name:
+        return layer_space(plan.job, layer.kernel, problem, plan.device)
     return plan.space(backend, problem, allows_varying=allows_varying)

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import json
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,14 +12,14 @@ import pytest
 import torch
 
 from moe_autotune.advice.lineup import obstacle_to_advice, plan_lineup
-from moe_autotune.backends import BACKENDS, make_space, space_class
+from moe_autotune.backends import make_space
 from moe_autotune.core.buckets import MAX_TOKENS
 from moe_autotune.core.device import Family
 from moe_autotune.core.formats.int4.codec import unpack_nibbles
 from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.engines.catalog import ENGINES
-from moe_autotune.engines.layer import KERNELS, LAYER_BACKENDS, layer_backend
 from moe_autotune.engines.layer.setup import ServerSetup
+from moe_autotune.engines.layer.space import LAYER_BACKENDS, layer_backend
 from moe_autotune.readers.job import read_job
 from moe_autotune.server.checkpoint import Checkpoint
 from moe_autotune.server.kernel import Kernel
@@ -26,7 +27,7 @@ from moe_autotune.tuning.layer_setup import server_setup
 from moe_autotune.tuning.tasks import plan_tasks
 from moe_autotune.workers.cluster import preset_cluster
 from tests.engines import cpu_layers
-from tests.support import B200, H100, run_cli
+from tests.support import B200, H100, TINY, run_cli
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ENGINES)), reason="needs tests/requirements-engines.txt"
@@ -51,7 +52,7 @@ FORMS = [
 
 def layer(engine, kernel, device=H100, setup=None, **changes):
     problem = Problem(**{**SIZES, **changes})
-    return space_class(layer_backend(engine, kernel))(problem, device, setup or ServerSetup())
+    return LAYER_BACKENDS[layer_backend(engine, kernel)](problem, device, setup)
 
 
 def baseline(engine, gpu, precision, checkpoint, **flags):
@@ -70,7 +71,7 @@ def baseline(engine, gpu, precision, checkpoint, **flags):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_default_kernel_is_timed_for_each_gpu_family_and_precision(engine):
-    assert set(ENGINES[engine].kernel_names) <= set(KERNELS[engine])
+    assert set(ENGINES[engine].kernel_names) <= set(ENGINES[engine].layer.kernels)
     served = set()
     for gpu, (precision, checkpoint) in itertools.product(GPUS, FORMS):
         if found := baseline(engine, gpu, precision, checkpoint):
@@ -245,7 +246,9 @@ def test_what_only_a_gpu_calls_still_takes_our_arguments(engine_process):
 
 
 def test_the_layers_are_found_by_name_but_listed_nowhere():
-    assert all(name in BACKENDS and space_class(name).name == name for name in LAYER_BACKENDS)
+    for name in LAYER_BACKENDS:
+        space = pickle.loads(pickle.dumps(make_space(name, TINY, H100)))  # as a worker gets it
+        assert space.name == name and space.depends_on[0] == name.partition("_")[0]
     plan = "plan", "qwen3-30b-a3b", "--gpu", "H100"
     for arguments in (plan, (*plan, "--json"), ("tune", "--help"), (*plan, "--backend", "fast")):
         result = run_cli(*arguments)

@@ -13,7 +13,7 @@ import torch
 from moe_autotune.engines.layer.space import CLASS, write_choice
 from moe_autotune.engines.plugin import flashinfer_preload
 from moe_autotune.engines.plugin.flashinfer_preload import ENTRIES_VARIABLE
-from moe_autotune.export.exporter import EXPORTERS
+from moe_autotune.export.exporter import exporters_for
 from tests.support import B200, TINY, made_up_cache
 
 with warnings.catch_warnings(record=True):  # its kernels warn of deprecations, whatever the filters
@@ -93,7 +93,7 @@ def export(driver, library, folder, tokens):
         replace(result.winners[-1], params=params, tuner_entries=json.dumps(survey.entries)),
     )
     cache = replace(cache, backends={BACKEND: replace(result, winners=winners)})
-    for name, text in EXPORTERS[BACKEND]("vllm").tables([cache]).items():
+    for name, text in exporters_for("vllm")[BACKEND].tables([cache]).items():
         (folder / name).parent.mkdir()
         (folder / name).write_text(text)
     autotuner.AutoTuner._instance = None  # as in another process

@@ -15,6 +15,7 @@ from moe_autotune.backends.space import Candidates
 from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding, roundings_of
 from moe_autotune.core.tactic import Tactic
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.layer.layer import EngineLayer
 from moe_autotune.engines.layer.space import CLASS, LayerSpace
 from moe_autotune.engines.layer.split_blocks import finer_blocks, load_split
@@ -23,12 +24,6 @@ from moe_autotune.kernels.weights import Batch, ExpertWeights, hidden_dtype
 if TYPE_CHECKING:
     from moe_autotune.engines.layer.flashinfer_tuner import FlashInferTuner
 
-_LAYERS = {
-    "vllm": "moe_autotune.engines.vllm.layer:VllmLayer",
-    "sglang": "moe_autotune.engines.sglang.layer:SglangLayer",
-}
-# SGLang's first call of DeepGEMM would compile for 16,384 batch sizes, which outlasts a trial's time limit.
-_OWN_VARIABLES = {"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0"}
 _UNCHOSEN_LOGIT = -60.0  # far below the logarithm of any router weight, and yet no infinity
 _GAVE_UP = "FlashInfer's tuner lacked memory or could run no tactic here, so the default may not be the server's"
 
@@ -44,10 +39,11 @@ class LayerRunner(Runner[LayerSpace]):
         self._input_blocks: tuple[int, int] | None = None
 
     def prepare(self) -> None:
+        timed = ENGINES[self.space.engine].layer
         # Before the engine is imported, which reads some of them.
-        os.environ.update(dict(self.space.setup.variables) | _OWN_VARIABLES)
+        os.environ.update(self.space.setup.variables, **timed.variables)
         try:
-            layer_class = pkgutil.resolve_name(_LAYERS[self.space.engine])
+            layer_class = pkgutil.resolve_name(timed.builder)
         except ImportError as error:
             raise UnavailableError(f"cannot drive the installed {self.space.engine}: {error}") from error
         self.layer: EngineLayer = layer_class(self.space, self.device)

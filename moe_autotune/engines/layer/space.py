@@ -1,45 +1,82 @@
-"""The spaces of the engines' layers, one class for each kernel. Only the engine knows what each will accept."""
+"""The spaces of the engines' layers, and a backend for each kernel. Only the engine knows what each will accept."""
 
-import functools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.backends.space import Candidates, Space
+from moe_autotune.core.device import Device
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK, split_block
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.records import digest
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import MIB, round_up
-from moe_autotune.engines.layer import LAYER_BACKENDS
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.layer.setup import ServerSetup
 
 CLASS = "class"  # the parameter that records what ran. Each other one is an operator of FlashInfer's tuner.
 PICKED_BY = "kernel_picked_by"  # in a result's settings: "engine", or "flag"
 
 _LIBRARIES = ("torch", "triton", "flashinfer", "flashinfer_cubin", "cutlass_dsl", "deep_gemm", "humming")
-_OWN_LIBRARIES = {"vllm": ("vllm", "openai_triton_kernels"), "sglang": ("sglang", "sglang_kernel")}
 _ALIGNMENT = 256
 _MOST_PADDED_ROWS = 255  # for each expert: TRT-LLM's widest tile has 256
 _COLD_INPUTS_BYTES = 400 * MIB  # FlashInfer's tuner copies its inputs until they fill three L2 caches
 # CuTe-DSL compiles every tactic in the first bucket, and CUTLASS may be built from source.
 _FLASHINFER_BUILD_S = 3600.0
 _OTHER_BUILD_S = 480.0
+_FLASHINFER_NOTE = "FlashInfer may first download or compile this kernel, which can take many minutes."
+
+
+def layer_backend(engine: str, kernel: str) -> str:
+    """The name of the backend that times that engine's layer with that kernel."""
+    return f"{engine}_layer_{kernel}"
+
+
+@dataclass(frozen=True)
+class LayerBackend:
+    """The `Backend` that times one engine's layer with one kernel."""
+
+    engine: str
+    kernel: str  # as the engine's backend flag calls it
+
+    device_kind = "cuda"
+    engines = ()
+    serves = False
+
+    @property
+    def depends_on(self) -> tuple[str, ...]:
+        return *ENGINES[self.engine].layer.libraries, *_LIBRARIES
+
+    def __call__(self, problem: Problem, device: Device, setup: ServerSetup | None = None) -> "LayerSpace":
+        return LayerSpace(problem, device, self.engine, self.kernel, setup or ServerSetup())
+
+
+LAYER_BACKENDS = {
+    layer_backend(engine.name, kernel): LayerBackend(engine.name, kernel)
+    for engine in ENGINES.values()
+    for kernel in engine.layer.kernels
+}
 
 
 @dataclass(frozen=True)
 class LayerSpace(Space):
     """A bucket's default is what the server would run. FlashInfer's kernels also offer their tuner's other tactics."""
 
-    setup: ServerSetup = field(default_factory=ServerSetup)
+    engine: str
+    kernel: str
+    setup: ServerSetup
 
-    engine: ClassVar[str]
-    kernel: ClassVar[str]  # as the engine's kernel flag calls it
     runner = f"{__package__}.runner:LayerRunner"
     serves = False
     measures_candidates = True
+
+    def __post_init__(self) -> None:
+        """Other spaces have these from their class."""
+        name = layer_backend(self.engine, self.kernel)
+        note = _FLASHINFER_NOTE if self.uses_flashinfer else None
+        vars(self).update(name=name, depends_on=LAYER_BACKENDS[name].depends_on, first_use_note=note)
 
     @property
     def uses_flashinfer(self) -> bool:
@@ -53,7 +90,7 @@ class LayerSpace(Space):
     @property
     def splits_blocks(self) -> bool:
         """Whether TP cuts the FP8 blocks and this kernel takes finer ones, where the others have the shard padded."""
-        takes_finer = self.kernel == "triton" or (self.engine, self.kernel) == ("sglang", "deep_gemm")
+        takes_finer = self.kernel in ENGINES[self.engine].layer.splitting_kernels
         is_cut = LEAST_FP8_BLOCK <= split_block(self.problem.intermediate_size) < FP8_BLOCK
         return self.problem.format.block_scaled and takes_finer and is_cut
 
@@ -146,15 +183,3 @@ def read_choice(value: object) -> tuple[int, Any] | None:
 
 def _with_tuples(value: Any) -> Any:
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
-
-
-@functools.cache
-def __getattr__(name: str) -> type[LayerSpace]:
-    """Each backend's class goes by the backend's name, which is how the registry and pickle find it."""
-    if name not in LAYER_BACKENDS:
-        raise AttributeError(name)
-    engine, kernel = LAYER_BACKENDS[name]
-    members = {"name": name, "engine": engine, "kernel": kernel, "depends_on": (*_OWN_LIBRARIES[engine], *_LIBRARIES)}
-    if kernel.startswith("flashinfer"):
-        members["first_use_note"] = "FlashInfer may first download or compile this kernel, which can take many minutes."
-    return type(name, (LayerSpace,), {**members, "__module__": __name__})

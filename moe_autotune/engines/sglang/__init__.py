@@ -2,7 +2,7 @@
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.backends.flashinfer_cutlass.padding import sglang_refusal
-from moe_autotune.engines.engine import CutlassUse, Engine, Tables
+from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
 from moe_autotune.engines.sglang.deployment import SglangDeployment
 from moe_autotune.engines.sglang.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.sglang.kernels import KERNEL_NAMES, find_kernel
@@ -38,6 +38,17 @@ ENGINE = Engine(
         hides_bundled=True,
         by_triton_version=True,
         has_down_table=True,
+    ),
+    layer=TimedLayer(
+        builder=f"{__name__}.layer:SglangLayer",
+        libraries=("sglang", "sglang_kernel"),
+        kernels=(
+            *("triton", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_trtllm_routed"),
+            *("flashinfer_mxfp4", "deep_gemm", "marlin"),
+        ),
+        splitting_kernels=("triton", "deep_gemm"),
+        # Its first call of DeepGEMM would compile for 16,384 batch sizes, which outlasts a trial's time limit.
+        variables={"SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0"},
     ),
     cutlass=CutlassUse(
         caller=Caller(pads_fully=False, knows_tanh_gelu=False),

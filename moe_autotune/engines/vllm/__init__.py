@@ -2,7 +2,7 @@
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.backends.flashinfer_cutlass.padding import vllm_refusal
-from moe_autotune.engines.engine import CutlassUse, Engine, Tables
+from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.vllm.kernels import KERNEL_NAMES, find_kernel
@@ -34,6 +34,15 @@ ENGINE = Engine(
         hides_bundled=False,
         by_triton_version=False,
         has_down_table=False,
+    ),
+    layer=TimedLayer(
+        builder=f"{__name__}.layer:VllmLayer",
+        libraries=("vllm", "openai_triton_kernels"),
+        kernels=(
+            *("triton", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cutedsl"),
+            *("deep_gemm", "cutlass", "marlin", "humming"),
+        ),
+        splitting_kernels=("triton",),
     ),
     cutlass=CutlassUse(
         caller=Caller(pads_least=False, knows_tanh_gelu=False, always_quantizes_input=True),

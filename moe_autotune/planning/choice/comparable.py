@@ -1,7 +1,6 @@
 """Whether `tune` can set a job's kernel beside the engine's others, on one GPU."""
 
 from moe_autotune.core.device import Device
-from moe_autotune.engines.layer import KERNELS
 from moe_autotune.engines.sglang.deployment import SglangDeployment
 from moe_autotune.planning.job import Job
 from moe_autotune.server.kernel import Kernel
@@ -26,7 +25,7 @@ def obstacle_to_comparing(job: Job, device: Device) -> str | None:
         )
     if mode := _invariant_mode(job):
         return f"{mode} promises results that another kernel or table would change. Leave it out to compare kernels."
-    if kernel.name not in KERNELS.get(engine.name, ()):
+    if kernel.name not in engine.layer.kernels:
         return f"{engine.title} would run {kernel.name}, which cannot be timed, so nothing is compared with it."
     return None
 
