@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.launch import SETUP_PROGRAMS, Argument, Word
 from moe_autotune.planning.plugins import list_variable, with_plugins
@@ -20,8 +21,8 @@ from moe_autotune.server.change import Change
 PLACEHOLDER = "${YOUR_"  # how a value begins that a stored command leaves to its reader
 
 _PROGRAM_WORDS = re.compile(
-    r"(\S*/)?(vllm|sglang|python[\d.]*|uv|docker|podman|nerdctl|sudo|env|nohup|srun|numactl|time|ssh|kubectl)"
-    r"|(vllm|sglang|sglang_router)\.[\w.]+|serve|run|exec|compose|activate|load|--"
+    rf"(\S*/)?({'|'.join(ENGINES)}|python[\d.]*|uv|docker|podman|nerdctl|sudo|env|nohup|srun|numactl|time|ssh|kubectl)"
+    rf"|{'|'.join(engine.flags.server_module for engine in ENGINES.values())}|serve|run|exec|compose|activate|load|--"
 )
 
 

@@ -105,6 +105,8 @@ class Engine:
     marlin_adds_atomically: Callable[[Problem, Device], bool]
     complete_setup: Callable[[ServerSetup, Deployment, Model, Kernel | Refusal, Device], ServerSetup]
     no_autotune_flag: str  # turns FlashInfer's tuner off
+    tuner_files: str  # a pattern for the names of the files in which it saves that tuner's entries
+    rank_files: str  # for those of them that each rank has one of
     triton_backend: str  # our backend that tunes its Triton kernel
     tables: Tables
     layer: TimedLayer

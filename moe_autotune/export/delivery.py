@@ -29,9 +29,8 @@ def server_environment(job: Job | None, shell: Mapping[str, str]) -> dict[str, s
 
 def undelivered(exporter: Exporter, stored: Stored, variables: Mapping[str, str], job: Job) -> Iterator[str]:
     """Why the server would certainly not read the exporter's files."""
-    flags = {*map(key_name, job.ignored)}
     for name in exporter.ignored_under:
-        if name.startswith("--") and (key_name(name) in flags or getattr(job.deployment, key_name(name), False)):
+        if name.startswith("--") and getattr(job.deployment, key_name(name), False):
             yield f"With {name}, the engine ignores the {exporter.name} export. Leave it out."
         if variables.get(name, "").strip().lower() not in _OFF:
             yield f"With {name}={variables[name]}, the engine ignores the {exporter.name} export. Unset it."

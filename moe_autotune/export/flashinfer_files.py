@@ -14,6 +14,7 @@ from moe_autotune.cache.folder import locked
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.files import read_text, write_atomically
 from moe_autotune.core.units import MIB
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.export.flashinfer_keys import RUNNER, Dtype, Key
 
 MAX_FILE_BYTES = 64 * MIB
@@ -23,8 +24,6 @@ ANY_VALUE = "*"
 _METADATA = "_metadata"
 _SCHEMA = "v2"
 _MANIFEST = "manifest.json"
-_VLLM_RANK_FILES = "autotune_configs_dp*_rank*.json"
-_SGLANG_RANK_FILES = "rank_tp*_pp*_dp*.json"
 # What FlashInfer's tuner asks of a CUTLASS MoE entry. It times any entry without this again, and overwrites it.
 _PROFILING_POLICY = ["cuda_graph_profile_replays", None, "l2_cache_policy", "hot"]
 
@@ -121,7 +120,7 @@ def find_tuner_files(path: Path) -> list[TunerFile]:
     """A single file with the other ranks' files beside it, or every store and engine's file below a folder."""
     if not os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
         # The engines log one rank's path, and vLLM discards the files of ranks that differ in size.
-        patterns = [pattern for pattern in (_VLLM_RANK_FILES, _SGLANG_RANK_FILES) if fnmatch(path.name, pattern)]
+        patterns = [engine.rank_files for engine in ENGINES.values() if fnmatch(path.name, engine.rank_files)]
         siblings = [sibling for pattern in patterns for sibling in path.parent.glob(pattern)]
         return [SingleFile.load(each) for each in sorted({path, *siblings})]
     found: list[TunerFile] = []
@@ -131,7 +130,7 @@ def find_tuner_files(path: Path) -> list[TunerFile]:
             found.append(ManagedStore.load(Path(folder)))
             subfolders.clear()
         for name in names:
-            if fnmatch(name, "autotune_configs*.json") or fnmatch(name, _SGLANG_RANK_FILES):
+            if any(fnmatch(name, engine.tuner_files) for engine in ENGINES.values()):
                 found.append(SingleFile.load(Path(folder, name)))
     if next(walk, None):
         raise InputError(f"{path} has more than {MAX_FOLDERS:,} folders. Give the engine's autotune folder itself.")

@@ -77,6 +77,7 @@ class Deployment(ABC):
     speculative_model: str | None = None
     moe_backend: str = "auto"
     enable_lora: bool = False
+    enable_deterministic_inference: bool = False  # SGLang's name: a token's result does not depend on its batch
     enable_flashinfer_autotune: bool = True
     expandable_segments: bool = False
     allocator_options: AllocatorOptions = field(default_factory=AllocatorOptions)
@@ -84,6 +85,7 @@ class Deployment(ABC):
 
     engine: ClassVar[str]  # its name in `engines.catalog`
     splits_vocabulary_evenly: ClassVar[bool]  # or else pads it until it divides
+    deterministic_switch: ClassVar[str]  # the flag or variable that gives `enable_deterministic_inference`
     draft_kernel_setting: ClassVar[str]  # what gives a draft model a kernel of its own
     unfusing: ClassVar[Change | None] = None  # keeps the shared expert out of the layer; None if it is never in it
 
@@ -171,6 +173,11 @@ class Deployment(ABC):
     def may_load_whole_draft_model(self) -> bool:
         """As opposed to a head of a layer or two, which the overhead's range allows for."""
         return self.speculative_model is not None and self.speculative_method in _WITH_WHOLE_DRAFT_MODEL
+
+    @property
+    def obstacle_to_timing(self) -> str | None:
+        """Why the engine builds a layer that we cannot time, as sentences."""
+        return None
 
     def may_share_contexts(self, body: Body) -> bool:
         """Whether decode context parallelism is off, and could safely be advised."""

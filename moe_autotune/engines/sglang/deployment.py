@@ -55,6 +55,7 @@ class SglangDeployment(Deployment):
 
     engine = "sglang"
     splits_vocabulary_evenly = False
+    deterministic_switch = "--enable-deterministic-inference"
     draft_kernel_setting = "--speculative-moe-runner-backend"
     unfusing = by_flag("--disable-shared-experts-fusion", "disable_shared_experts_fusion", True)
 
@@ -85,6 +86,17 @@ class SglangDeployment(Deployment):
             return None if self.has_lora else False
         has_both = not targets.isdisjoint(_UP_TARGETS) and not targets.isdisjoint(_DOWN_TARGETS)
         return has_both or not targets.isdisjoint(("all", "all-linear"))
+
+    @property
+    def obstacle_to_timing(self) -> str | None:
+        if self.moe_a2a_backend != "none":
+            return "With --moe-a2a-backend, SGLang builds another layer, which cannot be timed on one GPU."
+        if self.adapts_experts is not False:
+            return (
+                "With LoRA adapters on the experts, SGLang builds another layer, which cannot be timed. "
+                "If yours leave the experts alone, show that with --lora-target-modules."
+            )
+        return None
 
     @property
     def _ep_size(self) -> int:

@@ -18,6 +18,7 @@ _SETTINGS = (
     Setting("enforce_shared_experts_fusion", parse_switch, "", "The shared expert runs in the MoE kernel."),
     Setting("enable_two_batch_overlap", parse_switch),
     Setting("enable_single_batch_overlap", parse_switch),
+    Setting("enable_deterministic_inference", parse_switch),
     Setting("max_prefill_tokens", parse_count, "N"),
     Setting("attn_cp_size", parse_ranks, "N", aliases=("attention_context_parallel_size",)),
     Setting("moe_dense_tp_size", parse_ranks, "N"),

@@ -56,6 +56,7 @@ class VllmDeployment(Deployment):
 
     engine = "vllm"
     splits_vocabulary_evenly = True
+    deterministic_switch = "VLLM_BATCH_INVARIANT"
     draft_kernel_setting = '"moe_backend": "auto" in --speculative-config'
 
     def __post_init__(self) -> None:

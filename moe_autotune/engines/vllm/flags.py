@@ -90,6 +90,7 @@ FLAGS = Flags(
         "allows_long_context": ("VLLM_ALLOW_LONG_MAX_MODEL_LEN",),
         "use_deep_gemm": ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM"),
         "use_flashinfer_int4": ("VLLM_USE_FLASHINFER_MOE_INT4",),
+        "enable_deterministic_inference": ("VLLM_BATCH_INVARIANT",),
     },
     rejected={
         "--tp-size": "--tensor-parallel-size",
