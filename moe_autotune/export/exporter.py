@@ -9,6 +9,7 @@ from moe_autotune.cache import TacticCache
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.registry import EXPORTER_GROUP, Registry
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.layer.space import LAYER_BACKENDS
 from moe_autotune.export.provenance import Export
 
@@ -79,8 +80,7 @@ class Exporter(ABC):
 
 
 _OURS = {
-    "vllm_triton": "moe_autotune.export.triton_tables:VllmTables",
-    "sglang_triton": "moe_autotune.export.triton_tables:SglangTables",
+    **{engine.triton_backend: "moe_autotune.export.triton_tables:TableExporter" for engine in ENGINES.values()},
     "flashinfer_cutlass": "moe_autotune.export.flashinfer_export:CutlassExporter",
     "triton": "moe_autotune.export.plugin_kernels:KernelsExporter",
 }
@@ -92,9 +92,9 @@ def exporters_for(engine: str) -> dict[str, Exporter]:
     """By their backends."""
     from moe_autotune.export.layer_export import LayerExporter  # it imports this module
 
-    exporters = {name: EXPORTERS[name](engine) for name in EXPORTERS if engine in EXPORTERS[name].engines()}
-    layers = {name: LayerExporter(each) for name, each in LAYER_BACKENDS.items() if each.engine == engine}
-    return exporters | layers
+    exporters = [EXPORTERS[name](engine) for name in EXPORTERS if engine in EXPORTERS[name].engines()]
+    exporters += [LayerExporter(each) for each in LAYER_BACKENDS.values() if each.engine == engine]
+    return {exporter.name: exporter for exporter in exporters}
 
 
 def export_engines() -> list[str]:

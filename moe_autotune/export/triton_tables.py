@@ -29,16 +29,21 @@ _MAX_NAME_BYTES = 255
 Table = dict[int, Config]
 
 
-class _TableExporter(Exporter):
-    """For the engine that names this backend as its Triton kernel's."""
+class TableExporter(Exporter):
+    """For the backend that tunes the engine's Triton kernel."""
+
+    def __init__(self, engine: str) -> None:
+        super().__init__(engine)
+        self._engine = ENGINES[engine]
+        self.name = self._engine.triton_backend
 
     @classmethod
     def engines(cls) -> tuple[str, ...]:
-        return tuple(name for name, engine in ENGINES.items() if engine.triton_backend == cls.name)
+        return tuple(ENGINES)
 
     @property
-    def _engine(self) -> Engine:
-        return ENGINES[self.engine]
+    def ignored_under(self) -> tuple[str, ...]:
+        return (self._engine.deployment.deterministic_switch,)
 
     @property
     def folder_variable(self) -> str:
@@ -105,16 +110,6 @@ class _TableExporter(Exporter):
         if served.unsupported() or served.table_name() != tuned.table_name():
             return None
         return f"The engine would load {tuned.table_name()}, which was tuned for [{cache.problem}]"
-
-
-class VllmTables(_TableExporter):
-    name = "vllm_triton"
-    ignored_under = ("VLLM_BATCH_INVARIANT",)
-
-
-class SglangTables(_TableExporter):
-    name = "sglang_triton"
-    ignored_under = ("--enable-deterministic-inference",)
 
 
 def table_texts(cache: TacticCache, engine: Engine) -> dict[str, str]:
