@@ -41,7 +41,7 @@ def test_the_parser_lacks_what_we_refuse_and_takes_what_we_offer(engine, engine_
 
 
 def test_no_spelling_that_we_read_is_approved_for_an_engine_that_lacks_it(engine, engine_process):
-    every = (*settings.BOTH_ENGINES, *settings.VLLM, *settings.SGLANG)
+    every = (*settings.BOTH_ENGINES, *(each for engine in ENGINES.values() for each in engine.flags.settings))
     by_flag = {"--" + name.replace("_", "-"): each for each in every for name in (each.key, *each.aliases)}
     unknown = lacking(engine, engine_process, list(by_flag))
     assert unknown

@@ -8,7 +8,7 @@ import torch
 
 from moe_autotune import InputError, Problem
 from moe_autotune.core.formats import Precision
-from moe_autotune.core.formats.kernel_rounding import WEIGHT_ONLY, Inputs, Rounding, rounding_of, roundings_of
+from moe_autotune.core.formats.kernel_rounding import WEIGHT_ONLY, Inputs, Rounding, roundings_of
 from moe_autotune.engines.vllm import experts as vllm_classes
 from moe_autotune.kernels.quantization import dequantize_weight, quantize_weight
 from moe_autotune.kernels.reference import reference_moe
@@ -42,7 +42,9 @@ KERNELS = [
     ("mxfp4", "OAITritonExperts", False, Imitation(keeps=("activation",))),
     ("int4", "MarlinExperts", False, Imitation(keeps=SILU_AND_MUL)),
 ]
-CASES = [(precision, rounding_of(name, Precision(precision), e8m0=e8m0), how) for precision, name, e8m0, how in KERNELS]
+CASES = [
+    (precision, roundings_of(name, Precision(precision), e8m0=e8m0)[0], how) for precision, name, e8m0, how in KERNELS
+]
 CASES.append(("fp8", Rounding(inputs=Inputs.PER_TOKEN), Imitation("fp8 tokens")))
 NAMES = [*(f"{precision}-{name}-{e8m0}" for precision, name, e8m0, _ in KERNELS), "fp8-per-token"]
 each_case = pytest.mark.parametrize(("precision", "rounding", "imitation"), CASES, ids=NAMES)

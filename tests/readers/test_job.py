@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_autotune.core.errors import InputError
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.sglang.deployment import A2A_BACKENDS, SglangDeployment
 from moe_autotune.engines.vllm.deployment import ALL2ALL_BACKENDS, VllmDeployment
 from moe_autotune.readers import settings
@@ -218,7 +219,11 @@ def test_the_all2all_backends_are_the_engines_own():
     assert set(re.findall(r'"(\w+)"', sglang[1])) == set(A2A_BACKENDS)
 
 
-ENGINE_SETTINGS = (*settings.MODEL, *settings.BOTH_ENGINES, *settings.VLLM, *settings.SGLANG)
+ENGINE_SETTINGS = (
+    *settings.MODEL,
+    *settings.BOTH_ENGINES,
+    *(each for engine in ENGINES.values() for each in engine.flags.settings),
+)
 # Nothing that names a model, since that could be looked for on the hub.
 ODD_FLAGS = [setting.flag for setting in ENGINE_SETTINGS if setting.key not in ("hf_config_path", "revision")]
 ODD_WORDS = [

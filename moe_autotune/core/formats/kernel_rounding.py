@@ -86,11 +86,6 @@ _KINDS = {
 }
 
 
-def rounding_of(kernel: str, precision: Precision, *, e8m0: bool) -> Rounding:
-    """The likeliest of `roundings_of`."""
-    return roundings_of(kernel, precision, e8m0=e8m0)[0]
-
-
 def roundings_of(kernel: str, precision: Precision, *, e8m0: bool) -> tuple[Rounding, ...]:
     """Each way in which a vLLM experts class or an SGLang runner may round, the likeliest first.
 
