@@ -11,7 +11,7 @@ from pathlib import Path
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.launch import SETUP_PROGRAMS, Argument, Word
-from moe_autotune.planning.plugins import list_variable, with_plugins
+from moe_autotune.planning.plugins import with_plugins
 from moe_autotune.readers.launch.command_line import engine_of_image
 from moe_autotune.readers.launch.edits import edited, serve_words
 from moe_autotune.readers.launch.privacy import HIDDEN, is_flag_name, is_read_variable, storable_words
@@ -28,7 +28,7 @@ _PROGRAM_WORDS = re.compile(
 
 def with_plugin_list(job: Job, change: Change) -> Change:
     """With any longer list of plugins that the job's server needs, to act on the change's variables."""
-    name = list_variable(job.engine)
+    name = job.engine.plugins_variable
     inherited = job.launch.inherited if job.launch else None
     shells = {name: os.environ[name]} if name in os.environ and (inherited is None or name in inherited) else {}
     return replace(change, variables=with_plugins(job.engine, {**shells, **job.variables}, change.variables))
@@ -154,5 +154,5 @@ def _in_turn(commands: Sequence[str]) -> str:
 
 def _our_assignment(job: Job, name: str, value: str) -> Word:
     text = f"{name}={value}"
-    source = respelled(text).source if name == list_variable(job.engine) else f"{name}={shlex.quote(value)}"
+    source = respelled(text).source if name == job.engine.plugins_variable else f"{name}={shlex.quote(value)}"
     return Word(text, source, is_ours=True)

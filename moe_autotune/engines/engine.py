@@ -111,6 +111,8 @@ class Engine:
     tables: Tables
     layer: TimedLayer
     cutlass: CutlassUse
+    plugins_variable: str  # limits which plugins it loads
+    lists_plugin: Callable[[str, str], bool]  # whether a value of that variable lets the named plugin load
     has_cutlass_plugin: bool  # whether our plugin can give its FlashInfer CUTLASS calls our tactics
     fills_memory_first: bool  # whether the KV cache takes its share before any batch runs, leaving scratch the rest
     expandable_segments_caveat: str = ""  # what rules them out, where the flags do not show it

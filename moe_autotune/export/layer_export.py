@@ -9,9 +9,9 @@ from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND as CUTLA
 from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.cache import TacticCache, Winner
 from moe_autotune.core.errors import InputError
+from moe_autotune.core.variables import ENTRIES_SUBFOLDER, ENTRIES_VARIABLE
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.layer.space import PICKED_BY, LayerBackend, layer_backend, read_choice
-from moe_autotune.engines.plugin.flashinfer_preload import ENTRIES_SUBFOLDER, ENTRIES_VARIABLE
 from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.flashinfer_files import ANY_VALUE
 from moe_autotune.export.provenance import Export

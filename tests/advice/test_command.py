@@ -161,7 +161,7 @@ def test_what_overruled_the_script_is_in_the_command(tmp_path, bash):
 def test_a_list_of_plugins_gains_ours():
     job = typed(f"VLLM_PLUGINS=other vllm serve {MODEL}")
     job = with_changed_command(job, with_plugin_list(job, Change(variables={"MOE_AUTOTUNE_FLASHINFER": "/t"})))
-    assert "VLLM_PLUGINS=other,moe_autotune_flashinfer vllm" in whole_command(job)
+    assert "VLLM_PLUGINS=other,moe_autotune vllm" in whole_command(job)
     assert "VLLM_PLUGINS=other " not in whole_command(job)
 
 

@@ -11,7 +11,7 @@ import pytest
 import moe_autotune
 from moe_autotune.advice.record import Status
 from moe_autotune.core.buckets import bucket_ladder
-from moe_autotune.engines.plugin.flashinfer_preload import ENTRIES_VARIABLE
+from moe_autotune.core.variables import ENTRIES_VARIABLE
 from tests.advice.machine import Machine
 from tests.support import B200, H100, TINY_FLAGS, parse_page, run_cli
 

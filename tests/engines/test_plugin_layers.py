@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import os
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +16,6 @@ from moe_autotune.backends.triton.features import as_an_engine_quantizes
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.units import MIB
-from moe_autotune.engines.plugin import flashinfer_preload
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.seams import ChangedEngineError
 from moe_autotune.engines.sglang.plugin import pieces as sglang_pieces
@@ -284,21 +282,20 @@ def test_autotune_files_that_lack_our_operators_are_not_found_without_us(tmp_pat
     made_up_cache(BF16, H100, "flashinfer_cutlass").save(tmp_path / "a.cache.json")
     served, unmounted = ({"MOE_AUTOTUNE_CACHE": str(folder)} for folder in (tmp_path, tmp_path / "unmounted"))
     preloading = {"MOE_AUTOTUNE_FLASHINFER": str(tmp_path)}
+    listing_more = preloading | {"VLLM_PLUGINS": "moe_autotune_flashinfer,moe_autotune"}  # the first is not installed
     runner, paths = mock.Mock(), []
-    for environment in ({}, served, unmounted, preloading, served, {}):
+    for environment in ({}, served, unmounted, preloading, served, {}, listing_more):
         with (
             mock.patch.object(SERVERS["vllm"], "watch"),  # the plugin would not know a watched CUTLASS class
-            on_cpu("vllm", BF16, H100, environment | {"VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": str(tmp_path)}) as server,
+            mock.patch("moe_autotune.engines.plugin.start.preload_entries"),  # FlashInfer's tuner is left as it is
+            on_cpu("vllm", BF16, H100, environment | {"VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": str(tmp_path)}),
         ):
             from vllm.config import get_current_vllm_config
             from vllm.model_executor.warmup.flashinfer_autotune_cache import resolve_flashinfer_autotune_file
 
-            server.patch(flashinfer_preload, "_attach", lambda module: None)  # FlashInfer's tuner is left as it is
-            server.patch(sys, "meta_path", list(sys.meta_path))
-            flashinfer_preload.register()
             runner.vllm_config = runner.vllm_config if paths else get_current_vllm_config()
             paths.append(resolve_flashinfer_autotune_file(runner))
-    same((len(set(paths)), paths[4:]), (4, [paths[1], paths[0]]))
+    same((len(set(paths)), paths[4:]), (4, [paths[1], paths[0], paths[3]]))
 
 
 @in_own_process

@@ -1,6 +1,7 @@
 """FlashInfer's real tuner over an operator that only takes time: driving it, and giving a server our choices."""
 
 import json
+import logging
 import subprocess
 import sys
 import warnings
@@ -10,10 +11,10 @@ from unittest import mock
 import pytest
 import torch
 
+from moe_autotune.core.variables import ENTRIES_VARIABLE
 from moe_autotune.engines.layer.space import CLASS, write_choice
-from moe_autotune.engines.plugin import flashinfer_preload
-from moe_autotune.engines.plugin.flashinfer_preload import ENTRIES_VARIABLE
 from moe_autotune.export.exporter import exporters_for
+from tests.engines.plugin_layers import declared_entry_point
 from tests.support import B200, TINY, made_up_cache
 
 with warnings.catch_warnings(record=True):  # its kernels warn of deprecations, whatever the filters
@@ -125,7 +126,7 @@ def test_a_server_takes_our_entries_and_still_tunes_the_rest(library, driver, tm
     autotuner.AutoTuner.get().save_configs(str(own_file := tmp_path / "servers.json"))
 
     monkeypatch.setenv(ENTRIES_VARIABLE, str(tmp_path))
-    flashinfer_preload.register()
+    declared_entry_point("sglang.srt.plugins").load()()
     autotuner.AutoTuner._instance = None
     assert library.start_server("flashinfer::moe", "flashinfer::gemm") == [(8, 1), (16, 0), (8, 1)]
     assert sorted(library.timed) == sorted([1, 4, *BUCKETS] * 3)
@@ -140,7 +141,7 @@ def test_a_server_takes_our_entries_and_still_tunes_the_rest(library, driver, tm
 def test_sglangs_decode_graphs_on_one_gpu_take_our_entries(library, driver, tmp_path, monkeypatch):
     export(driver, library, tmp_path, tokens=2)
     monkeypatch.setenv(ENTRIES_VARIABLE, str(tmp_path))
-    flashinfer_preload.register()
+    declared_entry_point("sglang.srt.plugins").load()()
     store = {"cache_root": tmp_path / "store", "cache_scope": "context"}
     with sys.modules["flashinfer"].autotune_v2(mode="replay", strict_replay=True, **store):  # a miss raises
         assert library.call(2) == (16, 0)
@@ -152,21 +153,22 @@ def test_entries_that_cannot_serve_leave_the_server_to_tune(library, driver, tmp
     (path,) = tmp_path.glob("*/*.json")
     path.write_text(path.read_text().replace(B200.name, damage) if damage == "another GPU" else damage)
     monkeypatch.setenv(ENTRIES_VARIABLE, str(tmp_path))
-    flashinfer_preload.register()
-    with mock.patch.object(flashinfer_preload._logger, "warning") as warning:
+    declared_entry_point("sglang.srt.plugins").load()()
+    with mock.patch.object(logging.getLogger("sglang.moe_autotune"), "log") as warning:
         assert library.start_server("flashinfer::moe") == [(8, 1)] * 3
     warning.assert_called_once()
 
 
-def test_the_plugin_waits_for_the_engine_to_import_flashinfer(tmp_path):
+@pytest.mark.parametrize("group", ["vllm.general_plugins", "sglang.srt.plugins"])
+def test_the_plugin_waits_for_the_engine_to_import_flashinfer(group, tmp_path):
     (tmp_path / "flashinfer").mkdir()
     tuner = "class AutoTuner:\n    choose_one = load_configs = clear_cache = print\n"
     (tmp_path / "flashinfer" / "__init__.py").write_text("from . import autotuner\n")
     (tmp_path / "flashinfer" / "autotuner.py").write_text(tuner)
     script = (
         f"import os, sys; sys.path.insert(0, {str(tmp_path)!r}); os.environ[{ENTRIES_VARIABLE!r}] = 'x'\n"
-        "from moe_autotune.engines.plugin.flashinfer_preload import register\n"
-        "register(); assert not {'flashinfer', 'torch', 'click'} & set(sys.modules)\n"
+        f"from {declared_entry_point(group).module} import register\n"
+        "register(); assert not {'flashinfer', 'torch', 'click', 'vllm', 'sglang'} & set(sys.modules)\n"
         "import flashinfer; assert flashinfer.autotuner.AutoTuner.choose_one is not print\n"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -62,6 +62,8 @@ ENGINE = Engine(
         store_variable=None,
         store_folder="~/.cache/sglang/flashinfer/autotune (or the same folder under SGLANG_CACHE_DIR)",
     ),
+    plugins_variable="SGLANG_PLUGINS",
+    lists_plugin=lambda listed, plugin: not listed or plugin in map(str.strip, listed.split(",")),
     has_cutlass_plugin=False,
     fills_memory_first=True,
     expandable_segments_caveat="not with Mooncake over EFA, or the weight cache's daemon",

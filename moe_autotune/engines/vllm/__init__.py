@@ -61,6 +61,8 @@ ENGINE = Engine(
             flags={"quantization_config": ("--quantization-config.moe.activation", "mxfp8")},
         ),
     ),
+    plugins_variable="VLLM_PLUGINS",
+    lists_plugin=lambda listed, plugin: plugin in listed.split(","),  # a space counts as part of a name
     has_cutlass_plugin=True,
     fills_memory_first=False,
 )

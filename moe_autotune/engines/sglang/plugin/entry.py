@@ -1,13 +1,9 @@
-"""The entry point that SGLang runs in each of its processes. Until it is switched on, it imports nothing heavy."""
-
-import os
+"""The entry point that SGLang runs in each of its processes."""
 
 from moe_autotune.core.variables import KERNELS_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.engines.plugin.log import Log
+from moe_autotune.engines.plugin.start import start_plugin
 
 
 def register() -> None:
-    """Do what our variables ask for, if either is set. docs/plugins.md describes them."""
-    if any(os.environ.get(name, "").strip() for name in (WORKSPACE_VARIABLE, KERNELS_VARIABLE)):
-        from moe_autotune.engines.sglang.plugin.hooks import install
-
-        install()
+    start_plugin(f"{__package__}.hooks:install", (WORKSPACE_VARIABLE, KERNELS_VARIABLE), Log("sglang"))

@@ -1,6 +1,5 @@
 """Where the plugin enters SGLang. Each seam is checked first, and one that has changed is left as it is."""
 
-import os
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -10,17 +9,17 @@ from moe_autotune.engines import sglang
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.own_kernels import OwnKernels
 from moe_autotune.engines.plugin.request import read_bound, read_caches
+from moe_autotune.engines.plugin.start import read_variable
 from moe_autotune.engines.sglang.plugin import kernels as sglang_kernels
 from moe_autotune.engines.sglang.plugin import pieces as sglang_pieces
 
 Function = Callable[..., Any]
 
 
-def install() -> None:
-    log = Log("sglang")
+def install(log: Log) -> None:
     if bound := read_bound(log):
         _hook(sglang_pieces.TARGET, lambda target: sglang_pieces.make_hook(target, bound, log), WORKSPACE_VARIABLE, log)
-    if source := os.environ.get(KERNELS_VARIABLE, "").strip():
+    if source := read_variable(KERNELS_VARIABLE):
         caches = read_caches(KERNELS_VARIABLE, source, KERNELS_SUBFOLDER, log)
         kernels = OwnKernels(caches, sglang.ENGINE, log)
         _hook(sglang_kernels.TARGET, lambda target: sglang_kernels.make_hook(target, kernels), KERNELS_VARIABLE, log)

@@ -1,19 +1,15 @@
-"""The entry point that vLLM runs in each of its processes. Until it is switched on, it imports nothing heavy."""
+"""The entry point that vLLM runs in each of its processes."""
 
-import os
-
-from moe_autotune.core.variables import CACHE_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.core.variables import CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.engines.plugin.flashinfer_preload import entries_digest
+from moe_autotune.engines.plugin.import_watch import when_imported
 from moe_autotune.engines.plugin.log import Log
+from moe_autotune.engines.plugin.start import read_variable, start_plugin
+from moe_autotune.engines.vllm.plugin.keys import AUTOTUNE_FILES, salt_key
 
 
 def register() -> None:
-    """Do what our variables ask for, if any is set. docs/plugins.md describes them."""
-    variables = WORKSPACE_VARIABLE, CACHE_VARIABLE, KERNELS_VARIABLE
-    if not any(os.environ.get(name, "").strip() for name in variables):
-        return
-    try:
-        from moe_autotune.engines.vllm.plugin.hooks import install
-    except Exception as error:  # it imports private parts of Triton, and vLLM lets a plugin's error stop the server
-        Log("vllm").warning(f"moe-autotune is off: it does not load with these libraries ({error}). Upgrade it.")
-    else:
-        install()
+    log = Log("vllm")
+    start_plugin(f"{__package__}.hooks:install", (WORKSPACE_VARIABLE, CACHE_VARIABLE, KERNELS_VARIABLE), log)
+    if export := read_variable(ENTRIES_VARIABLE):
+        when_imported(AUTOTUNE_FILES, lambda module: salt_key(module, entries_digest(export), log))

@@ -17,6 +17,7 @@ from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.own_kernels import OwnKernels
 from moe_autotune.engines.plugin.request import read_bound, read_caches
 from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names
+from moe_autotune.engines.plugin.start import read_variable
 from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
 from moe_autotune.engines.vllm.plugin.kernels import serve_own_kernels
 from moe_autotune.engines.vllm.plugin.keys import AUTOTUNE_FILES, STARTUP_PLAN, salt_key
@@ -31,17 +32,16 @@ _CUTLASS_NAME = "flashinfer_cutlass_fused_moe"
 _MARK = "has_moe_autotune"  # vLLM may load a plugin, or wrap one experts object, more than once
 
 
-def install() -> None:
-    log = Log("vllm")
+def install(log: Log) -> None:
     bound = read_bound(log)
     kernels, read = None, []
-    if source := os.environ.get(KERNELS_VARIABLE, "").strip():
+    if source := read_variable(KERNELS_VARIABLE):
         read.append(read_caches(KERNELS_VARIABLE, source, KERNELS_SUBFOLDER, log))
         kernels = OwnKernels(read[-1], vllm.ENGINE, log)
     if bound or kernels:
         with _unless_changed(f"{WORKSPACE_VARIABLE} and {KERNELS_VARIABLE}", log):
             _hook_kernels(functools.partial(_adapt, bound=bound, kernels=kernels, log=log))
-    if source := os.environ.get(CACHE_VARIABLE, "").strip():
+    if source := read_variable(CACHE_VARIABLE):
         with _unless_changed(CACHE_VARIABLE, log):
             read.append(_hook_cutlass(source, bound, log).caches)
     if bound or read:
@@ -108,7 +108,7 @@ def _salt_keys(bound: Bound | None, read: list[CacheSet], log: Log) -> None:
     caches = [[results.cache for results in each.results] for each in read]
     salt = digest(bound, caches, installed_versions())
     with _unless_changed("vLLM's autotune files", log):
-        salt_key(importlib.import_module(AUTOTUNE_FILES), salt)
+        salt_key(importlib.import_module(AUTOTUNE_FILES), salt, log)
     if os.environ.get("VLLM_ENABLE_STARTUP_PLAN", "0") != "0":
         with _unless_changed("VLLM_ENABLE_STARTUP_PLAN", log):
-            salt_key(importlib.import_module(STARTUP_PLAN), salt)
+            salt_key(importlib.import_module(STARTUP_PLAN), salt, log)
