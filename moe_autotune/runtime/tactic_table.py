@@ -6,13 +6,13 @@ from moe_autotune.backends import BACKENDS, find_backend, make_space
 from moe_autotune.backends.runner import Runner
 from moe_autotune.backends.space import Space
 from moe_autotune.cache.selection import Results
-from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS, bucket_index, bucket_ladder
+from moe_autotune.core.buckets import bucket_index, bucket_ladder
 from moe_autotune.core.device import Device
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.errors import CacheError, InputError
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.tactic import Tactic
-from moe_autotune.planning.fit.buckets import piece_tokens
+from moe_autotune.server.pieces import auto_piece_tokens
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,7 @@ def default_table(problem: Problem, environment: Environment, backend: str | Non
         space = make_space(name, problem, environment.device)
         reason = space.unsupported() or space.unavailable(environment.versions)
         if space.serves and not reason:
-            piece = piece_tokens(space, DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS, budget_bytes=2**63)
-            buckets = bucket_ladder(piece)
+            buckets = bucket_ladder(auto_piece_tokens(problem.num_experts, problem.top_k))
             return TacticTable(problem, environment.device, buckets, tuple(map(space.default, buckets)))
         reasons.append(f"\n  {name}: {reason or 'is tuned only for export'}")
     raise InputError(f"No backend can run {problem} on {environment.device.name}:{''.join(reasons)}")

@@ -1,10 +1,11 @@
-"""The one rule for pieces: how large they are, and where they step aside. The plugins and `plan` both ask it."""
+"""The one rule for pieces: how large they are, and where they step aside. The plugin, `plan` and `tune` ask it."""
 
-from bisect import bisect_left
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_ROWS
-from moe_autotune.core.buckets import MAX_TOKENS
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.core.units import ceil_div, format_bytes, round_up
 from moe_autotune.server.kernel import CallMemory
 
@@ -59,9 +60,15 @@ def obstacle(setting: Setting) -> str | None:
     return None
 
 
-def auto_piece_tokens(num_experts: int, top_k: int) -> int:
-    """For the experts of all ranks, since every rank sees every token of a piece."""
-    return round_up(ceil_div(ROWS_PER_EXPERT * num_experts, top_k), PIECE_MULTIPLE)
+def auto_piece_tokens(num_experts: int, top_k: int, top_bucket: int = DEFAULT_TUNE_MAX_NUM_TOKENS) -> int:
+    """A piece's size where memory sets no limit. The experts are those of all ranks, which all see every token.
+
+    Batches of the sizes that are tuned run whole: few experts need little workspace for them, and cutting would only
+    slow them down. A cap that was raised for an engine's sake does not grow the piece.
+    """
+    busy_tokens = round_up(ceil_div(ROWS_PER_EXPERT * num_experts, top_k), PIECE_MULTIPLE)
+    whole_tokens = min(top_bucket, DEFAULT_TUNE_MAX_NUM_TOKENS)
+    return max(busy_tokens, whole_tokens)
 
 
 def piece_tokens(bound: Bound, memory: CallMemory) -> int:
@@ -69,8 +76,13 @@ def piece_tokens(bound: Bound, memory: CallMemory) -> int:
     if bound.size_bytes is None:
         return auto_piece_tokens(memory.problem.num_experts, memory.problem.top_k)
     sizes = range(PIECE_MULTIPLE, MAX_TOKENS, PIECE_MULTIPLE)
-    fitting = bisect_left(sizes, bound.size_bytes + 1, key=memory.engine_workspace_bytes)
-    return max(fitting, 1) * PIECE_MULTIPLE
+    return largest_piece(sizes, memory.engine_workspace_bytes, bound.size_bytes)
+
+
+def largest_piece(sizes: Sequence[int], needed_bytes: Callable[[int], int], room_bytes: int) -> int:
+    """The last of the sizes that fits the room, or else the first."""
+    fitting = bisect_right(sizes, room_bytes, key=needed_bytes)
+    return sizes[max(fitting - 1, 0)]
 
 
 def caveat(bound: Bound, memory: CallMemory) -> str | None:

@@ -21,6 +21,15 @@ def test_pieces_cover_the_batch_from_tile_edges_and_the_first_that_is_cut_shows_
     assert largest == min(max(sizes), cutter.piece_tokens)
 
 
+@given(st.integers(1, 1000), st.integers(1, 5000))
+def test_a_stored_size_that_is_no_multiple_of_a_tile_is_still_cut_at_tile_edges(stored_tokens, tokens):
+    cutter = Cutter(stored_tokens)
+    for _ in ("first batch", "later ones"):
+        pieces = cutter.cut(tokens)
+        assert sum(rows.stop - rows.start for rows in pieces) == tokens
+        assert all(rows.start % 128 == 0 and rows.stop - rows.start <= max(stored_tokens, 128) for rows in pieces)
+
+
 LAYOUTS = {
     "by row": lambda scales: scales.contiguous(),
     "by column": lambda scales: scales.t().contiguous().t(),

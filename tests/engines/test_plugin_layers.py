@@ -140,16 +140,16 @@ def test_the_measured_peak_is_within_the_bound(engine, precision):
 
 @each_engine
 @in_own_process
-def test_auto_gives_each_expert_512_rows_and_a_smaller_batch_pays_nothing(engine):
+def test_auto_gives_few_experts_pieces_of_8192_tokens_and_a_smaller_batch_pays_nothing(engine):
     peaks = []
     for environment in ({}, {"MOE_AUTOTUNE_WORKSPACE": "auto"}):
         with on_cpu(engine, BF16, H100, environment) as server:
-            peaks.append(peak_of(server, 1024))
-            same(server.calls, theirs(1024, 1024))
+            peaks.append(peak_of(server, 8192))
+            same(server.calls, theirs(8192, 8192))
             server.calls.clear()
-            peak_of(server, 2304)
+            peak_of(server, 9216)
     same(peaks[0], peaks[1])
-    same(server.calls, theirs(1024, 1024, 256, 768, 768, 768))  # the first batch shows vLLM a full piece
+    same(server.calls, theirs(8192, 1024, 4608, 4608))  # the first batch shows vLLM a full piece
 
 
 @each_engine

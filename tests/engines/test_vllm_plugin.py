@@ -95,8 +95,7 @@ def test_our_tactics_reach_the_kernel_and_pieces_equal_the_whole(precision, opti
     environment = {"MOE_AUTOTUNE_CACHE": saved(tmp_path, cache_for(problem, cap=64, piece_tokens=128))}
     ours, stock = (in_engine(serve_with_vllm, problem, sizes, each) for each in (environment, {}))
 
-    pieces = (128, 128, 44) if precision in ("nvfp4", "mxfp4") else (100, 100, 100)
-    assert ours.calls == [(tokens, ids_for(problem, min(tokens, 64))) for tokens in (1, 3, 100, *pieces)]
+    assert ours.calls == [(tokens, ids_for(problem, min(tokens, 64))) for tokens in (1, 3, 100, 128, 128, 44)]
     assert stock.calls == [(tokens, [-1, -1]) for tokens in sizes]
     assert ours.outputs == stock.outputs
     assert ours.mismatches == ours.warnings == []
@@ -147,8 +146,8 @@ def stale(cache):
 @pytest.mark.parametrize(
     ("make_source", "stand_in", "complaint", "pieces"),
     [
-        (lambda folder: str(folder / "typo"), {}, "typo does not exist", [1024, 6]),
-        (lambda folder: saved(folder, cache_for(problem_of("bf16", top_k=1))), {}, "top 2, TP1, EP1", [1024, 6]),
+        (lambda folder: str(folder / "typo"), {}, "typo does not exist", [1030]),
+        (lambda folder: saved(folder, cache_for(problem_of("bf16", top_k=1))), {}, "top 2, TP1, EP1", [1030]),
         (lambda folder: saved(folder, stale(cache_for(BF16, cap=512))), {}, "tuned for 0.6.17", [512, 512, 6]),
         (lambda folder: saved(folder, cache_for(BF16, cap=512)), {"tactic_counts": (2, 2)}, "ids are", [512, 512, 6]),
     ],
@@ -167,6 +166,14 @@ def test_without_a_valid_cache_it_warns_once_and_keeps_the_pieces(
     assert sum(complaint in message for message in warnings_logged) == 1
     expected = reference_moe(BF16, synthetic_weights(BF16), synthetic_batch(BF16, 1030))
     assert mismatch(BF16, arguments["output"], expected) is None
+
+
+def test_without_any_cache_the_pieces_are_those_of_auto(tmp_path):
+    calls = []
+    call = TunedCall(lambda **each: calls.append(each), str(tmp_path))
+    with standing_in(B200):
+        call(**meta_call(32_769, 6144, torch.bfloat16, 1, torch.bfloat16))
+    assert [len(each["input"]) for each in calls] == [16_384, 16_384, 1]
 
 
 @pytest.mark.parametrize("precision", ["nvfp4", "mxfp4", "fp8_block"])
@@ -201,7 +208,7 @@ def test_the_glm_profile_run_takes_3_1_gib_with_its_bf16_draft_layer(tmp_path):
         call(**meta_call(131_072, 3072, torch.uint8, 16, torch.int64))
         call(**meta_call(131_072, 6144, torch.bfloat16, 1, torch.bfloat16))
     target, draft = calls[:8], calls[8:]
-    assert [(len(each["input"]), len(each["input_sf"])) for each in target] == [(16_384, 16_384 * 384)] * 8
+    assert [(len(each["input"]), len(each["input_sf"])) for each in target] == [(16_384, 16_384)] * 8
     assert {tuple(each["profile_ids"]) for each in target} == {tuple(ids_for(problem, 8192))}
     assert [(len(each["input"]), each.get("profile_ids")) for each in draft] == [(16_384, None)] * 8
     assert all(each["workspace_buffer"] is calls[0]["workspace_buffer"] for each in calls)
@@ -237,7 +244,13 @@ def test_stale_and_damaged_caches_do_not_hide_a_valid_one(tmp_path, warnings_log
 
 @pytest.mark.parametrize(
     ("positional", "change"),
-    [((1,), {}), ((), {"token_mask": 1}), ((), {"profile_ids": [0, 0]}), ((), {"output": None})],
+    [
+        ((1,), {}),
+        ((), {"token_mask": 1}),
+        ((), {"profile_ids": [0, 0]}),
+        ((), {"output": None}),
+        ((), {"input_sf": torch.ones(200, 4)}),
+    ],
 )
 def test_a_changed_call_is_passed_on_untouched(positional, change, tmp_path, warnings_logged):
     problem = problem_of("bf16")
@@ -311,5 +324,5 @@ def test_whatever_another_rank_has_this_one_keeps_its_tactics_and_its_pieces(oth
     for process in ranks:
         process.join()
     had_to_tune = other != "other tactics"
-    assert first == (0, 100, ids_for(problem, 100), had_to_tune)
-    assert (second[1], second[3]) == ({"other tactics": 50, "stale": 128}.get(other, 200), had_to_tune)
+    assert first == (0, 128, ids_for(problem, 100), had_to_tune)
+    assert (second[1], second[3]) == (128 if other in ("other tactics", "stale") else 200, had_to_tune)

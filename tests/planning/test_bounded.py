@@ -117,4 +117,3 @@ def test_a_piece_is_the_largest_multiple_of_128_within_the_size(experts_class, n
     tokens = piece_tokens(Bound(size_bytes), kernel.memory)
     assert tokens % 128 == 0 and kernel.workspace_bytes(tokens + 128) > size_bytes
     assert tokens == 128 or kernel.workspace_bytes(tokens) <= size_bytes
-    assert 512 <= piece_tokens(Bound(), kernel.memory) * top_k / num_experts < 512 + 128 * top_k / num_experts

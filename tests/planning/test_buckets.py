@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from moe_autotune.core.units import MIB
-from moe_autotune.planning.fit.buckets import piece_tokens, plan_buckets, tuning_bytes
+from moe_autotune.planning.fit.buckets import plan_buckets, tuning_bytes
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.job import read_job
 from moe_autotune.tuning.layer_setup import layer_space
@@ -27,11 +27,11 @@ def test_tuning_covers_what_the_real_allocator_reserved(line, backend, reserved_
 
 
 def test_a_piece_leaves_room_for_flashinfers_own_tensor_which_is_not_in_the_buffer():
-    space = space_of("qwen3-30b-a3b --gpu H100", "flashinfer_cutlass")
+    space = space_of("qwen3-235b-a22b --gpu H100", "flashinfer_cutlass")
     buffer_bytes, score_bytes = space.workspace_bytes(8192), 4 * 128 * 8192
     assert buffer_bytes == space.engine_workspace_bytes(8192)
-    assert piece_tokens(space, 8192, 8192, buffer_bytes + score_bytes - 1) == 4096
-    assert piece_tokens(space, 8192, 8192, buffer_bytes + score_bytes) == 8192
+    assert plan_buckets(space, 1, 8192, buffer_bytes + score_bytes - 1).piece_tokens == 4096
+    assert plan_buckets(space, 1, 8192, buffer_bytes + score_bytes).piece_tokens == 8192
 
 
 def test_a_budget_without_room_to_pack_the_weights_tunes_nothing():

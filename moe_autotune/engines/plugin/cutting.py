@@ -1,5 +1,8 @@
 """Cutting a call's tensors into pieces, for either engine."""
 
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 from torch import Tensor
 
 from moe_autotune.core.buckets import even_pieces
@@ -7,21 +10,34 @@ from moe_autotune.core.units import format_bytes, round_up
 from moe_autotune.server.kernel import CallMemory
 from moe_autotune.server.pieces import PIECE_MULTIPLE, Bound, caveat, piece_tokens
 
+Arguments = dict[str, Any]
+
 
 class Cutter:
     """Where one layer's batches are cut."""
 
     def __init__(self, piece_tokens: int) -> None:
-        self.piece_tokens = piece_tokens
+        self.piece_tokens = max(piece_tokens, PIECE_MULTIPLE)
         self._has_cut = False
 
     def cut(self, tokens: int) -> list[slice]:
         """Even pieces are the fastest. But vLLM measures its memory on the first batch, which must show a full one."""
-        size = self.piece_tokens
-        if self._has_cut or tokens <= size:
-            return even_pieces(tokens, size, PIECE_MULTIPLE)
+        if self._has_cut or tokens <= self.piece_tokens:
+            return even_pieces(tokens, self.piece_tokens, PIECE_MULTIPLE)
         self._has_cut = True
+        size = self.piece_tokens // PIECE_MULTIPLE * PIECE_MULTIPLE
         return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
+
+    def pieces(
+        self, call: Arguments, tokens: int, per_token: Iterable[str], scales: str, is_swizzled: bool
+    ) -> Iterator[tuple[slice, Arguments]]:
+        """Each piece's rows and arguments. `per_token` and `scales` name the arguments to cut."""
+        for rows in self.cut(tokens):
+            piece = dict(call)
+            if tokens > self.piece_tokens:
+                piece |= {name: call[name][rows] for name in per_token if call.get(name) is not None}
+                piece[scales] = cut_scales(call.get(scales), rows, tokens, is_swizzled)
+            yield rows, piece
 
 
 def can_cut_scales(scales: Tensor | None, tokens: int, is_swizzled: bool) -> bool:

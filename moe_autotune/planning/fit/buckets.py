@@ -4,8 +4,9 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from moe_autotune.backends.space import Space
-from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_ladder
-from moe_autotune.core.units import MIB, ceil_div, round_up
+from moe_autotune.core.buckets import bucket_ladder
+from moe_autotune.core.units import MIB
+from moe_autotune.server.pieces import auto_piece_tokens, largest_piece
 
 # The tuner's arena, which `tuning_bytes` must cover.
 CHECK_TOKENS = 251  # the reference runs once, on this many tokens; checks draw their rows from them
@@ -15,9 +16,6 @@ L2_FLUSH_BYTES = 256 * MIB  # twice a B200's L2
 CUBLAS_BYTES = 96 * MIB  # torch keeps up to 33 MiB for each stream that has run a GEMM: ours, and graph capture's
 # Expandable segments map pages of 20 MiB, apart for each stream and each pool of graphs.
 PAGES_BYTES = 64 * MIB
-
-# In NVIDIA's aiconfigurator measurements on Hopper, splitting a call costs about 2% at this size.
-PIECE_TOKENS_PER_EXPERT = 512
 
 # Why buckets end where they do. Only tuning can find the last.
 LIMITS = {
@@ -50,7 +48,8 @@ def plan_buckets(space: Space, cap: int | None, reachable_tokens: int, budget_by
     if not buckets:
         return BucketPlan((), "memory", tuning_bytes(space, 1), 0, 0)
     limited_by = "memory" if buckets != wanted else "tune_max_num_tokens" if capped else "reachable_tokens"
-    piece = piece_tokens(space, buckets[-1], reachable_tokens, budget_bytes)
+    auto_tokens = auto_piece_tokens(space.problem.num_experts, space.problem.top_k, buckets[-1])
+    piece = largest_piece(bucket_ladder(min(auto_tokens, reachable_tokens)), space.scratch_bytes, budget_bytes)
     return BucketPlan(
         buckets=buckets,
         limited_by=limited_by,
@@ -59,16 +58,6 @@ def plan_buckets(space: Space, cap: int | None, reachable_tokens: int, budget_by
         runtime_workspace_bytes=space.workspace_bytes(piece),
         runtime_transient_bytes=space.transient_bytes(piece),
     )
-
-
-def piece_tokens(space: Space, top_bucket: int, reachable_tokens: int, budget_bytes: int) -> int:
-    """The largest batch that our layer runs whole: enough to keep every expert busy, if the budget allows."""
-    problem = space.problem
-    efficient = round_up(ceil_div(PIECE_TOKENS_PER_EXPERT * problem.num_experts, problem.top_k), 128)
-    # Tuned sizes run whole, but a cap raised for an engine's sake does not grow our workspace.
-    wanted = max(efficient, min(top_bucket, DEFAULT_TUNE_MAX_NUM_TOKENS))
-    sizes = bucket_ladder(min(wanted, reachable_tokens))
-    return sizes[max(bisect_right(sizes, budget_bytes, key=space.scratch_bytes) - 1, 0)]
 
 
 def tuning_bytes(space: Space, tokens: int, piece_tokens: int | None = None) -> int:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
-from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_ROWS
 from moe_autotune.backends.space import Space
 from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.core.units import ceil_div
@@ -17,7 +16,7 @@ from moe_autotune.planning.job import Job
 from moe_autotune.server.allocator import SEGMENT_BYTES, Allocation
 from moe_autotune.server.deployment import Tokens
 from moe_autotune.server.kernel import CallMemory
-from moe_autotune.server.pieces import piece_tokens
+from moe_autotune.server.pieces import PIECE_MULTIPLE, piece_tokens
 
 _ADVICE_STEP_TOKENS = 256
 _ANY_BUDGET_BYTES = _ANY_TOKENS = 2**63
@@ -93,8 +92,7 @@ class CallPlan:
         cap, reach = self.job.tune_max_num_tokens, self.tokens.serving
         piece = plan_buckets(self._plugin_space, cap, reach, budget_bytes).piece_tokens
         piece = min(piece, self.bound_tokens)
-        # The plugin cuts FP4 scales only between whole tiles.
-        return max(piece, SCALE_TILE_ROWS) if piece and self.space.problem.format.is_four_bit else piece
+        return max(piece, PIECE_MULTIPLE) if piece else 0  # the plugin cuts no finer
 
     def _call_tokens(self, tokens: int) -> int:
         if self.tokens.per_expert:  # as many rows as this many tokens would make

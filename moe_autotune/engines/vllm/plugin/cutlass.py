@@ -1,33 +1,30 @@
 """What the plugin puts in place of vLLM's call to `cutlass_fused_moe`: our tactics, one workspace, and pieces."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from moe_autotune.backends import make_runner
-from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, CallForm, call_forms
 from moe_autotune.backends.flashinfer_cutlass.library import call_with_workspace, profile_ids
 from moe_autotune.backends.flashinfer_cutlass.space import fuses_finalize, unguarded_release
 from moe_autotune.cache.selection import Results, choose
-from moe_autotune.core.buckets import MAX_TOKENS, bucket_index, even_pieces
+from moe_autotune.core.buckets import MAX_TOKENS, bucket_index
 from moe_autotune.core.environment import Environment, current_environment
 from moe_autotune.core.errors import CacheError, MoeAutotuneError
-from moe_autotune.core.units import format_bytes, round_up
+from moe_autotune.core.units import format_bytes
 from moe_autotune.core.variables import CACHE_VARIABLE, EXPORT_SUBFOLDER
 from moe_autotune.core.versions import installed_versions
 from moe_autotune.engines import vllm
-from moe_autotune.engines.plugin.cutting import Cutter
+from moe_autotune.engines.plugin.cutting import Arguments, Cutter, can_cut_scales
 from moe_autotune.engines.plugin.flashinfer_tuner import Ballots, tuner_paused, tuning_group
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.request import read_caches
 from moe_autotune.runtime.tactic_table import TacticTable, runnable_table, tuned_table
 from moe_autotune.runtime.workspace import new_workspace
 from moe_autotune.server.pieces import PIECE_MULTIPLE, Bound, auto_piece_tokens, piece_tokens
-
-Arguments = dict[str, Any]
 
 _PER_TOKEN = ("input", "token_selected_experts", "token_final_scales", "output")
 _REQUIRED = {*_PER_TOKEN, "fc1_expert_weights", "fc2_expert_weights", "output_dtype", "activation_type"}
@@ -41,21 +38,15 @@ _SIZED_BY = (
     *("output_dtype", "activation_type", "tp_size", "tp_rank", "ep_size", "ep_rank"),
     *("use_deepseek_fp8_block_scale", "use_w4_group_scaling", "use_mxfp8_act_scaling", "use_fused_finalize"),
 )
-_NVFP4_GROUP, _MXFP8_GROUP = 16, 32  # values of the input that share a scale
 
 
 @dataclass(frozen=True)
-class _Tuned:
-    """How a form of call is served that a valid cache covers."""
+class _Serving:
+    """How one form of call is served."""
 
-    table: TacticTable
-    piece_tokens: int
-    workspace_bytes: int
-
-    def cut(self, tokens: int) -> list[slice]:
-        # Swizzled input scales interleave 128 rows, so they can be cut only between such tiles.
-        multiple = SCALE_TILE_ROWS if self.table.problem.format.is_four_bit else 1
-        return even_pieces(tokens, self.piece_tokens, multiple)
+    cutter: Cutter
+    table: TacticTable | None = None  # None where no valid cache covers it
+    workspace_bytes: int = 0
 
 
 class TunedCall:
@@ -71,7 +62,7 @@ class TunedCall:
         # A server that was given repeatable tactics stays so in the layers that FlashInfer has to tune.
         self._stays_unfused = any(_is_unfused(each) for each in self.caches.results if each.backend == BACKEND)
         self._hazard = unguarded_release(installed_versions())
-        self._servings: dict[CallForm, _Tuned | Cutter] = {}
+        self._servings: dict[CallForm, _Serving] = {}
         self._ballots: dict[Any, Ballots] = {}  # by the group that tunes together
         self._is_tuned_everywhere: dict[tuple[Any, CallForm], bool] = {}
         self._workspace: torch.Tensor | None = None
@@ -87,18 +78,18 @@ class TunedCall:
             return self._original(**arguments)
         if form not in self._servings:
             self._servings[form] = self._choose(form, arguments["input"].device)
-        serving = self._servings[form]
+        cutter = self._servings[form].cutter
         must_tune = self._must_join_tuner(form)
-        for index, piece in enumerate(_pieces(arguments, form, serving.cut(len(arguments["input"])))):
-            with tuner_paused(index > 0):
+        for rows, piece in cutter.pieces(arguments, len(arguments["input"]), _PER_TOKEN, "input_sf", is_swizzled=True):
+            with tuner_paused(rows.start > 0):
                 call_with_workspace(self._original, piece | self._options(form, piece, must_tune))
         return [arguments["output"]]
 
     def _options(self, form: CallForm, piece: Arguments, must_tune: bool) -> Arguments:
         """What we add to vLLM's arguments. Without `profile_ids`, FlashInfer's tuner picks the tactic."""
         serving, device = self._servings[form], piece["input"].device
-        if isinstance(serving, _Tuned) and not must_tune:
-            table = serving.table
+        table = serving.table
+        if table and not must_tune:
             tactic = table.tactics[bucket_index(table.buckets, len(piece["input"]))]
             return {
                 "workspace_buffer": self._shared_workspace(serving.workspace_bytes, device),
@@ -111,32 +102,31 @@ class TunedCall:
             options["workspace_buffer"] = self._shared_workspace(_needed_bytes(form, piece | options), device)
         return options
 
-    def _choose(self, form: CallForm, device: torch.device) -> _Tuned | Cutter:
+    def _choose(self, form: CallForm, device: torch.device) -> _Serving:
         try:
             return self._tuned(form, device)
         except MoeAutotuneError as error:
-            tokens = self._untuned_piece_tokens(form)
-            pieces = "within the bound" if self._bound else f"in pieces of up to {tokens:,} tokens"
+            cutter = Cutter(self._untuned_piece_tokens(form))
+            pieces = "within the bound" if self._bound else f"in pieces of up to {cutter.piece_tokens:,} tokens"
             self._log.warning(f"moe-autotune runs a MoE layer {pieces}, but with FlashInfer's own tactics. {error}")
-            return Cutter(tokens)
+            return _Serving(cutter)
 
-    def _tuned(self, form: CallForm, device: torch.device) -> _Tuned:
+    def _tuned(self, form: CallForm, device: torch.device) -> _Serving:
         here = current_environment(device)
         table = tuned_table(self._find(form, here), here.device)
         runner = make_runner(table.space, device)
         runner.prepare()
         table, _ = runnable_table(table, runner)  # FlashInfer's tactics need no tool of their own
         tokens = table.buckets[-1]
-        if table.problem.format.is_four_bit:
-            tokens = max(tokens, SCALE_TILE_ROWS)
         if self._bound:
             tokens = min(tokens, piece_tokens(self._bound, table.space))
-        tuned = _Tuned(table, tokens, runner.workspace_bytes(tokens))
+        cutter = Cutter(tokens)
+        workspace_bytes = runner.workspace_bytes(cutter.piece_tokens)
         self._log.info(
-            f"moe-autotune serves {table.problem}, in pieces of up to {tokens} tokens and one workspace of "
-            f"{format_bytes(tuned.workspace_bytes)}. {' '.join(runner.notes(tokens))}"
+            f"moe-autotune serves {table.problem}, in pieces of up to {cutter.piece_tokens} tokens and one "
+            f"workspace of {format_bytes(workspace_bytes)}. {' '.join(runner.notes(cutter.piece_tokens))}"
         )
-        return tuned
+        return _Serving(cutter, table, workspace_bytes)
 
     def _find(self, form: CallForm, here: Environment) -> Results:
         deterministic = torch.are_deterministic_algorithms_enabled()
@@ -161,8 +151,7 @@ class TunedCall:
             if results.backend == BACKEND
             and (results.problem.num_experts, results.problem.top_k) == (num_experts, form.top_k)
         ]
-        tokens = min(sizes, default=auto_piece_tokens(num_experts, form.top_k))
-        return max(tokens // PIECE_MULTIPLE, 1) * PIECE_MULTIPLE
+        return min(sizes, default=auto_piece_tokens(num_experts, form.top_k))
 
     def _must_join_tuner(self, form: CallForm) -> bool:
         """Whether vLLM is tuning, and a rank that has no tactics of ours is waiting for this one in the tuner."""
@@ -170,7 +159,7 @@ class TunedCall:
         if group is None:
             return False
         if (group, form) not in self._is_tuned_everywhere:
-            is_tuned = isinstance(self._servings[form], _Tuned)
+            is_tuned = self._servings[form].table is not None
             ballots = self._ballots.setdefault(group, Ballots(group))
             self._is_tuned_everywhere[group, form] = is_everywhere = ballots.is_unanimous(is_tuned)
             if not is_everywhere:  # ranks that tune together must time the same list of tactics
@@ -203,6 +192,9 @@ def _seam_change(positional: tuple[Any, ...], arguments: Arguments) -> str | Non
         return f"passes CUTLASS {', '.join(sorted(unknown))}"
     if missing := [name for name in _REQUIRED if arguments.get(name) is None]:
         return f"passes CUTLASS no {', '.join(sorted(missing))}"
+    tokens = len(arguments["input"])
+    if tokens > PIECE_MULTIPLE and not can_cut_scales(arguments.get("input_sf"), tokens, is_swizzled=True):
+        return "passes CUTLASS its input's scales in another layout"
     return None
 
 
@@ -255,19 +247,3 @@ def _needed_bytes(form: CallForm, piece: Arguments) -> int:
         device=piece["input"].device,
         **{name: piece[name] for name in _SIZED_BY if name in piece},
     )
-
-
-def _pieces(arguments: Arguments, form: CallForm, pieces: list[slice]) -> Iterator[Arguments]:
-    """The arguments for each piece, as views."""
-    if len(pieces) == 1:
-        yield arguments
-        return
-    scales = arguments.get("input_sf")
-    group = _MXFP8_GROUP if form.use_mxfp8_act_scaling else _NVFP4_GROUP
-    row_bytes = round_up(form.fc2_shape[1] // group, SCALE_TILE_COLUMNS)
-    for rows in pieces:
-        piece = arguments | {name: arguments[name][rows] for name in _PER_TOKEN}
-        if scales is not None:
-            end = round_up(rows.stop, SCALE_TILE_ROWS)
-            piece["input_sf"] = scales.view(torch.uint8).view(-1)[rows.start * row_bytes : end * row_bytes]
-        yield piece

@@ -13,7 +13,13 @@ from torch import Tensor
 from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.core.units import round_up
 from moe_autotune.core.versions import installed_versions
-from moe_autotune.engines.plugin.cutting import Cutter, can_cut_scales, cut_scales, describe_pieces, describe_whole
+from moe_autotune.engines.plugin.cutting import (
+    Arguments,
+    Cutter,
+    can_cut_scales,
+    describe_pieces,
+    describe_whole,
+)
 from moe_autotune.engines.plugin.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.seams import by_name, parameter_names
@@ -21,8 +27,6 @@ from moe_autotune.engines.vllm.plugin.deep_gemm import limit_warm_up
 from moe_autotune.engines.vllm.plugin.layer import APPLY_NAMES, SHAPES_NAMES, Shapes, kernel_of, problem_of, setting_of
 from moe_autotune.server.deployment import PLUGIN_BACKEND
 from moe_autotune.server.pieces import SUMS_EXPERTS_ITSELF, Bound, obstacle, piece_tokens
-
-Arguments = dict[str, Any]
 
 _PER_TOKEN = ("output", "hidden_states", "topk_weights", "topk_ids", "router_logits", "routing_replay_out", "input_ids")
 _MONOLITHIC_NAMES = (
@@ -97,11 +101,7 @@ class _Calls:
 
     def pieces(self, arguments: Arguments) -> Iterator[tuple[slice, Arguments]]:
         tokens = len(arguments["hidden_states"])
-        per_token = [name for name in _PER_TOKEN if arguments.get(name) is not None]
-        for rows in self._cutter.cut(tokens):
-            piece = arguments | {name: arguments[name][rows] for name in per_token}
-            piece["a1q_scale"] = cut_scales(arguments.get("a1q_scale"), rows, tokens, self._is_swizzled)
-            yield rows, piece
+        return self._cutter.pieces(arguments, tokens, _PER_TOKEN, "a1q_scale", self._is_swizzled)
 
     def run(self, apply: Callable[..., Any], rows: slice, piece: Arguments) -> Any:
         with tuner_paused(rows.start > 0), _always_finalizing(self._experts.moe_config):
