@@ -23,8 +23,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.kernel_cases import MODELS, add_case_options
 from moe_autotune import TacticCache
-from moe_autotune.backends import BACKENDS, make_space
+from moe_autotune.backends import BACKENDS
 from moe_autotune.backends.space import Space
+from moe_autotune.cache.wins import OUR_BACKEND
 from moe_autotune.cli.progress import shown_progress
 from moe_autotune.core.errors import MoeAutotuneError
 from moe_autotune.core.files import write_atomically
@@ -36,9 +37,9 @@ from moe_autotune.measure.roofline import layer_work, measure_roofline
 from moe_autotune.measure.routing import Routing
 from moe_autotune.measure.timing import make_stopwatch
 from moe_autotune.planning.fit.buckets import plan_buckets
+from moe_autotune.selftest.rivals import RIVALS, time_sizes, timed_space
 from moe_autotune.tuning.layer_setup import accepted_layers
 from moe_autotune.tuning.settings import EFFORTS, Settings
-from moe_autotune.tuning.side_by_side import OURS, RIVALS, contender_unavailable, time_contender
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.workers.cluster import Cluster, local_cluster
@@ -71,12 +72,11 @@ def measure(
     skipped = {}
     for name in names:
         try:
-            if reason := contender_unavailable(name, problem, device, cluster.environment):
+            space = timed_space(name, problem, cluster.environment.device)
+            if reason := space.unsupported() or space.unavailable(cluster.environment.versions):
                 raise MoeAutotuneError(reason)
-            cache = None
-            if name in BACKENDS:
-                cache = tuned(make_space(name, problem, cluster.environment.device), sizes, cluster, folder, settings)
-            latencies[name] = dict(time_contender(name, problem, sizes, device, cache, routing))
+            cache = tuned(space, sizes, cluster, folder, settings) if name in BACKENDS else None
+            latencies[name] = time_sizes(space, sizes, str(device), cache, routing)
         except (MoeAutotuneError, RuntimeError) as error:  # one contender's fault should not lose the others' figures
             skipped[name] = str(error).partition("\n")[0]
         torch.cuda.empty_cache()  # for the tuner's worker
@@ -147,7 +147,7 @@ def summary(results: Sequence[Latencies], ours: str) -> list[str]:
 def run(options: argparse.Namespace) -> bool:
     cluster, sizes = local_cluster(options.device), sorted(set(options.tokens))
     settings = Settings(effort=options.effort, routing=Routing(options.power_law))
-    ours, results = OURS if options.device == "cuda" else "cpu", {}
+    ours, results = OUR_BACKEND if options.device == "cuda" else "cpu", {}
     print(f"{cluster.environment.device.name}, {settings.routing} routing, median microseconds")
     for note in cluster.notes:
         print(note)

@@ -15,6 +15,7 @@ from benchmarks.first_gpu.vllm_gemms import VllmGemms, load_functions, time_gemm
 from benchmarks.kernel_cases import MODELS
 from benchmarks.kernel_timed import tuned
 from moe_autotune.backends import make_space
+from moe_autotune.cache.wins import OUR_BACKEND
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.errors import MoeAutotuneError
 from moe_autotune.core.problem import Problem
@@ -23,10 +24,10 @@ from moe_autotune.measure.accuracy import CheckPool
 from moe_autotune.measure.roofline import layer_work, measure_roofline
 from moe_autotune.measure.routing import Routing
 from moe_autotune.selftest import checks
+from moe_autotune.selftest.rivals import time_sizes, timed_space
 from moe_autotune.selftest.stages import Stage
 from moe_autotune.selftest.step import Finding, Step, StepResult
 from moe_autotune.tuning.settings import Settings
-from moe_autotune.tuning.side_by_side import OURS, contender_unavailable, time_contender
 from moe_autotune.workers.cluster import Cluster, Slot, compiling_slot
 
 _LIMIT_S = 300
@@ -36,11 +37,11 @@ _TUNED, _VLLM_GEMMS = "Ours, tuned", "vLLM's GEMMs alone"
 
 def stages(context: Context) -> list[Stage]:
     first = context.models[0]
-    space, cold = make_space(OURS, MODELS[first], context.environment.device), context.folder / "cold"
+    space, cold = make_space(OUR_BACKEND, MODELS[first], context.environment.device), context.folder / "cold"
     serving = partial(checks.served_layer, space.problem, cold, context.device, graphs=True)
 
     def timed(name: str, check: Callable[[Context, str], Finding], model: str) -> Step:
-        skipped = make_space(OURS, MODELS[model], context.environment.device).unsupported()
+        skipped = make_space(OUR_BACKEND, MODELS[model], context.environment.device).unsupported()
         watched = partial(with_clocks, partial(check, context, model), context.device)
         return Step(f"{name}: {model}", watched, skipped, _LIMIT_S)
 
@@ -70,7 +71,17 @@ def cold_tune(context: Context, model: str) -> Finding:
         shutil.rmtree(each, ignore_errors=True)
     effort = _settings(context).effort
     cap = min(context.sizes[-1], 8192)
-    command = [sys.executable, "-m", "moe_autotune", "tune", *_flags(MODELS[model]), "--backend", OURS, "-o", folder]
+    command = [
+        sys.executable,
+        "-m",
+        "moe_autotune",
+        "tune",
+        *_flags(MODELS[model]),
+        "--backend",
+        OUR_BACKEND,
+        "-o",
+        folder,
+    ]
     start_s = time.monotonic()
     context.run_logged("cold-tune", [*command, f"--tune-max-num-tokens={cap}", f"--effort={effort}"])
     wall_s = time.monotonic() - start_s
@@ -89,21 +100,22 @@ def _flags(problem: Problem) -> list[str]:
 
 def latencies(context: Context, model: str) -> Finding:
     problem, device, sizes = MODELS[model], torch.device(context.device), context.sizes
-    space = make_space(OURS, problem, context.environment.device)
+    space = make_space(OUR_BACKEND, problem, context.environment.device)
     cache = tuned(space, sizes, cluster_of(context), context.folder / "tuned", _settings(context))
-    timers: dict[str, Callable[[], Iterable[tuple[int, float]]]] = {
-        _TUNED: partial(time_contender, OURS, problem, sizes, device, cache),
-        "Ours, default": partial(time_contender, OURS, problem, sizes, device),
+    timers: dict[str, Callable[[], dict[int, float]]] = {
+        _TUNED: partial(time_sizes, space, sizes, context.device, cache),
+        "Ours, default": partial(time_sizes, space, sizes, context.device),
     }
     for name, title in _RIVALS.items():
-        if not contender_unavailable(name, problem, device):
-            timers[title] = partial(time_contender, name, problem, sizes, device)
+        rival = timed_space(name, problem, context.environment.device)
+        if not (rival.unsupported() or rival.unavailable(context.environment.versions)):
+            timers[title] = partial(time_sizes, rival, sizes, context.device)
     if context.vllm:
         timers[_VLLM_GEMMS] = partial(_vllm_gemms_us, context, context.vllm, problem)
     latencies_us, left_out = {}, {}
     for title, timer in timers.items():
         try:
-            latencies_us[title] = [latency_us for _, latency_us in timer()]
+            latencies_us[title] = list(timer().values())
         except (MoeAutotuneError, torch.OutOfMemoryError) as error:
             if title.startswith("Ours"):
                 raise
@@ -114,12 +126,12 @@ def latencies(context: Context, model: str) -> Finding:
     return Finding(f"timed {len(latencies_us) - 1} contenders at {len(sizes)} sizes", figures)
 
 
-def _vllm_gemms_us(context: Context, folder: Path, problem: Problem) -> list[tuple[int, float]]:
+def _vllm_gemms_us(context: Context, folder: Path, problem: Problem) -> dict[int, float]:
     device = torch.device(context.device)
     weights = synthetic_weights(problem, device)
     pool = CheckPool(problem, weights, first_expert=0, seed=0)
     gemms = VllmGemms(load_functions(folder, context.environment.device), problem, weights)
-    return [(tokens, time_gemms(gemms, problem, pool, tokens, device)) for tokens in context.sizes]
+    return {tokens: time_gemms(gemms, problem, pool, tokens, device) for tokens in context.sizes}
 
 
 def summary(environment: Environment, results: Iterable[StepResult]) -> str:

@@ -34,10 +34,10 @@ from moe_autotune.measure.trial import Trial, WrongResultError
 from moe_autotune.planning.fit.buckets import plan_buckets, tuning_bytes
 from moe_autotune.planning.fit.budget import CUDA_ALLOWANCE_BYTES, usable_for_tuning
 from moe_autotune.runtime import TunedMoE
+from moe_autotune.selftest.rivals import time_sizes
 from moe_autotune.selftest.step import Finding
 from moe_autotune.tuning.journal import Journal
 from moe_autotune.tuning.settings import Settings
-from moe_autotune.tuning.side_by_side import time_contender
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
 from moe_autotune.workers.cluster import local_cluster
@@ -171,11 +171,12 @@ def served_layer(problem: Problem, folder: Path, device: str, *, graphs: bool) -
     return Finding(f"right at {', '.join(map(str, sizes))} tokens")
 
 
-def latency(name: str, problem: Problem, sizes: Sequence[int], folder: Path | None, device: str) -> Finding:
-    """One of ours, from the cache in `folder`, or a contender as it ships, beside the roofline."""
+def latency(space: Space, sizes: Sequence[int], folder: Path | None, device: str) -> Finding:
+    """One of ours, from the cache in `folder`, or a rival as it ships, beside the roofline."""
+    problem = space.problem
     cache = _tuned_cache(problem, folder, device) if folder else None
     roofline, rows, words = measure_roofline(problem, torch.device(device)), [], []
-    for tokens, latency_us in time_contender(name, problem, sizes, torch.device(device), cache):
+    for tokens, latency_us in time_sizes(space, sizes, device, cache).items():
         roofline_us = roofline.latency_us(layer_work(problem, Routing(), tokens, seed=0))
         rows.append({"tokens": tokens, "latency_us": latency_us, "roofline_us": roofline_us})
         words.append(f"{tokens}: {format_latency(latency_us)} ({latency_us / roofline_us:.1f}x)")

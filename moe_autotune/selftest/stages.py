@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from moe_autotune.backends import make_space
 from moe_autotune.core.device import Device
 from moe_autotune.core.environment import Environment
@@ -16,9 +14,9 @@ from moe_autotune.core.problem import Problem
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.layer.space import LayerSpace
 from moe_autotune.selftest import checks
+from moe_autotune.selftest.rivals import RIVALS, timed_space
 from moe_autotune.selftest.step import Step
 from moe_autotune.tuning.layer_setup import accepted_layers
-from moe_autotune.tuning.side_by_side import RIVALS, contender_unavailable
 
 _NO_GPU = "needs a CUDA device"
 _CUTLASS = "flashinfer_cutlass"
@@ -123,11 +121,12 @@ def _tuning_steps(case: _Case, backend: str, environment: Environment, device: s
     layer = partial(checks.served_layer, case.problem, folder, device)
     yield Step(f"layer: {case.name}", partial(layer, graphs=False), skipped)
     yield Step(f"graph replay: {case.name}", partial(layer, graphs=True), _NO_GPU if device == "cpu" else skipped)
-    timing = partial(checks.latency, backend, case.problem, case.sizes, folder, device)
+    timing = partial(checks.latency, space, case.sizes, folder, device)
     yield Step(f"latency: {backend}, {case.name}", timing, skipped)
 
 
 def _rival_step(name: str, case: _Case, environment: Environment, device: str) -> Step:
-    timing = partial(checks.latency, name, case.problem, case.sizes, None, device)
-    skipped = contender_unavailable(name, case.problem, torch.device(device), environment)
+    space = timed_space(name, case.problem, environment.device)
+    timing = partial(checks.latency, space, case.sizes, None, device)
+    skipped = space.unsupported() or space.unavailable(environment.versions)
     return Step(f"latency: {name}, {case.name}", timing, skipped)
