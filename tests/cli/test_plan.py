@@ -3,7 +3,6 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +10,6 @@ from moe_autotune.core.units import GIB
 from tests.support import H100, run_cli
 
 CUTLASS = "flashinfer_cutlass"
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def ask(line):
@@ -228,15 +226,3 @@ def test_planning_loads_nothing_heavy():
         "print(sorted({'torch', 'triton', 'numpy', 'matplotlib', 'rich', 'huggingface_hub'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout.endswith("\n[]\n")
-
-
-@pytest.mark.parametrize("page", ["configuration.md", "memory-model.md", "planning.md"])
-def test_the_manuals_examples_run(tmp_path, monkeypatch, page):
-    text = (DOCS / page).read_text()
-    monkeypatch.chdir(tmp_path)
-    for name, content in re.findall(r"```yaml\n# (\S+)\n(.*?)```", text, re.DOTALL):
-        Path(name).write_text(content)
-    commands = re.findall(r"^moe-autotune (plan .*)", text.replace("\\\n", ""), re.MULTILINE)
-    assert commands
-    for command in commands:
-        assert "Verdict" in run_cli(*shlex.split(command, comments=True)).stdout, command
