@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
+from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.tactic import Params, Tactic
@@ -54,7 +55,7 @@ class Space(ABC):
     runner: ClassVar[str]  # its `Runner`, as "module:Class"
     device_kind: ClassVar[str] = "cuda"
     depends_on: ClassVar[tuple[str, ...]]  # keys of `Environment.versions`; a change in one makes results stale
-    engine_workspace_tensors: ClassVar[int] = 1  # how many allocations make up `engine_workspace_bytes`
+    workspace_tensors: ClassVar[int] = 1  # as in `CallMemory`
     engines: ClassVar[tuple[str, ...]] = ()  # the stock engines that run this backend
     serves: ClassVar[bool] = True  # whether `TunedMoE` can run it, or it is tuned only for export
     compiles: ClassVar[bool] = False  # whether `Runner.build` is implemented
@@ -127,25 +128,9 @@ class Space(ABC):
         """The memory that `Runner.pack(weights, consume=True)` needs beyond the weights themselves."""
         return 0
 
-    def engine_workspace_bytes(self, tokens: int) -> int:
-        """What a stock engine allocates for one call. Only for backends with `engines`."""
-        return self.workspace_bytes(tokens)
-
-    def engine_hidden_bytes(self, tokens: int) -> int:
-        """The size of an engine's output, and of its input before that is quantized."""
-        return tokens * self.problem.hidden_size * self.problem.hidden_item_bytes
-
-    def engine_quantized_input_bytes(self, tokens: int) -> list[int]:
-        """The quantized input and its scales, where `engine_workspace_bytes` leaves them out."""
-        return []
-
-    def engine_tuner_bytes(self, cap: int) -> int:
-        """What a stock engine's own tuner keeps allocated after tuning up to `cap` tokens."""
-        return 0
-
-    def engine_tuner_peak_bytes(self, cap: int) -> int:
-        """The most that a stock engine's own tuner holds at once while tuning up to `cap` tokens."""
-        return 0
+    def call_memory(self) -> CallMemory:
+        """Only for backends with `engines`."""
+        return CallMemory(self.name, self.problem, self.device, self.workspace_bytes, self.workspace_tensors, self)
 
     def caveats(self, versions: Mapping[str, str]) -> list[str]:
         """Why the byte counts are only estimates here, and any padding that they assume."""

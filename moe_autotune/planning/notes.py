@@ -109,7 +109,7 @@ def _bound(plan: ServerPlan) -> Iterator[str]:
         yield f"{WORKSPACE_VARIABLE} changes nothing here: every batch fits in one piece."
     else:
         pieces = f"Batches run in pieces of {call.bound_tokens:,} tokens, if moe-autotune is installed on every node."
-        yield f"{pieces} {caveat(bound, call.space) or ''}".strip()
+        yield f"{pieces} {caveat(bound, call.memory) or ''}".strip()
 
 
 def _gain_from_bound(plan: ServerPlan) -> Iterator[str]:
@@ -134,5 +134,5 @@ def _changed_cap(plan: ServerPlan) -> Iterator[str]:
     elif call and call.tuner_bytes and call.tuner_cap < stock_cap:
         yield (
             f"The engine's tuner is taken to stop at the cap too. Unpatched, it goes to {stock_cap:,} tokens "
-            f"and keeps {format_bytes(call.space.engine_tuner_bytes(stock_cap))}."
+            f"and keeps {format_bytes(call.memory.tuner_bytes(stock_cap))}."
         )

@@ -102,7 +102,9 @@ class ServerPlan:
         if planned.unsupported or not planned.space.engines:
             return None
         keeps_workspace = self.kernel is not None and self.kernel.backend == backend and self.kernel.keeps_workspace
-        return CallPlan(self.job, planned.space, self.budget.bytes, self.budget.margin_bytes, keeps_workspace)
+        return CallPlan(
+            self.job, planned.space.call_memory(), self.budget.bytes, self.budget.margin_bytes, keeps_workspace
+        )
 
     @property
     def overflow_tokens(self) -> int:

@@ -104,7 +104,7 @@ class _Panel:
         if backend and self.top_bucket:
             self._ours(backend)
         self._limits()
-        name = backend.space.name if backend else call.space.name if call else ""
+        name = backend.space.name if backend else call.memory.name if call else ""
         verdict = f": its workspace alone {_WORKSPACE_WORDS[call.verdict]}" if call else ""
         axes.set_title(name + verdict, loc="left", pad=18)
         axes.set_xscale("log", base=2)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Protocol
+from functools import cached_property, partial
 
 from moe_autotune.backends import make_space
+from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import ceil_div
@@ -15,54 +15,13 @@ AUTO = "auto"  # as a value of the engine's kernel flag
 Scratch = Callable[[Problem, int], int]  # a padded shard and a call's tokens, to bytes
 
 
-class CallMemory(Protocol):
-    """What one of an engine's calls allocates. A backend's `Space` is one, and documents each method."""
+class _EstimatedMemory(CallMemory):
+    """Of a kernel that none of our backends describes, from the shapes of its buffers. Its problem is padded."""
 
-    @property
-    def name(self) -> str: ...
-    @property
-    def problem(self) -> Problem: ...
-    @property
-    def device(self) -> Device: ...
-    @property
-    def engine_workspace_tensors(self) -> int: ...
-    def engine_workspace_bytes(self, tokens: int) -> int: ...
-    def engine_hidden_bytes(self, tokens: int) -> int: ...
-    def engine_quantized_input_bytes(self, tokens: int) -> list[int]: ...
-    def transient_bytes(self, tokens: int) -> int: ...
-    def engine_tuner_bytes(self, cap: int) -> int: ...
-    def engine_tuner_peak_bytes(self, cap: int) -> int: ...
-
-
-@dataclass(frozen=True)
-class EstimatedMemory:
-    """The `CallMemory` of a kernel that none of our backends describes, from the shapes of its buffers."""
-
-    name: str
-    problem: Problem  # padded
-    device: Device
-    scratch: Scratch
-    engine_workspace_tensors: int = 2
-
-    def engine_workspace_bytes(self, tokens: int) -> int:
-        return self.scratch(self.problem, tokens)
-
-    def engine_hidden_bytes(self, tokens: int) -> int:
-        return tokens * self.problem.hidden_size * self.problem.hidden_item_bytes
-
-    def engine_quantized_input_bytes(self, tokens: int) -> list[int]:
+    def quantized_input_bytes(self, tokens: int) -> list[int]:
         if not self.problem.format.quantizes_inputs:
             return []
         return [ceil_div(tokens * self.problem.hidden_size * self.problem.format.input_bits, 8)]
-
-    def transient_bytes(self, tokens: int) -> int:
-        return 0
-
-    def engine_tuner_bytes(self, cap: int) -> int:
-        return 0
-
-    def engine_tuner_peak_bytes(self, cap: int) -> int:
-        return 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,12 +53,13 @@ class Kernel:
         if self.backend:
             space = make_space(self.backend, self.problem, self.device)
             if not space.unsupported():
-                return space
-        return EstimatedMemory(self.name, self.padded, self.device, self.scratch)
+                return space.call_memory()
+        workspace_bytes = partial(self.scratch, self.padded)
+        return _EstimatedMemory(self.name, self.padded, self.device, workspace_bytes, workspace_tensors=2)
 
     def workspace_bytes(self, tokens: int) -> int:
         """Its scratch memory for one call, without the call's input and output."""
-        return self.memory.engine_workspace_bytes(tokens)
+        return self.memory.workspace_bytes(tokens)
 
 
 @dataclass(frozen=True)

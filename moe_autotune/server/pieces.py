@@ -4,10 +4,10 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_ROWS
 from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.core.units import ceil_div, format_bytes, round_up
-from moe_autotune.server.kernel import CallMemory
 
 # Swizzled FP4 scales interleave this many rows, so they can be cut only at its multiples.
 PIECE_MULTIPLE = SCALE_TILE_ROWS
@@ -76,7 +76,7 @@ def piece_tokens(bound: Bound, memory: CallMemory) -> int:
     if bound.size_bytes is None:
         return auto_piece_tokens(memory.problem.num_experts, memory.problem.top_k)
     sizes = range(PIECE_MULTIPLE, MAX_TOKENS, PIECE_MULTIPLE)
-    return largest_piece(sizes, memory.engine_workspace_bytes, bound.size_bytes)
+    return largest_piece(sizes, memory.workspace_bytes, bound.size_bytes)
 
 
 def largest_piece(sizes: Sequence[int], needed_bytes: Callable[[int], int], room_bytes: int) -> int:
@@ -88,7 +88,7 @@ def largest_piece(sizes: Sequence[int], needed_bytes: Callable[[int], int], room
 def caveat(bound: Bound, memory: CallMemory) -> str | None:
     """What a user who gave that size should know, as a sentence."""
     tokens, problem = piece_tokens(bound, memory), memory.problem
-    needed_bytes = memory.engine_workspace_bytes(tokens)
+    needed_bytes = memory.workspace_bytes(tokens)
     if bound.size_bytes is not None and needed_bytes > bound.size_bytes:
         return f"The smallest piece, of {tokens} tokens, needs {format_bytes(needed_bytes)}, which is over {bound}."
     rows = tokens * problem.top_k // problem.num_experts

@@ -69,7 +69,9 @@ def test_vllms_workspace_is_neither_chunked_nor_shrunk_by_expert_parallelism():
     whole, split = (make_space("vllm_triton", Problem(**shape, ep_size=ep), H100) for ep in (1, 8))
     assert sum(whole.buffer_bytes(32768)) == 7 * GIB
     assert (
-        whole.engine_workspace_bytes(32768) == split.engine_workspace_bytes(32768) == pytest.approx(7 * GIB, rel=1e-3)
+        whole.call_memory().workspace_bytes(32768)
+        == split.call_memory().workspace_bytes(32768)
+        == pytest.approx(7 * GIB, rel=1e-3)
     )
     assert whole.caveats({"vllm": "0.35.1"}) == []
     assert "only an estimate for 0.350.0" in whole.caveats({"vllm": "0.350.0"})[0]

@@ -225,7 +225,7 @@ def test_a_draft_layer_that_needs_more_enlarges_the_shared_workspace(tmp_path):
 
 
 def test_a_size_cuts_finer_than_the_cache_does(tmp_path):
-    size_bytes = make_space(BACKEND, BF16, H100).engine_workspace_bytes(256)
+    size_bytes = make_space(BACKEND, BF16, H100).call_memory().workspace_bytes(256)
     call = TunedCall(core.cutlass_fused_moe, saved(tmp_path, cache_for(BF16, cap=1024)), Bound(size_bytes))
     with standing_in(H100) as module:
         call(**arguments_for(BF16, 512))

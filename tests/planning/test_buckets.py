@@ -29,7 +29,7 @@ def test_tuning_covers_what_the_real_allocator_reserved(line, backend, reserved_
 def test_a_piece_leaves_room_for_flashinfers_own_tensor_which_is_not_in_the_buffer():
     space = space_of("qwen3-235b-a22b --gpu H100", "flashinfer_cutlass")
     buffer_bytes, score_bytes = space.workspace_bytes(8192), 4 * 128 * 8192
-    assert buffer_bytes == space.engine_workspace_bytes(8192)
+    assert buffer_bytes == space.call_memory().workspace_bytes(8192)
     assert plan_buckets(space, 1, 8192, buffer_bytes + score_bytes - 1).piece_tokens == 4096
     assert plan_buckets(space, 1, 8192, buffer_bytes + score_bytes).piece_tokens == 8192
 

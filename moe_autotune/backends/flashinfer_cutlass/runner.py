@@ -62,7 +62,7 @@ class CutlassRunner(Runner[CutlassSpace]):
     def notes(self, tokens: int) -> list[str]:
         if not (excess := self._excess_bytes(tokens)):
             return []
-        planned = self.space.engine_workspace_bytes(tokens)
+        planned = self.space.call_memory().workspace_bytes(tokens)
         return [
             f"FlashInfer asks for {format_bytes(planned + excess)} of workspace at {tokens:,} tokens, "
             f"{abs(excess):,} bytes {'more' if excess > 0 else 'less'} than the plan's estimate. The larger is used."
@@ -132,4 +132,4 @@ class CutlassRunner(Runner[CutlassSpace]):
         return values, exponents
 
     def _excess_bytes(self, tokens: int) -> int:
-        return self._library.workspace_bytes(tokens) - self.space.engine_workspace_bytes(tokens)
+        return self._library.workspace_bytes(tokens) - self.space.call_memory().workspace_bytes(tokens)

@@ -1,11 +1,13 @@
 """What FlashInfer's CUTLASS MoE runs, its tactics and its memory. Needs neither FlashInfer nor torch."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
+from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.backends.flashinfer_cutlass.call import OPERANDS, SCALE_TILE_COLUMNS, SCALE_TILE_ROWS, has_mixed_input
 from moe_autotune.backends.flashinfer_cutlass.catalogue import Kernel, promising_order, stage_kernels
 from moe_autotune.backends.flashinfer_cutlass.padding import padded
@@ -212,33 +214,9 @@ class CutlassSpace(Space):
             scales = kernel.num_local_experts * rows * round_up(kernel.hidden_size, 128) // group
         return kernel.expert_bytes + scales + (kernel.weight_bytes if kernel != self.problem else 0)
 
-    def engine_workspace_bytes(self, tokens: int) -> int:
-        return call_bytes(self.kernel_problem, self.device, tokens)
-
-    def engine_hidden_bytes(self, tokens: int) -> int:
-        return tokens * self.kernel_problem.hidden_size * self.problem.hidden_item_bytes
-
-    def engine_quantized_input_bytes(self, tokens: int) -> list[int]:
-        precision, hidden = self.problem.precision, self.kernel_problem.hidden_size
-        if precision is Precision.FP8:
-            return [tokens * hidden]
-        group = precision.facts.scale_group
-        if not group or self.has_mixed_input:
-            return []  # for block FP8, the kernel quantizes into its workspace
-        value_bytes = tokens * hidden // 2 if precision is Precision.NVFP4 else tokens * hidden
-        scale_bytes = round_up(tokens, SCALE_TILE_ROWS) * round_up(hidden // group, SCALE_TILE_COLUMNS)
-        return [value_bytes, scale_bytes]
-
-    def engine_tuner_bytes(self, cap: int) -> int:
-        """The profiler never frees its last buffer: GEMM2's, for the top bucket."""
-        return profiler_bytes(self.kernel_problem, self.device, cap, 2)
-
-    def engine_tuner_peak_bytes(self, cap: int) -> int:
-        """The profiler allocates each buffer before it frees the one before."""
-        kernel = self.kernel_problem
-        gemms: tuple[Literal[1, 2], ...] = (1, 2)
-        sizes = [profiler_bytes(kernel, self.device, tokens, gemm) for gemm in gemms for tokens in bucket_ladder(cap)]
-        return max(map(sum, pairwise(sizes)))
+    def call_memory(self) -> CallMemory:
+        workspace_bytes = functools.partial(call_bytes, self.kernel_problem, self.device)
+        return _CutlassMemory(self.name, self.problem, self.device, workspace_bytes, space=self)
 
     def caveats(self, versions: Mapping[str, str]) -> list[str]:
         problem, kernel, arch = self.problem, self.kernel_problem, self.device.arch
@@ -261,3 +239,32 @@ class CutlassSpace(Space):
         if self.has_mixed_input:
             caveats.append("For mxfp4 on an H20 or H100 SXM, the workspace can differ from this by up to 50 KiB.")
         return caveats
+
+
+class _CutlassMemory(CallMemory):
+    space: CutlassSpace
+
+    def hidden_bytes(self, tokens: int) -> int:
+        return tokens * self.space.kernel_problem.hidden_size * self.problem.hidden_item_bytes
+
+    def quantized_input_bytes(self, tokens: int) -> list[int]:
+        precision, hidden = self.problem.precision, self.space.kernel_problem.hidden_size
+        if precision is Precision.FP8:
+            return [tokens * hidden]
+        group = precision.facts.scale_group
+        if not group or self.space.has_mixed_input:
+            return []  # for block FP8, the kernel quantizes into its workspace
+        value_bytes = tokens * hidden // 2 if precision is Precision.NVFP4 else tokens * hidden
+        scale_bytes = round_up(tokens, SCALE_TILE_ROWS) * round_up(hidden // group, SCALE_TILE_COLUMNS)
+        return [value_bytes, scale_bytes]
+
+    def tuner_bytes(self, cap: int) -> int:
+        """The profiler never frees its last buffer: GEMM2's, for the top bucket."""
+        return profiler_bytes(self.space.kernel_problem, self.device, cap, 2)
+
+    def tuner_peak_bytes(self, cap: int) -> int:
+        """The profiler allocates each buffer before it frees the one before."""
+        kernel = self.space.kernel_problem
+        gemms: tuple[Literal[1, 2], ...] = (1, 2)
+        sizes = [profiler_bytes(kernel, self.device, tokens, gemm) for gemm in gemms for tokens in bucket_ladder(cap)]
+        return max(map(sum, pairwise(sizes)))

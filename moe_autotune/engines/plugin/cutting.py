@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.core.buckets import even_pieces
 from moe_autotune.core.units import format_bytes, round_up
-from moe_autotune.server.kernel import CallMemory
 from moe_autotune.server.pieces import PIECE_MULTIPLE, Bound, caveat, piece_tokens
 
 Arguments = dict[str, Any]
@@ -64,7 +64,7 @@ def cut_scales(scales: Tensor | None, piece: slice, tokens: int, is_swizzled: bo
 def describe_pieces(kernel: str, bound: Bound, memory: CallMemory) -> str:
     """The line for the log."""
     tokens = piece_tokens(bound, memory)
-    workspace = format_bytes(memory.engine_workspace_bytes(tokens))
+    workspace = format_bytes(memory.workspace_bytes(tokens))
     return (
         f"moe-autotune runs {kernel} in pieces of up to {tokens:,} tokens, with about {workspace} of workspace: "
         f"{memory.problem}. {caveat(bound, memory) or ''}"

@@ -1,12 +1,12 @@
 """What MOE_AUTOTUNE_WORKSPACE does to a job, by the rule that the plugins follow."""
 
+from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.core.device import Family
 from moe_autotune.core.units import ceil_div
 from moe_autotune.core.variables import WORKSPACE_VARIABLE
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plugins import left_out
 from moe_autotune.server.allocator import Allocation
-from moe_autotune.server.kernel import CallMemory
 from moe_autotune.server.pieces import OFFLOADS_EXPERTS, RESERVES_WORKSPACE, SUMS_EXPERTS_ITSELF, Setting, obstacle
 
 # The plugins see these habits in the layer itself. A plan has only the model's class, and the flags, to go by.
@@ -39,10 +39,10 @@ def _reserves_workspace(job: Job, kernel: CallMemory) -> bool:
 def piece_tensors(memory: CallMemory, tokens: int, piece_tokens: int, keeps_workspace: bool) -> list[Allocation]:
     """What a call that is cut holds beside a piece's workspace, and one that is whole does not."""
     if not keeps_workspace:  # most such kernels allocate their output too, which is then copied
-        return [Allocation(memory.engine_hidden_bytes(piece_tokens))]
+        return [Allocation(memory.hidden_bytes(piece_tokens))]
     # vLLM can no longer lay the output over the workspace.
-    tensors = [Allocation(memory.engine_hidden_bytes(tokens), is_kept=True)]
-    if memory.problem.format.is_fp8 and not memory.engine_quantized_input_bytes(tokens):
+    tensors = [Allocation(memory.hidden_bytes(tokens), is_kept=True)]
+    if memory.problem.format.is_fp8 and not memory.quantized_input_bytes(tokens):
         # The workspace's figure then holds the quantized input, but only a piece's.
         values = (tokens - piece_tokens) * memory.problem.hidden_size
         tensors.append(Allocation(ceil_div(values, 128) * _FP8_BYTES_PER_128_VALUES))

@@ -1,40 +1,40 @@
 """What a stock engine's MoE call holds beside its workspace. All of it follows from the shape."""
 
+from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.core.units import ceil_div
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.server.allocator import Allocation
 from moe_autotune.server.deployment import PLUGIN_BACKEND, Deployment
-from moe_autotune.server.kernel import CallMemory
 
 
-def call_tensors(deployment: Deployment, space: CallMemory, tokens: int, kernel_tokens: int) -> list[Allocation]:
+def call_tensors(deployment: Deployment, memory: CallMemory, tokens: int, kernel_tokens: int) -> list[Allocation]:
     """For a call of `tokens`, of which the kernel takes `kernel_tokens` at a time."""
-    output_bytes = space.engine_hidden_bytes(tokens)
-    routing_bytes = 4 * tokens * space.problem.top_k  # the ids, and as much for their weights
+    output_bytes = memory.hidden_bytes(tokens)
+    routing_bytes = 4 * tokens * memory.problem.top_k  # the ids, and as much for their weights
     sizes = [
-        _input_bytes(deployment, space, tokens),
-        *space.engine_quantized_input_bytes(tokens),
+        _input_bytes(deployment, memory, tokens),
+        *memory.quantized_input_bytes(tokens),
         routing_bytes,
         routing_bytes,
         output_bytes,
-        space.transient_bytes(kernel_tokens),
+        memory.transient_bytes(kernel_tokens),
     ]
     tensors = [Allocation(size) for size in sizes if size]
     # vLLM's workspace manager keeps room for a second output. On its Triton path, the workspace is that room.
-    if ENGINES[deployment.engine].cutlass.keeps_second_output and space.name == PLUGIN_BACKEND:
+    if ENGINES[deployment.engine].cutlass.keeps_second_output and memory.name == PLUGIN_BACKEND:
         tensors.append(Allocation(output_bytes, is_kept=True))
     return tensors
 
 
-def _input_bytes(deployment: Deployment, space: CallMemory, tokens: int) -> int:
+def _input_bytes(deployment: Deployment, memory: CallMemory, tokens: int) -> int:
     """The input, apart from the quantized copy that the kernel reads."""
-    is_cutlass = space.name == PLUGIN_BACKEND
+    is_cutlass = memory.name == PLUGIN_BACKEND
     # CUTLASS takes 16-bit inputs for block FP8, and on Hopper for MXFP4.
-    travels_quantized = space.engine_quantized_input_bytes(1) if is_cutlass else space.problem.format.quantizes_inputs
+    travels_quantized = memory.quantized_input_bytes(1) if is_cutlass else memory.problem.format.quantizes_inputs
     if deployment.senders == 1 or not travels_quantized:
-        return space.engine_hidden_bytes(tokens)
+        return memory.hidden_bytes(tokens)
     # A rank's own 16-bit input and output cover half of the tokens at most, so the one whole output counts for both.
     # That leaves its own quantized rows. They are freed once sent, before a stock CUTLASS call takes its workspace.
     if is_cutlass and not deployment.plugin_backend:
         return 0
-    return space.engine_hidden_bytes(ceil_div(tokens, deployment.senders))
+    return memory.hidden_bytes(ceil_div(tokens, deployment.senders))

@@ -124,7 +124,7 @@ def describe_call(call: CallPlan) -> str:
     if call.profile_run_least_bytes <= call.room_bytes and call.while_tuning_bytes > call.free_bytes:
         peak, total = format_bytes(call.tuner_peak_bytes), format_bytes(call.while_tuning_bytes)
         return (
-            f"The engine's own tuner holds {peak} at once for {call.space.name}, at a cap of {call.tuner_cap:,}. "
+            f"The engine's own tuner holds {peak} at once for {call.memory.name}, at a cap of {call.tuner_cap:,}. "
             f"With inputs and outputs, that is {total}."
         )
     sentences = [_call_sum(call), _room(call)]
@@ -141,7 +141,7 @@ def _blames_the_cap(call: CallPlan) -> bool:
 
 
 def _call_sum(call: CallPlan) -> str:
-    name, tokens = call.space.name, format_tokens(call.tokens.profile_run)
+    name, tokens = call.memory.name, format_tokens(call.tokens.profile_run)
     workspace = format_bytes(call.profile_run_workspace_bytes)
     if call.in_pieces:
         text = f"Our plugin runs {name} in pieces, in one workspace of {workspace} for {tokens}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
+from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.backends.space import Space
 from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.core.units import ceil_div
@@ -15,7 +16,6 @@ from moe_autotune.planning.fit.call_tensors import call_tensors
 from moe_autotune.planning.job import Job
 from moe_autotune.server.allocator import SEGMENT_BYTES, Allocation
 from moe_autotune.server.deployment import Tokens
-from moe_autotune.server.kernel import CallMemory
 from moe_autotune.server.pieces import PIECE_MULTIPLE, piece_tokens
 
 _ADVICE_STEP_TOKENS = 256
@@ -35,7 +35,7 @@ class CallPlan:
     """What a stock engine allocates when it runs one kernel. A safe value of 0 means that there is none."""
 
     job: Job
-    space: CallMemory
+    memory: CallMemory
     budget_bytes: int
     margin_bytes: int | None = None  # as in `Budget`
     keeps_workspace: bool = False  # as in `Kernel`
@@ -43,19 +43,19 @@ class CallPlan:
 
     @cached_property
     def tokens(self) -> Tokens:
-        return self.job.deployment.tokens(self.job.model, self.job.gpu or self.space.device)
+        return self.job.deployment.tokens(self.job.model, self.job.gpu or self.memory.device)
 
     @property
     def in_pieces(self) -> bool:
         """Whether our plugin runs the calls, in one workspace and without the engine's tuner."""
-        return isinstance(self.space, Space) and self.job.deployment.plugin_backend == self.space.name
+        return self.memory.space is not None and self.job.deployment.plugin_backend == self.memory.name
 
     @cached_property
     def bound_obstacle(self) -> str | None:
         """Why MOE_AUTOTUNE_WORKSPACE would do nothing, to follow "because"."""
         if not self.is_checked:
             return "it is not known whether this kernel can run in pieces"
-        return job_obstacle(self.job, self.space, self.tokens.per_expert)
+        return job_obstacle(self.job, self.memory, self.tokens.per_expert)
 
     @cached_property
     def bound_tokens(self) -> int:
@@ -63,20 +63,21 @@ class CallPlan:
         bound = self.job.deployment.workspace_bound
         if bound is None or self.bound_obstacle:
             return _ANY_TOKENS
-        return piece_tokens(bound, self.space)
+        return piece_tokens(bound, self.memory)
 
     @property
-    def _plugin_space(self) -> Space:
-        assert isinstance(self.space, Space)
-        return self.space
+    def space(self) -> Space:
+        """Where the kernel is one that a backend of ours tunes."""
+        assert self.memory.space is not None
+        return self.memory.space
 
     @cached_property
     def piece_budget_bytes(self) -> int | None:
         """The `--memory-budget` that `tune` must be given for the plugin's pieces to fit. None if it needs none."""
         whole = self._piece_tokens(_ANY_BUDGET_BYTES)
-        tensors = call_tensors(self.job.deployment, self.space, self.tokens.profile_run, whole)
+        tensors = call_tensors(self.job.deployment, self.memory, self.tokens.profile_run, whole)
         allocator = self.job.deployment.allocator
-        workspace = Allocation(self._plugin_space.workspace_bytes(whole), is_kept=True)
+        workspace = Allocation(self.space.workspace_bytes(whole), is_kept=True)
         if allocator.enough_bytes(workspace, tensors) <= self.budget_bytes:
             return None
         others_bytes = allocator.enough_bytes(Allocation(0), tensors)
@@ -90,20 +91,20 @@ class CallPlan:
 
     def _piece_tokens(self, budget_bytes: int) -> int:
         cap, reach = self.job.tune_max_num_tokens, self.tokens.serving
-        piece = plan_buckets(self._plugin_space, cap, reach, budget_bytes).piece_tokens
+        piece = plan_buckets(self.space, cap, reach, budget_bytes).piece_tokens
         piece = min(piece, self.bound_tokens)
         return max(piece, PIECE_MULTIPLE) if piece else 0  # the plugin cuts no finer
 
     def _call_tokens(self, tokens: int) -> int:
         if self.tokens.per_expert:  # as many rows as this many tokens would make
-            return ceil_div(tokens * self.space.problem.num_local_experts, self.space.problem.top_k)
+            return ceil_div(tokens * self.memory.problem.num_local_experts, self.memory.problem.top_k)
         return tokens
 
     def workspace_bytes(self, tokens: int) -> int:
         """The kernel's own scratch for one call."""
         if self.in_pieces:
-            return self._plugin_space.workspace_bytes(self.piece_tokens)
-        return self.space.engine_workspace_bytes(min(self._call_tokens(tokens), self.bound_tokens))
+            return self.space.workspace_bytes(self.piece_tokens)
+        return self.memory.workspace_bytes(min(self._call_tokens(tokens), self.bound_tokens))
 
     def least_bytes(self, tokens: int) -> int:
         """The room without which a call fails."""
@@ -115,15 +116,15 @@ class CallPlan:
 
     def _workspace(self, tokens: int) -> Allocation:
         # A backend's own figure includes tensors that each call allocates, so none of it counts as safe from pinning.
-        is_kept = self.in_pieces or (self.keeps_workspace and not isinstance(self.space, Space))
-        return Allocation(self.workspace_bytes(tokens), self.space.engine_workspace_tensors, is_kept)
+        is_kept = self.in_pieces or (self.keeps_workspace and self.memory.space is None)
+        return Allocation(self.workspace_bytes(tokens), self.memory.workspace_tensors, is_kept)
 
     def _tensors(self, tokens: int) -> list[Allocation]:
         tokens = self._call_tokens(tokens)
         kernel_tokens = min(tokens, self.piece_tokens if self.in_pieces else self.bound_tokens)
-        tensors = call_tensors(self.job.deployment, self.space, tokens, kernel_tokens)
+        tensors = call_tensors(self.job.deployment, self.memory, tokens, kernel_tokens)
         if kernel_tokens < tokens and not self.in_pieces:
-            tensors += piece_tensors(self.space, tokens, kernel_tokens, self.keeps_workspace)
+            tensors += piece_tensors(self.memory, tokens, kernel_tokens, self.keeps_workspace)
         return tensors
 
     @cached_property
@@ -167,18 +168,18 @@ class CallPlan:
     @cached_property
     def tuner_bytes(self) -> int:
         """What the engine's tuner leaves allocated."""
-        return self.space.engine_tuner_bytes(self.tuner_cap) if self.tuner_cap else 0
+        return self.memory.tuner_bytes(self.tuner_cap) if self.tuner_cap else 0
 
     @property
     def tuner_peak_bytes(self) -> int:
-        return self.space.engine_tuner_peak_bytes(self.tuner_cap) if self.tuner_cap else 0
+        return self.memory.tuner_peak_bytes(self.tuner_cap) if self.tuner_cap else 0
 
     @property
     def while_tuning_bytes(self) -> int:
         """The tuner runs inside a call, whose tensors stay allocated, and makes an input and an output of its own."""
         if not self.tuner_bytes:
             return 0
-        own_bytes = 2 * self.space.engine_hidden_bytes(self.tuner_cap)
+        own_bytes = 2 * self.memory.hidden_bytes(self.tuner_cap)
         return self.tuner_peak_bytes + own_bytes + self.profile_run_tensor_bytes
 
     @property

@@ -56,5 +56,5 @@ def test_the_tuners_peak_is_its_largest_buffer_with_the_one_before_or_after(size
         core.cutlass_fused_moe(*operands, torch.bfloat16, [], tune_max_num_tokens=1024)
     buffers = [profiler_bytes(problem, H100, tokens, gemm) for gemm, tokens in dict.fromkeys(module.profiled)]
     space = make_space(BACKEND, problem, H100)
-    assert space.engine_tuner_peak_bytes(1024) == max(map(sum, pairwise(buffers)))
-    assert space.engine_tuner_bytes(1024) == buffers[-1]
+    assert space.call_memory().tuner_peak_bytes(1024) == max(map(sum, pairwise(buffers)))
+    assert space.call_memory().tuner_bytes(1024) == buffers[-1]

@@ -61,8 +61,8 @@ def test_the_bench_checks_it_without_quantizing_inputs():
     space = make_space(BACKEND, problem_of("mxfp4", **GPT_OSS), H100)
     with standing_in(H100):
         bench = Bench(Workload(space, 300, Routing(), seed=0), "cpu")
-        assert bench.verify(space.default(300), (300,)) >= space.engine_workspace_bytes(300)
-    assert space.staging_bytes(300) == {} and space.engine_quantized_input_bytes(300) == []
+        assert bench.verify(space.default(300), (300,)) >= space.call_memory().workspace_bytes(300)
+    assert space.staging_bytes(300) == {} and space.call_memory().quantized_input_bytes(300) == []
 
 
 def test_packing_changes_weights_only_if_it_may_consume_them():

@@ -111,7 +111,7 @@ def test_the_estimate_equals_flashinfers_figure(precision):
         pytest.skip("the figure is only an estimate here")
     if runner.space.has_mixed_input:  # some GPUs get a build of their own
         asked_bytes = CutlassLibrary(runner.space, GPU, fuses_finalize=True).workspace_bytes(131_072)
-        assert asked_bytes == pytest.approx(runner.space.engine_workspace_bytes(131_072), abs=50 * 1024)
+        assert asked_bytes == pytest.approx(runner.space.call_memory().workspace_bytes(131_072), abs=50 * 1024)
         return
     assert [runner.notes(tokens) for tokens in (1, 333, 131_072)] == [[]] * 3
 

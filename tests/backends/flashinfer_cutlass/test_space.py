@@ -52,15 +52,17 @@ def test_sizes_equal_flashinfers_to_the_byte(row):
 
 def test_the_reported_glm_failures():
     space = space_of("nvfp4", B200, ep_size=4)
-    assert space.engine_workspace_bytes(131_072) == 26_227_621_248
-    assert space.engine_workspace_bytes(65_536) == 13_116_194_176
-    assert (space.engine_tuner_bytes(32_768) - space.engine_tuner_bytes(8192)) / GIB == pytest.approx(2.55, abs=0.01)
-    assert space.engine_tuner_peak_bytes(8192) > space.engine_tuner_bytes(8192)
+    assert space.call_memory().workspace_bytes(131_072) == 26_227_621_248
+    assert space.call_memory().workspace_bytes(65_536) == 13_116_194_176
+    assert (space.call_memory().tuner_bytes(32_768) - space.call_memory().tuner_bytes(8192)) / GIB == pytest.approx(
+        2.55, abs=0.01
+    )
+    assert space.call_memory().tuner_peak_bytes(8192) > space.call_memory().tuner_bytes(8192)
 
 
 def test_the_reported_block_fp8_failure():
     """vLLM issue 47127: GLM-5.2 on H100 asked for 26.21 GiB, with 8,192 tokens from each of 16 ranks."""
-    assert space_of("fp8_block", H100, ep_size=16).engine_workspace_bytes(131_072) / GIB == pytest.approx(
+    assert space_of("fp8_block", H100, ep_size=16).call_memory().workspace_bytes(131_072) / GIB == pytest.approx(
         26.21, abs=0.005
     )
 
@@ -74,7 +76,7 @@ def test_the_reported_block_fp8_failure():
 def test_a_workspace_serves_every_smaller_batch(precision, experts, hidden, tokens):
     space = space_of(precision, B200, 2 * hidden, 8, num_experts=experts, top_k=1)
     kernel_part = space.workspace_bytes(tokens) - sum(space.staging_bytes(tokens).values())
-    assert kernel_part == max(space.engine_workspace_bytes(count) for count in range(1, tokens + 1))
+    assert kernel_part == max(space.call_memory().workspace_bytes(count) for count in range(1, tokens + 1))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +92,7 @@ def test_a_workspace_serves_every_smaller_batch(precision, experts, hidden, toke
 )
 def test_estimates_include_the_engines_padding(precision, activation, sizes, padded):
     space, exact = (space_of(precision, B200, *each, activation=activation) for each in (sizes, padded))
-    assert space.engine_workspace_bytes(4096) == call_bytes(exact.problem, B200, 4096)
+    assert space.call_memory().workspace_bytes(4096) == call_bytes(exact.problem, B200, 4096)
     assert any("padded" in caveat for caveat in space.caveats({})) == (sizes != padded)
 
 

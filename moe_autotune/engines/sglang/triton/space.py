@@ -35,7 +35,7 @@ class SglangTritonSpace(EngineTritonSpace):
     engines = ("sglang",)
     engine_release = "1.0"
     configures_down = True
-    engine_workspace_tensors = 6  # both GEMMs' outputs, up to three of the activation's, and the sorted rows
+    workspace_tensors = 6  # both GEMMs' outputs, up to three of the activation's, and the sorted rows
 
     def _unsupported(self) -> str | None:
         activation = self.problem.activation

@@ -119,7 +119,7 @@ class TunedCall:
         table, _ = runnable_table(table, runner)  # FlashInfer's tactics need no tool of their own
         tokens = table.buckets[-1]
         if self._bound:
-            tokens = min(tokens, piece_tokens(self._bound, table.space))
+            tokens = min(tokens, piece_tokens(self._bound, table.space.call_memory()))
         cutter = Cutter(tokens)
         workspace_bytes = runner.workspace_bytes(cutter.piece_tokens)
         self._log.info(

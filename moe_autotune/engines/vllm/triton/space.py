@@ -19,7 +19,7 @@ class VllmTritonSpace(EngineTritonSpace):
     depends_on = ("triton", "vllm")
     engines = ("vllm",)
     engine_release = "0.35"
-    engine_workspace_tensors = 5  # its buffer, both quantized inputs, the second one's scales and the sorted rows
+    workspace_tensors = 5  # its buffer, both quantized inputs, the second one's scales and the sorted rows
 
     def _unsupported(self) -> str | None:
         activation = self.problem.activation
