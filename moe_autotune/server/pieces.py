@@ -38,7 +38,7 @@ class Bound:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setting:
+class KernelContext:
     """What surrounds a layer's kernel, as far as pieces care."""
 
     kernel: str  # as the engine's kernel flag calls it
@@ -47,15 +47,15 @@ class Setting:
     has_lora: bool = False
 
 
-def obstacle(setting: Setting) -> str | None:
+def obstacle(context: KernelContext) -> str | None:
     """Why pieces would be wrong there, or would save nothing. It follows "because" in a sentence."""
-    if setting.is_batched:
+    if context.is_batched:
         return "the kernel takes a fixed number of rows for each expert, and not a list of tokens"
-    if setting.has_lora:
+    if context.has_lora:
         return "LoRA keeps an adapter's number for each token of the whole batch"
-    if setting.exchange not in (None, *_PLAIN_EXCHANGES):
-        return f"{setting.exchange[:60]} does not hand the kernel a plain list of tokens"
-    if setting.exchange == _HIGH_THROUGHPUT and setting.kernel == "deep_gemm":
+    if context.exchange not in (None, *_PLAIN_EXCHANGES):
+        return f"{context.exchange[:60]} does not hand the kernel a plain list of tokens"
+    if context.exchange == _HIGH_THROUGHPUT and context.kernel == "deep_gemm":
         return f"with {_HIGH_THROUGHPUT}, DeepGEMM already makes room only for the rows that arrive"
     return None
 

@@ -16,7 +16,6 @@ _MULTIPLES = {
     Precision.NVFP4: (32, 64, 128),
     Precision.MXFP4: (128, 128, 128),
 }
-_SGLANG_PRECISIONS = (Precision.BF16, Precision.FP16, Precision.FP8, Precision.NVFP4)
 
 
 def padded(problem: Problem) -> Problem:
@@ -42,24 +41,7 @@ def tactics_carry_over(problem: Problem) -> bool:
     return problem.precision is not Precision.FP8 or problem.gated or least_padded(problem).up_size % 32 == 0
 
 
-def vllm_refusal(problem: Problem) -> str | None:
-    """Why vLLM 0.35 would not run this problem through the kernel, though `TunedMoE` does."""
-    if problem.has_bias and problem.precision is not Precision.MXFP4:
-        return "it passes biases only with mxfp4 weights"
-    return _shape_refusal(problem)
-
-
-def sglang_refusal(problem: Problem) -> str | None:
-    """Why SGLang 1.0.1 could not run this problem through the kernel with our tactics."""
-    if problem.precision not in _SGLANG_PRECISIONS or problem.has_bias:
-        return f"it takes {', '.join(_SGLANG_PRECISIONS)} without biases"
-    if not tactics_carry_over(problem):
-        theirs, ours = least_padded(problem).intermediate_size, padded(problem).intermediate_size
-        return f"it passes an intermediate size of {theirs}, which not every tactic tuned at {ours} takes"
-    return _shape_refusal(problem)
-
-
-def _shape_refusal(problem: Problem) -> str | None:
+def shape_refusal(problem: Problem) -> str | None:
     """The shapes that neither engine brings into a form that the kernel takes."""
     kernel, precision = padded(problem), problem.precision
     pads_intermediate = precision is Precision.FP8 or (precision is Precision.NVFP4 and not problem.gated)

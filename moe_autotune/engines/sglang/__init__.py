@@ -1,8 +1,8 @@
 """SGLang 1.0."""
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
-from moe_autotune.backends.flashinfer_cutlass.padding import sglang_refusal
 from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
+from moe_autotune.engines.sglang.cutlass import cutlass_refusal
 from moe_autotune.engines.sglang.deployment import SglangDeployment
 from moe_autotune.engines.sglang.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.sglang.kernels import KERNEL_NAMES, find_kernel
@@ -54,7 +54,7 @@ ENGINE = Engine(
     ),
     cutlass=CutlassUse(
         caller=Caller(pads_fully=False, knows_tanh_gelu=False),
-        refusal=sglang_refusal,
+        refusal=cutlass_refusal,
         keeps_default_cap=False,
         may_set_alltoall=True,
         keeps_second_output=False,

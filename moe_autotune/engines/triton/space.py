@@ -31,7 +31,7 @@ _WARP_THREADS, _MAX_REGISTERS = 32, 255
 LARGEST_BLOCK_M = max(CHOICES["BLOCK_SIZE_M"])
 
 Config = Mapping[str, Any]  # one row of an engine's table
-Stage = tuple[Params, ...]
+SearchStage = tuple[Params, ...]
 
 
 class Block(NamedTuple):
@@ -121,7 +121,7 @@ class EngineTritonSpace(Space):
         return Candidates(self.default(tokens), (first, *self._later_stages(first)))
 
     @abstractmethod
-    def _later_stages(self, configs: Stage) -> list[Stage]:
+    def _later_stages(self, configs: SearchStage) -> list[SearchStage]:
         """What only this engine lets a table say, given the configurations of the first stage."""
 
     def _suits(self, tile: tuple[int, ...], tokens: int) -> bool:

@@ -1,8 +1,8 @@
 """vLLM 0.35."""
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
-from moe_autotune.backends.flashinfer_cutlass.padding import vllm_refusal
 from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
+from moe_autotune.engines.vllm.cutlass import cutlass_refusal
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.vllm.kernels import KERNEL_NAMES, find_kernel
@@ -48,7 +48,7 @@ ENGINE = Engine(
     ),
     cutlass=CutlassUse(
         caller=Caller(pads_least=False, knows_tanh_gelu=False, always_quantizes_input=True),
-        refusal=vllm_refusal,
+        refusal=cutlass_refusal,
         keeps_default_cap=True,
         may_set_alltoall=False,
         keeps_second_output=True,

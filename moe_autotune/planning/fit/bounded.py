@@ -7,7 +7,13 @@ from moe_autotune.core.variables import WORKSPACE_VARIABLE
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plugins import left_out
 from moe_autotune.server.allocator import Allocation
-from moe_autotune.server.pieces import OFFLOADS_EXPERTS, RESERVES_WORKSPACE, SUMS_EXPERTS_ITSELF, Setting, obstacle
+from moe_autotune.server.pieces import (
+    OFFLOADS_EXPERTS,
+    RESERVES_WORKSPACE,
+    SUMS_EXPERTS_ITSELF,
+    KernelContext,
+    obstacle,
+)
 
 # The plugins see these habits in the layer itself. A plan has only the model's class, and the flags, to go by.
 _SUMS_EXPERTS_ITSELF = ("MuseSpark", "Ergo")
@@ -27,7 +33,7 @@ def job_obstacle(job: Job, kernel: CallMemory, is_batched: bool) -> str | None:
     if _reserves_workspace(job, kernel):
         return RESERVES_WORKSPACE
     exchange, has_lora = job.deployment.exchange, job.deployment.has_lora
-    return obstacle(Setting(kernel=kernel.name, exchange=exchange, is_batched=is_batched, has_lora=has_lora))
+    return obstacle(KernelContext(kernel=kernel.name, exchange=exchange, is_batched=is_batched, has_lora=has_lora))
 
 
 def _reserves_workspace(job: Job, kernel: CallMemory) -> bool:

@@ -10,17 +10,17 @@ from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.engines.sglang.running import kernel_of_runner
 from moe_autotune.kernels.weights import DTYPES
 from moe_autotune.server.kernel import Kernel
-from moe_autotune.server.pieces import Setting
+from moe_autotune.server.pieces import KernelContext
 
 FLOAT_PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}
 
 
-def setting_of(layer: Any) -> Setting:
+def context_of(layer: Any) -> KernelContext:
     from sglang.srt.layers.moe.utils import get_moe_a2a_backend
     from sglang.srt.runtime_context import get_lora
 
     exchange = get_moe_a2a_backend().value
-    return Setting(
+    return KernelContext(
         kernel=_runner_name(layer),
         exchange=None if exchange == "none" else exchange,
         has_lora=bool(get_lora().enable_lora or get_lora().lora_paths),

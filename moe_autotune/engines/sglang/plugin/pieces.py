@@ -14,7 +14,7 @@ from moe_autotune.engines.plugin.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.plugin.graphs import is_capturing
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names
-from moe_autotune.engines.sglang.plugin.layer import kernel_of, setting_of
+from moe_autotune.engines.sglang.plugin.layer import context_of, kernel_of
 from moe_autotune.server.pieces import (
     OFFLOADS_EXPERTS,
     RESERVES_WORKSPACE,
@@ -31,7 +31,7 @@ _RESULT_FIELDS = {"hidden_states", "route_index"}  # the second comes only with 
 _PER_TOKEN = {"topk_weights", "topk_ids", "router_logits", "packed_topk_ids", "hidden_states", "raw_router_logits"}
 _ROUTING_FIELDS = _PER_TOKEN | {"topk_config", "num_token_non_padded", "expert_location_dispatch_info"}
 _TRTLLM_MODULE = "sglang.srt.layers.moe.moe_runner.flashinfer_trtllm"
-_ATTRIBUTE = "moe_autotune_pieces"  # of a layer: its `_Layer`, or None where pieces step aside
+_ATTRIBUTE = "moe_autotune_pieces"  # of a layer: its `_Pieces`, or None where pieces step aside
 
 
 def make_hook(target: Callable[..., Any], bound: Bound, log: Log) -> Callable[..., Any]:
@@ -60,16 +60,16 @@ def make_hook(target: Callable[..., Any], bound: Bound, log: Log) -> Callable[..
     return run_moe_core
 
 
-def _prepare(layer: Any, bound: Bound, log: Log) -> "_Layer | None":
+def _prepare(layer: Any, bound: Bound, log: Log) -> "_Pieces | None":
     title = "a MoE layer"
     try:
-        setting = setting_of(layer)
-        title = f"the {setting.kernel} runner"
-        if reason := obstacle(setting) or _objection(layer):
+        context = context_of(layer)
+        title = f"the {context.kernel} runner"
+        if reason := obstacle(context) or _objection(layer):
             log.warning(describe_whole(title, reason))
             return None
         memory = kernel_of(layer).memory
-        pieces = _Layer(piece_tokens(bound, memory), title, setting.kernel, layer.moe_runner_config.inplace, log)
+        pieces = _Pieces(piece_tokens(bound, memory), title, context.kernel, layer.moe_runner_config.inplace, log)
     except Exception as error:  # whatever has changed, the server must still run
         log.warning(describe_whole(title, f"this SGLang is unlike 1.0 ({error})"))
         return None
@@ -87,7 +87,7 @@ def _objection(layer: Any) -> str | None:
     return None
 
 
-class _Layer:
+class _Pieces:
     def __init__(self, piece_tokens: int, title: str, runner: str, is_in_place: bool, log: Log) -> None:
         from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
         from sglang.srt.layers.dp_attention import is_allocation_symmetric

@@ -12,7 +12,7 @@ from moe_autotune.engines.triton.space import (
     Block,
     Config,
     EngineTritonSpace,
-    Stage,
+    SearchStage,
     config_of,
     int_class,
 )
@@ -68,7 +68,7 @@ class SglangTritonSpace(EngineTritonSpace):
             return config_of(32, 64, 256, 1, 4, 4) if few else config_of(64, 128, 256, 64, 4, 2)
         return config_of(64, 128, 128, 1, 4, 4) if few else config_of(128, 256, 128, 32, 8, 4)
 
-    def _later_stages(self, configs: Stage) -> list[Stage]:
+    def _later_stages(self, configs: SearchStage) -> list[SearchStage]:
         """The second GEMM's own tile, with and without TMA, and then TMA for the first."""
         problem = self.problem
         names = [name for name in configs[0] if name != "BLOCK_SIZE_M"]

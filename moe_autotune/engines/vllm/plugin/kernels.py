@@ -13,7 +13,7 @@ from moe_autotune.core.units import ceil_div
 from moe_autotune.engines.plugin.graphs import is_capturing
 from moe_autotune.engines.plugin.own_kernels import OwnKernels, Wins
 from moe_autotune.engines.plugin.seams import by_name, parameter_names
-from moe_autotune.engines.vllm.plugin.layer import APPLY_NAMES, SHAPES_NAMES, Shapes, problem_of, setting_of
+from moe_autotune.engines.vllm.plugin.layer import APPLY_NAMES, SHAPES_NAMES, Shapes, context_of, problem_of
 from moe_autotune.kernels.triton.given_scales import scale_strides
 from moe_autotune.kernels.weights import Batch, QuantizedBatch, hidden_dtype
 from moe_autotune.server.pieces import SUMS_EXPERTS_ITSELF, obstacle
@@ -28,7 +28,7 @@ def serve_own_kernels(experts: Any, kernels: OwnKernels) -> None:
     parameter_names(experts.apply, known=APPLY_NAMES, needed=APPLY_NAMES)
     parameter_names(experts.workspace_shapes, known=SHAPES_NAMES, needed=SHAPES_NAMES)
     wins = kernels.find(problem_of(experts), torch.device(experts.moe_config.device))
-    layer = _Layer(experts, wins, kernels)
+    layer = _ServedExperts(experts, wins, kernels)
     vars(experts).update(workspace_shapes=layer.workspace_shapes, apply=layer.apply)
 
 
@@ -43,10 +43,10 @@ def _objection(experts: Any) -> str | None:
         return "its gate and up rows are interleaved"
     if experts.expects_unquantized_inputs or experts.quantization_emulation or experts.post_gemm2_hook:
         return "the model changes how the kernel takes its input or gives its output"
-    return obstacle(setting_of(experts))
+    return obstacle(context_of(experts))
 
 
-class _Layer:
+class _ServedExperts:
     """vLLM's kernel serves the first call, which is its profile run. Ours start once that has shown them the layer."""
 
     def __init__(self, experts: Any, wins: Wins, kernels: OwnKernels) -> None:

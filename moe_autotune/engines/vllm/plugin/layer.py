@@ -12,7 +12,7 @@ from moe_autotune.engines.vllm.experts import HIGH_THROUGHPUT
 from moe_autotune.engines.vllm.running import kernel_name, kernel_of_class
 from moe_autotune.kernels.weights import DTYPES
 from moe_autotune.server.kernel import Kernel
-from moe_autotune.server.pieces import Setting
+from moe_autotune.server.pieces import KernelContext
 
 # The parameters of a modular kernel's two methods.
 APPLY_NAMES = (
@@ -30,11 +30,11 @@ _NO_CONSTANTS = SimpleNamespace(alpha=1.0, beta=0.0, clamp_limit=None)
 _FOUR_BIT_WEIGHTS = {"nvfp4": Precision.NVFP4, "mxfp4": Precision.MXFP4, "int4": Precision.INT4}
 
 
-def setting_of(experts: Any) -> Setting:
+def context_of(experts: Any) -> KernelContext:
     config = experts.moe_config
     parallel = config.moe_parallel_config
     tokens_travel = parallel.use_all2all_kernels or parallel.all2all_backend == "passthrough"
-    return Setting(
+    return KernelContext(
         kernel=kernel_name(type(experts).__name__),
         exchange=parallel.all2all_backend if tokens_travel else None,
         is_batched=experts.activation_format().name == "BatchedExperts",
@@ -63,7 +63,7 @@ def problem_of(experts: Any) -> Problem:
         per_channel=precision is Precision.FP8 and quant.per_act_token_quant,
         ep_size=config.moe_parallel_config.ep_size,
         tp_size=config.moe_parallel_config.tp_size,
-        only_local_tokens=setting_of(experts).exchange == HIGH_THROUGHPUT,
+        only_local_tokens=context_of(experts).exchange == HIGH_THROUGHPUT,
     )
 
 

@@ -24,7 +24,7 @@ from moe_autotune.engines.plugin.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.seams import by_name, parameter_names
 from moe_autotune.engines.vllm.plugin.deep_gemm import limit_warm_up
-from moe_autotune.engines.vllm.plugin.layer import APPLY_NAMES, SHAPES_NAMES, Shapes, kernel_of, problem_of, setting_of
+from moe_autotune.engines.vllm.plugin.layer import APPLY_NAMES, SHAPES_NAMES, Shapes, context_of, kernel_of, problem_of
 from moe_autotune.server.deployment import PLUGIN_BACKEND
 from moe_autotune.server.pieces import SUMS_EXPERTS_ITSELF, Bound, obstacle, piece_tokens
 
@@ -41,7 +41,7 @@ _ALIGNMENT_ITEMS = 256  # vLLM aligns each workspace to as many bytes
 def run_in_pieces(experts: Any, bound: Bound, log: Log) -> None:
     """Replace the object's methods, or say why not. If it raises, nothing has been replaced."""
     title = type(experts).__name__
-    if reason := obstacle(setting_of(experts)) or _hazard(experts):
+    if reason := obstacle(context_of(experts)) or _hazard(experts):
         log.warning(describe_whole(title, reason))
         return
     memory = kernel_of(experts).memory
@@ -60,7 +60,7 @@ def run_in_pieces(experts: Any, bound: Bound, log: Log) -> None:
 
 def _hazard(experts: Any) -> str | None:
     """A piece is likelier than a whole batch to be what an unsafe release fails on."""
-    if setting_of(experts).kernel != PLUGIN_BACKEND:
+    if context_of(experts).kernel != PLUGIN_BACKEND:
         return None
     return unsafe_release(problem_of(experts), installed_versions())
 

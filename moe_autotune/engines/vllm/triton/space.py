@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from moe_autotune.core.formats.fp8_block import split_block
 from moe_autotune.core.units import round_up
-from moe_autotune.engines.triton.space import Block, Config, EngineTritonSpace, Stage, config_of, int_class
+from moe_autotune.engines.triton.space import Block, Config, EngineTritonSpace, SearchStage, config_of, int_class
 
 _MOST_EXPERTS = 992  # its sort takes fewer than 1,024, after padding to a multiple of 32
 _WORKSPACE_ALIGNMENT = 256
@@ -49,7 +49,7 @@ class VllmTritonSpace(EngineTritonSpace):
             4 if tokens <= 32 else 3,
         )
 
-    def _later_stages(self, configs: Stage) -> list[Stage]:
+    def _later_stages(self, configs: SearchStage) -> list[SearchStage]:
         reads_with_tma = self._block_scales and self.device.arch // 10 in _TMA_MAJOR_VERSIONS
         return [({"USE_TMA": False},)] if reads_with_tma else []
 
