@@ -39,7 +39,7 @@ test-gpu: .venv/tests-installed
 first-gpu:
 	$(PYTHON) -m benchmarks.first_gpu $(ARGS)
 
-# The GPU path on two stand-in GPUs, on which no kernel runs. See docs/rehearsal.md.
+# The GPU path on two stand-in GPUs, on which no kernel runs. See docs/developers/architecture.md.
 rehearse: .venv-rehearsal/installed
 	REHEARSE_GPUS=2 OMP_NUM_THREADS=1 tests/rehearsal/rehearse python -m pytest -q -n 2 --dist loadfile \
 		-m "gpu or rehearsal" --ignore tests/rehearsal/servers $(ARGS)

@@ -3,7 +3,7 @@
     python benchmarks/kernel_static.py [--gpu H200] [--models qwen3-30b-a3b] [--tokens 1 4096]
     python benchmarks/kernel_static.py --options    # what each option of a tactic changes
 
-docs/kernel-figures.md says how each figure is found.
+docs/status.md says how each figure is found.
 """
 
 import argparse

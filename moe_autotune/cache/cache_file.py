@@ -1,4 +1,4 @@
-"""A cache's versioned JSON file, before any backend has looked at its part. docs/formats.md describes it."""
+"""A cache's versioned JSON file, before any backend has looked at its part. docs/reference.md describes it."""
 
 import json
 import os

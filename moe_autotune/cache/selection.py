@@ -49,7 +49,7 @@ class Results:
 
 
 def choose(candidates: Iterable[Results], here: Environment) -> Results | None:
-    """The best founded of those that are not stale. docs/formats.md gives the order."""
+    """The best founded of those that are not stale. docs/reference.md gives the order."""
     valid = [results for results in candidates if not results.staleness(here)]
 
     def rank(results: Results) -> tuple[bool, bool, int, int, int]:

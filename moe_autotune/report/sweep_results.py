@@ -1,4 +1,4 @@
-"""A sweep's results, and their JSON and CSV files. docs/formats.md describes them."""
+"""A sweep's results, and their JSON and CSV files. docs/reference.md describes them."""
 
 import csv
 import io

@@ -1,6 +1,6 @@
 """What a server holds beside weights, MoE workspace and KV cache. It cannot be worked out, so it has a range.
 
-The figures were fitted to published start-up logs of vLLM 0.10 to 0.25. `docs/memory-model.md` lists them.
+The figures were fitted to published start-up logs of vLLM 0.10 to 0.25. `docs/plan.md` lists them.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Reads a sweep's YAML file. docs/sweeps.md describes it."""
+"""Reads a sweep's YAML file. docs/reference.md describes it."""
 
 import itertools
 import math

@@ -95,7 +95,7 @@ def build_name(libraries):
 def main():
     torch = package_folder("torch")
     if not (torch and (torch / "lib" / "libtorch_cuda.so").exists()):
-        sys.exit(f"rehearse: {sys.executable} needs a CUDA build of torch. See docs/rehearsal.md.")
+        sys.exit(f"rehearse: {sys.executable} needs a CUDA build of torch. See docs/developers/architecture.md.")
     libraries = client_libraries()
     parent = Path(sys.argv[1]).resolve()
     parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""That torch and Triton meet the refusals that docs/rehearsal.md lists."""
+"""That torch and Triton meet the refusals that docs/developers/architecture.md lists."""
 
 import sys
 import threading

@@ -1,1 +1,1 @@
-"""FlashInfer's CUTLASS fused MoE. docs/flashinfer.md describes the backend."""
+"""FlashInfer's CUTLASS fused MoE. docs/developers/engines.md describes the backend."""
