@@ -26,11 +26,13 @@ def write_model(folder, hub_id, config):
 
 def _engine_config(preset):
     """A preset holds only what `plan` reads. transformers' defaults for its family fill in nearly all the rest."""
-    config = {"dtype": "bfloat16", **preset}
+    config = {"dtype": "bfloat16", "moe_layer_freq": 1, **preset}
     if "quant_algo" in (quantization := config.get("quantization_config", {})):
         quantization = {"quant_method": "modelopt", "group_size": 16, **quantization}
         quantization["ignore"] = ["lm_head", *quantization.get("ignore", [])]
         if quantization.get("kv_cache_quant_algo") == "FP8":
             quantization["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
         config["quantization_config"] = quantization
+    elif quantization.get("quant_method") == "fp8":
+        config["quantization_config"] = {"activation_scheme": "dynamic", **quantization}
     return config

@@ -49,10 +49,11 @@ class ServerError(Exception):
 
 
 def server_environment(folder, **variables):
-    """It writes the presets' configs into the folder. What FlashInfer tunes goes there too, so no start sees another's."""
+    """The presets' configs go into the folder. So does what FlashInfer tunes, which no other start may find."""
     write_hub(folder / "hub")
     folders = {
         "HF_HUB_CACHE": "hub",
+        "SGLANG_CACHE_DIR": "sglang",
         "FLASHINFER_WORKSPACE_BASE": "flashinfer",
         "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": "autotune",
     }
