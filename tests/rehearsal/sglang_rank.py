@@ -8,6 +8,7 @@ import itertools
 import json
 import sys
 import traceback
+import uuid
 from array import array
 from pathlib import Path
 
@@ -85,7 +86,14 @@ def start_scheduler(words):
     arguments.check_server_args()
     ranks = runtime_context.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
     runtime_context.publish(arguments, role="scheduler", ranks=ranks)
-    return Scheduler(arguments, PortArgs.init_new(arguments))
+    return Scheduler(arguments, _idle_channels())
+
+
+def _idle_channels():
+    """With DP attention, SGLang's own would call fixed ports, where another server may be listening."""
+    names = "tokenizer_ipc_name", "scheduler_input_ipc_name", "detokenizer_ipc_name", "metrics_ipc_name"
+    channels = dict.fromkeys(names, f"ipc://@{uuid.uuid4().hex}")
+    return PortArgs(**channels, nccl_port=0, tokenizer_worker_ipc_name=None, decoupled_spec_ipc_config=None)
 
 
 def answer_a_full_batch(scheduler):

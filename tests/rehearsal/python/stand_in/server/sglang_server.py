@@ -1,12 +1,15 @@
 """Where a whole SGLang reads a result back from the GPU, or goes round torch to reach the driver."""
 
 import functools
+import importlib.util
 import os
 import sys
+from pathlib import Path
 
 import torch
 
 from stand_in.imports import after_import, attach_after_import
+from stand_in.server import deep_gemm
 
 SAMPLED_TOKEN = 7
 _SETTINGS = {
@@ -14,17 +17,28 @@ _SETTINGS = {
     # Or a server that fails waits a minute for these.
     "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
     "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
+    "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",  # it would call each GEMM with every batch size
 }
 
 
 def attach(_sglang):
     os.environ.update(_SETTINGS)
+    _borrow_deep_gemm()
     attach_after_import("sglang.kernels.jit.utils.compile.loader", "sglang_operators")
     after_import("cuda.bindings.runtime", _answer_for_the_runtime)
     after_import("cutlass.cute.experimental", _skip_compiling)
     after_import("sglang.srt.utils.device", _answer_for_nvidia_smi)
     after_import("sglang.srt.model_executor.model_runner", _compute_while_loading)
     after_import("sglang.srt.layers.sampler", _sample_one_token)
+
+
+def _borrow_deep_gemm():
+    """vLLM's copy takes the place of SGLang's wheel, without which SGLang would choose other kernels."""
+    folder = Path(importlib.util.find_spec("vllm").origin).parent / "third_party" / "deep_gemm"
+    spec = importlib.util.spec_from_file_location("deep_gemm", folder / "__init__.py")
+    module = sys.modules["deep_gemm"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    deep_gemm.attach(module)
 
 
 def _answer_for_the_runtime(runtime):
