@@ -44,18 +44,17 @@ rehearse: .venv-rehearsal/installed
 	REHEARSE_GPUS=2 OMP_NUM_THREADS=1 tests/rehearsal/rehearse python -m pytest -q -n 2 --dist loadfile \
 		-m "gpu or rehearsal" --ignore tests/rehearsal/servers $(ARGS)
 
-# Whole servers on the stand-in, on the packages that vLLM pins. VLLM=0.31.0 puts that release in front of them.
-SERVER_PACKAGES := .venv-server/installed $(VLLM:%=.venv-server/vllm-%)
-ON_SERVER_GPUS := REHEARSE_VENV=$(CURDIR)/.venv-server PYTHONPATH=$(VLLM:%=$(CURDIR)/.venv-server/vllm-%:)$(CURDIR) \
-	REHEARSE_GPUS=$(or $(REHEARSE_GPUS),8) OMP_NUM_THREADS=1 tests/rehearsal/rehearse
+# Whole servers on the stand-in, on the packages that vLLM pins. VLLM=0.31.0 gives that release an environment.
+SERVER_VENV := .venv-server$(VLLM:%=-%)
+ON_SERVER_GPUS := REHEARSE_VENV=$(CURDIR)/$(SERVER_VENV) REHEARSE_GPUS=8 OMP_NUM_THREADS=1 tests/rehearsal/rehearse
 
-rehearse-servers: $(SERVER_PACKAGES)
+rehearse-servers: $(SERVER_VENV)/installed
 	$(ON_SERVER_GPUS) python -m pytest -q -n 2 --dist loadfile tests/rehearsal/servers $(ARGS)
 
-serve: $(SERVER_PACKAGES)
+serve: $(SERVER_VENV)/installed
 	$(ON_SERVER_GPUS) python -m tests.rehearsal.serve $(ARGS)
 
-one-rank: $(SERVER_PACKAGES)
+one-rank: $(SERVER_VENV)/installed
 	$(ON_SERVER_GPUS) python -m tests.rehearsal.one_rank $(ARGS)
 
 lint: .venv/tests-installed
@@ -84,14 +83,17 @@ lint: .venv/tests-installed
 	rm -rf $@
 	$(PIP) --no-deps --no-compile --target $@ $$($(BIN)/python tests/lower_bounds.py) 'numpy<2'
 
-.venv-rehearsal/installed: tests/rehearsal/requirements.txt
-.venv-server/installed: tests/rehearsal/requirements-server.txt
-.venv-rehearsal/installed .venv-server/installed: pyproject.toml tests/requirements-engines.txt \
-		tests/rehearsal/requirements-common.txt
-	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install $(QUIETLY) --no-deps --no-compile --editable . \
-		$(patsubst %,--requirement %,$(filter %.txt,$^))
+REHEARSAL_PINS := pyproject.toml tests/requirements-engines.txt tests/rehearsal/requirements-common.txt
+define install-for-rehearsal
+test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+$(@D)/bin/python -m pip install $(QUIETLY) --no-deps --no-compile --editable . --requirement $<
+endef
+
+.venv-rehearsal/installed: tests/rehearsal/requirements.txt $(REHEARSAL_PINS)
+	$(install-for-rehearsal)
 	touch $@
 
-.venv-server/vllm-%: | .venv-server/installed
-	.venv-server/bin/python -m tests.rehearsal.vllm_release $* $@
+$(SERVER_VENV)/installed: tests/rehearsal/requirements-server.txt $(REHEARSAL_PINS)
+	$(install-for-rehearsal)
+	$(VLLM:%=$(@D)/bin/python tests/rehearsal/vllm_release.py %)
+	touch $@

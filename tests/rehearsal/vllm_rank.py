@@ -68,7 +68,8 @@ def answer_a_request(core):
 
 
 def figures(has_started):
-    worker = _attribute(_Executor.latest, "driver_worker.worker")
+    wrapper = _attribute(_Executor.latest, "driver_worker")
+    worker = vars(wrapper).get("worker") if wrapper else None  # until it has one, its `getattr` never ends
     # Where the cache grows after warm-up, the profile's figure is only a first guess.
     grown_bytes = _attribute(worker, "model_runner.extensible_kv_cache.physical_bytes") if has_started else None
     return {
