@@ -24,7 +24,10 @@ int bind(int socket, __CONST_SOCKADDR_ARG given, socklen_t size_bytes) {
   }
   if (address->sa_family == AF_INET6 && IN6_IS_ADDR_UNSPECIFIED(&given.__sockaddr_in6__->sin6_addr)) {
     struct sockaddr_in6 local = *given.__sockaddr_in6__;
-    inet_pton(AF_INET6, "::ffff:127.0.0.1", &local.sin6_addr);  // its clients call 127.0.0.1
+    int is_v6_only = 0;
+    getsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &is_v6_only, &(socklen_t){sizeof is_v6_only});
+    // The clients of a socket for both families call 127.0.0.1.
+    inet_pton(AF_INET6, is_v6_only ? "::1" : "::ffff:127.0.0.1", &local.sin6_addr);
     return bind_socket(socket, &local, sizeof local);
   }
   return bind_socket(socket, address, size_bytes);
