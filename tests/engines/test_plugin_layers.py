@@ -172,7 +172,7 @@ def test_a_bad_size_costs_a_warning_and_not_the_bound(engine):
     with on_cpu(engine, BF16, H100, {"MOE_AUTOTUNE_WORKSPACE": "lots"}) as server:
         server.serve(1)
         server.said("'lots'; it must be auto, or a size")
-        server.said("pieces of up to 1,024 tokens")
+        server.said("pieces of up to 8,192 tokens")
 
 
 def stale(cache, library):
