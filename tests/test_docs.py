@@ -45,8 +45,13 @@ def prose(page):
 
 def shows(example, screen):
     """Whether the screen says all that the example does, in order. Three dots stand for anything."""
-    parts = [re.escape("".join(part.split())) for part in example.split("...")]
-    return re.fullmatch(".*".join(parts), "".join(screen.split())) is not None
+    rest = "".join(screen.split())
+    parts = ["".join(part.split()) for part in example.split("...")]
+    for part in filter(None, parts):
+        _, found, rest = rest.partition(part)
+        if not found:
+            return False
+    return True
 
 
 def planned(*arguments):
@@ -89,8 +94,8 @@ def test_the_readmes_first_commands_lead_from_a_plan_to_advice(tmp_path):
 def test_the_advice_that_is_shown_has_the_real_screens_words(tmp_path):
     (example,) = blocks(DEPLOY, "text")
     screen = str(Machine({"triton": 0.8}).tune(tmp_path, SERVE, tune_max_num_tokens=1024).advice)
-    for line in example.replace("/srv/tuned", str(tmp_path)).splitlines():
-        assert shows(f"...{line}...", screen), line
+    lines = example.replace("/srv/tuned", str(tmp_path)).splitlines()
+    assert shows(" ... ".join(lines), screen), screen
 
 
 def test_the_bounded_workspace_is_what_plan_says():
