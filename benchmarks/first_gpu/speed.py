@@ -71,19 +71,10 @@ def cold_tune(context: Context, model: str) -> Finding:
         shutil.rmtree(each, ignore_errors=True)
     effort = _settings(context).effort
     cap = min(context.sizes[-1], 8192)
-    command = [
-        sys.executable,
-        "-m",
-        "moe_autotune",
-        "tune",
-        *_flags(MODELS[model]),
-        "--backend",
-        OUR_BACKEND,
-        "-o",
-        folder,
-    ]
+    options = [f"--backend={OUR_BACKEND}", f"--tune-max-num-tokens={cap}", f"--effort={effort}", f"--output={folder}"]
+    command = [sys.executable, "-m", "moe_autotune", "tune", *_flags(MODELS[model]), *options]
     start_s = time.monotonic()
-    context.run_logged("cold-tune", [*command, f"--tune-max-num-tokens={cap}", f"--effort={effort}"])
+    context.run_logged("cold-tune", command)
     wall_s = time.monotonic() - start_s
     builds = len(list(context.builds.glob("*/*.cubin")))
     detail = f"{wall_s:.0f} s up to {cap:,} tokens at {effort} effort, with {builds} builds"

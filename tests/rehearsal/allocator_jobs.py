@@ -102,7 +102,7 @@ def main():
         jobs = itertools.islice(draw(Random(arguments.seed), names), getattr(arguments, kind))
         for number, (line, runs_out) in enumerate(jobs):
             record = {"kind": kind, "job": line, "ran_out": runs_out()}
-            if number < len(names) and not os.environ.get("DBG"):
+            if number < len(names):
                 record["ran_out_with_less"] = runs_out(share=CONTROL_SHARE)
             print(json.dumps(record), flush=True)
 

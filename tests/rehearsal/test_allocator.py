@@ -17,11 +17,13 @@ from moe_autotune.selftest import checks
 pytestmark = pytest.mark.rehearsal
 
 
-@pytest.mark.parametrize(("gpu", "seed"), [("H100", 1), ("B200", 2)])
-def test_no_drawn_job_runs_out_of_what_was_planned_but_each_kind_does_with_less(gpu, seed, tmp_path):
+# On Blackwell our kernels refuse the rehearsal's release of Triton.
+@pytest.mark.parametrize(("gpu", "seed", "without"), [("H100", 1, []), ("B200", 2, ["triton"])], ids=["H100", "B200"])
+def test_no_drawn_job_runs_out_of_what_was_planned_but_each_kind_does_with_less(gpu, seed, without, tmp_path):
     (tmp_path / "ledger").touch()  # a GPU of its own, which no other test's memory can come and go on
     settings = {"REHEARSE_VALUES": "0", "REHEARSE_GPU": gpu, "REHEARSE_LEDGER": str(tmp_path / "ledger")}
     command = [sys.executable, "-m", "tests.rehearsal.allocator_jobs", f"--seed={seed}", "--tuning=8", "--serving=20"]
+    command += ["--without", *without]
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], env={**os.environ, **settings}, capture_output=True, text=True
     )
@@ -29,7 +31,8 @@ def test_no_drawn_job_runs_out_of_what_was_planned_but_each_kind_does_with_less(
     records = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"kind"')]
     assert len(records) == 28
     assert [record["job"] for record in records if record["ran_out"]] == []
-    assert [record["ran_out_with_less"] for record in records if "ran_out_with_less" in record] == [True] * 8
+    controls = [record["ran_out_with_less"] for record in records if "ran_out_with_less" in record]
+    assert controls == [True] * (8 - len(without))
 
 
 def test_the_self_test_counts_pages_that_no_tensor_uses(monkeypatch):
