@@ -171,10 +171,11 @@ class Comparison:
         else:
             first = maker.baseline(name, advised or next((row for row in timed if row.is_retimed), None))
         rows = [first, *sorted(timed, key=lambda row: -(row.gain or 0))]
+        otherwise = _NO_BASELINE if baseline_fault else "its results could not be exported"
         for entrant in self._lineup.others:
             name = entrant.kernel.name
             if all(row.kernel != name for row in timed):
-                reason = self._fault(entrant) or "its results could not be exported"
+                reason = self._fault(entrant) or otherwise
                 rows.append(Row(label=name, kernel=name, status=Status.NOT_TIMED, reason=reason))
         for name, reason in self._lineup.refused.items():
             if all(row.kernel != name for row in timed):

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from moe_autotune.backends.space import Space
 from moe_autotune.cache import BackendResult
-from moe_autotune.cache.store import store_results
 from moe_autotune.core.buckets import bucket_index, even_pieces
 from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.tactic import Tactic
@@ -58,14 +57,7 @@ def run_series(series: Sequence[Series], settings: Settings, tuner: Tuner) -> It
 def _stored(result: BackendResult, space: Space, settings: Settings, tuner: Tuner) -> BackendResult:
     """The result with the winners that its cache then holds, some of which a further search may have left."""
     folder = tuner.folder / "caches" / re.sub(r"[^\w.]+", "-", str(settings.routing)).strip("-")
-    _, cache = store_results(
-        folder,
-        space.problem,
-        tuner.cluster.environment,
-        {space.name: result},
-        allows=lambda tactic: not settings.denies(tactic),
-        note=tuner.progress.note,
-    )
+    _, cache = tuner.store(space, result, settings, folder)
     stored = cache.backends[space.name]
     by_bucket = {winner.tokens: winner for winner in stored.winners}
     winners = tuple(by_bucket.get(winner.tokens, winner) for winner in result.winners)

@@ -84,12 +84,13 @@ class Tuner:
         """
         for task in tasks:
             settings.routing.check(task.space.problem)
-        for message in check_deny_rules(settings, tasks):
-            self.progress.note(message)
+        outcome = outcome or Outcome()
+        if not (outcome.results or outcome.dropped):  # a run's later tasks may lack the backends that a rule is for
+            for message in check_deny_rules(settings, tasks):
+                self.progress.note(message)
         budget = budget or TimeBudget.starting_now(settings.time_budget_s)
         self.progress.expect(len(tasks))
         self.progress.deadline_s = budget.end_s if settings.time_budget_s else None
-        outcome = outcome or Outcome()
         for index, task in enumerate(tasks):
             space = task.space
             try:
@@ -102,14 +103,7 @@ class Tuner:
                 outcome.dropped[space] = str(error)
                 self.progress.note(f"Skipping {space.name}: {error}")
                 continue
-            path, cache = store_results(
-                self.folder,
-                space.problem,
-                self.cluster.environment,
-                {space.name: result},
-                allows=functools.partial(_may_stay, settings=settings, result=result),
-                note=self.progress.note,
-            )
+            path, cache = self.store(space, result, settings, self.folder)
             outcome.caches[path] = cache
             outcome.results[space] = result
         outcome.count_trials(self)
@@ -140,6 +134,18 @@ class Tuner:
             return tune_backend(assignment, task.plan, self.cluster.slots)
         finally:
             share.finish()
+
+    def store(self, space: Space, result: BackendResult, settings: Settings, folder: Path) -> tuple[Path, TacticCache]:
+        """Add a task's results to their cache in that folder."""
+        allows = functools.partial(_may_stay, settings=settings, result=result)
+        return store_results(
+            folder,
+            space.problem,
+            self.cluster.environment,
+            {space.name: result},
+            allows=allows,
+            note=self.progress.note,
+        )
 
 
 def _may_stay(tactic: Tactic, settings: Settings, result: BackendResult) -> bool:

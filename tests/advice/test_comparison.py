@@ -149,6 +149,12 @@ def test_a_kernel_whose_tuning_fails_is_timed_as_shipped(tmp_path):
     check_verify_accepts(advice)
 
 
+def test_a_deny_rule_is_not_held_to_the_kernels_that_are_timed_as_shipped(tmp_path):
+    machine = Machine({"triton": 0.5}, broken={"vllm_triton": "no compiler"})
+    advice = machine.tune(tmp_path, BF16, options={"deny": ["num_warps=8"]}, tune_max_num_tokens=2).advice
+    assert advice.command == f"{BF16} --moe-backend triton"
+
+
 def test_a_size_at_which_the_servers_tuner_gave_up_is_left_out(tmp_path):
     advice = Machine({"triton+": 0.5}, doubted=(16,)).tune(tmp_path, BF16, tune_max_num_tokens=32).advice
     assert [size.tokens for size in advice.sizes] == [1, 2, 4, 8, 32]
@@ -156,6 +162,7 @@ def test_a_size_at_which_the_servers_tuner_gave_up_is_left_out(tmp_path):
     assert any("left out: 16" in note for note in advice.notes)
     advice = Machine({"triton+": 0.5}, doubted=(1, 2)).tune(tmp_path / "none", BF16, tune_max_num_tokens=2).advice
     assert advice.decision == "unknown"
+    assert rows(advice)["triton"].reason == "there is no baseline to time it against"
 
 
 @pytest.mark.parametrize(("machine", "budget"), [({"most_workers": 1}, None), ({}, "3.5GiB")])
