@@ -13,7 +13,7 @@ EFFORT_ORDER = ("none", "quick", "standard", "thorough", "exhaustive")
 # Latencies that differ in these cannot be set side by side, though the tactics still serve.
 _WORKLOAD_SETTINGS = ("routing", "cpu_threads")
 # Any setting but these and those is a backend's own condition, such as the server that its layer was built for.
-_SEARCH_SETTINGS = ("effort", "bucket_efforts", "seed", "deny", "cut_short", "kept_above")
+_SEARCH_SETTINGS = ("effort", "bucket_efforts", "seed", "deny", "allow_varying", "cut_short", "kept_above")
 
 
 class Merged(NamedTuple):
@@ -31,7 +31,8 @@ def merge(backend: str, new: BackendResult, earlier: BackendResult, allows: Call
     better = {tokens for tokens in shared if _foundation(earlier, tokens) > _foundation(new, tokens)}
     is_same_workload = all(new.settings.get(name) == earlier.settings.get(name) for name in _WORKLOAD_SETTINGS)
     higher = _higher_buckets(new, earlier, usable)
-    if _conditions(new) != _conditions(earlier):
+    may_no_longer_vary = "allow_varying" in earlier.settings and "allow_varying" not in new.settings
+    if may_no_longer_vary or _conditions(new) != _conditions(earlier):
         kept, higher = set(), set()
     elif is_same_workload:
         kept = better

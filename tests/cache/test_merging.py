@@ -35,6 +35,13 @@ def test_defaults_that_were_never_searched_replace_no_winner(tmp_path, routing, 
     assert (settings["routing"], settings.get("cut_short", "")) == ("balanced", earlier_cut_short)
 
 
+def test_a_winner_that_had_to_repeat_stays_where_it_may_vary_but_not_the_reverse(tmp_path):
+    store(tmp_path, "native")
+    assert store(tmp_path, cut_short=ALL, allow_varying="true")[0] == ["native"] * 3
+    store(tmp_path, "upcast", allow_varying="true")
+    assert store(tmp_path, "native", effort="quick")[0] == ["native"] * 3
+
+
 def test_finished_buckets_replace_theirs_unless_that_would_mix_routings(tmp_path):
     store(tmp_path, "native")
     assert store(tmp_path, "upcast", cut_short="4", routing="power-law:1.2")[0] == ["native"] * 3
