@@ -75,6 +75,12 @@ def test_an_old_torch_stops_measuring_and_not_planning(monkeypatch):
     assert describe_device("cpu").kind == "cpu"
 
 
+def test_old_bindings_for_nvml_are_named_before_they_are_called(monkeypatch):
+    pretend(monkeypatch, "nvidia-ml-py", "11.450.51")
+    result = run_cli("plan", MODEL)
+    assert result.exit_code == 2 and "needs nvidia-ml-py 12.535.77 or later" in result.stderr
+
+
 def test_an_old_light_package_is_named(monkeypatch):
     pretend(monkeypatch, "rich", "12.6.0")
     result = run_cli("plan", MODEL, "--gpu", "H100")

@@ -41,7 +41,8 @@ def find_live_gpu() -> tuple[Device, int]:
         device, free_bytes = query_gpu(first)
     except UnavailableError as error:
         names = ", ".join(_preset_names())
-        raise InputError(f"There is no GPU to plan for: {error}. Pass --gpu with one of {names}.") from None
+        cause = str(error).removesuffix(".")
+        raise InputError(f"There is no GPU to plan for: {cause}. Pass --gpu with one of {names}.") from None
     if not device.sm_count:
         device = replace(device, sm_count=_nearest_preset(device).sm_count)
     return device, free_bytes

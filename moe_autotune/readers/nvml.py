@@ -4,6 +4,7 @@ from typing import Any
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import UnavailableError
+from moe_autotune.core.requirements import require
 from moe_autotune.core.values import printable, shown
 
 # By compute capability, from the CUDA programming guide's table of throughputs. All others have 128.
@@ -16,6 +17,7 @@ def query_gpu(entry: str) -> tuple[Device, int]:
         import pynvml  # here, because a plan for a preset should not wait for it
     except ImportError:
         raise UnavailableError("the package nvidia-ml-py is not installed") from None
+    require("nvidia-ml-py")
     try:
         pynvml.nvmlInit()
         try:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from moe_autotune.core.errors import InputError, MoeAutotuneError
+from moe_autotune.core.requirements import require
 from moe_autotune.core.values import shown
 from moe_autotune.measure.trial import Failure, WorkerError
 from moe_autotune.workers.cluster import Cluster, Slot, probe_cluster
@@ -101,6 +102,7 @@ def _connect(address: str) -> None:
         import ray
     except ImportError:
         raise InputError("--ray-address needs Ray, here and on each node: pip install ray") from None
+    require("ray")
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
