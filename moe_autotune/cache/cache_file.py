@@ -9,7 +9,7 @@ from typing import Any
 
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.errors import CacheError, InputError
-from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.files import read_text
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.records import from_record, plain_number, to_record
 from moe_autotune.core.units import MIB
@@ -46,9 +46,6 @@ class CacheFile:
     def text(self) -> str:
         record = {"format": FORMAT, "version": FORMAT_VERSION, **to_record(self)}
         return json.dumps(record, indent=1) + "\n"
-
-    def save(self, path: Path) -> None:
-        write_atomically(path, self.text())
 
 
 def damage_error(path: Path, cause: object) -> CacheError:

@@ -16,6 +16,7 @@ from moe_autotune.cache.result import BackendResult, Winner
 from moe_autotune.core.buckets import MAX_TOKENS, bucket_index
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.errors import CacheError, InputError
+from moe_autotune.core.files import write_atomically
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.records import NOT_RECORDED, from_record
 from moe_autotune.core.tactic import Tactic
@@ -100,18 +101,15 @@ class TacticCache:
         )
 
     def save(self, path: Path) -> None:
-        self._file().save(path)
+        write_atomically(path, self.text())
 
     def text(self) -> str:
         """What `save` writes."""
-        return self._file().text()
-
-    def _file(self) -> CacheFile:
         unread = {name: each.record for name, each in self.unread.items()}
         backends = dict(sorted({**unread, **self.backends}.items()))
         return CacheFile(
             problem=self.problem, environment=self.environment, recommended=self.recommended, backends=backends
-        )
+        ).text()
 
 
 def read_backends(file: CacheFile) -> tuple[dict[str, BackendResult], dict[str, Unread]]:

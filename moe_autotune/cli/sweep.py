@@ -34,7 +34,6 @@ def sweep(
     as_json: bool,
 ) -> None:
     """Tune and time every combination in a file or preset, into results.csv, results.json and report.html."""
-    from moe_autotune.sweeps.series import plan_sweep
     from moe_autotune.sweeps.sweep_file import read_sweep
     from moe_autotune.workers.cluster import preset_cluster
 
@@ -45,9 +44,7 @@ def sweep(
             f"{folder} would resume the baseline and compare it with itself. Choose another -o, or --fresh."
         )
     if dry_run and spec.gpu and not device:
-        cluster = preset_cluster(spec.gpu)
-        rows = tuple(row for series in plan_sweep(spec, cluster) for row in series.rows)
-        results = SweepResults(spec.name, cluster.environment, rows)
+        results = _run(spec, preset_cluster(spec.gpu), None, old, fresh)
     else:
         with open_cluster(device or spec.device, ray_address) as cluster:
             results = _run(spec, cluster, None if dry_run else folder, old, fresh)

@@ -61,10 +61,6 @@ def _words(value: object, name: str) -> tuple[str, ...]:
     return tuple(parse_word(item, name) for item in items)
 
 
-def _revision(value: object, name: str) -> str:
-    return parse_text(str(value) if type(value) is int else value, name)
-
-
 def _switch_or_ranks(value: object, name: str) -> bool | int:
     is_switch = isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
     return parse_switch(value, name) if is_switch else parse_ranks(value, name)
@@ -137,7 +133,7 @@ BOTH_ENGINES = (
     Setting("disable_flashinfer_autotune", parse_switch),
     Setting("dtype", one_of(("auto", *DTYPES)), "NAME"),
     Setting("quantization", parse_word, "NAME", aliases=("q",)),
-    Setting("revision", _revision, "NAME"),
+    Setting("revision", parse_text, "NAME"),
     Setting("hf_config_path", parse_text, "MODEL"),
     Setting("hf_overrides", parse_mapping, "JSON", aliases=("json_model_override_args",)),
 )

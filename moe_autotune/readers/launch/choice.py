@@ -71,7 +71,7 @@ def command_settings(command: ServeCommand, source: Source, overruled: Container
             _require_known(str(value), f"gives {name}", source)
             if setting.key in ("model", "config"):
                 settings[name] = _as_mounted(value, setting.key, command)
-    settings["env"] = {**command.variables, **settings.get("env", {})}
+    settings["env"] = {**command.launch.variables, **settings.get("env", {})}
     settings[SERVE_COMMAND] = GivenCommand(replace(command.launch, arguments=settings[SERVE_COMMAND].launch.arguments))
     return settings
 

@@ -37,7 +37,6 @@ class Mounts:
 @dataclass(frozen=True)
 class ServeCommand:
     words: list[str]  # from the engine's program on
-    variables: dict[str, str]  # those that reach the server
     names: tuple[str, ...]  # what picks it out in its file: a line's number, or a workload's and a container's names
     mounts: Mounts
     launch: Launch  # but for its arguments, which are in `words`

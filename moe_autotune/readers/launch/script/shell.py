@@ -90,7 +90,7 @@ class Shell:
                 inherited=inherited,
                 mounts=folders,
             )
-            command = ServeCommand([*launcher.program, *arguments], environment, names, self.mounts, launch)
+            command = ServeCommand([*launcher.program, *arguments], names, self.mounts, launch)
             self.findings.commands.append(command)
 
     def _beyond(self, prefix: Sequence[str]) -> tuple[frozenset[str] | None, Mapping[str, Path] | None]:
