@@ -25,7 +25,6 @@ class Tables:
     bundled_folder: str  # the engine's own tables, within its package
     hides_bundled: bool  # whether the variable replaces the bundled tables, or only comes before them
     by_triton_version: bool  # whether tables lie in `configs/triton_X_Y_Z/`
-    has_down_table: bool  # whether the second GEMM's rows are exported, to a file of their own
 
 
 @dataclass(frozen=True, kw_only=True)

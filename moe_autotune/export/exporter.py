@@ -17,24 +17,26 @@ Caches = Sequence[TacticCache]  # each cut down to the exporter's backend
 
 
 class Collision(NamedTuple):
-    """Two caches that the engine cannot tell apart."""
+    """Two caches that the engine cannot tell apart. The reason names both."""
 
     first: TacticCache
-    second: TacticCache
     reason: str
 
 
 class Exporter(ABC):
     name: str  # of its backend
     merges: ClassVar[bool] = False  # whether it takes --merge-into
+    folder_variable: str | None = None  # must name the export's folder, if the engine can find it in no other way
+    ignored_under: tuple[str, ...] = ()  # the variables and flags that, switched on, make the engine pass over it
+    only_if_named: str | None = None  # why an export without --backend leaves these results out, if it does
 
     def __init__(self, engine: str) -> None:
         self.engine = engine
 
     @classmethod
-    @abstractmethod
     def engines(cls) -> tuple[str, ...]:
         """The values of --engine that load its files."""
+        return tuple(ENGINES)
 
     @abstractmethod
     def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
@@ -43,21 +45,6 @@ class Exporter(ABC):
     def tables(self, caches: Caches) -> dict[str, str]:
         """JSON files by their paths within the export. They are written, guarded and verified for the exporter."""
         return {}
-
-    @property
-    def folder_variable(self) -> str | None:
-        """The variable that must name the export's folder, if the engine can find it in no other way."""
-        return None
-
-    @property
-    def ignored_under(self) -> tuple[str, ...]:
-        """The variables and flags that, switched on, make the engine pass over the export."""
-        return ()
-
-    @property
-    def only_if_named(self) -> str | None:
-        """Why an export without --backend leaves these results out, if it does."""
-        return None
 
     def refusal(self, problem: Problem) -> str | None:
         """Why the engine would never run this problem with the backend."""

@@ -18,131 +18,127 @@ from moe_autotune.core.versions import installed_versions, release
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.export.exporter import Caches, Collision, Exporter
 from moe_autotune.export.flashinfer_advice import FILE_NAME, STORE_NAME, Written, switches
-from moe_autotune.export.flashinfer_files import ANY_VALUE, ManagedStore, SingleFile, TunerFile, find_tuner_files
+from moe_autotune.export.flashinfer_files import (
+    ANY_VALUE,
+    ManagedStore,
+    SingleFile,
+    TunerFile,
+    file_metadata,
+    find_tuner_files,
+    identity,
+)
 from moe_autotune.export.flashinfer_keys import Key, cutlass_use, finalize_forms, flashinfer_version, tuner_entries
 from moe_autotune.export.provenance import Export
 
 _STORE_FROM = (0, 7, 0)
-# CUTLASS ids depend on none of these, but FlashInfer ignores a file that leaves one out.
-_OTHER_LIBRARIES = ("cuda", "cublas", "cudnn", "cudnn_frontend", "cutlass_dsl")
 
 
 class CutlassExporter(Exporter):
     name = BACKEND
     merges = True
 
+    def __init__(self, engine: str) -> None:
+        super().__init__(engine)
+        self._has_plugin = engine in ENGINES and ENGINES[engine].has_cutlass_plugin
+        self.folder_variable = CACHE_VARIABLE if self._has_plugin else None
+
     @classmethod
     def engines(cls) -> tuple[str, ...]:
         return *ENGINES, "flashinfer"
 
-    @property
-    def folder_variable(self) -> str | None:
-        return CACHE_VARIABLE if _has_cutlass_plugin(self.engine) else None
-
     def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
-        return export_flashinfer(caches, self.engine, folder, merge_into=merge_into)
+        """Write the single file and the managed store under `folder`, and for vLLM the caches that its plugin reads.
+
+        `merge_into` is a file or folder that the engine wrote: it gains our entries in place, and keeps its others.
+        Raises `InputError`, before writing anything, if the results could not take effect.
+        """
+        caches, folder = _with_results(caches), folder.absolute()
+        for reason in self._refusals(caches):
+            raise InputError(f"{reason}.")
+        targets = _merge_targets(merge_into, caches, self.engine) if merge_into else []
+        single, store = _own_file(folder, caches[0]), _own_store(folder, caches[0])
+        files = [path for own in (single, store) if own for path in own.write(_entries(caches, self.engine))]
+        if self._has_plugin:
+            for cache in caches:
+                files.append(_plugin_path(folder, cache))
+                cache.save(files[-1])
+            _remove_other_caches(folder / EXPORT_SUBFOLDER, files)
+        # The same entries for every rank, since vLLM discards files that differ in size.
+        merged = _entries(caches, self.engine, [key for target in targets for key in target.stored_keys()])
+        for target in targets:
+            target.merge(merged)
+
+        notes = [f"Merged {len(merged)} entries into {target.path}, keeping its others." for target in targets]
+        if targets:
+            notes.append("Each node has files of its own: merge on all of them, while the server is stopped.")
+        if store:
+            notes.append(
+                "The managed store is named after this installation's CUDA libraries: export in the serving image."
+            )
+        elif not targets and release(version := flashinfer_version(caches[0])) >= _STORE_FROM:
+            notes.append(f"No managed store was written, because that needs FlashInfer {version} installed here.")
+        change, advice = switches(self.engine, Written(caches, folder, bool(store), bool(targets)))
+        return Export(backend=BACKEND, files=tuple(files), change=change, notes=(*advice, *notes))
 
     def refusal(self, problem: Problem) -> str | None:
-        return engine_refusal(problem, self.engine)
+        reason = cutlass_use(self.engine).refusal(problem)
+        if reason is None:
+            return None
+        return f"{ENGINES[self.engine].title} cannot run {problem} with FlashInfer CUTLASS and our tactics: {reason}"
 
     def hazard(self, cache: TacticCache) -> str | None:
         return unsafe_release(cache.problem, cache.environment.versions)
 
     def collisions(self, caches: Caches) -> list[Collision]:
-        return flashinfer_collisions(caches, self.engine)
+        """The problems that need different ids under one key, in one environment."""
+        holders: dict[object, tuple[TacticCache, int]] = {}
+        collisions = []
+        for cache in caches:
+            place = tuple(identity(cache).values())
+            rivals = []
+            for key, tactic_id in tuner_entries(cache, self.engine).items():
+                first, held_id = holders.setdefault((place, key), (cache, tactic_id))
+                if held_id != tactic_id:
+                    rivals.append(first)
+            if rivals:
+                reason = (
+                    f"FlashInfer's keys cannot tell [{rivals[0].problem}] from [{cache.problem}]. "
+                    "Export each to a folder of its own"
+                )
+                collisions.append(Collision(rivals[0], reason))
+        return collisions
 
     def damage(self, caches: Caches, folder: Path) -> list[str]:
-        return check_flashinfer(caches, self.engine, folder)
-
-
-def engine_refusal(problem: Problem, engine: str) -> str | None:
-    """Why that engine never makes this problem's call, or None."""
-    reason = cutlass_use(engine).refusal(problem)
-    return reason and f"{ENGINES[engine].title} cannot run {problem} with FlashInfer CUTLASS and our tactics: {reason}"
-
-
-def export_flashinfer(
-    caches: Sequence[TacticCache], engine: str, folder: Path, *, merge_into: Path | None = None
-) -> Export:
-    """Write the single file and the managed store under `folder`, and for vLLM the caches that its plugin reads.
-
-    `merge_into` is a file or folder that the engine wrote: it gains our entries in place, and keeps its others.
-    Raises `InputError`, before writing anything, if the results could not take effect.
-    """
-    caches, folder = _with_results(caches), folder.absolute()
-    for reason in _refusals(caches, engine):
-        raise InputError(f"{reason}.")
-    targets = _merge_targets(merge_into, caches, engine) if merge_into else []
-    single, store = _own_file(folder, caches[0]), _own_store(folder, caches[0])
-    files = [path for own in (single, store) if own for path in own.write(_entries(caches, engine))]
-    if _has_cutlass_plugin(engine):
-        for cache in caches:
-            files.append(_plugin_path(folder, cache))
-            cache.save(files[-1])
-        _remove_other_caches(folder / EXPORT_SUBFOLDER, files)
-    # The same entries for every rank, since vLLM discards files that differ in size.
-    merged = _entries(caches, engine, [key for target in targets for key in target.stored_keys()])
-    for target in targets:
-        target.merge(merged)
-
-    notes = [f"Merged {len(merged)} entries into {target.path}, keeping its others." for target in targets]
-    if targets:
-        notes.append("Each node has files of its own: merge on all of them, while the server is stopped.")
-    if store:
-        notes.append(
-            "The managed store is named after this installation's CUDA libraries: export in the serving image."
-        )
-    elif not targets and release(version := flashinfer_version(caches[0])) >= _STORE_FROM:
-        notes.append(f"No managed store was written, because that needs FlashInfer {version} installed here.")
-    change, advice = switches(engine, Written(caches, folder, bool(store), bool(targets)))
-    return Export(backend=BACKEND, files=tuple(files), change=change, notes=(*advice, *notes))
-
-
-def check_flashinfer(caches: Sequence[TacticCache], engine: str, folder: Path) -> list[str]:
-    """Why the export in `folder` would not deliver these caches' tactics. Other entries beside ours do no harm."""
-    caches = _with_results(caches)
-    if reasons := _refusals(caches, engine):
+        """Why the export in `folder` would not deliver these caches' tactics. Other entries beside ours do no harm."""
+        caches = _with_results(caches)
+        if reasons := self._refusals(caches):
+            return reasons
+        entries = _entries(caches, self.engine)
+        try:
+            files: list[TunerFile] = [SingleFile.load(folder / FILE_NAME)]
+            if (folder / STORE_NAME).is_dir():
+                files += [each for each in find_tuner_files(folder / STORE_NAME) if not _mismatch(each, caches[0])]
+            for cache in caches if self._has_plugin else ():
+                if TacticCache.load(path := _plugin_path(folder, cache)).tactics(BACKEND) != cache.tactics(BACKEND):
+                    reasons.append(f"{path} no longer has the exported tactics")
+        except (InputError, KeyError) as error:
+            return [str(error).rstrip(".")]
+        for file in files:
+            if mismatch := _mismatch(file, caches[0]):
+                reasons.append(mismatch)
+            elif lost := sum(not file.holds(key, tactic_id) for key, tactic_id in entries.items()):
+                reasons.append(f"{file.path} has lost or changed {lost} of the {len(entries)} exported entries")
         return reasons
-    entries = _entries(caches, engine)
-    try:
-        files: list[TunerFile] = [SingleFile.load(folder / FILE_NAME)]
-        if (folder / STORE_NAME).is_dir():
-            files += [each for each in find_tuner_files(folder / STORE_NAME) if not _mismatch(each, caches[0])]
-        for cache in caches if _has_cutlass_plugin(engine) else ():
-            if TacticCache.load(path := _plugin_path(folder, cache)).tactics(BACKEND) != cache.tactics(BACKEND):
-                reasons.append(f"{path} no longer has the exported tactics")
-    except (InputError, KeyError) as error:
-        return [str(error).rstrip(".")]
-    for file in files:
-        if mismatch := _mismatch(file, caches[0]):
-            reasons.append(mismatch)
-        elif lost := sum(not file.holds(key, tactic_id) for key, tactic_id in entries.items()):
-            reasons.append(f"{file.path} has lost or changed {lost} of the {len(entries)} exported entries")
-    return reasons
 
-
-def flashinfer_collisions(caches: Sequence[TacticCache], engine: str) -> list[Collision]:
-    """The problems that need different ids under one key, in one environment."""
-    holders: dict[object, tuple[TacticCache, int]] = {}
-    collisions = []
-    for cache in caches:
-        place = tuple(_identity(cache).values())
-        rivals = []
-        for key, tactic_id in tuner_entries(cache, engine).items():
-            first, held_id = holders.setdefault((place, key), (cache, tactic_id))
-            if held_id != tactic_id:
-                rivals.append(first)
-        if rivals:
-            reason = (
-                f"FlashInfer's keys cannot tell [{rivals[0].problem}] from [{cache.problem}]. "
-                "Export each to a folder of its own"
-            )
-            collisions.append(Collision(rivals[0], cache, reason))
-    return collisions
-
-
-def _has_cutlass_plugin(engine: str) -> bool:
-    return engine in ENGINES and ENGINES[engine].has_cutlass_plugin
+    def _refusals(self, caches: Caches) -> list[str]:
+        reasons = [reason for cache in caches if (reason := self.refusal(cache.problem))]
+        reasons += [reason for cache in caches if (reason := self.hazard(cache))]
+        if len(places := {"{gpu} with FlashInfer {flashinfer_version}".format(**identity(c)) for c in caches}) > 1:
+            reasons.append(f"One FlashInfer export cannot serve {' and '.join(sorted(places))}. Export each on its own")
+        if cutlass_use(self.engine).fused_finalize_variable and len(finalize_forms(caches)) > 1:
+            title = ENGINES[self.engine].title
+            reasons.append(f"{title} fuses finalize in all layers or in none. Export only caches of one kind")
+        return reasons + [collision.reason for collision in self.collisions(caches)]
 
 
 def _remove_other_caches(folder: Path, written: Sequence[Path]) -> None:
@@ -153,40 +149,24 @@ def _remove_other_caches(folder: Path, written: Sequence[Path]) -> None:
             results.path.unlink(missing_ok=True)
 
 
-def _with_results(caches: Sequence[TacticCache]) -> list[TacticCache]:
+def _with_results(caches: Caches) -> list[TacticCache]:
     if not (usable := [cache for cache in caches if BACKEND in cache.backends]):
         raise InputError(f"There are no {BACKEND} results to export. Run `moe-autotune tune --backend {BACKEND}`.")
     return usable
 
 
-def _refusals(caches: Sequence[TacticCache], engine: str) -> list[str]:
-    reasons = [reason for cache in caches if (reason := engine_refusal(cache.problem, engine))]
-    reasons += [reason for cache in caches if (reason := unsafe_release(cache.problem, cache.environment.versions))]
-    if len(places := {"{gpu} with FlashInfer {flashinfer_version}".format(**_identity(c)) for c in caches}) > 1:
-        reasons.append(f"One FlashInfer export cannot serve {' and '.join(sorted(places))}. Export each on its own")
-    if cutlass_use(engine).fused_finalize_variable and len(finalize_forms(caches)) > 1:
-        title = ENGINES[engine].title
-        reasons.append(f"{title} fuses finalize in all layers or in none. Export only caches of one kind")
-    return reasons + [collision.reason for collision in flashinfer_collisions(caches, engine)]
-
-
-def _entries(caches: Sequence[TacticCache], engine: str, known_keys: Sequence[str] = ()) -> dict[Key, int]:
+def _entries(caches: Caches, engine: str, known_keys: Sequence[str] = ()) -> dict[Key, int]:
     return {key: id_ for cache in caches for key, id_ in tuner_entries(cache, engine, known_keys).items()}
 
 
-def _identity(cache: TacticCache) -> dict[str, str]:
-    """The fields of FlashInfer's metadata that the ids depend on."""
-    return {"flashinfer_version": flashinfer_version(cache), "gpu": cache.environment.device.name}
-
-
 def _mismatch(file: TunerFile, cache: TacticCache) -> str | None:
-    for name, tuned in _identity(cache).items():
+    for name, tuned in identity(cache).items():
         if (stored := file.metadata.get(name, ANY_VALUE)) not in (tuned, ANY_VALUE):
             return f"{file.path} is for {name} {stored!r:.60}, but the tactics are for {tuned!r}"
     return None
 
 
-def _merge_targets(path: Path, caches: Sequence[TacticCache], engine: str) -> list[TunerFile]:
+def _merge_targets(path: Path, caches: Caches, engine: str) -> list[TunerFile]:
     always_fuses = engine in ENGINES and not cutlass_use(engine).fused_finalize_variable
     if always_fuses and False in finalize_forms(caches):
         title = ENGINES[engine].title
@@ -206,8 +186,7 @@ def _own_file(folder: Path, cache: TacticCache) -> SingleFile:
     with contextlib.suppress(InputError):  # FlashInfer may have saved other operators' entries into an earlier export
         if (earlier := SingleFile.load(folder / FILE_NAME)).metadata and not _mismatch(earlier, cache):
             return earlier
-    metadata = {**_identity(cache), **{f"{library}_version": ANY_VALUE for library in _OTHER_LIBRARIES}}
-    return SingleFile.new(folder / FILE_NAME, metadata)
+    return SingleFile.new(folder / FILE_NAME, file_metadata(cache))
 
 
 def _own_store(folder: Path, cache: TacticCache) -> ManagedStore | None:

@@ -10,12 +10,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import locked
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.files import read_text, write_atomically
 from moe_autotune.core.units import MIB
 from moe_autotune.engines.catalog import ENGINES
-from moe_autotune.export.flashinfer_keys import RUNNER, Dtype, Key
+from moe_autotune.export.flashinfer_keys import RUNNER, Dtype, Key, flashinfer_version
 
 MAX_FILE_BYTES = 64 * MIB
 MAX_FOLDERS = 10_000
@@ -24,6 +25,8 @@ ANY_VALUE = "*"
 _METADATA = "_metadata"
 _SCHEMA = "v2"
 _MANIFEST = "manifest.json"
+# FlashInfer ignores a file that leaves one of these out. None of them changes what a tactic means.
+_OTHER_LIBRARIES = ("cuda", "cublas", "cudnn", "cudnn_frontend", "cutlass_dsl")
 # What FlashInfer's tuner asks of a CUTLASS MoE entry. It times any entry without this again, and overwrites it.
 _PROFILING_POLICY = ["cuda_graph_profile_replays", None, "l2_cache_policy", "hot"]
 
@@ -114,6 +117,15 @@ class ManagedStore:
 
 
 TunerFile = SingleFile | ManagedStore
+
+
+def identity(cache: TacticCache) -> dict[str, str]:
+    """The fields of FlashInfer's metadata that a cache's tactics depend on."""
+    return {"flashinfer_version": flashinfer_version(cache), "gpu": cache.environment.device.name}
+
+
+def file_metadata(cache: TacticCache) -> dict[str, str]:
+    return identity(cache) | {f"{library}_version": ANY_VALUE for library in _OTHER_LIBRARIES}
 
 
 def find_tuner_files(path: Path) -> list[TunerFile]:

@@ -13,33 +13,24 @@ from moe_autotune.core.variables import ENTRIES_SUBFOLDER, ENTRIES_VARIABLE
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.layer.space import PICKED_BY, LayerBackend, layer_backend, read_choice
 from moe_autotune.export.exporter import Caches, Collision, Exporter
-from moe_autotune.export.flashinfer_files import ANY_VALUE
+from moe_autotune.export.flashinfer_files import file_metadata
 from moe_autotune.export.provenance import Export
 from moe_autotune.server.change import Change
 
-# FlashInfer ignores a file that leaves one of these out. None of them changes what a tactic means.
-_OTHER_LIBRARIES = ("cuda", "cublas", "cudnn", "cudnn_frontend", "cutlass_dsl")
-
 
 class LayerExporter(Exporter):
+    folder_variable = ENTRIES_VARIABLE
+
     def __init__(self, backend: LayerBackend) -> None:
         super().__init__(backend.engine)
         self.name = layer_backend(backend.engine, backend.kernel)
         self.kernel = backend.kernel
 
-    @classmethod
-    def engines(cls) -> tuple[str, ...]:
-        return tuple(ENGINES)
-
-    @property
-    def folder_variable(self) -> str:
-        return ENTRIES_VARIABLE
-
     def tables(self, caches: Caches) -> dict[str, str]:
         entries = {key: entry for cache in caches for key, entry in self._entries(cache)}
         if not entries:
             return {}
-        content = {"_metadata": _metadata(caches[0]), **dict(sorted(entries.items()))}
+        content = {"_metadata": file_metadata(caches[0]), **dict(sorted(entries.items()))}
         return {f"{ENTRIES_SUBFOLDER}/{self.kernel}.json": json.dumps(content, indent=1) + "\n"}
 
     def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
@@ -61,9 +52,9 @@ class LayerExporter(Exporter):
         found = []
         tuned = [cache for cache in caches if any(self._entries(cache))]
         for cache in tuned[1:]:
-            if _metadata(cache) != _metadata(tuned[0]):
+            if file_metadata(cache) != file_metadata(tuned[0]):
                 reason = "One FlashInfer export cannot serve two GPUs or releases. Export each to a folder of its own"
-                found.append(Collision(tuned[0], cache, reason))
+                found.append(Collision(tuned[0], reason))
         return found
 
     def _entries(self, cache: TacticCache) -> Iterator[tuple[str, list[Any]]]:
@@ -84,9 +75,3 @@ def _winner_entries(winner: Winner) -> Iterator[tuple[str, list[Any]]]:
         if choice is None:
             raise ValueError(operator)
         yield key, [runner, choice[1], *rest]
-
-
-def _metadata(cache: TacticCache) -> dict[str, str]:
-    environment = cache.environment
-    known = {"flashinfer_version": environment.versions.get("flashinfer", ""), "gpu": environment.device.name}
-    return known | {f"{library}_version": ANY_VALUE for library in _OTHER_LIBRARIES}

@@ -17,28 +17,15 @@ class KernelsExporter(Exporter):
     """The engine's Triton kernel serves the other buckets, so its tuned tables are exported too."""
 
     name = OUR_BACKEND
+    folder_variable = KERNELS_VARIABLE
 
     def __init__(self, engine: str) -> None:
         super().__init__(engine)
         self._title = ENGINES[engine].title
         self._rival = ENGINES[engine].triton_backend
         self._rival_exporter = EXPORTERS[self._rival](engine)
-
-    @classmethod
-    def engines(cls) -> tuple[str, ...]:
-        return tuple(ENGINES)
-
-    @property
-    def folder_variable(self) -> str:
-        return KERNELS_VARIABLE
-
-    @property
-    def ignored_under(self) -> tuple[str, ...]:
-        return *self._rival_exporter.ignored_under, "--enable-lora"
-
-    @property
-    def only_if_named(self) -> str:
-        return (
+        self.ignored_under = (*self._rival_exporter.ignored_under, "--enable-lora")
+        self.only_if_named = (
             f"Our own kernels reach {self._title} only after `moe-autotune tune` with --backend {self.name} "
             f"--backend {self._rival}, and `export` with --backend {self.name}. This export does not name them"
         )

@@ -36,18 +36,8 @@ class TableExporter(Exporter):
         super().__init__(engine)
         self._engine = ENGINES[engine]
         self.name = self._engine.triton_backend
-
-    @classmethod
-    def engines(cls) -> tuple[str, ...]:
-        return tuple(ENGINES)
-
-    @property
-    def ignored_under(self) -> tuple[str, ...]:
-        return (self._engine.deployment.deterministic_switch,)
-
-    @property
-    def folder_variable(self) -> str:
-        return self._engine.tables.folder_variable
+        self.folder_variable = self._engine.tables.folder_variable
+        self.ignored_under = (self._engine.deployment.deterministic_switch,)
 
     def tables(self, caches: Caches) -> dict[str, str]:
         tuned = self._tuned_tables(caches)
@@ -85,7 +75,7 @@ class TableExporter(Exporter):
         return Export(
             backend=self.name,
             files=tuple(folder / path for path in self._tuned_tables(caches)),
-            change=Change(variables={self.folder_variable: str(folder)}) | self._engine.naming("triton"),
+            change=Change(variables={self._engine.tables.folder_variable: str(folder)}) | self._engine.naming("triton"),
             notes=tuple(dict.fromkeys(notes)),
         )
 
@@ -101,7 +91,7 @@ class TableExporter(Exporter):
                     f"[{_origin(first)}] and [{_origin(cache)}] collide: {self.engine} reads {name} for both. "
                     "Export each cache file to a folder of its own"
                 )
-                collisions.append(Collision(first, cache, reason))
+                collisions.append(Collision(first, reason))
         return collisions
 
     def misreading(self, cache: TacticCache, problem: Problem, device: Device) -> str | None:
@@ -118,7 +108,7 @@ def table_texts(cache: TacticCache, engine: Engine) -> dict[str, str]:
     path = f"configs/{_version_folder(cache)}/{name}" if engine.tables.by_triton_version else name
     rows = _rows(cache, engine)
     texts = {path: _table_text(rows, up_config)}
-    if engine.tables.has_down_table:  # without it the second GEMM would take the first one's USE_TMA, untimed
+    if _space(cache, engine).configures_down:  # or else the second GEMM would take the first one's USE_TMA, untimed
         texts[_down_name(path)] = _table_text(rows, down_config)
     return texts
 

@@ -12,13 +12,7 @@ from moe_autotune.backends import make_runner
 from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary
 from moe_autotune.core.buckets import bucket_ladder
 from moe_autotune.export import flashinfer_files
-from moe_autotune.export.flashinfer_export import (
-    FILE_NAME,
-    STORE_NAME,
-    check_flashinfer,
-    export_flashinfer,
-    flashinfer_collisions,
-)
+from moe_autotune.export.flashinfer_export import FILE_NAME, STORE_NAME, CutlassExporter
 from moe_autotune.export.flashinfer_keys import tuner_entries
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from tests.engines.cutlass_call_sites import in_engine, serve_with_sglang, serve_with_vllm
@@ -30,9 +24,9 @@ RELU2 = Activation("relu2", gated=False)
 OTHER_OPERATOR = {"('fp4_gemm', 'CutlassFp4GemmRunner', ((1, 64),), ())": ["CutlassFp4GemmRunner", 7]}
 
 
-def export(cache, engine, folder, **options):
+def export(cache, engine, folder, merge_into=None):
     with standing_in(cache.environment.device):
-        return export_flashinfer([cache], engine, folder, **options)
+        return CutlassExporter(engine).write([cache], folder, merge_into)
 
 
 def call_untuned(cache, sizes, monkeypatch):
@@ -76,7 +70,7 @@ def test_the_autotuner_gives_our_ids_and_profiles_nothing(precision, options, fo
         assert form == "file" or len(AutoTuner.get()._active_managed_store.preload()[0]) == len(exported.files) - 2
     assert module.profiled == []
     assert [call.profile_ids for call in module.calls[1:]] == [ids_for(problem, min(tokens, 48)) for tokens in sizes]
-    assert check_flashinfer([cache], "flashinfer", tmp_path) == []
+    assert CutlassExporter("flashinfer").damage([cache], tmp_path) == []
 
 
 @pytest.mark.parametrize(("size", "covered"), [(1856, {1856, 1920}), (464, {512}), (128, {128})])
@@ -222,7 +216,7 @@ def test_eight_merges_at_once_lose_nothing(tmp_path):
     caches = [in_version(cache_for(problem_of("bf16", hidden_size=8 * size)), "0.6.18") for size in range(1, 9)]
 
     def merge(index):
-        export_flashinfer([caches[index]], "vllm", tmp_path / str(index), merge_into=target)
+        CutlassExporter("vllm").write([caches[index]], tmp_path / str(index), target)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(merge, range(8)))
@@ -253,19 +247,17 @@ def test_a_file_saved_on_windows_is_merged_and_then_loads(tmp_path):
 )
 def test_what_could_not_take_effect_is_refused(engine, problems, complaint, tmp_path):
     with pytest.raises(InputError, match=complaint):
-        export_flashinfer([cache_for(problem) for problem in problems], engine, tmp_path)
+        CutlassExporter(engine).write([cache_for(problem) for problem in problems], tmp_path, None)
     assert not any(tmp_path.iterdir())
 
 
 def test_problems_collide_only_where_one_key_needs_two_ids(tmp_path):
     plain, clamped = cache_for(problem_of("bf16")), problem_of("bf16", activation=Activation(limit=10))
     other_ids = made_up_cache(clamped, H100, BACKEND, choose=lambda *_: Tactic(BACKEND, {"gemm1": 9, "gemm2": 99}))
-    assert (
-        flashinfer_collisions([plain, cache_for(clamped), cache_for(problem_of("bf16", top_k=1), cap=2)], "flashinfer")
-        == []
-    )
+    harmless = [plain, cache_for(clamped), cache_for(problem_of("bf16", top_k=1), cap=2)]
+    assert CutlassExporter("flashinfer").collisions(harmless) == []
     with pytest.raises(InputError, match="cannot tell"):
-        export_flashinfer([plain, other_ids], "vllm", tmp_path)
+        CutlassExporter("vllm").write([plain, other_ids], tmp_path, None)
 
 
 def test_for_another_version_only_the_single_file_is_written(tmp_path):
@@ -279,7 +271,7 @@ def test_exporting_again_gives_the_same_bytes_and_keeps_other_operators(tmp_path
     before = {each: each.read_bytes() for each in export(cache, "vllm", tmp_path).files}
     assert {each: each.read_bytes() for each in export(cache, "vllm", tmp_path).files} == before
     path.write_text(json.dumps({**json.loads(path.read_text()), **OTHER_OPERATOR}))
-    assert check_flashinfer([cache], "vllm", tmp_path) == []
+    assert CutlassExporter("vllm").damage([cache], tmp_path) == []
     export(cache, "vllm", tmp_path)
     assert OTHER_OPERATOR.items() <= json.loads(path.read_text()).items()
 
@@ -300,4 +292,4 @@ def test_the_check_finds_each_damaged_part(pattern, old, new, reason, tmp_path):
     export(cache, "vllm", tmp_path)
     path = next(tmp_path.glob(pattern))
     path.write_text(path.read_text().replace(old, new))
-    assert [reason in each for each in check_flashinfer([cache], "vllm", tmp_path)] == [True]
+    assert [reason in each for each in CutlassExporter("vllm").damage([cache], tmp_path)] == [True]

@@ -39,7 +39,6 @@ ENGINE = Engine(
         bundled_folder="srt/layers/moe/moe_runner/triton_utils/configs",
         hides_bundled=True,
         by_triton_version=True,
-        has_down_table=True,
     ),
     layer=TimedLayer(
         builder=f"{__name__}.layer:SglangLayer",

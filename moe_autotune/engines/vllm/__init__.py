@@ -35,15 +35,11 @@ ENGINE = Engine(
         bundled_folder="model_executor/layers/fused_moe/configs",
         hides_bundled=False,
         by_triton_version=False,
-        has_down_table=False,
     ),
     layer=TimedLayer(
         builder=f"{__name__}.layer:VllmLayer",
         libraries=("vllm", "openai_triton_kernels"),
-        kernels=(
-            *("triton", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cutedsl"),
-            *("deep_gemm", "cutlass", "marlin", "humming"),
-        ),
+        kernels=KERNEL_NAMES,
         splitting_kernels=("triton",),
     ),
     cutlass=CutlassUse(

@@ -7,7 +7,7 @@ from moe_autotune import CacheError, Tactic
 from moe_autotune.backends import make_runner, make_space
 from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary
 from moe_autotune.core.formats.kernel_rounding import WEIGHT_ONLY
-from moe_autotune.export.flashinfer_export import export_flashinfer
+from moe_autotune.export.flashinfer_export import CutlassExporter
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.measure.bench import Bench, Workload
@@ -114,7 +114,7 @@ def test_a_cache_with_a_tile_that_does_not_fit_is_refused():
 def test_stock_vllm_and_the_plugin_take_the_export(tmp_path):
     problem = problem_of("mxfp4", **GPT_OSS)
     with standing_in(H100):
-        exported = export_flashinfer([cache_for(problem, H100, piece_tokens=128)], "vllm", tmp_path)
+        exported = CutlassExporter("vllm").write([cache_for(problem, H100, piece_tokens=128)], tmp_path, None)
     assert exported.flags == ("--moe-backend", BACKEND)  # asking for MXFP8 inputs would stop the server
     small, top = (ids_for(problem, tokens, H100) for tokens in (3, 64))
 

@@ -7,7 +7,7 @@ import torch
 
 from moe_autotune import InputError, TacticCache
 from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
-from moe_autotune.export.flashinfer_export import export_flashinfer
+from moe_autotune.export.flashinfer_export import CutlassExporter
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.job import read_job
@@ -71,7 +71,7 @@ def test_a_cache_that_goes_stale_does_not_bring_fused_finalize_back(cache, tmp_p
 def test_sglang_takes_the_export_with_its_default_left_alone(cache, tmp_path):
     in_engine(serve_with_sglang, PROBLEM, [], {}, tmp_path / "store", 1)
     with standing_in(H100):
-        exported = export_flashinfer([cache], "sglang", tmp_path / "out", merge_into=tmp_path / "store")
+        exported = CutlassExporter("sglang").write([cache], tmp_path / "out", tmp_path / "store")
     assert exported.environment == {"SGLANG_FLASHINFER_MOE_FUSED_FINALIZE": "0"}
     served = in_engine(serve_with_sglang, PROBLEM, [1], {}, tmp_path / "store", 1)
     assert (served.calls[0][1][0], served.profiled) == (1, [])
@@ -79,6 +79,6 @@ def test_sglang_takes_the_export_with_its_default_left_alone(cache, tmp_path):
 
 def test_vllm_gets_them_only_through_the_plugin(cache, tmp_path):
     with standing_in(H100):
-        assert list(export_flashinfer([cache], "vllm", tmp_path).environment) == ["MOE_AUTOTUNE_CACHE"]
+        assert list(CutlassExporter("vllm").write([cache], tmp_path, None).environment) == ["MOE_AUTOTUNE_CACHE"]
         with pytest.raises(InputError, match="need the plugin"):
-            export_flashinfer([cache], "vllm", tmp_path, merge_into=tmp_path / "rank0.json")
+            CutlassExporter("vllm").write([cache], tmp_path, tmp_path / "rank0.json")
