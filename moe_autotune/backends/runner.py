@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from moe_autotune.backends.space import Candidates, Compiled, Space
 from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding
 from moe_autotune.core.tactic import Tactic
-from moe_autotune.kernels.weights import Batch, ExpertWeights
+from moe_autotune.kernels.weights import Batch, ExpertWeights, Projection
 
 Packed = Mapping[str, torch.Tensor]
 SpaceT = TypeVar("SpaceT", bound=Space)
@@ -98,3 +98,13 @@ class Runner(ABC, Generic[SpaceT]):
         Ids outside the local experts, -1 included, add nothing. `workspace` is uint8 and holds garbage. On a GPU
         this never waits for the device, so that it can be captured in a CUDA graph.
         """
+
+
+def unpacked(tensors: Mapping[str, Any]) -> ExpertWeights:
+    """The reverse of `ExpertWeights.tensors`. Nothing is checked."""
+
+    def projection(prefix: str) -> Projection:
+        own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+        return Projection(**own)
+
+    return ExpertWeights(projection("gate_up_"), projection("down_"))

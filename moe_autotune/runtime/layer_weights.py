@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_autotune.backends.runner import Packed
+from moe_autotune.backends.runner import Packed, unpacked
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.problem import Problem
 from moe_autotune.kernels.weights import ExpertWeights, Projection, check_weights
@@ -74,7 +74,7 @@ class LayerWeights:
     def _follow(self, replaced: dict[str, Tensor]) -> None:
         tensors = {name: replaced.get(name, source.tensor()) for name, source in self._sources.items()}
         try:
-            weights = expert_weights(self._problem, *(_named(gemm, tensors) for gemm in ExpertWeights._fields))
+            weights = expert_weights(self._problem, *unpacked(tensors))
             if weights.gate_up.weight.device != self._device:
                 raise InputError(f"They are on {weights.gate_up.weight.device}, and the layer is on {self._device}.")
         except InputError as error:
@@ -139,9 +139,3 @@ def _projection(name: str, given: Tensor | Projection) -> Projection:
 
 def _detached(projection: Projection) -> Projection:
     return Projection(**{field: tensor.detach() for field, tensor in projection.tensors().items()})
-
-
-def _named(gemm: str, tensors: dict[str, Any]) -> Projection:
-    prefix = f"{gemm}_"
-    own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-    return Projection(**own)

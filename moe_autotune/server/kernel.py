@@ -29,7 +29,7 @@ class Kernel:
     """One kernel, as the engine would run it for one job on one device."""
 
     name: str  # as the engine's kernel flag calls it
-    experts_class: str  # vLLM's class; empty for SGLang, and where the kernel is not `checked`
+    experts_class: str = ""  # vLLM's class; empty for SGLang, and where the kernel is not `checked`
     problem: Problem  # the largest rank's shard, before the kernel pads it
     device: Device
     hidden_size: int  # after padding

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moe_autotune.backends import make_space
-from moe_autotune.backends.runner import Packed
+from moe_autotune.backends.runner import Packed, unpacked
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.cache.selection import CacheSet, Results, choose, staleness
@@ -21,15 +21,7 @@ from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.variables import KERNELS_VARIABLE
 from moe_autotune.engines.engine import Engine
 from moe_autotune.engines.plugin.log import Log
-from moe_autotune.kernels.weights import (
-    Batch,
-    ExpertWeights,
-    Projection,
-    QuantizedBatch,
-    check_weights,
-    gemm_sizes,
-    projection_layout,
-)
+from moe_autotune.kernels.weights import ExpertWeights, check_weights, gemm_sizes, projection_layout
 
 Tensors = Mapping[str, Tensor | None]  # an engine's weights and scales, under the names that `Packed` has
 
@@ -42,8 +34,8 @@ class Wins:
         assert isinstance(space, TritonSpace)
         self.problem = results.problem
         self.sizes = describe_wins(results.cache, rival)
-        self._runner = TritonRunner(space, device)
-        self._runner.prepare()
+        self.runner = TritonRunner(space, device)
+        self.runner.prepare()
         won = won_tactics(results.cache, rival)
         self._buckets = results.cache.backends[OUR_BACKEND].buckets
         self._tactics = [self._if_runnable(won.get(tokens)) for tokens in self._buckets]
@@ -57,12 +49,14 @@ class Wins:
 
     def workspace_bytes(self, tokens: int) -> int:
         """Enough for any batch of up to `tokens` that we serve."""
-        return self._runner.workspace_bytes(min(tokens, self.top_tokens))
+        return self.runner.workspace_bytes(min(tokens, self.top_tokens))
 
-    def takes(self, *routing: Tensor) -> bool:
-        """Whether the ids and router weights can be read as they are."""
-        dtypes = self._runner.routing_dtypes()
-        return all(tensor.dtype in dtypes and tensor.is_contiguous() for tensor in routing)
+    def routing(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids and router weights, converted unless they can be read as they are."""
+        dtypes = self.runner.routing_dtypes()
+        if all(tensor.dtype in dtypes and tensor.is_contiguous() for tensor in (ids, weights)):
+            return ids, weights
+        return ids.int().contiguous(), weights.float().contiguous()
 
     def packed(self, tensors: Tensors) -> Packed:
         """Views of the tensors. The engines give some scales an axis of length one more than we do."""
@@ -75,27 +69,16 @@ class Wins:
 
     def load(self, packed: Packed, is_quantized: bool) -> None:
         """Check a layer's tensors, and load every binary, which a graph's capture must not do. Raises `InputError`."""
-        weights = ExpertWeights(*(_projection(packed, gemm) for gemm in ExpertWeights._fields))
+        weights = unpacked(packed)
         check_weights(self.problem, weights)
-        for name, tensor in self._runner.pack(weights).items():
+        for name, tensor in self.runner.pack(weights).items():
             if tensor is not packed[name]:
                 raise InputError(f"they would need a second copy of {name}, which has strides {packed[name].stride()}.")
         for tactic in dict.fromkeys(filter(None, self._tactics)):
-            self._runner.load(tactic, packed, is_quantized)
-
-    def run(
-        self,
-        tactic: Tactic,
-        packed: Packed,
-        batch: Batch | QuantizedBatch,
-        out: Tensor,
-        workspace: Tensor,
-        first_expert: int,
-    ) -> None:
-        self._runner.run(tactic, packed, batch, out, workspace, first_expert)
+            self.runner.load(tactic, packed, is_quantized)
 
     def _if_runnable(self, tactic: Tactic | None) -> Tactic | None:
-        if tactic is None or self._runner.cannot_run(tactic) or self._runner.missing_tool(tactic):
+        if tactic is None or self.runner.cannot_run(tactic) or self.runner.missing_tool(tactic):
             return None
         return tactic
 
@@ -151,9 +134,3 @@ def _tensor_ranks(problem: Problem) -> dict[str, int]:
         for name, (shape, _) in projection_layout(problem, *sizes).items():
             ranks[f"{gemm}_{name}"] = len(shape)
     return ranks
-
-
-def _projection(packed: Packed, gemm: str) -> Projection:
-    prefix = f"{gemm}_"
-    own = {name.removeprefix(prefix): tensor for name, tensor in packed.items() if name.startswith(prefix)}
-    return Projection(**own)

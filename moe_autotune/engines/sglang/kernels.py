@@ -60,7 +60,6 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
     block = FP8_BLOCK if is_partial else split_block(shard)
     return Kernel(
         name=name,
-        experts_class="",
         problem=problem,
         device=device,
         hidden_size=round_up(problem.hidden_size, 256 if problem.precision is Precision.MXFP4 else 1),

@@ -194,7 +194,6 @@ def _kernel(experts: Experts, layer: LayerFacts, block: int | None) -> Kernel:
 def _unchecked(name: str, problem: Problem, device: Device) -> Kernel:
     return Kernel(
         name=name,
-        experts_class="",
         problem=problem,
         device=device,
         hidden_size=problem.hidden_size,

@@ -19,7 +19,7 @@ from moe_autotune.core.tactic import Tactic
 from moe_autotune.engines.plugin.graphs import is_capturing
 from moe_autotune.engines.plugin.own_kernels import OwnKernels, Wins
 from moe_autotune.engines.plugin.seams import by_name, parameter_names
-from moe_autotune.engines.sglang.plugin.layer import FLOAT_PRECISIONS
+from moe_autotune.engines.sglang.plugin.layer import FLOAT_PRECISIONS, find_output_pool
 from moe_autotune.kernels.weights import Batch, hidden_dtype
 
 TARGET = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe.fused_experts_impl"
@@ -78,15 +78,13 @@ def keep_input(construct: Callable[..., None], layer: Any, *positional: Any, **n
 
 class _Layers:
     def __init__(self, kernels: OwnKernels) -> None:
-        from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
-        from sglang.srt.layers.dp_attention import is_allocation_symmetric
         from sglang.srt.runtime_context import get_exec, get_parallel
 
         self._kernels = kernels
         self._known: dict[tuple[Any, ...], Wins | None] = {}
         self._parallel = get_parallel
         self._is_deterministic = lambda: get_exec().deterministic.enable_deterministic_inference
-        self._output_pool = lambda: use_symmetric_memory(get_parallel().tp_group, not is_allocation_symmetric())
+        self._output_pool = find_output_pool()
 
     def wins_for(self, call: Call) -> Wins | None:
         """Settled by a layer's first call, which SGLang makes to warm up before it captures a graph."""
@@ -101,19 +99,15 @@ class _Layers:
 
     def run(self, wins: Wins, tactic: Tactic, call: Call) -> Tensor:
         """Like SGLang's kernel it allocates in each call, so graphs and streams each get scratch of their own."""
-        hidden, ids, weights = call["hidden_states"], call["topk_ids"], call["topk_weights"]
-        if not wins.takes(ids, weights):
-            ids, weights = ids.int().contiguous(), weights.float().contiguous()
+        hidden = call["hidden_states"]
+        ids, weights = wins.routing(call["topk_ids"], call["topk_weights"])
         if call["routed_scaling_factor"] not in (None, 1.0):
             weights = weights.float() * call["routed_scaling_factor"]
-        out = self._new_output(hidden)
-        workspace = hidden.new_empty(wins.workspace_bytes(len(hidden)), dtype=torch.uint8)
-        wins.run(tactic, _packed(wins, call), Batch(hidden, ids, weights), out, workspace, first_expert=0)
-        return out
-
-    def _new_output(self, hidden: Tensor) -> Tensor:
         with self._output_pool():
-            return torch.empty_like(hidden)
+            out = torch.empty_like(hidden)
+        workspace = hidden.new_empty(wins.workspace_bytes(len(hidden)), dtype=torch.uint8)
+        wins.runner.run(tactic, _packed(wins, call), Batch(hidden, ids, weights), out, workspace, first_expert=0)
+        return out
 
     def _check(self, call: Call) -> Wins | None:
         try:

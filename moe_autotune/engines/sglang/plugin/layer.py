@@ -1,5 +1,6 @@
 """One of SGLang's `FusedMoE` layers, in our terms."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ import torch
 from moe_autotune.core.environment import current_environment
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.problem import Activation, Problem
-from moe_autotune.engines.sglang.running import kernel_of_runner
+from moe_autotune.engines.sglang.kernels import SCRATCH, TUNED_BY
 from moe_autotune.kernels.weights import DTYPES
+from moe_autotune.server import scratch
 from moe_autotune.server.kernel import Kernel
 from moe_autotune.server.pieces import KernelContext
 
@@ -41,7 +43,25 @@ def kernel_of(layer: Any) -> Kernel:
         ep_size=layer.moe_ep_size,
         tp_size=layer.moe_tp_size,
     )
-    return kernel_of_runner(_runner_name(layer), problem, current_environment(weight.device).device)
+    name = _runner_name(layer)
+    return Kernel(
+        name=name,
+        problem=problem,
+        device=current_environment(weight.device).device,
+        hidden_size=problem.hidden_size,
+        intermediate_size=problem.intermediate_size,
+        scratch=SCRATCH.get(name, scratch.two_buffers),
+        backend=TUNED_BY.get(name),
+    )
+
+
+def find_output_pool() -> Callable[[], Any]:
+    """Gives the context in which SGLang's runners allocate an output, so that the all-reduce can read it in place."""
+    from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
+    from sglang.srt.layers.dp_attention import is_allocation_symmetric
+    from sglang.srt.runtime_context import get_parallel
+
+    return lambda: use_symmetric_memory(get_parallel().tp_group, not is_allocation_symmetric())
 
 
 def _runner_name(layer: Any) -> str:

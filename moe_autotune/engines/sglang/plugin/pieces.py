@@ -14,7 +14,7 @@ from moe_autotune.engines.plugin.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.plugin.graphs import is_capturing
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names
-from moe_autotune.engines.sglang.plugin.layer import context_of, kernel_of
+from moe_autotune.engines.sglang.plugin.layer import context_of, find_output_pool, kernel_of
 from moe_autotune.server.pieces import (
     OFFLOADS_EXPERTS,
     RESERVES_WORKSPACE,
@@ -89,9 +89,6 @@ def _objection(layer: Any) -> str | None:
 
 class _Pieces:
     def __init__(self, piece_tokens: int, title: str, runner: str, is_in_place: bool, log: Log) -> None:
-        from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
-        from sglang.srt.layers.dp_attention import is_allocation_symmetric
-        from sglang.srt.runtime_context import get_parallel
         from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 
         self._cutter = Cutter(piece_tokens)
@@ -100,8 +97,7 @@ class _Pieces:
         self._is_in_place = is_in_place
         self._is_swizzled = runner == "flashinfer_cutlass"  # the scales of tokens that were gathered in FP4
         self._capturer = get_global_experts_capturer
-        # Where SGLang's runners allocate an output, so that the all-reduce can read it in place.
-        self._output_pool = lambda: use_symmetric_memory(get_parallel().tp_group, not is_allocation_symmetric())
+        self._output_pool = find_output_pool()
 
     def can_cut(self, dispatched: Any) -> bool:
         if len(dispatched.hidden_states) <= self._cutter.piece_tokens:

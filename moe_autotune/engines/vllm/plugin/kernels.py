@@ -78,14 +78,12 @@ class _ServedExperts:
             if not self._is_checked and not is_capturing(ids):
                 self._check(call, result)
             return result
-        weights = call["topk_weights"]
-        if not self._wins.takes(ids, weights):
-            ids, weights = ids.int().contiguous(), weights.float().contiguous()
+        ids, weights = self._wins.routing(ids, call["topk_weights"])
         hidden = call["hidden_states"]
         batch = Batch(hidden, ids, weights) if scale is None else QuantizedBatch(hidden, ids, weights, scale)
         workspace = call["workspace2"].view(torch.uint8)
         assert self._first_expert is not None
-        self._wins.run(tactic, self._packed(call), batch, call["output"], workspace, self._first_expert)
+        self._wins.runner.run(tactic, self._packed(call), batch, call["output"], workspace, self._first_expert)
         return None
 
     def _tactic(self, tokens: int) -> Tactic | None:
