@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import InputError, LayoutError
 from moe_autotune.core.units import GIB, MIB, ceil_div
-from moe_autotune.engines.sglang.fusion import Serving, fuses_shared_experts
-from moe_autotune.engines.sglang.runners import find_runner
+from moe_autotune.engines.sglang.fusion import fuses_shared_experts
 from moe_autotune.server.change import Change, by_flag, combined
 from moe_autotune.server.deployment import Deployment, Layout, Limits, Tokens, divisors
 from moe_autotune.server.model import Model
@@ -60,7 +59,7 @@ class SglangDeployment(Deployment):
     unfusing = by_flag("--disable-shared-experts-fusion", "disable_shared_experts_fusion", True)
 
     def __post_init__(self) -> None:
-        tp, ep, moe_dp = self.tensor_parallel_size, self._ep_size, self.moe_dp_size
+        tp, ep, moe_dp = self.tensor_parallel_size, self.moe_ep_size, self.moe_dp_size
         if tp % (ep * moe_dp):
             raise InputError(f"SGLang needs --ep-size ({ep}) x --moe-dp-size ({moe_dp}) to divide --tp-size ({tp}).")
         if moe_dp > 1 and ep > 1 and ep * moe_dp != tp:
@@ -99,7 +98,7 @@ class SglangDeployment(Deployment):
         return None
 
     @property
-    def _ep_size(self) -> int:
+    def moe_ep_size(self) -> int:
         return self.ep_size if self.moe_a2a_backend == "none" else self.tensor_parallel_size
 
     @property
@@ -216,28 +215,18 @@ class SglangDeployment(Deployment):
 
     def layout(self, model: Model, device: Device | None) -> Layout:
         redundant = self.num_redundant_experts or 0
-        if (model.num_experts + redundant) % self._ep_size:
+        if (model.num_experts + redundant) % self.moe_ep_size:
             raise LayoutError(
                 f"SGLang needs an even split, but {model.num_experts + redundant} experts do not divide by "
-                f"{self._ep_size} ranks. Change --ep-size, or set --ep-num-redundant-experts "
-                f"{-model.num_experts % self._ep_size}."
+                f"{self.moe_ep_size} ranks. Change --ep-size, or set --ep-num-redundant-experts "
+                f"{-model.num_experts % self.moe_ep_size}."
             )
         return Layout(
-            ep_size=self._ep_size,
-            tp_size=self.tensor_parallel_size // self._ep_size // self.moe_dp_size,
+            ep_size=self.moe_ep_size,
+            tp_size=self.tensor_parallel_size // self.moe_ep_size // self.moe_dp_size,
             redundant_experts=redundant,
-            fused_shared_experts=model.num_shared_experts if self._fuses(model, device) else 0,
+            fused_shared_experts=model.num_shared_experts if fuses_shared_experts(self, model, device) else 0,
         )
-
-    def _fuses(self, model: Model, device: Device | None) -> bool:
-        serving = Serving(
-            runner=find_runner(self.moe_backend, self.moe_a2a_backend, model, device),
-            a2a=self.moe_a2a_backend,
-            ep_size=self._ep_size,
-            is_enforced=self.enforce_shared_experts_fusion,
-            overlaps_batches=self.overlaps_batches,
-        )
-        return not self.disable_shared_experts_fusion and fuses_shared_experts(model, serving)
 
     def tokens(self, model: Model, device: Device | None) -> Tokens:
         limit = self._chunk(device)
@@ -284,7 +273,7 @@ class SglangDeployment(Deployment):
         notes = []
         if self.enable_dp_attention:
             notes.append(f"--enable-dp-attention is planned as --attn-dp-size {self._attn_dp_size}, its form in 1.0.")
-        if self._fuses(model, device):
+        if fuses_shared_experts(self, model, device):
             notes.append(
                 "SGLang fuses the shared expert into this layer, which adds an expert and a top-k slot. "
                 "If its log says that fusion is off, add --disable-shared-experts-fusion."

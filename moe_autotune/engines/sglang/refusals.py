@@ -65,7 +65,7 @@ def _layout_refusals(deployment: SglangDeployment) -> Iterator[Refusal]:
 
 def _exchange_refusals(deployment: SglangDeployment, model: Model) -> Iterator[Refusal]:
     a2a, tp, attn_dp = deployment.moe_a2a_backend, deployment.tensor_parallel_size, deployment.seqs_ranks
-    if deployment.enable_eplb and (deployment.ep_size if a2a == "none" else tp) == 1:
+    if deployment.enable_eplb and deployment.moe_ep_size == 1:
         yield Refusal("--enable-eplb needs expert parallelism.", "Give --ep-size.")
     if deployment.enable_two_batch_overlap and a2a == "none" and attn_dp == 1:
         yield Refusal("--enable-two-batch-overlap needs --moe-a2a-backend or --attn-dp-size.", "Give one.")
