@@ -21,7 +21,7 @@ from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.variables import KERNELS_VARIABLE
 from moe_autotune.engines.engine import Engine
 from moe_autotune.engines.plugin.log import Log
-from moe_autotune.kernels.weights import ExpertWeights, check_weights, gemm_sizes, projection_layout
+from moe_autotune.kernels.weights import check_weights, gemm_sizes, projection_layout
 
 Tensors = Mapping[str, Tensor | None]  # an engine's weights and scales, under the names that `Packed` has
 

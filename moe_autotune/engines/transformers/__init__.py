@@ -5,7 +5,7 @@ import dataclasses
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -118,9 +118,13 @@ class _Experts:
             return None
         assert gate is not None
         device = module.down_proj.device
-        problem = self._tuned_problem(_local_problem(module, gate.activation, top_k), module)
+        try:
+            caches = CacheSet.load(self._source)
+        except CacheError:  # `from_folder` reports it
+            caches = CacheSet.of()
+        problem = _tuned_problem(caches, _local_problem(module, gate.activation, top_k), module)
         rank = problem.ep_ranks[0]
-        is_route_by_route = self._is_route_by_route(problem, device)
+        is_route_by_route = _is_route_by_route(problem, caches.problems(_BACKENDS[device.type]))
         if is_route_by_route and not self._has_warned_of_routes:
             self._has_warned_of_routes = True
             warnings.warn(_ROUTES_WARNING, RuntimeWarning, stacklevel=1)
@@ -144,31 +148,25 @@ class _Experts:
 
         return call
 
-    def _is_route_by_route(self, problem: Problem, device: torch.device) -> bool:
-        """Whether these experts were tuned for their model's top-k, and are called with one route in each row."""
-        if problem.top_k != 1:
-            return False
-        try:
-            tuned = CacheSet.load(self._source).problems(_BACKENDS[device.type])
-        except CacheError:
-            return False
-        shares = (_share_of(dataclasses.replace(each, top_k=1)) for each in tuned)
-        return problem not in tuned and problem in shares
 
-    def _tuned_problem(self, local: Problem, module: Any) -> Problem:
-        """The tuned problem whose share is `local`. A module cannot say how the whole layer was split."""
-        device = module.down_proj.device
-        backend = _BACKENDS[device.type]
-        try:
-            caches = CacheSet.load(self._source)
-        except CacheError:  # `from_folder` reports it
-            return local
-        is_split = getattr(module, "_is_expert_parallel", False)
-        problems = [p for p in caches.problems(backend) if _share_of(p) == local and (p.ep_size > 1) == is_split]
-        candidates = [results for problem in problems for results in caches.candidates(problem, backend)]
-        if chosen := choose(candidates, current_environment(device)):
-            return chosen.problem
-        return problems[0] if problems else local  # for an error that says what is stale
+def _is_route_by_route(problem: Problem, tuned: Sequence[Problem]) -> bool:
+    """Whether these experts were tuned for their model's top-k, and are called with one route in each row."""
+    if problem.top_k != 1:
+        return False
+    shares = (_share_of(dataclasses.replace(each, top_k=1)) for each in tuned)
+    return problem not in tuned and problem in shares
+
+
+def _tuned_problem(caches: CacheSet, local: Problem, module: Any) -> Problem:
+    """The tuned problem whose share is `local`. A module cannot say how the whole layer was split."""
+    device = module.down_proj.device
+    backend = _BACKENDS[device.type]
+    is_split = getattr(module, "_is_expert_parallel", False)
+    problems = [p for p in caches.problems(backend) if _share_of(p) == local and (p.ep_size > 1) == is_split]
+    candidates = [results for problem in problems for results in caches.candidates(problem, backend)]
+    if chosen := choose(candidates, current_environment(device)):
+        return chosen.problem
+    return problems[0] if problems else local  # for an error that says what is stale
 
 
 @contextlib.contextmanager

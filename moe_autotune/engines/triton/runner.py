@@ -19,7 +19,7 @@ from moe_autotune.core.formats.fp8_block.codec import refined_scales
 from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.engines.triton.space import Config, EngineTritonSpace, down_config, up_config
-from moe_autotune.kernels.triton.binaries import Resources, compiling_for, resources
+from moe_autotune.kernels.triton.binaries import compiling_for, resources
 from moe_autotune.kernels.weights import ExpertWeights, gemm_sizes, hidden_dtype, projection_layout
 
 
@@ -95,7 +95,8 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
     def build(self, tactic: Tactic, tokens: int, index: int) -> Compiled:
         launch = self.launches(tactic, tokens)[index]  # first, because importing SGLang moves Triton's cache
         with compiling_for(self.space.device.arch):
-            return Compiled(*_build(launch))
+            binary = launch.kernel.warmup(*launch.args, grid=(1,), **launch.options)
+            return Compiled(*resources(binary))
 
     def _stock_tactic(self, tokens: int) -> Tactic:
         return self.space.tactic_from(*self._stock_configs(tokens))
@@ -156,10 +157,6 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
                 out=meta_tensor(tokens, problem.top_k, columns, dtype=hidden_dtype(problem)),
                 topk_weights=meta_tensor(tokens, problem.top_k, dtype=torch.float32),
             )
-
-
-def _build(launch: Launch) -> Resources:
-    return resources(launch.kernel.warmup(*launch.args, grid=(1,), **launch.options))
 
 
 def meta_tensor(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from moe_autotune.core.device import Device, Family
-from moe_autotune.core.problem import Problem
+from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.server import scratch
 from moe_autotune.server.kernel import Scratch
 from moe_autotune.server.model import Router
@@ -17,6 +17,7 @@ ALL_GATHER = "allgather_reducescatter"
 ONE_SIDED = "flashinfer_nvlink_one_sided"
 HIGH_THROUGHPUT = "deepep_high_throughput"
 DEEPEP_V2 = "deepep_v2"
+ACTIVATION_NAMES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2_no_mul"}
 _TWO_SIDED = ("flashinfer_nvlink_two_sided", "flashinfer_all2allv")
 
 
@@ -110,6 +111,13 @@ _SIGMOIDS = (Router.SIGMOID, Router.GROUPED_SIGMOID)
 _TRTLLM_ROUTERS = (Router.SOFTMAX, *_SIGMOIDS, Router.LLAMA4)
 _MOST_SORTED_EXPERTS = 992
 _MOST_ROUTED_EXPERTS = 2048
+
+
+def activation_name(activation: Activation) -> str:
+    """vLLM's, where the gate rows come first."""
+    if (activation.alpha, activation.beta) != (1, 0):
+        return "swigluoai_uninterleave"
+    return ACTIVATION_NAMES[activation.name]
 
 
 def _gathers(layer: LayerFacts) -> bool:

@@ -29,7 +29,6 @@ _UNCHECKED_NAMES = (
     *("flashinfer_trtllm_afp8", "flashinfer_cutlass_afp8"),
 )
 TUNED_BY = {classes.TRITON.cls: "vllm_triton", classes.FLASHINFER_CUTLASS.cls: "flashinfer_cutlass"}
-_ACTIVATION_NAMES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2_no_mul"}
 _ONE_SIDED_TOP_K = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 22)
 _WHOLE_BLOCKS = "Add --enable-expert-parallel, or use fewer GPUs for each expert."
 
@@ -126,7 +125,7 @@ def _activation(problem: Problem) -> str:
     if activation.name == "swiglu" and activation.beta:
         # Only gpt-oss stores its gate and up rows interleaved.
         return "swigluoai" if problem.has_bias else "swigluoai_uninterleave"
-    return _ACTIVATION_NAMES.get(activation.name, activation.name)
+    return classes.ACTIVATION_NAMES.get(activation.name, activation.name)
 
 
 def settled_all2all(deployment: VllmDeployment, model: Model, device: Device) -> str | None:

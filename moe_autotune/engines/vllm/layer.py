@@ -29,9 +29,9 @@ from moe_autotune.engines.layer.checkpoint import LAYER_NAME, CheckpointForm
 from moe_autotune.engines.layer.layer import EngineLayer, default_dtype
 from moe_autotune.engines.layer.space import LayerSpace
 from moe_autotune.engines.triton.runner import replaced
+from moe_autotune.engines.vllm.experts import activation_name
 from moe_autotune.kernels.weights import ExpertWeights, hidden_dtype
 
-_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2_no_mul"}
 _MISSING_LIBRARY = " It says this too when the kernel's library, or the nvcc that builds it, is not installed."
 _ROUTING_METHODS = {
     "softmax": "RenormalizeNaive",
@@ -200,12 +200,7 @@ class VllmLayer(EngineLayer):
         )
 
     def _activation_name(self) -> str:
-        activation = self._problem.activation
-        if self._form.interleaves:
-            return "swigluoai"
-        if (activation.alpha, activation.beta) != (1, 0):
-            return "swigluoai_uninterleave"
-        return _ACTIVATIONS[activation.name]
+        return "swigluoai" if self._form.interleaves else activation_name(self._problem.activation)
 
     def _swiglu_constants(self) -> dict[str, float | None]:
         activation, name = self._problem.activation, self._activation_name()

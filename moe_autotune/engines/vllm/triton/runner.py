@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from moe_autotune.backends.runner import Packed
-from moe_autotune.core.problem import Activation
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import ceil_div
 from moe_autotune.engines.triton.runner import EngineTritonRunner, Launch, meta_tensor, recorded_launches, replaced
 from moe_autotune.engines.triton.space import Config
+from moe_autotune.engines.vllm.experts import activation_name
 from moe_autotune.engines.vllm.triton.space import VllmTritonSpace
 from moe_autotune.kernels.weights import Batch, hidden_dtype
-
-_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2_no_mul"}
 
 
 class VllmTritonRunner(EngineTritonRunner):
@@ -38,7 +36,7 @@ class VllmTritonRunner(EngineTritonRunner):
             experts_per_token=problem.top_k,
             hidden_dim=problem.hidden_size,
             intermediate_size=problem.intermediate_size,
-            activation=_module().MoEActivation(_activation_name(activation)),
+            activation=_module().MoEActivation(activation_name(activation)),
             swiglu_alpha=activation.alpha,
             swiglu_beta=activation.beta,
             swiglu_limit=activation.limit,
@@ -173,12 +171,6 @@ def _overridden(config: Config) -> Iterator[None]:
         yield
     finally:
         override.__exit__(None, None, None)
-
-
-def _activation_name(activation: Activation) -> str:
-    if (activation.alpha, activation.beta) != (1, 0):
-        return "swigluoai_uninterleave"
-    return _ACTIVATIONS[activation.name]
 
 
 def _module(name: str = "") -> ModuleType:
