@@ -168,9 +168,10 @@ def test_without_a_valid_cache_it_warns_once_and_keeps_the_pieces(
     assert mismatch(BF16, arguments["output"], expected) is None
 
 
-def test_without_any_cache_the_pieces_are_those_of_auto(tmp_path):
+@pytest.mark.parametrize("bound", [None, Bound()])  # the bound's own pieces step aside for some layers
+def test_without_any_cache_the_pieces_are_those_of_auto(bound, tmp_path):
     calls = []
-    call = TunedCall(lambda **each: calls.append(each), str(tmp_path))
+    call = TunedCall(lambda **each: calls.append(each), str(tmp_path), bound)
     with standing_in(B200):
         call(**meta_call(32_769, 6144, torch.bfloat16, 1, torch.bfloat16))
     assert [len(each["input"]) for each in calls] == [16_384, 16_384, 1]

@@ -11,7 +11,7 @@ from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, CallFor
 from moe_autotune.backends.flashinfer_cutlass.library import call_with_workspace, profile_ids
 from moe_autotune.backends.flashinfer_cutlass.space import fuses_finalize, unguarded_release
 from moe_autotune.cache.selection import Results, choose
-from moe_autotune.core.buckets import MAX_TOKENS, bucket_index
+from moe_autotune.core.buckets import bucket_index
 from moe_autotune.core.environment import Environment, current_environment
 from moe_autotune.core.errors import CacheError, MoeAutotuneError
 from moe_autotune.core.units import format_bytes
@@ -107,7 +107,7 @@ class TunedCall:
             return self._tuned(form, device)
         except MoeAutotuneError as error:
             cutter = Cutter(self._untuned_piece_tokens(form))
-            pieces = "within the bound" if self._bound else f"in pieces of up to {cutter.piece_tokens:,} tokens"
+            pieces = f"in pieces of up to {cutter.piece_tokens:,} tokens"
             self._log.warning(f"moe-autotune runs a MoE layer {pieces}, but with FlashInfer's own tactics. {error}")
             return _Serving(cutter)
 
@@ -142,8 +142,6 @@ class TunedCall:
 
     def _untuned_piece_tokens(self, form: CallForm) -> int:
         """Those of a cache with the same experts, stale or for another precision: the server was sized for them."""
-        if self._bound:  # its pieces are all that arrive here
-            return MAX_TOKENS
         num_experts = form.fc1_shape[0] * form.ep_size
         sizes = [
             results.cache.backends[BACKEND].piece_tokens
