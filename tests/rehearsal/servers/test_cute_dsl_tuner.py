@@ -15,7 +15,12 @@ pytestmark = [pytest.mark.rehearsal, pytest.mark.usefixtures("stand_in_log")]
 
 
 def test_it_tunes_a_batch_that_grows_an_expandable_segment_twice():
-    output_of(sys.executable, __file__, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    output_of(
+        sys.executable,
+        "-m",
+        "tests.rehearsal.servers.test_cute_dsl_tuner",
+        PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
+    )
 
 
 if __name__ == "__main__":
