@@ -96,7 +96,7 @@ class Server:
         self.stack.enter_context(mock.patch.multiple(logger, handlers=[handler], propagate=False))
         logger.setLevel(logging.INFO)
         self.stack.enter_context(mock.patch.dict(os.environ, environment))
-        self.watch(TritonRunner, "run", "ours", lambda _, tactic, packed, batch, *rest: len(batch.topk_ids))
+        self.watch(TritonRunner, "run", "ours", lambda _, tactic, packed, batch, *rest, **named: len(batch.topk_ids))
 
     def watch(self, owner, name, label, count_tokens):
         original = getattr(owner, name)
