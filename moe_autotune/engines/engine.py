@@ -9,12 +9,14 @@ from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.setting import Setting
 from moe_autotune.engines.layer.setup import ServerSetup
+from moe_autotune.engines.releases import Releases
 from moe_autotune.server.body import ModelLayer
 from moe_autotune.server.change import Change, by_flag
 from moe_autotune.server.deployment import Deployment, Limits
 from moe_autotune.server.kernel import Kernel, Refusal
 from moe_autotune.server.kv_cache import Request, Usage
 from moe_autotune.server.model import Model
+from moe_autotune.server.release import Release
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +94,7 @@ class Engine:
     name: str  # its package, and its value of --engine
     title: str
     deployment: type[Deployment]
+    releases: Releases
     flags: Flags
     kernel_flag: str  # picks the MoE kernel
     kernel_names: tuple[str, ...]  # the values of that flag whose rules `find_kernel` knows
@@ -119,6 +122,13 @@ class Engine:
     def naming(self, kernel: str, effect: str = "") -> Change:
         """What tells it to run that kernel."""
         return by_flag(self.kernel_flag, "moe_backend", kernel, effect)
+
+    def tuning_refusal(self, release: Release) -> str | None:
+        """Why `tune` and the plugins do not work on a release, as one sentence."""
+        if self.releases.is_tunable(release):
+            return None
+        oldest = ".".join(map(str, self.releases.oldest_tuned))
+        return f"Tuning and the plugins need {self.title} {oldest} or newer, and this is {release.version}."
 
     @property
     def tuned_kernels(self) -> dict[str, str]:

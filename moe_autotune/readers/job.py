@@ -145,6 +145,9 @@ def _converted(model: Model, precision: Precision, source: str) -> Model:
 
 
 def _deployment(user: UserValues, engine: Engine) -> Deployment:
+    release = engine.releases.find(
+        given=user.get("engine_version"), logged=user.get("logged_version"), image=user.get("container_image")
+    )
     for key in engine.flags.idle:
         if idle := user.values.pop(key, None):
             user.ignored.append(idle.spelling)
@@ -163,7 +166,7 @@ def _deployment(user: UserValues, engine: Engine) -> Deployment:
         values |= {"max_model_len": None, "fits_model_len": True}
     if user.get("disable_flashinfer_autotune"):
         values.setdefault("enable_flashinfer_autotune", False)
-    return engine.deployment(**values)
+    return engine.deployment(release=release, **values)
 
 
 def _from_variables(user: UserValues, engine: Engine) -> dict[str, bool]:

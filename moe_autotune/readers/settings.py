@@ -45,6 +45,12 @@ def _count_or(words: dict[str, int | None]) -> Parser:
     return parse
 
 
+def _version(value: object, name: str) -> str:
+    if isinstance(value, float):
+        raise InputError(f"{name} was read as the number {value}. Write all three parts of the version, as in 0.30.0.")
+    return parse_text(value, name).strip()
+
+
 def _precision(value: object, name: str) -> Precision:
     return DTYPES.get(parse_word(value, name)) or Precision(parse_choice(value, name, Precision))
 
@@ -75,6 +81,9 @@ OURS = (
     Setting("config", parse_text, "FILE", "A job preset, our job YAML, or vLLM's --config or evaluation YAML."),
     Setting("gpu", parse_text, "NAME", "A preset such as H100 or B200, or a YAML file."),
     Setting("engine", one_of(ENGINES), "|".join(ENGINES), f"Whose flags these are. Default: {DEFAULT_ENGINE.name}."),
+    Setting("engine_version", _version, "VERSION", "Its release. Default: a log's, the image's, or the installed one."),
+    Setting("logged_version", parse_text, "VERSION"),  # from the reader of logs
+    Setting("container_image", parse_text, "IMAGE"),  # from the readers of Docker's lines and of manifests
     Setting("tune_max_num_tokens", _count_or({"auto": None}), "N|auto", "The bucket cap. Default: 8192."),
     Setting("memory_budget", parse_bytes, "SIZE", "Memory per GPU that is free for MoE scratch, such as 14GiB."),
     Setting("expandable_segments", parse_switch, "", "The server's allocator has expandable_segments:True."),
@@ -164,7 +173,7 @@ _LOOKALIKES = frozenset(
     (
         *("dwdp_size", "max_running_requests_cap", "runner", "device", "max_tokens", "name"),
         *("ec_transfer_config", "language_only", "mamba_cache_dtype", "cuda_graph_max_bs", "cuda_graph_bs"),
-        *("cuda_graph_bs_decode", "lora_modules"),
+        *("cuda_graph_bs_decode", "lora_modules", "image"),
     )
 )
 _SHORTEST_ABBREVIATION = 8

@@ -11,6 +11,7 @@ from moe_autotune.server.body import Body
 from moe_autotune.server.change import Change
 from moe_autotune.server.model import Model
 from moe_autotune.server.pieces import Bound
+from moe_autotune.server.release import NEWEST, Release
 
 PLUGIN_BACKEND = "flashinfer_cutlass"  # whose calls our vLLM plugin takes over
 NODE_GPUS = 8
@@ -55,6 +56,7 @@ class Limits:
 class Deployment(ABC):
     """The settings that engines share, under vLLM's names. None stands for the engine's default."""
 
+    release: Release = NEWEST
     tensor_parallel_size: int = 1
     data_parallel_size: int = 1
     pipeline_parallel_size: int = 1

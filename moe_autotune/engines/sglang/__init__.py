@@ -1,4 +1,4 @@
-"""SGLang 1.0."""
+"""SGLang."""
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
@@ -8,6 +8,7 @@ from moe_autotune.engines.sglang.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.sglang.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.sglang.memory import cache_bytes, size_request
 from moe_autotune.engines.sglang.refusals import find_refusals
+from moe_autotune.engines.sglang.releases import RELEASES
 from moe_autotune.engines.sglang.surroundings import (
     complete_setup,
     defers_finalize,
@@ -19,6 +20,7 @@ ENGINE = Engine(
     name=SglangDeployment.engine,
     title="SGLang",
     deployment=SglangDeployment,
+    releases=RELEASES,
     flags=FLAGS,
     kernel_flag=KERNEL_FLAG,
     kernel_names=KERNEL_NAMES,

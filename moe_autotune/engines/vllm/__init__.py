@@ -1,4 +1,4 @@
-"""vLLM 0.35."""
+"""vLLM."""
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
@@ -8,6 +8,7 @@ from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.vllm.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.vllm.memory import cache_bytes, size_request
 from moe_autotune.engines.vllm.refusals import find_refusals
+from moe_autotune.engines.vllm.releases import RELEASES
 from moe_autotune.engines.vllm.surroundings import complete_setup, defers_finalize
 from moe_autotune.server.change import Change
 
@@ -15,6 +16,7 @@ ENGINE = Engine(
     name=VllmDeployment.engine,
     title="vLLM",
     deployment=VllmDeployment,
+    releases=RELEASES,
     flags=FLAGS,
     kernel_flag=KERNEL_FLAG,
     kernel_names=KERNEL_NAMES,
