@@ -16,7 +16,10 @@ from moe_autotune.server.deployment import Deployment, Limits
 from moe_autotune.server.kernel import Kernel, Refusal
 from moe_autotune.server.kv_cache import Request, Usage
 from moe_autotune.server.model import Model
+from moe_autotune.server.overhead import Guess, Overhead
+from moe_autotune.server.rank import Rank
 from moe_autotune.server.release import Release
+from moe_autotune.server.weights import PipelineStage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +103,8 @@ class Engine:
     kernel_names: tuple[str, ...]  # the values of that flag whose rules `find_kernel` knows
     find_kernel: Callable[[Deployment, Model, Problem, Device], Kernel | Refusal]  # `Job.kernels` asks it
     find_refusals: Callable[[Deployment, Model, Device], list[Refusal]]  # other than of the MoE layer
+    loaded_stage: Callable[[Rank], PipelineStage]  # its weights once loaded, from those that the checkpoint holds
+    find_overhead: Callable[[Rank, Guess], Overhead]
     cache_bytes: Callable[[Deployment, Model, Usage], int]  # what is left for the KV cache on one GPU
     size_request: Callable[[Deployment, Model, Device, Sequence[ModelLayer], Limits], Request]
     defers_finalize: Callable[[Deployment, Model, Kernel], bool]  # whether a later kernel may sum a token's experts

@@ -1,6 +1,6 @@
 """A server's plan: its kernel, memory and verdict on one kind of GPU, worked out without touching it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from moe_autotune.core.device import Device
@@ -14,7 +14,8 @@ from moe_autotune.planning.job import Job
 from moe_autotune.planning.tuning_plan import TuningPlan
 from moe_autotune.server.deployment import Tokens
 from moe_autotune.server.kernel import Kernel, KernelChoice, Refusal
-from moe_autotune.server.weights import PipelineStage, find_stages
+from moe_autotune.server.rank import Rank
+from moe_autotune.server.weights import find_stages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,14 +53,21 @@ class ServerPlan:
         return [each.reason for each in found if isinstance(each, Refusal)]
 
     @cached_property
-    def _stages(self) -> list[PipelineStage]:
+    def _ranks(self) -> list[Rank]:
+        """One of each pipeline stage."""
         shard = self.kernel.padded if self.kernel else self.problems[0]
         fused = self.job.layout(self.device).fused_shared_experts
-        return find_stages(self.job.deployment, self.job.model, shard, fused)
+        deployment, model = self.job.deployment, self.job.model
+        stages = find_stages(deployment, model, shard, fused)
+        ranks = [
+            Rank(deployment=deployment, model=model, device=self.device, kernel=self.kernel, stage=stage)
+            for stage in stages
+        ]
+        return [replace(rank, stage=self.job.engine.loaded_stage(rank)) for rank in ranks]
 
     @cached_property
     def budget(self) -> Budget:
-        heaviest = max(self._stages, key=lambda stage: stage.weights_bytes)
+        heaviest = max((rank.stage for rank in self._ranks), key=lambda stage: stage.weights_bytes)
         return serving_budget(self.job, self.device, heaviest, self.free_bytes)
 
     @cached_property
@@ -75,7 +83,7 @@ class ServerPlan:
     @cached_property
     def memory(self) -> Memory:
         free_bytes = self.device.memory_bytes if self.free_bytes is None else self.free_bytes
-        return plan_memory(self.job, self.device, self._stages, self.call, free_bytes)
+        return plan_memory(self.job, self._ranks, self.call, free_bytes)
 
     @cached_property
     def reasons(self) -> list[Reason]:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moe_autotune.core.units import GIB
-from moe_autotune.server.deployment import Deployment, Limits
-from moe_autotune.server.model import Model
+from moe_autotune.server.rank import Rank
 
 CONTEXT_BYTES = GIB  # CUDA's context, loaded kernels and cuBLAS
 _PAIR_BYTES, _GROUP_BYTES = GIB // 2, 2 * GIB  # communication buffers, for two GPUs and for more
@@ -53,7 +52,8 @@ def _sparse_buffer_bytes(length: int) -> int:
     return contexts * length * _SPARSE_ENTRY_BYTES
 
 
-def find_overhead(deployment: Deployment, model: Model, limits: Limits, guess: Guess) -> Overhead:
+def find_overhead(rank: Rank, guess: Guess) -> Overhead:
+    deployment, model, limits = rank.deployment, rank.model, rank.limits
     body, gpus = model.body, deployment.num_gpus
     context_bytes = CONTEXT_BYTES + (0 if gpus == 1 else _PAIR_BYTES if gpus == 2 else _GROUP_BYTES)
     context_bytes += _ALL2ALL_BYTES if deployment.has_all2all_buffers else 0

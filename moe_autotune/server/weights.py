@@ -21,6 +21,8 @@ class PipelineStage:
     expert_bytes: int
     other_bytes: int
     is_sized: bool  # otherwise `other_bytes` is a lower bound
+    is_first: bool = True
+    is_last: bool = True
 
     @property
     def weights_bytes(self) -> int:
@@ -46,6 +48,8 @@ def find_stages(deployment: Deployment, model: Model, shard: Problem, fused_shar
             expert_bytes=max(expert_bytes - int(deployment.cpu_offload_gb * GIB), 0),
             other_bytes=other_bytes + sizer.end_bytes(is_first, is_last),
             is_sized=body.weights_gap is None,
+            is_first=is_first,
+            is_last=is_last,
         )
         stages.append(stage)
     return stages

@@ -15,6 +15,7 @@ from moe_autotune.engines.sglang.surroundings import (
     marlin_adds_atomically,
     overwrites_shared_input,
 )
+from moe_autotune.server.overhead import find_overhead
 
 ENGINE = Engine(
     name=SglangDeployment.engine,
@@ -26,6 +27,8 @@ ENGINE = Engine(
     kernel_names=KERNEL_NAMES,
     find_kernel=find_kernel,
     find_refusals=find_refusals,
+    loaded_stage=lambda rank: rank.stage,
+    find_overhead=find_overhead,
     cache_bytes=cache_bytes,
     size_request=size_request,
     defers_finalize=defers_finalize,

@@ -7,9 +7,11 @@ from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.vllm.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.vllm.memory import cache_bytes, size_request
+from moe_autotune.engines.vllm.overhead import find_overhead
 from moe_autotune.engines.vllm.refusals import find_refusals
 from moe_autotune.engines.vllm.releases import RELEASES
 from moe_autotune.engines.vllm.surroundings import complete_setup, defers_finalize
+from moe_autotune.engines.vllm.weights import loaded_stage
 from moe_autotune.server.change import Change
 
 ENGINE = Engine(
@@ -22,6 +24,8 @@ ENGINE = Engine(
     kernel_names=KERNEL_NAMES,
     find_kernel=find_kernel,
     find_refusals=find_refusals,
+    loaded_stage=loaded_stage,
+    find_overhead=find_overhead,
     cache_bytes=cache_bytes,
     size_request=size_request,
     defers_finalize=defers_finalize,

@@ -8,6 +8,7 @@ from moe_autotune.planning.job import Job
 from moe_autotune.server import overhead
 from moe_autotune.server.deployment import Limits
 from moe_autotune.server.kv_cache import Request, Usage, is_known_dtype
+from moe_autotune.server.rank import Rank
 from moe_autotune.server.weights import PipelineStage
 
 _LEAST_FITTED_TOKENS = 4096  # a context that is fitted to the cache is of little use below this
@@ -64,11 +65,9 @@ class Memory:
         return int(self.concurrency * self.limits.length)
 
 
-def plan_memory(
-    job: Job, device: Device, stages: list[PipelineStage], call: CallPlan | None, free_bytes: int
-) -> Memory:
+def plan_memory(job: Job, ranks: list[Rank], call: CallPlan | None, free_bytes: int) -> Memory:
     """`call` is the MoE kernel's, if the engine has one for the job."""
-    memories = [_stage_memory(job, device, stage, call, free_bytes) for stage in stages]
+    memories = [_stage_memory(job, rank, call, free_bytes) for rank in ranks]
     return min(memories, key=_spare)
 
 
@@ -77,9 +76,8 @@ def _spare(memory: Memory) -> tuple[float, int]:
     return max(memory.room_bytes, 0) / max(needed_bytes, 1), memory.room_bytes
 
 
-def _stage_memory(job: Job, device: Device, stage: PipelineStage, call: CallPlan | None, free_bytes: int) -> Memory:
-    deployment, model = job.deployment, job.model
-    limits = deployment.limits(model, device)
+def _stage_memory(job: Job, rank: Rank, call: CallPlan | None, free_bytes: int) -> Memory:
+    deployment, model, device, stage, limits = job.deployment, job.model, rank.device, rank.stage, rank.limits
     kept_bytes, call_bytes = call.profile_run_held_bytes if call else (0, 0)
     expected = Usage(
         device=device,
@@ -88,12 +86,11 @@ def _stage_memory(job: Job, device: Device, stage: PipelineStage, call: CallPlan
         kept_bytes=kept_bytes,
         call_bytes=call_bytes,
         tuner_bytes=call.tuner_bytes if call else 0,
-        overhead=overhead.find_overhead(deployment, model, limits, overhead.EXPECTED),
+        overhead=job.engine.find_overhead(rank, overhead.EXPECTED),
     )
 
     low, high = (
-        replace(expected, overhead=overhead.find_overhead(deployment, model, limits, guess))
-        for guess in (overhead.LOW, overhead.HIGH)
+        replace(expected, overhead=job.engine.find_overhead(rank, guess)) for guess in (overhead.LOW, overhead.HIGH)
     )
 
     def room_bytes(usage: Usage) -> int:

@@ -1,0 +1,22 @@
+"""One GPU of a server, as an engine's rules for memory need to see it."""
+
+from dataclasses import dataclass
+
+from moe_autotune.core.device import Device
+from moe_autotune.server.deployment import Deployment, Limits
+from moe_autotune.server.kernel import Kernel
+from moe_autotune.server.model import Model
+from moe_autotune.server.weights import PipelineStage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    deployment: Deployment
+    model: Model
+    device: Device
+    kernel: Kernel | None  # None where the engine refuses the MoE layer
+    stage: PipelineStage
+
+    @property
+    def limits(self) -> Limits:
+        return self.deployment.limits(self.model, self.device)
