@@ -118,7 +118,7 @@ def _as_served(model: Model, user: UserValues) -> Model:
     """The model after the engine's --dtype and --quantization, which convert an unquantized checkpoint."""
     dtype, method = user.values.get("dtype"), user.values.get("quantization")
     if "precision" in user.values or model.precision.quantized:
-        user.ignored += [flag.spelling for flag in (dtype, method) if flag]
+        user.ignored += [dtype.spelling] if dtype else []
         return model
     if method and method.value != "none":
         found = online_quantization(method.value, method.name)

@@ -126,6 +126,7 @@ BOTH_ENGINES = (
     ),
     Setting("kv_cache_dtype", parse_word, "NAME", "fp8 halves the KV cache. Default: the checkpoint's."),
     Setting("moe_backend", parse_word, "NAME", "The MoE kernel, if not the default.", ("moe_runner_backend",)),
+    Setting("attention_backend", parse_word, "NAME", "The attention kernel, if not the default."),
     Setting("language_model_only", parse_switch, "", "Load no vision or audio tower."),
     Setting("enforce_eager", parse_switch, "", "Capture no CUDA graphs.", ("disable_cuda_graph",)),
     Setting("cpu_offload_gb", parse_number, "GIB"),

@@ -55,6 +55,11 @@ _SETTINGS = (
     Setting("block_size", parse_count, "N"),
     Setting("mm_encoder_tp_mode", one_of(("weights", "data")), "NAME"),
     Setting("compilation_config", _cudagraph_mode, "JSON", aliases=("cc",)),
+    Setting("enable_dbo", parse_switch),
+    Setting("ubatch_size", parse_few, "N"),
+    Setting("dbo_schedule", parse_word, "NAME"),
+    Setting("attention_config", parse_mapping, "JSON", aliases=("ac",)),
+    Setting("allow_deprecated_quantization", parse_switch),
     Setting("quantization_config", parse_mapping, "JSON"),
 )
 FLAGS = Flags(
@@ -66,6 +71,7 @@ FLAGS = Flags(
             "method": "speculative_method",
             "model": "speculative_model",
         },
+        "attention_config": {"backend": "attention_backend"},
         "kernel_config": {"moe_backend": "moe_backend", "enable_flashinfer_autotune": "enable_flashinfer_autotune"},
     },
     parts_read={"compilation_config": ("cudagraph_mode",), "quantization_config": ("moe",)},
