@@ -1,9 +1,10 @@
 """A device, described without touching it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from moe_autotune.core.formats import Precision
+from moe_autotune.core.records import NOT_RECORDED
 from moe_autotune.core.units import KIB
 
 # Shared memory that one block may opt in to, from the CUDA programming guide's table of compute capabilities.
@@ -30,6 +31,7 @@ class Device:
     arch: int = 0  # compute capability: 90 is sm_90
     sm_count: int = 0
     memory_bytes: int = 0
+    host_bytes: int = field(default=0, metadata=NOT_RECORDED)  # what an idle host takes of it, if they share it
     has_bf16_arithmetic: bool = False  # said of CPUs only
 
     @property

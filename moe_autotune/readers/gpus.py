@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.core.device import Device
-from moe_autotune.core.errors import InputError, UnavailableError, suggestion
+from moe_autotune.core.errors import InputError, UnavailableError
 from moe_autotune.core.values import key_name, parse_bytes, parse_count, parse_text, printable, shown
 from moe_autotune.readers.files.documents import known_keys, load_yaml
 from moe_autotune.readers.files.presets import list_presets, local_path
 from moe_autotune.readers.nvml import query_gpu
 
-_KEYS = ("name", "aliases", "arch", "sm_count", "memory")
+_KEYS = ("name", "aliases", "arch", "sm_count", "memory", "host_memory")
 _OPTIONAL_WORDS = re.compile("nvidia|geforce|blackwell|edition")
 
 
@@ -27,10 +27,11 @@ def read_gpu(name: str, base_dir: Path) -> Device:
         spellings = [stem, values["name"], *values.get("aliases", ())]
         if _essence(name) in map(_essence, spellings):
             return _device(values, path)
-    names = _preset_names()
-    hint = suggestion(name, names)
-    listing = f" The presets are {', '.join(names)}." if hint.endswith("?") else ""
-    raise InputError(f"Unknown GPU {shown(name)}. {hint}{listing} For another GPU, give a YAML file that describes it.")
+    # No preset is suggested: the nearest name is often of another architecture, as the A10 is to the A100.
+    raise InputError(
+        f"Unknown GPU {shown(name)}. The presets are {', '.join(_preset_names())}. "
+        "For another GPU, give a YAML file with its name, arch, sm_count and memory."
+    )
 
 
 def find_live_gpu() -> tuple[Device, int]:
@@ -80,4 +81,5 @@ def _device(values: dict[str, Any], path: Path) -> Device:
         arch=parse_count(values.get("arch"), f"arch in {path}", least=50, most=999),
         sm_count=parse_count(values.get("sm_count"), f"sm_count in {path}", most=4096),
         memory_bytes=parse_bytes(values.get("memory"), f"memory in {path}"),
+        host_bytes=parse_bytes(values["host_memory"], f"host_memory in {path}") if "host_memory" in values else 0,
     )

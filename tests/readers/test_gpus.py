@@ -37,6 +37,11 @@ def test_another_gpu_from_a_file(tmp_path):
         ("GH200|GH200 96GB|NVIDIA GH200 480GB", 90, 132, "94.50 GiB"),
         ("H800|h800-80g", 90, 132, "79.18 GiB"),
         ("H20-3e|NVIDIA H20-3e|H20 141 GB", 90, 78, "139.80 GiB"),
+        ("GB300|NVIDIA GB300|gb300 nvl72", 103, 152, "276.50 GiB"),
+        ("GB10|DGX Spark|dgx_spark_gb10", 121, 48, "121.69 GiB"),
+        ("RTX 3090|3090", 86, 82, "23.56 GiB"),
+        ("A800|A800 80G", 80, 108, "79.25 GiB"),
+        ("RTX PRO 5000|rtx_pro_5000 72gb", 120, 110, "71.12 GiB"),
         ("L20", 89, 92, "44.39 GiB"),
         ("L4|nvidia-l4", 89, 58, "22.03 GiB"),
         ("A10", 86, 72, "22.06 GiB"),
@@ -51,8 +56,9 @@ def test_the_spellings_that_people_use(tmp_path, spellings, arch, sm_count, memo
 
 @pytest.mark.parametrize("name", ["A10G", "L40", "RTX 6000", "RTX 4090 D", "GH200 144GB", "H200 NVL", "NVIDIA"])
 def test_a_similar_name_is_another_gpu(tmp_path, name):
-    with pytest.raises(InputError, match="Unknown GPU"):
+    with pytest.raises(InputError, match="Unknown GPU") as error:
         read_gpu(name, tmp_path)
+    assert "Did you mean" not in str(error.value)
 
 
 def test_no_preset_hides_another(tmp_path):
