@@ -1,4 +1,4 @@
-"""What "faster" means. The finals, the advice, the plugins and sweeps all decide by this module."""
+"""What "faster" means. The finals, the advice, the plugins, sweeps and `bench` all decide by this module."""
 
 import math
 import statistics
@@ -10,6 +10,7 @@ WORTHWHILE = 1.02  # less is no reason to change a server, however steady the ti
 VETO = 1.05  # taking this much longer at one size rules a change out, whatever it gains at the others
 
 _MEDIAN_OVER_MEAN = 1.2533  # of their standard errors, for normal noise
+_STUDENT_T = {2: 12.71, 3: 4.30}  # by the number of samples, for a 95% interval
 _MOST_DOUBT = 50.0  # keeps the exponential finite
 
 
@@ -46,6 +47,11 @@ class Gain:
     def is_vetoed(self) -> bool:
         """Noise is no excuse here: it is the change that must be shown to be safe."""
         return self.ratio * VETO <= 1
+
+    @property
+    def is_surely_vetoed(self) -> bool:
+        """Even at the best end of its interval."""
+        return self.most * VETO <= 1
 
 
 def paired_gain(baseline_us: Sequence[float], challenger_us: Sequence[float]) -> Gain:
@@ -84,5 +90,5 @@ def mean_gain(gains: Sequence[Gain]) -> Gain:
 
 def _half_interval(deviation: float, count: int) -> float:
     count = max(count, 2)
-    student_t = 2 + 3.5 / (count - 1)  # near the exact value, from 4 samples up
+    student_t = _STUDENT_T.get(count, 2 + 3.5 / (count - 1))  # near the exact value, from 4 samples up
     return student_t * deviation / math.sqrt(count)

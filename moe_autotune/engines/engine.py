@@ -8,6 +8,7 @@ from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.setting import Setting
+from moe_autotune.engines.bench import BenchUse
 from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.engines.releases import Releases
 from moe_autotune.server.body import ModelLayer
@@ -118,6 +119,7 @@ class Engine:
     tables: Tables
     layer: TimedLayer
     cutlass: CutlassUse
+    bench: BenchUse
     plugins_variable: str  # limits which plugins it loads
     lists_plugin: Callable[[str, str], bool]  # whether a value of that variable lets the named plugin load
     has_cutlass_plugin: bool  # whether our plugin can give its FlashInfer CUTLASS calls our tactics

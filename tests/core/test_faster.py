@@ -28,7 +28,7 @@ def test_neither_side_is_faster_than_itself_and_never_both(pairs):
     assert not (paired_gain(first, second).is_faster() and paired_gain(second, first).is_faster())
 
 
-@pytest.mark.parametrize("rounds", [4, 8, 16, 32])
+@pytest.mark.parametrize("rounds", [2, 3, 4, 8, 16, 32])
 def test_the_interval_holds_the_true_ratio_about_nineteen_times_in_twenty(rounds):
     generator = random.Random(0)
 

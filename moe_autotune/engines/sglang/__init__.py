@@ -2,6 +2,7 @@
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
+from moe_autotune.engines.sglang.bench import BENCH
 from moe_autotune.engines.sglang.cutlass import cutlass_refusal
 from moe_autotune.engines.sglang.deployment import SglangDeployment
 from moe_autotune.engines.sglang.flags import FLAGS, KERNEL_FLAG
@@ -66,6 +67,7 @@ ENGINE = Engine(
         store_variable=None,
         store_folder="~/.cache/sglang/flashinfer/autotune (or the same folder under SGLANG_CACHE_DIR)",
     ),
+    bench=BENCH,
     plugins_variable="SGLANG_PLUGINS",
     lists_plugin=lambda listed, plugin: not listed or plugin in map(str.strip, listed.split(",")),
     has_cutlass_plugin=False,

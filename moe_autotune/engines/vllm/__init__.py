@@ -2,6 +2,7 @@
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
+from moe_autotune.engines.vllm.bench import BENCH
 from moe_autotune.engines.vllm.cutlass import cutlass_refusal
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
@@ -63,6 +64,7 @@ ENGINE = Engine(
             flags={"quantization_config": ("--quantization-config.moe.activation", "mxfp8")},
         ),
     ),
+    bench=BENCH,
     plugins_variable="VLLM_PLUGINS",
     lists_plugin=lambda listed, plugin: plugin in listed.split(","),  # a space counts as part of a name
     has_cutlass_plugin=True,
