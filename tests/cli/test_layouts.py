@@ -55,3 +55,57 @@ def test_what_it_says(line, status, words):
 def test_the_screen_says_why_every_layout_is_refused():
     line = "--gpu H200 --num-gpus 2 sglang serve qwen3-30b-a3b --disable-cuda-graph"
     assert "--disable-decode-cuda-graph" in run_cli("layouts", *line.split()).stdout
+
+
+def held(line, flags, num_caches):
+    """Requests of the full length, by `plan`'s own figures."""
+    memory = ask("plan", f"{line} {flags}")["memory"]
+    return memory["kv_cache_tokens"] // memory["max_model_len"] * num_caches
+
+
+def test_separate_servers_count_toward_the_fewest_gpus():
+    line = "gpt-oss-20b --gpu H100 --max-model-len 64K"
+    each = held(line, "-tp 1", 1)
+    (best,) = ask("layouts", f"{line} --concurrency {3 * each}")["gpus"]
+    assert (best["num_gpus"], best["num_servers"], best["flags"], best["concurrency"]) == (3, 3, "-tp 1", 3 * each)
+
+
+@pytest.mark.parametrize(("model", "concurrency"), [("qwen3-30b-a3b", 128), ("qwen3-235b-a22b-fp8", 40)])
+def test_the_answer_holds_the_requests_and_half_as_many_gpus_do_not(model, concurrency):
+    line = f"{model} --gpu H200 --max-model-len 32K --concurrency {concurrency}"
+    answer = ask("layouts", line)
+    assert all(each["concurrency"] >= concurrency and each["verdict"] == "fits" for each in answer["layouts"])
+    half = run_cli("layouts", *line.split(), "--num-gpus", str(answer["gpus"][0]["num_gpus"] // 2))
+    assert (half.exit_code, f"does not hold {concurrency} requests" in " ".join(half.output.split())) == (1, True)
+
+
+def test_the_scheduler_limits_the_requests_too():
+    (best,) = ask("layouts", "gpt-oss-20b --gpu H200 --max-model-len 1K --max-num-seqs 10 --concurrency 25")["gpus"]
+    assert (best["num_gpus"], best["concurrency"]) == (3, 30)
+
+
+def test_each_kind_of_gpu_gets_its_answer_and_the_fewest_come_first():
+    gpus = ask("layouts", "qwen3-235b-a22b --gpu H100 --gpu GB300 --gpu H200")["gpus"]
+    assert [(each["gpu"], each["num_gpus"]) for each in gpus] == [
+        ("NVIDIA GB300", 2),
+        ("NVIDIA H200", 4),
+        ("NVIDIA H100 80GB HBM3", 8),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("qwen3-30b-a3b --gpu H200", 0, "judges memory alone"),
+        ("qwen3-30b-a3b --gpu H200 --max-model-len 4M", 1, "is sure to start in no layout"),
+        ("qwen3-30b-a3b --gpu H200 --concurrency 0", 2, "--concurrency is '0'"),
+        (
+            "--num-experts 8 --top-k 2 --hidden-size 256 --intermediate-size 128 --gpu H200 --concurrency 4",
+            2,
+            "Leave out --concurrency",
+        ),
+    ],
+)
+def test_what_a_search_says(line, status, words):
+    result = run_cli("layouts", *line.split())
+    assert (result.exit_code, words in " ".join(result.output.split())) == (status, True)

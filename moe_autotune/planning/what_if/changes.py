@@ -6,6 +6,7 @@ from dataclasses import replace
 from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.core.units import format_bytes
 from moe_autotune.core.variables import WORKSPACE_VARIABLE
+from moe_autotune.planning.choice.switching import objection_to_switch
 from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.server.change import Change, by_flag
 from moe_autotune.server.kernel import AUTO
@@ -86,9 +87,25 @@ def no_engine_tuner(plan: ServerPlan) -> Iterator[Change]:
 
 
 def default_kernel(plan: ServerPlan) -> Iterator[Change]:
-    """No other kernel is advised to save memory, since it may well be slower."""
     if plan.job.deployment.moe_backend != AUTO and (default := plan.kernels.default):
         yield _flag(plan, "moe_backend", AUTO, f"{plan.job.engine.title} then picks {default.name}, its own default")
+
+
+def leaner_kernels(plan: ServerPlan) -> Iterator[Change]:
+    """The engine's other kernels that need less workspace, and that would not make the server less repeatable."""
+    job, kernel, tokens = plan.job, plan.kernel, plan.tokens.profile_run
+    if kernel is None:
+        return
+    for other in plan.kernels.alternatives:
+        before_bytes, after_bytes = kernel.workspace_bytes(tokens), other.workspace_bytes(tokens)
+        changed = job.deployed(moe_backend=other.name)
+        if after_bytes >= before_bytes or objection_to_switch(job, changed, plan.device):
+            continue
+        effect = (
+            f"that kernel's workspace is {format_bytes(after_bytes)}, not {format_bytes(before_bytes)}, but it may be "
+            f"slower than {kernel.name}: `moe-autotune tune` times both"
+        )
+        yield _flag(plan, "moe_backend", other.name, effect)
 
 
 def larger_shares(plan: ServerPlan) -> Iterator[Change]:

@@ -10,20 +10,18 @@ from moe_autotune.core.variables import CACHE_VARIABLE
 from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.planning.plugins import with_plugins
 from moe_autotune.planning.what_if import changes
-from moe_autotune.planning.what_if.layouts import layouts_of
+from moe_autotune.planning.what_if.layouts import MOST_STAGES, SERVER_SIZES, is_sure, layouts_of
 from moe_autotune.server.change import Change, combined
 from moe_autotune.server.deployment import PLUGIN_BACKEND
 
-_GPU_COUNTS = (2, 4, 8, 16, 32, 64)
 _MOST_REMEDIES = 5
-_MOST_STAGES = 2
 _MOST_COMBINED_LAYOUTS = 6
 _CHECKED_BY_PARSER = ("kv_cache_dtype", "moe_backend")  # against its list of choices
 
 # Each list runs from the least disruptive kind of change to the most.
 _ALONE = (
     *(changes.expandable_segments, changes.split_limits, changes.bounded_workspace),
-    *(changes.lower_caps, changes.default_kernel),
+    *(changes.lower_caps, changes.default_kernel, changes.leaner_kernels),
     *(changes.larger_shares, changes.other_static_shares, changes.fewer_seqs, changes.safe_batches),
     *(changes.shorter_contexts, changes.context_parallel, changes.fp8_cache, changes.no_engine_tuner),
 )
@@ -45,7 +43,7 @@ class Remedy:
 
 def find_remedies(plan: ServerPlan) -> list[Remedy]:
     """The ways to `fits`: single changes if any will do, or else several at once, or else more GPUs."""
-    if _is_mended(plan) or not _can_be_sized(plan):
+    if is_sure(plan) or not _can_be_sized(plan):
         return []
     found = list(chain(_single_changes(plan), _plugin(plan)))
     if not found and _is_curable(plan):
@@ -59,11 +57,6 @@ def find_remedies(plan: ServerPlan) -> list[Remedy]:
         outcome = repr((changed.job.deployment, changed.job.tune_max_num_tokens))
         by_outcome.setdefault(outcome, _remedy(plan, changed, steps))
     return list(by_outcome.values())[:_MOST_REMEDIES]
-
-
-def _is_mended(plan: ServerPlan) -> bool:
-    """No change of ours closes a gap, such as LoRA's adapters, so one that leaves only gaps is enough."""
-    return all(reason.is_gap for reason in plan.reasons)
 
 
 def _is_curable(plan: ServerPlan) -> bool:
@@ -86,7 +79,7 @@ def _changed(plan: ServerPlan, steps: Iterable[Change]) -> ServerPlan | None:
 
 def _fits(plan: ServerPlan, steps: Iterable[Change]) -> bool:
     changed = _changed(plan, steps)
-    return changed is not None and _is_mended(changed)
+    return changed is not None and is_sure(changed)
 
 
 def _remedy(plan: ServerPlan, changed: ServerPlan, steps: Sequence[Change]) -> Remedy:
@@ -187,7 +180,7 @@ def _several_changes(plan: ServerPlan) -> Iterator[list[Change]]:
 def _larger_layouts(plan: ServerPlan) -> Iterator[list[Change]]:
     """The layouts of each larger count of GPUs that could hold the experts."""
     own_gpus = plan.job.deployment.num_gpus
-    for num_gpus in _GPU_COUNTS if not plan.budget.is_given else ():
+    for num_gpus in SERVER_SIZES if not plan.budget.is_given else ():
         # Twice their memory, since padding may shrink with another layout.
         has_room = plan.memory.stage.expert_bytes * own_gpus < 2 * num_gpus * plan.device.memory_bytes
         if num_gpus > own_gpus and has_room:
@@ -197,7 +190,7 @@ def _larger_layouts(plan: ServerPlan) -> Iterator[list[Change]]:
 def _more_gpus(plan: ServerPlan) -> Iterator[list[Change]]:
     """With no other change, and no deep pipeline."""
     for layout in chain.from_iterable(_larger_layouts(plan)):
-        if plan.job.deployment.changed(layout).pipeline_parallel_size <= _MOST_STAGES and _fits(plan, [layout]):
+        if plan.job.deployment.changed(layout).pipeline_parallel_size <= MOST_STAGES and _fits(plan, [layout]):
             yield [layout]
 
 
@@ -225,7 +218,7 @@ def _plugin(plan: ServerPlan) -> Iterator[list[Change]]:
     options = chain(changes.expandable_segments(served), changes.split_limits(served))
     for first in ([], *([option] for option in options)):
         changed = _changed(served, first)
-        if changed and changed.call and _is_mended(changed):
+        if changed and changed.call and is_sure(changed):
             tune = "moe-autotune tune -o DIR"
             if changed.call.piece_budget_bytes:
                 tune += f" --memory-budget {changed.call.piece_budget_bytes // MIB}MiB"
