@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from moe_autotune.core.records import to_record
+from moe_autotune.planning.choice.payoff import find_payoff
 from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.planning.what_if.remedies import Remedy
 
@@ -49,6 +50,7 @@ def plan_record(plan: ServerPlan, remedies: Sequence[Remedy], notes: Sequence[st
         },
         "budget": _picked(plan.budget, ("bytes", "source", "explanation", "optimistic")),
         "backends": {name: _backend_record(plan, name) for name in plan.tuning.backends},
+        "payoff": find_payoff(plan),
         "remedies": list(remedies),
         "notes": list(notes),
         "ignored": job.ignored,

@@ -9,6 +9,7 @@ import click
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.core.units import format_bytes, format_tokens
 from moe_autotune.planning.choice.comparable import obstacle_to_comparing
+from moe_autotune.planning.choice.payoff import find_payoff
 from moe_autotune.planning.fit.reasons import describe_call
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.plan import ServerPlan
@@ -147,6 +148,8 @@ def _tuning(plan: ServerPlan, details: bool) -> Iterator[str]:
         return
     backend = plan.kernel.backend
     planned = plan.tuning.backends.get(backend or "")
+    if payoff := find_payoff(plan):
+        yield f"{'Likely to pay' if payoff.is_likely else 'Less likely to pay'}: {payoff.reason}"
     if obstacle := obstacle_to_comparing(plan.job, plan.device):
         is_tunable = backend and not (planned and planned.unsupported)
         yield obstacle + (f" `moe-autotune tune --backend {backend}` tunes this kernel alone." if is_tunable else "")

@@ -4,7 +4,7 @@ An asker imports its engine only inside functions. It has `ask()`, which returns
 have `NEEDS_STAND_IN`, and `PRELOADED`: libraries that are imported once for all releases.
 """
 
-import importlib
+import importlib.util
 import json
 import multiprocessing
 import sys
@@ -27,7 +27,8 @@ def _answer(asker, folder, out):
     assert engine not in sys.modules, f"{engine} was imported before the release was chosen"
     sys.path.insert(0, str(folder))
     answer = asker.ask()
-    assert Path(sys.modules[engine].__file__).is_relative_to(folder), f"another {engine} than {folder} answered"
+    origin = Path(importlib.util.find_spec(engine).origin)
+    assert origin.is_relative_to(folder), f"another {engine} than {folder} answered"
     (out / f"{folder.name}.json").write_text(json.dumps(answer))
 
 

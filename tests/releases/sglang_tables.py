@@ -1,0 +1,5 @@
+from tests.releases.tables import shipped
+
+
+def ask():
+    return shipped("sglang")
