@@ -10,6 +10,7 @@ from moe_autotune.core.problem import Problem
 from moe_autotune.core.setting import Setting
 from moe_autotune.engines.bench import BenchUse
 from moe_autotune.engines.layer.setup import ServerSetup
+from moe_autotune.engines.log_format import LogFormat
 from moe_autotune.engines.releases import Releases
 from moe_autotune.server.body import ModelLayer
 from moe_autotune.server.change import Change, by_flag
@@ -119,6 +120,7 @@ class Engine:
     tables: Tables
     layer: TimedLayer
     cutlass: CutlassUse
+    log: LogFormat
     bench: BenchUse
     plugins_variable: str  # limits which plugins it loads
     lists_plugin: Callable[[str, str], bool]  # whether a value of that variable lets the named plugin load

@@ -7,6 +7,7 @@ from moe_autotune.engines.sglang.cutlass import cutlass_refusal
 from moe_autotune.engines.sglang.deployment import SglangDeployment
 from moe_autotune.engines.sglang.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.sglang.kernels import KERNEL_NAMES, find_kernel
+from moe_autotune.engines.sglang.log import LOG
 from moe_autotune.engines.sglang.memory import cache_bytes, size_request
 from moe_autotune.engines.sglang.refusals import find_refusals
 from moe_autotune.engines.sglang.releases import RELEASES
@@ -68,6 +69,7 @@ ENGINE = Engine(
         store_folder="~/.cache/sglang/flashinfer/autotune (or the same folder under SGLANG_CACHE_DIR)",
     ),
     bench=BENCH,
+    log=LOG,
     plugins_variable="SGLANG_PLUGINS",
     lists_plugin=lambda listed, plugin: not listed or plugin in map(str.strip, listed.split(",")),
     has_cutlass_plugin=False,

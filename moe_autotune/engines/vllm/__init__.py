@@ -7,6 +7,7 @@ from moe_autotune.engines.vllm.cutlass import cutlass_refusal
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.vllm.kernels import KERNEL_NAMES, find_kernel
+from moe_autotune.engines.vllm.log import LOG
 from moe_autotune.engines.vllm.memory import cache_bytes, size_request
 from moe_autotune.engines.vllm.overhead import find_overhead
 from moe_autotune.engines.vllm.refusals import find_refusals
@@ -65,6 +66,7 @@ ENGINE = Engine(
         ),
     ),
     bench=BENCH,
+    log=LOG,
     plugins_variable="VLLM_PLUGINS",
     lists_plugin=lambda listed, plugin: plugin in listed.split(","),  # a space counts as part of a name
     has_cutlass_plugin=True,
