@@ -12,6 +12,7 @@ from moe_autotune.cli.visible_gpu import visible_gpu
 from moe_autotune.core.versions import installed_versions
 from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
 from moe_autotune.export.delivery import server_environment
+from moe_autotune.export.log_evidence import LogEvidence
 from moe_autotune.export.stored import Stored
 from moe_autotune.export.verification import Verifier
 from moe_autotune.planning.job import Job
@@ -44,27 +45,33 @@ def verify(
     """Check results before a deployment relies on them. Run it in the serving image.
 
     Exits 1, with reasons, if they are stale, damaged, for another shape or colliding, if they leave a rank or a
-    batch size within the cap uncovered, or if the server would not read them.
+    batch size within the cap uncovered, or if the server would not read them. Given a server's log, it says
+    whether that server loaded them, and can run anywhere.
     """
     stored = Stored.load(path)
     job = job_for(ENGINES.get(stored.engine or "", DEFAULT_ENGINE).name) if job_for else None
+    evidence = LogEvidence(stored, job, job.logged.log) if job and job.logged else None
+    device = read_gpu(gpu, Path()) if gpu else job and job.gpu
+    # A logged server ran elsewhere, so this machine's libraries, GPU and variables say nothing of it.
     verifier = Verifier(
         stored=stored,
-        versions=installed_versions(),
+        versions=evidence.versions() if evidence else installed_versions(),
         job=job,
-        gpu=read_gpu(gpu, Path()) if gpu else (job and job.gpu) or visible_gpu(stored.caches),
+        gpu=device or (None if evidence else visible_gpu(stored.caches)),
         backends=parse_backends(backends, "--backend") or (job.backends if job else ()),
-        variables=server_environment(job, os.environ),
+        variables={} if evidence else server_environment(job, os.environ),
     )
-    found = verifier.failures()
+    found = [*verifier.failures(), *(evidence.failures() if evidence else ())]
+    loaded = evidence.loaded() if evidence else []
     failures = [failure for failure in found if not (allow_untuned_sizes and failure.kind == "size")]
     notes = [*verifier.notes(), *(failure.reason for failure in found if failure not in failures)]
     covered = verifier.covered()
     if as_json:
         valid = [{"backend": c.backend, "problem": c.problem, "top_bucket": c.top_tokens} for c in covered]
-        print_json({"ok": not failures, "failures": failures, "valid": valid, "notes": notes})
+        print_json({"ok": not failures, "failures": failures, "valid": valid, "loaded": loaded, "notes": notes})
     else:
         rows = [("valid", f"{c.backend} to {c.top_tokens:,} tokens: {c.problem}") for c in covered]
+        rows += [("loaded", text) for text in loaded]
         rows += [("note", text) for text in notes]
         rows += [(failure.kind.upper(), failure.reason) for failure in failures]
         for label, text in rows:

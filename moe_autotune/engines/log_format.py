@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from moe_autotune.core.units import GIB
 from moe_autotune.server.change import Change
+from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.start_log import Cause, Limit, Phase
 
 NUMBER = r"-?\d{1,9}(?:\.\d{1,9})?"
@@ -71,6 +72,7 @@ class Figures(NamedTuple):
     weights_bytes: int | None
     kv_cache_bytes: int | None
     kv_cache_tokens: int | None
+    is_cache_estimate: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,7 @@ class LogFormat:
     """The reader itself knows the facts `version`, `table`, `missing_table`, `gpu_gib` and `has_cache`."""
 
     prefix: str  # a pattern for what starts a line, with the groups `process` and `level`
+    stamp: str  # a pattern for what marks a text as a log
     signs: str  # a pattern for what only this engine's log holds
     opening: Line  # the line that lists the arguments; its pattern ends at their bracket
     summary: Line | None = None  # a later one that has some of them, for a log without the first
@@ -93,3 +96,4 @@ class LogFormat:
     errors: tuple[KnownError, ...]
     echoes: str  # a pattern for the errors that only follow from another process's
     more_detail: Change  # to its log
+    no_graphs: Callable[[Deployment], Change]

@@ -49,7 +49,7 @@ def undelivered(exporter: Exporter, stored: Stored, variables: Mapping[str, str]
 def unconfirmed(exporter: Exporter, stored: Stored, variables: Mapping[str, str], job: Job) -> str | None:
     """What to say where nothing shows whether the server will read them."""
     variable = exporter.folder_variable
-    if variable is None or _named_folder(variable, variables, job):
+    if variable is None or job.logged or _named_folder(variable, variables, job):
         return None
     value = variables.get(variable, "").strip()
     wanted = f"the server reads the {exporter.name} export only if it is {os.path.realpath(stored.path)}"

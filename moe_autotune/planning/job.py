@@ -13,6 +13,7 @@ from moe_autotune.core.problem import Problem
 from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
 from moe_autotune.engines.engine import Engine
 from moe_autotune.planning.launch import Launch
+from moe_autotune.planning.logged.start import LoggedStart
 from moe_autotune.server.change import Change
 from moe_autotune.server.deployment import Deployment, Layout, Tokens
 from moe_autotune.server.kernel import AUTO, Kernel, KernelChoice, Refusal
@@ -36,6 +37,7 @@ class Job:
     launch: Launch | None = field(default=None, compare=False, repr=False)  # the serve command, if one was given
     serve_words: tuple[str, ...] = ()  # what we read of it
     spellings: Mapping[str, str] = field(default_factory=dict, compare=False)  # of the settings given, by their keys
+    logged: LoggedStart | None = field(default=None, compare=False, repr=False)  # if it was read from a log
 
     @property
     def engine(self) -> Engine:

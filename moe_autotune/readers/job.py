@@ -32,6 +32,14 @@ from moe_autotune.server.model import Model
 def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = DEFAULT_ENGINE.name) -> Job:
     """The job that some settings describe. Keys are flags in any spelling, and paths are relative to `base_dir`."""
     user = gather(settings, Origin(base_dir))
+    if user.log is None:
+        return _job(user, base_dir, default_engine)
+    from moe_autotune.readers.log.job import logged_job
+
+    return logged_job(user, lambda values: _job(values, base_dir, default_engine))
+
+
+def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
     gpu = user.values.get("gpu")
     engine = ENGINES[user.get("engine", default_engine)]
     deployment = _deployment(user, engine)

@@ -75,6 +75,7 @@ class UserValues:
     launch: Launch | None = None
     beside_launch: dict[str, Value] = field(default_factory=dict)  # the settings that overrule the serve command
     substituted: set[str] = field(default_factory=set)  # the variables that a script or manifest filled in
+    log: tuple[Source, dict[str, Value]] | None = None  # a server's log, and the settings that it gave
 
     @property
     def essence(self) -> object:
@@ -101,6 +102,7 @@ class UserValues:
         self.variables |= other.variables
         self.all_variables |= other.all_variables
         self.substituted |= other.substituted
+        self.log = other.log or self.log
         if other.launch:
             self.launch, self.beside_launch = other.launch, other.beside_launch
 
@@ -214,6 +216,10 @@ def _has_containers(documents: list[Any]) -> bool:
 
 def _from_source(source: Source, documents: Documents, own: UserValues, origin: Origin) -> UserValues:
     origin = origin.inner(source)
+    if source.log:
+        from moe_autotune.readers.log.job import log_values
+
+        return log_values(source, origin)
     if documents is not None and not _has_containers(documents):
         return gather(only_mapping(documents, source.name), origin)
     # Here, because most plans need no reader of scripts.

@@ -7,6 +7,7 @@ from moe_autotune.core.records import to_record
 from moe_autotune.planning.choice.payoff import find_payoff
 from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.planning.what_if.remedies import Remedy
+from moe_autotune.report.log_screen import log_record
 
 _MODEL_KEYS = (
     *("name", "num_experts", "top_k", "hidden_size", "intermediate_size", "precision", "num_moe_layers"),
@@ -39,6 +40,7 @@ def plan_record(plan: ServerPlan, remedies: Sequence[Remedy], notes: Sequence[st
         "verdict": plan.verdict,
         "engine": job.deployment.engine,
         "reasons": reason_records(plan),
+        **({"log": log_record(plan)} if job.logged else {}),
         "kernel": _kernel_record(plan),
         "memory": _memory_record(plan),
         "gpu": _picked(plan.device, ("name", "arch", "sm_count", "memory_bytes")),

@@ -14,6 +14,7 @@ from moe_autotune.planning.fit.reasons import describe_call
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.planning.what_if.remedies import Remedy, round_tokens
+from moe_autotune.report.log_screen import log_paragraphs
 from moe_autotune.report.memory_bar import bar_lines
 from moe_autotune.report.phrases import VERDICT_COLOURS, VERDICT_WORDS, listed
 from moe_autotune.report.plan_tuning import backend_table, bucket_lines, budget_lines
@@ -36,6 +37,7 @@ def plan_screen(
     shows_memory = not plan.budget.is_given and not plan.refusals
     blocks = [
         [*verdict, *_remedies(remedies, width)],
+        section("Log", log_paragraphs(plan)),
         [
             *section("Kernel", _kernel(plan)),
             *section("KV cache", _cache(plan) if shows_memory else ()),
@@ -71,8 +73,8 @@ def _labelled(label: str, lines: Sequence[str]) -> list[str]:
 def _verdict(plan: ServerPlan, *, has_remedies: bool) -> Iterator[str]:
     word, title = VERDICT_WORDS[plan.verdict].upper(), plan.job.engine.title
     gravest_first = sorted(plan.reasons, key=lambda reason: reason.verdict is not plan.verdict)
-    texts = [reason.text for reason in gravest_first if reason.kind == "refused" or not plan.refusals]
-    if plan.refusals:
+    texts = [reason.text for reason in gravest_first if reason.kind in ("refused", "other") or not plan.refusals]
+    if plan.refusals and not plan.job.logged:
         texts[0] = f"{title} will refuse to start. {texts[0]}"
     elif plan.verdict is Verdict.FITS and plan.budget.is_given and plan.call:
         texts = [f"That is for the MoE workspace alone, within --memory-budget. {describe_call(plan.call)}"]
@@ -89,6 +91,8 @@ def _verdict(plan: ServerPlan, *, has_remedies: bool) -> Iterator[str]:
 def _remedies(remedies: Sequence[Remedy], width: int) -> list[str]:
     """Each change whole on a line of its own, so that it can be copied."""
     lines = ["Any one of these lines is enough:"] if len(remedies) > 1 else []
+    if not all(remedy.is_sure for remedy in remedies):
+        lines = ["Our arithmetic does not show this failure, so only a start will tell. Worth trying:"]
     for remedy in remedies:
         lines.append(click.style(remedy.change, fg="cyan", bold=True))
         instead = f"in place of your {listed(remedy.replaces, 'and')}; " if remedy.replaces else ""

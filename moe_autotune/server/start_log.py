@@ -106,6 +106,7 @@ class StartLog:
     weights_bytes: int | None
     kv_cache_bytes: int | None  # it may be negative
     kv_cache_tokens: int | None
+    is_cache_estimate: bool  # whether the warm-up had still to take its part of that size
     has_dummy_weights: bool
     tuning: Tuning | None
     # The variables that it shows at work, ours and the one for tables, each with the files that it names.
@@ -120,3 +121,8 @@ class StartLog:
     @property
     def cause(self) -> Cause | None:
         return self.failure.cause if self.failure and not self.is_started else None
+
+    @property
+    def summary(self) -> str:
+        """Lines to follow an error of ours, which keeps the log from being planned."""
+        return f"\nThe log shows that {self.failure.explanation}\n> {self.failure.line}" if self.failure else ""

@@ -6,6 +6,7 @@ from typing import Any
 
 from moe_autotune.engines.log_format import COUNT, NUMBER, Arguments, Facts, Figures, KnownError, Line, LogFormat
 from moe_autotune.server.change import Change
+from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.start_log import Cause, Limit, Phase
 
 _POOL = rf"KV size: (?P<pool>{NUMBER}) GB|K size: (?P<keys>{NUMBER}) GB, V size: (?P<values>{NUMBER}) GB"
@@ -61,6 +62,12 @@ def _least_share(groups: Mapping[str, str]) -> Limit:
     return Limit("gpu_memory_utilization", math.ceil(100 * float(groups["share"])) / 100, is_most=False)
 
 
+def _no_graphs(deployment: Deployment) -> Change:
+    is_split = deployment.release.rules >= (0, 5, 14)
+    flags = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph") if is_split else ("--disable-cuda-graph",)
+    return Change(flags={"enforce_eager": flags})
+
+
 _NO_ROOM = "the weights left nothing of --mem-fraction-static for the cache"
 _ERRORS = (
     # From 0.5.14.
@@ -78,6 +85,7 @@ _ERRORS = (
 
 LOG = LogFormat(
     prefix=r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(?:\.\d+)?(?P<process>(?: [A-Z_]+\d+){0,8})\] ?",
+    stamp=r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[ .\]]|(?:sglang serve|launch_server\.py): error:",
     signs=r"/sglang/|server_args=(?:ServerArgs\(|\{)|(?:sglang serve|launch_server\.py): error:"
     r"|\d\d:\d\d [DTP]P\d+[ \]]",
     # A dictionary from 0.5.19.
@@ -102,4 +110,5 @@ LOG = LogFormat(
     errors=_ERRORS,
     echoes=r"Received sigquit|scheduler (?:died|is dead)|Please see the error messages above|^EOFError",
     more_detail=Change(flags={"log_level": ("--log-level", "debug")}),
+    no_graphs=_no_graphs,
 )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from moe_autotune.engines.log_format import COUNT, NUMBER, Arguments, Facts, Figures, KnownError, Line, LogFormat
-from moe_autotune.server.change import Change
+from moe_autotune.server.change import Change, by_flag
 from moe_autotune.server.start_log import Cause, Limit, Phase
 
 _VERSION = r"(?P<version>\d+\.\d+[\w.+-]{0,60})"
@@ -62,11 +62,14 @@ def _given(arguments: Arguments, summary: Arguments, facts: Facts) -> dict[str, 
 
 def _figures(facts: Facts, arguments: Arguments) -> Figures:
     caches = (facts.sizes_bytes(name) for name in ("extended", "final", "available", "left"))
+    numbers = tuple(map(int, re.findall(r"\d+", facts.first("version") or "")[:2]))
+    grows_later = numbers >= (0, 34) and arguments.get("enable_extensible_kv_cache", True)
     return Figures(
         kernel=_kernel(facts.first("kernel") or facts.first("experts_class")),
         weights_bytes=max(facts.sizes_bytes("weights"), default=None),
         kv_cache_bytes=next((min(sizes) for sizes in caches if sizes), None),
         kv_cache_tokens=min(facts.counts("tokens"), default=None),
+        is_cache_estimate=bool(grows_later and not facts.first("final") and not facts.first("tokens")),
     )
 
 
@@ -122,6 +125,8 @@ LOG = LogFormat(
         r"\((?P<process>[A-Za-z][\w =]{0,60} pid=\d+)[^)]{0,40}\) ?"
         r"|\b(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]{5,10} [\d:.,]{8,15} \[?[\w./]{1,100}:\d+\] ?"
     ),
+    stamp=r"(?:INFO|WARNING|ERROR) \d\d-\d\d \d\d:\d\d:\d\d |\((?:APIServer|EngineCore)\w* pid="
+    r"|vllm(?: serve)?: error:",
     signs=r"\((?:APIServer|EngineCore|Worker|VllmWorker)[\w =]* pid=|/vllm/|\"vllm\.|vllm(?: serve)?: error:"
     r"|(?:INFO|WARNING|ERROR) \d\d-\d\d \d\d:\d\d:\d\d ",
     opening=Line("non-default args: ", r"non-default args: \{"),
@@ -149,4 +154,5 @@ LOG = LogFormat(
     errors=_ERRORS,
     echoes=r"initialization failed|EngineDeadError|died unexpectedly|RuntimeError: cancelled",
     more_detail=Change(variables={"VLLM_LOGGING_LEVEL": "DEBUG"}),
+    no_graphs=lambda deployment: by_flag("--enforce-eager", "enforce_eager", True),
 )

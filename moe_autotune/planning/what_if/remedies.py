@@ -39,6 +39,7 @@ class Remedy:
     change: str  # variables, then flags, as the engine and `plan` both take them
     effect: str
     replaces: tuple[str, ...] = ()  # what must first go from the command, as the user spelled it
+    is_sure: bool = True  # False after a logged failure that the arithmetic does not show
 
 
 def find_remedies(plan: ServerPlan) -> list[Remedy]:

@@ -1,16 +1,19 @@
-"""The text that stands where a model or a config is expected: a job, a script, a manifest or a Compose file."""
+"""The text that stands where a model or a config is expected: a job, a script, a manifest, a Compose file or a log."""
 
+import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from moe_autotune.core.errors import InputError
-from moe_autotune.core.files import decode_text, exists, read_text
+from moe_autotune.core.files import decode_text, exists
 from moe_autotune.core.units import format_bytes
 from moe_autotune.readers.files.documents import MAX_JSON_BYTES, MAX_YAML_BYTES, parse_json, parse_yaml
 from moe_autotune.readers.files.presets import find_preset, is_file, local_path
+from moe_autotune.readers.log.opening import HEAD_BYTES, is_log, read_rest
+from moe_autotune.server.start_log import StartLog
 
 STANDARD_INPUT = "-"
 
@@ -25,6 +28,7 @@ class Source:
     text: str
     path: Path | None = None  # None if it cannot be read a second time
     choice: str = ""  # which of its serve commands is meant
+    log: StartLog | None = None  # in the place of its text, if it is a server's log
 
     @property
     def _first_line(self) -> str:
@@ -54,11 +58,10 @@ class Source:
 
 
 def read_standard_input(choice: str = "") -> Source:
-    name = "standard input"
-    data = sys.stdin.buffer.read(MAX_JSON_BYTES + 1) if sys.stdin else b""
-    if not data.strip():
-        raise InputError("Standard input is empty. Pipe in a serve command, a script or a manifest.")
-    return Source(name, decode_text(data, name, MAX_JSON_BYTES), choice=choice)
+    source = _read(sys.stdin.buffer, "standard input", MAX_JSON_BYTES, choice) if sys.stdin else None
+    if source is None or not (source.log or source.text.strip()):
+        raise InputError("Standard input is empty. Pipe in a serve command, a script, a manifest or a log.")
+    return source
 
 
 def open_config(name: str, base_dir: Path) -> Source:
@@ -74,7 +77,7 @@ def open_in_place_of_model(name: str, base_dir: Path) -> Source | None:
         return _open(local_path(name, base_dir))
     if preset := find_preset("jobs", name):
         return _open(preset)
-    if name.lower().endswith((".sh", ".bash")):
+    if name.lower().endswith((".sh", ".bash", ".log")):
         return _open(local_path(name, base_dir))
     source = _open_file(name, base_dir)
     is_model_config = source and source.path and source.is_json and '"apiVersion"' not in source.text
@@ -92,6 +95,19 @@ def _open_file(name: str, base_dir: Path) -> Source | None:
 
 def _open(path: Path, choice: str = "") -> Source:
     max_bytes = MAX_YAML_BYTES if path.suffix.lower() in _YAML_SUFFIXES else MAX_JSON_BYTES
-    text = read_text(path, max_bytes)
-    is_lasting = is_file(path) and not path.is_relative_to("/dev")
-    return Source(str(path), text, path if is_lasting else None, choice)
+    try:
+        file = path.open("rb")
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", "Check the path.") from None
+    with file:
+        source = _read(file, str(path), max_bytes, choice, os.fstat(file.fileno()).st_size)
+    is_lasting = is_file(path) and not path.is_relative_to("/dev") and not source.log
+    return replace(source, path=path) if is_lasting else source
+
+
+def _read(stream: BinaryIO, name: str, max_bytes: int, choice: str, size_bytes: int = 0) -> Source:
+    head = stream.read(HEAD_BYTES)
+    if is_log(name, head):
+        return Source(name, "", log=read_rest(head, stream, name, choice, size_bytes))
+    data = head + stream.read(max(max_bytes + 1 - len(head), 0))
+    return Source(name, decode_text(data, name, max_bytes), choice=choice)

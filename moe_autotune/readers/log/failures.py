@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from moe_autotune.core.units import GIB, KIB, MIB, format_bytes
 from moe_autotune.engines.engine import Engine
-from moe_autotune.engines.log_format import NUMBER, Facts, KnownError, LogFormat
+from moe_autotune.engines.log_format import NUMBER, Facts, KnownError
 from moe_autotune.readers.log.messages import Message
 from moe_autotune.readers.log.quoting import quotable
 from moe_autotune.server.change import Change
@@ -19,6 +19,7 @@ _DETAILS = ("Value error, ", "Assertion failed, ")  # pydantic's, a line below i
 _DEATHS = ("Killed", "Segmentation fault", "Fatal Python error", "died unexpectedly", "Received sigquit")
 _EXPERTS = "fused_moe"  # in the path of a frame
 _BUILDING = "initialize_model"  # both engines check a model's shapes under this function
+_PYTHON_M = "_run_module_as_main"
 _FRAME = re.compile(r'File "(?P<path>[^"]*)", line \d+, in (?P<function>\S+)')
 _ERROR = re.compile(
     r"(?:^|(?<!raise)(?<!except)\s)"
@@ -65,10 +66,11 @@ _FOREIGN = (
 )
 
 
-def failure_keywords(log_format: LogFormat) -> list[str]:
-    functions = (*log_format.fatal_frames, *log_format.frames)
+def failure_keywords(engine: Engine) -> list[str]:
+    log_format = engine.log
+    functions = (_PYTHON_M, *log_format.fatal_frames, *log_format.frames)
     errors = ("Error", "Exception", "KeyboardInterrupt", ": error: ", *_DETAILS, *_DEATHS)
-    frames = (_EXPERTS + "/", _BUILDING, *(f" in {name}" for name in functions))
+    frames = (_EXPERTS + "/", _BUILDING, f"/bin/{engine.name}", *(f" in {name}" for name in functions))
     return [_TRACEBACK, *_CHAINED, *errors, *log_format.fatal_words, *frames]
 
 
@@ -117,7 +119,8 @@ class Failures:
             chain = chain if chain and chain.is_open else begin()
             chain.functions.add(frame["function"])
             chain.is_in_experts |= _EXPERTS in frame["path"]
-            chain.is_fatal |= frame["function"] in log_format.fatal_frames and not chain.is_warning
+            is_outermost = frame["path"].endswith(f"/bin/{self._engine.name}") or frame["function"] == _PYTHON_M
+            chain.is_fatal |= is_outermost or frame["function"] in log_format.fatal_frames
         elif _TRACEBACK in text:
             if not (chain and chain.is_open and chain.errors):
                 begin()

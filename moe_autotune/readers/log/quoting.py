@@ -28,7 +28,10 @@ def quotable(line: str, secrets: Iterable[str]) -> str:
     for pattern in _SECRETS:
         line = pattern.sub(rf"\1{HIDDEN}", line)
     line = "".join(character if character.isprintable() else "?" for character in line)
-    return line if len(line) <= _LONGEST else line[:_LONGEST].rpartition(" ")[0] + " ..."
+    if len(line) <= _LONGEST:
+        return line
+    sentences, is_ended, _ = line[:_LONGEST].rpartition(". ")
+    return f"{sentences}." if is_ended else line[:_LONGEST] + " ..."
 
 
 def secrets_in(value: Any, name: str = "") -> Iterator[str]:

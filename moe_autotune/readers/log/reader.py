@@ -54,7 +54,7 @@ def read_log_bytes(stream: io.BufferedReader, name: str, choice: str = "") -> St
 def _keywords(engines: Iterable[Engine]) -> list[str]:
     words = [line.words for line in TUNING_LINES]
     for engine in engines:
-        words += [line.words for line in engine.log.lines] + failure_keywords(engine.log)
+        words += [line.words for line in engine.log.lines] + failure_keywords(engine)
     return list(dict.fromkeys(words))
 
 
@@ -87,6 +87,7 @@ def _read_start(start: Start, name: str) -> StartLog:
         weights_bytes=figures.weights_bytes,
         kv_cache_bytes=figures.kv_cache_bytes,
         kv_cache_tokens=figures.kv_cache_tokens,
+        is_cache_estimate=figures.is_cache_estimate,
         has_dummy_weights=given.get("load_format") == "dummy",
         tuning=find_tuning(facts, engine, figures.kernel),
         loaded=loaded_variables(facts, engine),

@@ -25,11 +25,12 @@ _HITS = 200  # of each keyword, from either end
 _OPENINGS = 16  # of a block, from its end
 
 
-def too_large(name: str) -> InputError:
-    return InputError(
-        f"{name} is larger than the limit of {format_bytes(MAX_LOG_BYTES)} for a log.",
-        "Give the part with the start, as `head -n 20000` or `tail -n 20000` cuts it.",
-    )
+def require_within_limit(size_bytes: int, name: str) -> None:
+    if size_bytes > MAX_LOG_BYTES:
+        raise InputError(
+            f"{name} is larger than the limit of {format_bytes(MAX_LOG_BYTES)} for a log.",
+            "Give the part with the start, as `head -n 20000` cuts it.",
+        )
 
 
 class Start:
@@ -97,8 +98,7 @@ def _blocks(stream: TextIO, name: str) -> Iterator[str]:
     rest, total = "", 0
     while more := stream.read(_BLOCK):
         total += len(more)
-        if total > MAX_LOG_BYTES:
-            raise too_large(name)
+        require_within_limit(total, name)
         text = rest + more
         end = text.rfind("\n") + 1
         if len(text) - end > _LONGEST_LINE:

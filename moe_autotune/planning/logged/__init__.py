@@ -1,0 +1,1 @@
+"""Plans of a server whose log we have: what the log measured replaces what we would guess."""
