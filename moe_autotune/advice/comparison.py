@@ -13,6 +13,7 @@ from moe_autotune.advice.judging import best
 from moe_autotune.advice.lineup import Entrant
 from moe_autotune.advice.record import Advice, Phase, Row, Size, Status
 from moe_autotune.advice.rows import RowMaker
+from moe_autotune.advice.withdrawal import heeding_withdrawals
 from moe_autotune.cache import BackendResult
 from moe_autotune.cache.folder import shape_stem
 from moe_autotune.export.provenance import Export
@@ -60,6 +61,7 @@ class Comparison:
         first_pass = {each.backend: maker.first_pass(each) for each in rivals if each.first_pass}
         duels = _Duelled({}, [], fault) if fault else self._duel(rivals, first_pass, maker, sizes)
         rows = [*(first_pass | duels.rows).values(), *unexported, *refused]
+        rows = heeding_withdrawals(rows, self._job, self._tuner.cluster.environment, self._tuner.folder)
         advised = None if duels.baseline_fault else best(rows)
 
         findings = Findings(

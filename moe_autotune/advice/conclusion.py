@@ -16,6 +16,8 @@ from moe_autotune.core.units import format_tokens
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
 
+_EXCEPTIONS = (Status.MIXED, Status.BARRED, Status.WITHDRAWN)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
@@ -88,7 +90,7 @@ def _decision(findings: Findings) -> tuple[Decision, str]:
     if all(row.status in (Status.REFUSED, Status.NOT_TIMED) for row in findings.rows[1:]):
         return Decision.KEEP, f"Change nothing. No kernel but {baseline.kernel} could be timed for this job."
     untimed = [row for row in findings.rows if row.status is Status.NOT_TIMED and row.kernel]
-    has_exceptions = untimed or any(row.status in (Status.MIXED, Status.BARRED) for row in findings.rows)
+    has_exceptions = untimed or any(row.status in _EXCEPTIONS for row in findings.rows)
     subject = "Apart from the exceptions noted, no" if has_exceptions else "No"
     return Decision.KEEP, f"Change nothing. {subject} kernel beats {baseline.kernel} beyond the noise."
 

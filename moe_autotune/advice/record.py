@@ -32,6 +32,7 @@ class Status(StrEnum):
     SLOWER = "slower"
     TIMED = "timed"  # with no baseline to set it against
     BARRED = "barred"  # timed, but not to be advised
+    WITHDRAWN = "withdrawn"  # faster here, but in `bench` the whole server was the worse for it
     NOT_TIMED = "not_timed"
     REFUSED = "refused"  # by the engine, for this job
 

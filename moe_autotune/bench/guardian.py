@@ -1,7 +1,7 @@
 """A process that runs one command, and leaves nothing of it behind. It imports nothing of ours.
 
-Its input gives the command, as a line of JSON. A further byte asks it to stop. If the input ends without one, then
-its parent was killed, and it removes the parent's folder too.
+Its input gives the command, as a line of JSON. A further byte asks it to stop. If the input ends, then its
+parent was killed: it stops, and removes the parent's folder too.
 """
 
 import contextlib
@@ -81,8 +81,10 @@ def _guard(folder: str, grace_s: float) -> int:
             pass
     finally:
         _end_all(grace_s)
-    if select.select([orders], [], [], 0)[0] and not orders.read(1):
-        shutil.rmtree(folder, ignore_errors=True)
+    while select.select([orders], [], [], 0)[0]:
+        if not orders.read(1):
+            shutil.rmtree(folder, ignore_errors=True)
+            break
     status = shell.returncode or 0
     return 128 - status if status < 0 else status
 

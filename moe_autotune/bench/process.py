@@ -50,8 +50,9 @@ def running(line: str, folder: Path) -> Iterator[Process]:
             guard.stdin.write(json.dumps(line).encode() + b"\n")
             yield Process(guard, output)
         finally:
-            with guard.stdin, contextlib.suppress(BrokenPipeError):
-                guard.stdin.write(b".")
-            if guard.wait() < 0:  # something killed the guardian itself
-                while guardian.signal_followers(guard.pid, signal.SIGKILL):
-                    time.sleep(0.05)
+            with guard.stdin:
+                with contextlib.suppress(BrokenPipeError):
+                    guard.stdin.write(b".")
+                was_killed = guard.wait() < 0
+            while was_killed and guardian.signal_followers(guard.pid, signal.SIGKILL):
+                time.sleep(0.05)

@@ -49,9 +49,15 @@ class Figure:
 
     @property
     def gain(self) -> Gain:
-        if self.metric.is_rate:
-            return paired_gain([1 / rate for rate in self.before], [1 / rate for rate in self.after])
-        return paired_gain(self.before, self.after)
+        return paired_gain(self._times(self.before), self._times(self.after))
+
+    @property
+    def ratios(self) -> list[float]:
+        """Each round's own gain."""
+        return [old / new for old, new in zip(self._times(self.before), self._times(self.after), strict=True)]
+
+    def _times(self, values: Sequence[float]) -> list[float]:
+        return [1 / value if self.metric.is_rate else value for value in values]
 
 
 @dataclass(frozen=True, kw_only=True)

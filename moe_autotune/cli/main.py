@@ -13,7 +13,7 @@ from moe_autotune.core.errors import InputError, MoeAutotuneError, suggestion
 from moe_autotune.core.requirements import OLDEST, missing, require
 
 # Each is a module here with a command of the same name, imported on demand so that `plan` starts quickly.
-_COMMANDS = ("plan", "layouts", "tactics", "tune", "show", "verify", "export", "sweep", "selftest")
+_COMMANDS = ("plan", "layouts", "tactics", "tune", "bench", "show", "verify", "export", "sweep", "selftest")
 
 
 class _Commands(click.Group):
@@ -37,7 +37,7 @@ class _Commands(click.Group):
                 print_json({"error": str(error)})
             ctx.exit(2 if isinstance(error, InputError) else 1)
         except KeyboardInterrupt:
-            click.echo("\nInterrupted. Finished trials are in the journal: the same command resumes.", err=True)
+            click.echo("\nInterrupted. Finished work is kept, and the same command resumes.", err=True)
             ctx.exit(130)
 
     def _invoke_explaining(self, ctx: click.Context) -> object:

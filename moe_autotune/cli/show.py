@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from moe_autotune.advice.folder import load_advice
+from moe_autotune.bench.store import load_results, result_record
 from moe_autotune.cache.selection import CacheSet, Results
 from moe_autotune.cli.output import console, json_option, note, print_json
 from moe_autotune.cli.visible_gpu import visible_gpu
@@ -24,7 +25,7 @@ from moe_autotune.report.standing import Standing, Standings
 @click.option("--html", "page", type=Path, metavar="FILE", help="Also write a self-contained page with plots.")
 @json_option
 def show(sources: tuple[str, ...], rejections: bool, page: Path | None, as_json: bool) -> None:
-    """Print a cache, or each cache in a folder, with its advice. Mark results that would not serve here."""
+    """Print a cache, or each in a folder, with its advice and benchmarks. Mark what would not serve here."""
     found = CacheSet.load(*sources)
     caches = {results.path: results.cache for results in found.results if results.path}
     damage = list(found.damage.values())
@@ -32,26 +33,36 @@ def show(sources: tuple[str, ...], rejections: bool, page: Path | None, as_json:
         raise damage[0]
     standings = _standings(found)
     advices = load_advice(caches, note)
+    benchmarks = [
+        each for folder in dict.fromkeys(path.parent for path in caches) for each in load_results(folder, note)
+    ]
     if page:
         from moe_autotune.advice.page import advice_parts
+        from moe_autotune.bench.report import result_parts
         from moe_autotune.report.cache_page import cache_page
 
         if page.suffix.lower() not in (".html", ".htm"):  # or a slip would overwrite a cache
             page /= "report.html"
         first_parts = [part for advice in advices for part in advice_parts(advice)]
+        first_parts += [part for result in benchmarks for part in result_parts(result)]
         write_atomically(page, cache_page([(cache, standings[path]) for path, cache in caches.items()], first_parts))
         note(f"Wrote {page}")
     if as_json:
         records = [{"path": str(path), **to_record(caches[path]), "standing": standings[path]} for path in caches]
-        print_json({"caches": records, "advice": advices, **({"error": str(damage[0])} if damage else {})})
+        shown = {"caches": records, "advice": advices, "bench": list(map(result_record, benchmarks))}
+        print_json({**shown, **({"error": str(damage[0])} if damage else {})})
     else:
         from moe_autotune.advice.screen import print_advice
+        from moe_autotune.bench.report import print_result
         from moe_autotune.report.cache_screen import print_cache
 
         for path, cache in caches.items():
             print_cache(console(), cache, path, standings[path], rejections=rejections)
         for advice in advices:
             print_advice(console(), advice)
+        for result in benchmarks:
+            console().print()
+            print_result(console(), result)
     if damage:
         raise damage[0]
 

@@ -19,6 +19,7 @@ from moe_autotune.engines.layer.space import LAYER_BACKENDS, layer_backend
 from moe_autotune.export.delivery import unconfirmed, undelivered
 from moe_autotune.export.exporter import Exporter, export_engines, exporters_for
 from moe_autotune.export.stored import Stored
+from moe_autotune.export.withdrawal import withdrawals_of
 from moe_autotune.planning.job import Job, all_shares
 from moe_autotune.planning.plugins import left_out
 from moe_autotune.server.kernel import AUTO, Kernel, Refusal
@@ -28,7 +29,7 @@ from moe_autotune.server.kernel import AUTO, Kernel, Refusal
 class Flaw:
     """One reason that verification fails."""
 
-    kind: str  # damaged, refused, backend, unread, shape, rank, stale, collision or size
+    kind: str  # damaged, refused, backend, unread, shape, rank, stale, collision, size or withdrawn
     reason: str
 
 
@@ -58,6 +59,8 @@ class Verifier:
             results = self.served(*need)
             failures += self._size_failures(results) if results else self._misses(need)
         failures += self._collisions()
+        withdrawn = withdrawals_of(self.stored.path, self.stored.engine, self.covered())
+        failures += [Flaw("withdrawn", reason) for reason in withdrawn]
         return list(dict.fromkeys(failures))
 
     def covered(self) -> list[Results]:

@@ -17,6 +17,7 @@ from moe_autotune.core.versions import installed_versions
 from moe_autotune.export.exporter import EXPORTERS, Exporter, exporters_for
 from moe_autotune.export.provenance import PROVENANCE_NAME, Export, Provenance
 from moe_autotune.export.table_folder import TableFolder
+from moe_autotune.export.withdrawal import withdrawals_of
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ def _choose(sources: Sequence[Path], engine: str, named: str | None) -> tuple[li
             notes.append(f"{reason}, so its {results.backend} results are left out.")
             continue
         caches.append(results.cache.only(results.backend))
+        notes += withdrawals_of(results.path, engine, [results]) if results.path else ()
         if differences := results.staleness(here):
             notes.append(f"{results.path} would be stale in this installation ({'; '.join(differences)}).")
     if not caches:

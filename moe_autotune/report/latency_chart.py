@@ -21,7 +21,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     """A logarithmic scale."""
 
     low: float
@@ -39,11 +39,11 @@ def latency_chart(backends: Mapping[str, Sequence[Point]], cap: int | None = Non
     curves = list(_curves(backends))
     sizes = [tokens for *_, points in curves for tokens in points]
     latencies_us = [latency_us for *_, points in curves for latency_us in points.values()]
-    x = _Axis(min(sizes) / 1.15, max(sizes) * 1.15, _LEFT, _RIGHT)
-    y = _Axis(min(latencies_us) / 1.3, max(latencies_us) * 1.3, _BOTTOM, _TOP)
+    x = Axis(min(sizes) / 1.15, max(sizes) * 1.15, _LEFT, _RIGHT)
+    y = Axis(min(latencies_us) / 1.3, max(latencies_us) * 1.3, _BOTTOM, _TOP)
     parts = [*_grid(x, y)]
     if cap and min(sizes) <= cap < max(sizes):
-        parts.append(f'<path class="cap" d="M{x(cap)} {_TOP}V{_BOTTOM}"/>{_text(x(cap), _TOP - 6, "top bucket")}')
+        parts.append(f'<path class="cap" d="M{x(cap)} {_TOP}V{_BOTTOM}"/>{svg_text(x(cap), _TOP - 6, "top bucket")}')
     for index, (label, style, points) in enumerate(curves):
         path = "M" + "L".join(f"{x(tokens)} {y(latency_us)}" for tokens, latency_us in points.items())
         dots = "".join(
@@ -52,7 +52,7 @@ def latency_chart(backends: Mapping[str, Sequence[Point]], cap: int | None = Non
             for n, us in points.items()
         )
         key_y = _TOP + 10 + 20 * index
-        key = f'<path class="curve" d="M{_RIGHT + 16} {key_y}h28"/>{_text(_RIGHT + 52, key_y + 4, label, "start")}'
+        key = f'<path class="curve" d="M{_RIGHT + 16} {key_y}h28"/>{svg_text(_RIGHT + 52, key_y + 4, label, "start")}'
         parts.append(f'<g class="{style}"><path class="curve" d="{path}"/>{dots}{key}</g>')
     opening = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Latency against tokens">'
     return '<div class="scroll">' + "\n".join([opening, *parts, "</svg></div>"])
@@ -71,19 +71,20 @@ def _curves(backends: Mapping[str, Sequence[Point]]) -> Iterator[tuple[str, str,
         yield "roofline", "roofline", dict(sorted(roofline_us.items()))
 
 
-def _grid(x: _Axis, y: _Axis) -> Iterator[str]:
+def _grid(x: Axis, y: Axis) -> Iterator[str]:
     powers = range(math.ceil(math.log2(x.low)), math.floor(math.log2(x.high)) + 1)
     for tokens in [2**power for power in powers[:: len(powers) // 12 + 1]] or [round(math.sqrt(x.low * x.high))]:
-        yield f'<path class="grid" d="M{x(tokens)} {_TOP}V{_BOTTOM}"/>{_text(x(tokens), _BOTTOM + 17, f"{tokens:,}")}'
+        yield f'<path class="grid" d="M{x(tokens)} {_TOP}V{_BOTTOM}"/>'
+        yield svg_text(x(tokens), _BOTTOM + 17, f"{tokens:,}")
     decades = range(math.floor(math.log10(y.low)), math.ceil(math.log10(y.high)))
     steps = range(1, 10) if y.high < 5 * y.low else (1, 2, 5) if len(decades) <= 4 else (1,)
     for latency_us in (step * 10.0**decade for decade in decades for step in steps):
         if y.low <= latency_us <= y.high:
             label = f"{latency_us / 1000:g} ms" if latency_us >= 1000 else f"{latency_us:g} µs"
             yield f'<path class="grid" d="M{_LEFT} {y(latency_us)}H{_RIGHT}"/>'
-            yield _text(_LEFT - 8, y(latency_us) + 4, label, "end")
-    yield _text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, "tokens")
+            yield svg_text(_LEFT - 8, y(latency_us) + 4, label, "end")
+    yield svg_text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, "tokens")
 
 
-def _text(x_px: float, y_px: float, text: str, anchor: str = "middle") -> str:
+def svg_text(x_px: float, y_px: float, text: str, anchor: str = "middle") -> str:
     return f'<text x="{x_px}" y="{y_px:.1f}" text-anchor="{anchor}">{escape(text)}</text>'

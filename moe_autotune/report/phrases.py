@@ -12,7 +12,7 @@ from moe_autotune.planning.fit.buckets import LIMITS
 from moe_autotune.planning.fit.verdict import Verdict
 
 # The headings of columns that hold words, not figures.
-WORD_COLUMNS = ("Winner", "Tactic", "Reason", "Case", "Sizes", "Status", "Kernel", "Phase")
+WORD_COLUMNS = ("Winner", "Tactic", "Reason", "Case", "Sizes", "Status", "Kernel", "Phase", "Load", "Metric")
 VERDICT_WORDS = {Verdict.FITS: "fits", Verdict.AT_RISK: "at risk", Verdict.DOES_NOT_FIT: "does not fit"}
 VERDICT_COLOURS = {Verdict.FITS: "green", Verdict.AT_RISK: "yellow", Verdict.DOES_NOT_FIT: "red"}
 

@@ -39,8 +39,8 @@ def test_each_command_refuses_the_flags_of_the_others(name):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("plan --gpu H200 vllm serve glm-5.2 --time_budget=1m", "--time-budget is a flag of `tune`, not of `plan`"),
-        ("plan --gpu H200 'vllm serve glm-5.2 --fresh'", "--fresh is a flag of `tune` and `sweep`"),
+        ("plan --gpu H200 vllm serve glm-5.2 --time_budget=1m", "--time-budget is a flag of `tune` and `bench`"),
+        ("plan --gpu H200 'vllm serve glm-5.2 --fresh'", "--fresh is a flag of `tune` and `bench`"),
         ("plan --gpu H200 'vllm serve glm-5.2 --plot'", "outside the serve command"),
     ],
 )

@@ -1,0 +1,124 @@
+"""What a server's log proves, and why one did not get through its turn."""
+
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from moe_autotune.bench.commands import variables_of
+from moe_autotune.bench.process import Process
+from moe_autotune.bench.record import Side
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.units import format_duration
+from moe_autotune.core.variables import CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.planning.job import Job
+from moe_autotune.readers.log.quoting import quotable, secrets_in
+from moe_autotune.readers.log.reader import read_log_text
+from moe_autotune.server.start_log import Phase, StartLog
+
+_OUR_VARIABLES = (CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE)
+_KILLED = 128 + signal.SIGKILL
+_LEVEL_HINT = "Its log must be at the level INFO, and moe-autotune must be installed beside the engine."
+
+
+class ServerError(Exception):
+    """`failure` follows "the server", and may be stored. `detail` may quote a log, so it is only shown."""
+
+    def __init__(self, failure: str, detail: str = "", *, has_crashed: bool = False) -> None:
+        super().__init__(failure)
+        self.failure, self.detail, self.has_crashed = failure, detail, has_crashed
+
+
+class Evidence(NamedTuple):
+    """As in a `Turn`."""
+
+    kv_cache_tokens: int | None
+    kernel: str | None
+    loaded: tuple[str, ...]
+    has_dummy_weights: bool
+
+
+def read(job: Job, text: str, sides: Sequence[Side], index: int) -> Evidence:
+    """Raises `ServerError` unless the server acted on its own side's changes, and on no other side's."""
+    side, log = sides[index], _start_log(text)
+    if log is None:
+        raise ServerError(f"wrote no log that reads as {job.engine.title}'s", _LEVEL_HINT)
+    kernel = log.kernel if log.kernel in job.engine.kernel_names else None
+    if side.kernel and kernel and kernel != side.kernel:
+        raise ServerError(f"ran {kernel}, and not {side.kernel}")
+    own = _traceable(job, side)
+    for name, value in own.items():
+        takes_bound = name == WORKSPACE_VARIABLE and CACHE_VARIABLE in log.loaded  # that one's line stands for both
+        if not (_shows(log, name, value) or takes_bound):
+            raise ServerError(f"did not act on {name}, by its log", " ".join(log.plugin_warnings) or _LEVEL_HINT)
+    given = variables_of(job)
+    for name, value in (item for other in sides for item in _traceable(job, other).items() if item[0] not in own):
+        is_earlier_export = given.get(name) and not log.loaded.get(name)  # the user's own, by a line with no path
+        if _shows(log, name, value) and not is_earlier_export:
+            raise ServerError(
+                f"acted on {name} too, by its log, so nothing was compared",
+                "Something sets that variable for it, such as a file that its script sources. Take that out.",
+            )
+    return Evidence(log.kv_cache_tokens, kernel, tuple(own), log.has_dummy_weights)
+
+
+def explain_end(job: Job, process: Process, task: str) -> ServerError:
+    """For a server that ended before it could do that."""
+    text = process.log
+    log = _start_log(text)
+    if log and (failure := log.failure):
+        # Another process may have held the GPU, or the host's memory, for just that moment.
+        is_bad_luck = failure.phase is Phase.DEVICES or process.status == _KILLED
+        return ServerError(
+            f"did not {task}. {failure.explanation.rstrip('.')}",
+            f"Its log says: {_quoted(job, failure.line)}",
+            has_crashed=not is_bad_luck,
+        )
+    when = f" {log.phase.words}" if log else ""
+    return ServerError(f"did not {task}: it ended{when}, with status {process.status}", _last_words(job, text))
+
+
+def explain_hang(job: Job, process: Process, task: str, limit_s: float) -> ServerError:
+    log = _start_log(process.log)
+    when = f", and was stopped {log.phase.words}" if log else ""
+    detail = f"Its log says: {_quoted(job, log.failure.line)}" if log and log.failure else ""
+    return ServerError(
+        f"did not {task} within {format_duration(limit_s)}{when}", detail or "If it is only slow, raise --step-timeout."
+    )
+
+
+def explain_client(job: Job, client: Process, load: str) -> ServerError:
+    if client.status == 0:
+        return ServerError(f"did not answer every request at {load}", "Try shorter lengths, or less concurrency.")
+    failure = f"could not be driven: {job.engine.title}'s client ended with status {client.status}"
+    return ServerError(failure, _last_words(job, client.log))
+
+
+def _start_log(text: str) -> StartLog | None:
+    try:
+        return read_log_text(text)
+    except InputError:
+        return None
+
+
+def _traceable(job: Job, side: Side) -> dict[str, str]:
+    """Those of its variables whose effect a log shows."""
+    names = (*_OUR_VARIABLES, job.engine.tables.folder_variable)
+    return {name: value for name, value in side.environment.items() if value and name in names}
+
+
+def _shows(log: StartLog, name: str, value: str) -> bool:
+    paths = log.loaded.get(name)
+    return paths is not None and (not paths or any(Path(path).is_relative_to(value) for path in paths))
+
+
+def _last_words(job: Job, text: str) -> str:
+    last = text.strip().rpartition("\n")[2]
+    return f"Its last line: {_quoted(job, last)}" if last else "It printed nothing."
+
+
+def _quoted(job: Job, line: str) -> str:
+    assert job.launch
+    arguments = [[*each.words[0].split("=", 1), *each.words[1:]] for each in job.launch.arguments]
+    values = {flag: words for flag, *words in arguments}
+    return quotable(line, set(secrets_in({**variables_of(job), **values})))

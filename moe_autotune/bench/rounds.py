@@ -1,0 +1,62 @@
+"""Rounds: each starts every side once, and only whole ones are kept."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from moe_autotune.bench.answers import agreement
+from moe_autotune.bench.evidence import ServerError
+from moe_autotune.bench.record import BASELINE, Result, Subject, Turn
+from moe_autotune.core.errors import MoeAutotuneError
+
+TakeTurn = Callable[[int, int], tuple[Turn, Sequence[str]]]  # from a side and a round, with its greedy answers
+
+
+def order(sides: Sequence[int], round_index: int) -> list[int]:
+    """Every other round runs backwards, so that a machine that drifts favours no side."""
+    return list(reversed(sides) if round_index % 2 else sides)
+
+
+def live_sides(result: Result) -> list[int]:
+    return [index for index, side in enumerate(result.sides) if not side.failure]
+
+
+def resumed(result: Result) -> Result:
+    """Sides that failed are tried again, unless others are left to compare."""
+    if len(live_sides(result)) > 1:
+        return result
+    return replace(result, sides=tuple(replace(side, failure=None, has_crashed=False) for side in result.sides))
+
+
+def run_rounds(result: Result, take_turn: TakeTurn, note: Callable[[str], object]) -> Iterator[Result]:
+    """The result after each round. Raises `MoeAutotuneError` if the baseline fails, which then clears the others."""
+    last_answers: Sequence[str] = ()
+    while len(result.rounds) < result.rounds_wanted and len(live := live_sides(result)) > 1:
+        round_index, sides = len(result.rounds), list(result.sides)
+        turns, answers = [], {}
+        for index in order(live, round_index):
+            label = sides[index].label
+            note(f"Round {round_index + 1} of {result.rounds_wanted}: {label}")
+            try:
+                turn, answers[index] = take_turn(index, round_index)
+                turns.append(turn)
+            except ServerError as error:
+                if index == BASELINE:
+                    raise _no_baseline(result, error) from None
+                note(f"With {label}, the server {error.failure}. {error.detail}".strip())
+                sides[index] = replace(sides[index], failure=error.failure, has_crashed=error.has_crashed)
+        references = {index: last_answers if index == BASELINE else answers[BASELINE] for index in answers}
+        turns = [_with_agreement(turn, answers[turn.side], references[turn.side]) for turn in turns]
+        last_answers = answers[BASELINE]
+        rounds = (*result.rounds, tuple(turns)) if len(turns) > 1 else result.rounds
+        yield (result := replace(result, sides=tuple(sides), rounds=rounds))
+
+
+def _no_baseline(result: Result, error: ServerError) -> MoeAutotuneError:
+    text = f"The baseline ({result.sides[BASELINE].label}) {error.failure}. {error.detail}".strip()
+    if result.subject is Subject.WORKSPACE and error.has_crashed:
+        text += "\nIf the server runs only with the bound, keep the bound: there is nothing to set it against."
+    return MoeAutotuneError(text)
+
+
+def _with_agreement(turn: Turn, answers: Sequence[str], reference: Sequence[str]) -> Turn:
+    return replace(turn, agreement=agreement(reference, answers)) if answers and reference else turn

@@ -1,0 +1,107 @@
+"""A result's file. Its name follows from all that the timings depend on, so the same command finds it again."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.bench.phrases import summary
+from moe_autotune.bench.record import Result
+from moe_autotune.bench.verdict import LEAST_ROUNDS, Figure, Judgement, judge_all
+from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
+from moe_autotune.core.errors import CacheError, InputError
+from moe_autotune.core.faster import Gain
+from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.records import from_record, to_record
+
+SUFFIX = ".bench.json"
+FORMAT = "moe-autotune bench"
+FORMAT_VERSION = 1
+_CONCLUSIONS = ("verdict", "summary", "is_made_up", "comparisons")  # for readers; we work them out again
+
+
+def result_record(result: Result) -> dict[str, Any]:
+    """What `--json` prints, and the file holds."""
+    judgements = judge_all(result)
+    return {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "verdict": judgements[0].verdict.value if judgements else None,
+        "summary": summary(result),
+        "is_made_up": result.is_made_up,
+        "comparisons": [_comparison(result, each) for each in judgements],
+        **to_record(result),
+    }
+
+
+def save_result(result: Result, path: Path) -> None:
+    write_atomically(path, json.dumps(result_record(result), indent=1, allow_nan=False) + "\n")
+
+
+def load_result(path: Path) -> Result:
+    """Raises `CacheError`, naming the file."""
+    try:
+        record = json.loads(read_text(path, MAX_CACHE_BYTES))
+        if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
+            raise InputError("it holds no benchmark")
+        if (version := record.pop("version", None)) != FORMAT_VERSION:
+            raise InputError(f"it has format version {version!r:.20}, and this release reads {FORMAT_VERSION}")
+        result = from_record(Result, {key: value for key, value in record.items() if key not in _CONCLUSIONS})
+        _check(result)
+    except (ValueError, RecursionError) as error:
+        reason = str(error).rstrip(".")
+        raise CacheError(f"Cannot use {path}: {reason}. Run `moe-autotune bench` again, with --fresh.") from None
+    return result
+
+
+def load_results(folder: Path, note: Callable[[str], object]) -> list[Result]:
+    """A damaged file costs only itself."""
+    results = []
+    for path in sorted(folder.glob(f"[!.]*{SUFFIX}")) if os.path.isdir(folder) else ():  # noqa: PTH112 - never raises
+        try:
+            results.append(load_result(path))
+        except InputError as error:
+            note(str(error))
+    return results
+
+
+def _check(result: Result) -> None:
+    if len(result.sides) < 2 or not result.loads:
+        raise InputError("it lacks sides or loads")
+    for turn in (turn for each in result.rounds for turn in each):
+        if turn.side not in range(len(result.sides)) or len(turn.readings) != len(result.loads):
+            raise InputError("a turn does not match its sides and loads")
+        values = [value for reading in turn.readings for value in vars(reading).values() if value is not None]
+        if not all(1e-9 < value < 1e12 for value in values):
+            raise InputError("a reading is out of range")
+
+
+def _comparison(result: Result, judgement: Judgement) -> dict[str, Any]:
+    return {
+        "side": judgement.side,
+        "label": result.sides[judgement.side].label,
+        "verdict": judgement.verdict.value,
+        **_gain(judgement.gain, len(result.pairs(judgement.side))),
+        "figures": [_figure(result, figure) for figure in judgement.figures],
+    }
+
+
+def _figure(result: Result, figure: Figure) -> dict[str, Any]:
+    return {
+        "load": result.loads.index(figure.load),
+        "metric": figure.metric.key,
+        "unit": figure.metric.unit,
+        "before": list(figure.before),
+        "after": list(figure.after),
+        **_gain(figure.gain, len(figure.before)),
+    }
+
+
+def _gain(gain: Gain | None, rounds: int) -> dict[str, float | None]:
+    bounded = gain if rounds >= LEAST_ROUNDS else None
+    return {
+        "gain": gain.ratio if gain else None,
+        "least_gain": bounded.least if bounded else None,
+        "most_gain": bounded.most if bounded else None,
+    }

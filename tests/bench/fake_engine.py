@@ -1,0 +1,122 @@
+"""A small server and client that talk like vLLM's. FAKE_SCRIPT names a JSON file that says how each side behaves.
+
+Its keys are kernels, or "bounded". Every process adds a line about itself to the file FAKE_EVENTS.
+"""
+
+import argparse
+import http.server
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+KERNELS = {"triton": "TRITON", "marlin": "MARLIN", "flashinfer_cutlass": "FLASHINFER_CUTLASS", "deep_gemm": "DEEPGEMM"}
+PREFIX = "(EngineCore pid=7) INFO 01-01 00:00:00 [core.py:1] "
+CRASH = """(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] {}
+(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] Traceback (most recent call last):
+(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1]   File "/x/vllm/v1/worker/gpu_worker.py", line 1, in {}
+(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1]     run()
+(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] {}"""
+
+
+def record(**event):
+    with Path(os.environ["FAKE_EVENTS"]).open("a") as file:
+        file.write(json.dumps({"pid": os.getpid(), **event}) + "\n")
+
+
+def variables():
+    return {name: value for name, value in os.environ.items() if name.startswith(("VLLM", "TORCH", "TRITON", "HF_"))}
+
+
+def parse(words, *flags):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for flag in flags:
+        parser.add_argument(flag)
+    return parser.parse_known_args(words)[0]
+
+
+def say(text):
+    print(PREFIX + text, flush=True)
+
+
+def serve(words):
+    given = parse(words, "--host", "--port", "--api-key", "--moe-backend", "--load-format")
+    script = json.loads(Path(os.environ["FAKE_SCRIPT"]).read_text())
+    kernel = given.moe_backend or script.get("default", "triton")
+    name = "bounded" if os.environ.get("MOE_AUTOTUNE_WORKSPACE") else given.moe_backend or "baseline"
+    part = script.get(name, {})
+    if part.get("stubborn"):  # with a worker that has left the session, and whose parent has gone
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        subprocess.run(["setsid", "--fork", sys.executable, "-S", __file__, "idle"], check=True)
+    store = [path.name for path in Path(os.environ["VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"]).glob("*")]
+    record(kind="server", name=name, words=words, variables=variables(), cwd=str(Path.cwd()), store=store)
+    log_start(words, given, part.get("runs", kernel), part)
+    if error := part.get("fails"):
+        print(CRASH.format("EngineCore failed to start.", "load_model", error), flush=True)
+        sys.exit(1)
+    if part.get("is_killed"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if part.get("hangs"):
+        time.sleep(600)
+    say(f"GPU KV cache size: {part.get('kv', 100_000):,} tokens, Maximum concurrency for 4,096 tokens per request: 9x")
+    say(f"Starting vLLM server on http://{given.host}:{given.port}")
+    http.server.HTTPServer((given.host, int(given.port)), handler(given.api_key, part)).serve_forever()
+
+
+def log_start(words, given, kernel, part):
+    say(f"non-default args: { ({'model': words[0], 'load_format': given.load_format or 'auto', 'words': words}) }")
+    say(f"Initializing a V1 LLM engine (v0.36.0) with config: model='m', load_format={given.load_format or 'auto'}")
+    say(f"Using {KERNELS.get(kernel, kernel.upper())} Fp8 MoE backend out of potential backends: ['TRITON'].")
+    if folder := part.get("tables", os.environ.get("VLLM_TUNED_CONFIG_FOLDER")):
+        say(f"Using configuration from {folder}/E=8,N=128.json for MoE layer.")
+    if os.environ.get("MOE_AUTOTUNE_WORKSPACE"):
+        say(part.get("says", "moe-autotune runs TritonExperts in pieces of up to 1,024 tokens, with about 1.0 MiB."))
+
+
+def handler(api_key, part):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if self.path == "/load" and (error := part.get("crashes")):
+                print(CRASH.format("EngineCore encountered a fatal error.", "execute_model", error), flush=True)
+                os._exit(1)
+            self.answer({"/health": None, "/v1/models": {"data": [{"id": "m"}]}, "/load": part}[self.path])
+
+        def do_POST(self):
+            prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
+            self.answer({"choices": [{"text": part.get("answer", "same") + prompt}]})
+
+        def answer(self, body):
+            is_allowed = self.path == "/health" or self.headers["Authorization"] == f"Bearer {api_key}"
+            self.send_response(200 if is_allowed else 401)
+            self.end_headers()
+            self.wfile.write(b"" if body is None else json.dumps(body).encode())
+
+    return Handler
+
+
+def drive(words):
+    given = parse(words, "--base-url", "--header", "--num-prompts", "--result-filename", "--seed")
+    record(kind="client", words=words, cwd=str(Path.cwd()))
+    request = urllib.request.Request(f"{given.base_url}/load", headers=dict([given.header.split("=", 1)]))
+    part = json.load(urllib.request.urlopen(request))
+    time.sleep(part.get("client_sleeps", 0))
+    if error := part.get("client_fails"):
+        sys.exit(error)
+    speed = part.get("speed", 1) * (1 + int(given.seed) % 7 / 100)
+    result = {"output_throughput": 1000 * speed, "mean_ttft_ms": 50 / speed, "mean_tpot_ms": 10 / speed}
+    result["completed"] = int(given.num_prompts) - part.get("drops", 0)
+    Path(given.result_filename).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "serve":
+        serve(sys.argv[2:])
+    elif sys.argv[1] == "bench":
+        drive(sys.argv[3:])
+    else:
+        record(kind="worker")
+        time.sleep(600)
