@@ -17,23 +17,24 @@ def exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
-def read_text(path: Path, max_bytes: int) -> str:
+def read_text(path: Path, max_bytes: int, *, keeps_line_ends: bool = False) -> str:
     """A Unicode text file, refused beyond `max_bytes`."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", "Check the path.") from None
-    return decode_text(data, path, max_bytes)
+    return decode_text(data, path, max_bytes, keeps_line_ends=keeps_line_ends)
 
 
-def decode_text(data: bytes, path: object, max_bytes: int) -> str:
+def decode_text(data: bytes, path: object, max_bytes: int, *, keeps_line_ends: bool = False) -> str:
     if len(data) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {format_bytes(max_bytes)}.", "Is it the right file?")
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not Unicode text (at byte {error.start}).", "Save it as UTF-8.") from None
+    return text if keeps_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -105,6 +105,7 @@ class Engine:
     kernel_names: tuple[str, ...]  # the values of that flag whose rules `find_kernel` knows
     find_kernel: Callable[[Deployment, Model, Problem, Device], Kernel | Refusal]  # `Job.kernels` asks it
     find_refusals: Callable[[Deployment, Model, Device], list[Refusal]]  # other than of the MoE layer
+    count_nodes: Callable[[Deployment, Mapping[str, str]], int | None]  # given the flags; None if they do not say
     loaded_stage: Callable[[Rank], PipelineStage]  # its weights once loaded, from those that the checkpoint holds
     find_overhead: Callable[[Rank, Guess], Overhead]
     cache_bytes: Callable[[Deployment, Model, Usage], int]  # what is left for the KV cache on one GPU

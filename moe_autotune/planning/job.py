@@ -51,6 +51,10 @@ class Job:
         fixes = [f"Replace {flag} with {new}." if new else f"Remove {flag}." for flag, new in mended.items()]
         return Refusal(f"This release does not take {' or '.join(mended)}.", " ".join(fixes)) if mended else None
 
+    @property
+    def gpu_refusal(self) -> Refusal | None:
+        return self.launch.gpus.refusal(self.deployment.num_gpus) if self.launch and self.launch.gpus else None
+
     def deployed(self, **changes: Any) -> "Job":
         """This job with some of the engine's settings changed."""
         return replace(self, deployment=replace(self.deployment, **changes))

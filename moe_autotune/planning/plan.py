@@ -49,7 +49,8 @@ class ServerPlan:
     def refusals(self) -> list[str]:
         """Why the engine would not start, whatever the memory."""
         job, layer = self.job, self._kernel_or_refusal
-        found = [job.flag_refusal, *job.engine.find_refusals(job.deployment, job.model, self.device), layer]
+        engines_own = job.engine.find_refusals(job.deployment, job.model, self.device)
+        found = [job.flag_refusal, job.gpu_refusal, *engines_own, layer]
         return [each.reason for each in found if isinstance(each, Refusal)]
 
     @cached_property

@@ -20,6 +20,7 @@ from moe_autotune.planning.plugins import left_out
 from moe_autotune.readers.files.presets import local_path
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.launch.edits import edited, engine_argument, serve_words
+from moe_autotune.readers.launch.node import on_its_node
 from moe_autotune.readers.models.config import SHAPE_FIELDS, resolve_model
 from moe_autotune.readers.models.model import ModelChanges, read_model
 from moe_autotune.readers.models.quantization import DTYPES, online_quantization
@@ -44,6 +45,7 @@ def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
     engine = ENGINES[user.get("engine", default_engine)]
     deployment = _deployment(user, engine)
     launch = _launch(user, engine, base_dir)
+    launch = launch and on_its_node(launch, engine, deployment, user.ignored)
     job = Job(
         gpu=read_gpu(gpu.value, gpu.base_dir) if gpu else None,
         model=_as_served(_model(user, base_dir), user),

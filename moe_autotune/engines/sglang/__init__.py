@@ -9,6 +9,7 @@ from moe_autotune.engines.sglang.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.sglang.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.sglang.log import LOG
 from moe_autotune.engines.sglang.memory import cache_bytes, size_request
+from moe_autotune.engines.sglang.nodes import count_nodes
 from moe_autotune.engines.sglang.refusals import find_refusals
 from moe_autotune.engines.sglang.releases import RELEASES
 from moe_autotune.engines.sglang.surroundings import (
@@ -29,6 +30,7 @@ ENGINE = Engine(
     kernel_names=KERNEL_NAMES,
     find_kernel=find_kernel,
     find_refusals=find_refusals,
+    count_nodes=count_nodes,
     loaded_stage=lambda rank: rank.stage,
     find_overhead=find_overhead,
     cache_bytes=cache_bytes,

@@ -9,6 +9,7 @@ from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
 from moe_autotune.engines.vllm.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.vllm.log import LOG
 from moe_autotune.engines.vllm.memory import cache_bytes, size_request
+from moe_autotune.engines.vllm.nodes import count_nodes
 from moe_autotune.engines.vllm.overhead import find_overhead
 from moe_autotune.engines.vllm.refusals import find_refusals
 from moe_autotune.engines.vllm.releases import RELEASES
@@ -26,6 +27,7 @@ ENGINE = Engine(
     kernel_names=KERNEL_NAMES,
     find_kernel=find_kernel,
     find_refusals=find_refusals,
+    count_nodes=count_nodes,
     loaded_stage=loaded_stage,
     find_overhead=find_overhead,
     cache_bytes=cache_bytes,

@@ -18,14 +18,15 @@ MAX_YAML_BYTES = 256 * KIB
 MAX_JSON_BYTES = 16 * MIB  # configs that list every expert's precision reach 3 MiB
 MAX_DEPTH = 32
 MAX_YAML_VALUES = 50_000  # with aliases expanded
+ASK_COMPOSE = "Give the output of `docker compose config`."
 
 _LONG_NUMBER = re.compile(r"[+-]?\d[\d_.:]{200,}")
 
 
-def load_yaml(path: Path) -> dict[str, Any]:
+def load_yaml(path: Path, *, may_be_empty: bool = False) -> dict[str, Any]:
     """The mapping in a YAML file."""
     documents = parse_yaml(read_text(path, MAX_YAML_BYTES), path)
-    return only_mapping(documents, path)
+    return only_mapping(documents or [{}] * may_be_empty, path)
 
 
 def parse_yaml(text: str, where: object) -> list[Any]:
@@ -126,6 +127,8 @@ def _check_events(events: Iterable[Any], where: object) -> None:
             anchored_values[closed.anchor] = values - closed.values_before
         if not isinstance(event, yaml.NodeEvent):
             continue
+        if (tag := getattr(event, "tag", None)) in ("!reset", "!override"):
+            raise InputError(f"{where} has {tag}, so Compose merges it with another file. {ASK_COMPOSE}")
         if open_collections and open_collections[-1].repeats_key(event):
             line = event.start_mark.line + 1  # type: ignore[union-attr]
             raise InputError(f"{where} gives {shown(vars(event)['value'])} a second time at line {line}. Keep one.")

@@ -18,6 +18,7 @@ from moe_autotune.server.start_log import StartLog
 STANDARD_INPUT = "-"
 
 _YAML_SUFFIXES = (".yaml", ".yml")
+_HELM = re.compile(r"\{\{[^{}]{0,200}(\.(Values|Release|Chart)\b|\b(include|toYaml) )")  # a chat template has {{ too
 _FIRST_LINE = re.compile(r"^[ \t]*([^#\s].*)", re.MULTILINE)
 _YAML_START = re.compile(r"---|%YAML|[\w\"'][\w\"' .-]{0,100}:(\s|$)")
 
@@ -28,6 +29,7 @@ class Source:
     text: str
     path: Path | None = None  # None if it cannot be read a second time
     choice: str = ""  # which of its serve commands is meant
+    saved_text: str = ""  # with its line endings as they are
     log: StartLog | None = None  # in the place of its text, if it is a server's log
 
     @property
@@ -52,7 +54,7 @@ class Source:
             raise InputError(f"{self.name} is larger than the limit of {limit}. Is it the right file?")
         if self._suffix not in _YAML_SUFFIXES and not _YAML_START.match(self._first_line):
             return None
-        if re.search(r"\{\{-? *(\.Values|include|if|range|toYaml)\b", self.text) and "apiVersion" in self.text:
+        if _HELM.search(self.text) and "apiVersion" in self.text:
             raise InputError(f"{self.name} is a Helm template. Give the output of `helm template`.")
         return parse_yaml(self.text, self.name)
 
@@ -110,4 +112,5 @@ def _read(stream: BinaryIO, name: str, max_bytes: int, choice: str, size_bytes: 
     if is_log(name, head):
         return Source(name, "", log=read_rest(head, stream, name, choice, size_bytes))
     data = head + stream.read(max(max_bytes + 1 - len(head), 0))
-    return Source(name, decode_text(data, name, max_bytes), choice=choice)
+    saved_text = decode_text(data, name, max_bytes, keeps_line_ends=True)
+    return Source(name, decode_text(data, name, max_bytes), choice=choice, saved_text=saved_text)

@@ -1,34 +1,47 @@
 """From the serve commands that a file holds to the one that is meant, and from its words to settings."""
 
 import contextlib
+import posixpath
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import exists
 from moe_autotune.core.values import printable, shown
-from moe_autotune.planning.launch import Launch
+from moe_autotune.planning.launch import Launch, ServeFile
 from moe_autotune.readers.files.sources import Source
 from moe_autotune.readers.launch.command_line import SERVE_COMMAND, GivenCommand, read_words
-from moe_autotune.readers.launch.script.words import UNKNOWN
+from moe_autotune.readers.launch.marks import PLAIN_MARK
+from moe_autotune.readers.launch.privacy import is_planned_variable
 from moe_autotune.readers.launch.search import Search
 from moe_autotune.readers.launch.serve_command import ServeCommand
+from moe_autotune.readers.launch.starts import is_written, require_unix_lines
 from moe_autotune.readers.settings import UNREAD_CONTENT, find_setting
 
 MAX_COMMANDS = 64
 
-_FLAG_LIST = re.compile(r"\$\{\w*(ARGS|FLAGS|OPTS|OPTIONS|PARAMS|EXTRA|\[@\])\w*\}")
+_FLAG_LIST = re.compile(r"\$\{\w*(ARGS|FLAGS|OPTS|OPTIONS|PARAMS|EXTRA)\w*\}|.*\[@\]\}.*", re.DOTALL)
+_BROKEN_WORDS = {
+    r"\s+(--?[A-Za-z]\S*)?": "A backslash joins no lines there, and keeps the space after it. Remove the backslash.",
+    r"--?[A-Za-z][\w.-]*\s.*": "The engine does not split it. Make the flag and its value a word, or an item, each.",
+    r"[\u2013\u2014][a-z][\w=-]*|--?[\w-]+\xa0.*|\xa0.*": "That is a web page's dash or space. Type it again.",
+}
+_OR_THE_LOG = "or give the server's log"
 
 
 def find_commands(source: Source, documents: list[Any] | None, search: Search) -> list[ServeCommand]:
     """The serve commands that the source's `choice` allows: at least one."""
+    if documents is None:
+        require_unix_lines(source.saved_text, source.name)
     try:
         if documents is None:
-            search.read_script(source.text)
+            search.read_script(source.text, Path(source.name).name)
         else:
-            search.read_containers(documents)
+            search.read_containers(documents, source.path)
     except InputError as error:
         raise InputError(f"In {source.name}, {error}") from None
     except RecursionError:
@@ -43,7 +56,10 @@ def find_commands(source: Source, documents: list[Any] | None, search: Search) -
         raise InputError(f"{source.name} has no server named {shown(source.choice)}. {_choices(source, commands)}")
     if len(chosen) > MAX_COMMANDS:
         raise InputError(f"{source.name} starts over {MAX_COMMANDS} servers, the limit. {_choices(source, commands)}")
-    return chosen
+    for command in (command for command in chosen if command.obstacle):
+        raise InputError(f"In {source.name}, {command.obstacle}")
+    file = ServeFile(source.name, source.path, source.text, source.choice, search.pinned, search.engine)
+    return [replace(command, launch=replace(command.launch, file=file)) for command in chosen]
 
 
 def several_servers(source: Source, commands: list[ServeCommand]) -> InputError:
@@ -52,26 +68,33 @@ def several_servers(source: Source, commands: list[ServeCommand]) -> InputError:
 
 def command_settings(command: ServeCommand, source: Source, overruled: Container[str]) -> dict[str, Any]:
     """Its settings, without those that the user has overruled, which so need not be known."""
+    _require_whole_words(command.words, source)
     settings, loose = read_words(command.words, is_pasted=True)
     first_argument = command.words[2:3] if command.words[1] == "serve" else []
-    if loose and (loose[:1] == first_argument or not UNKNOWN.search(loose[0])):
+    if loose and (loose[:1] == first_argument or not PLAIN_MARK.search(loose[0])):
         settings = {"model": loose.pop(0), **settings}
-    for word in (*loose, *filter(_FLAG_LIST.fullmatch, command.words)):
-        _require_known(word, "may hold flags", source)
-    if loose:
-        raise InputError(f"In {source.name}, the serve command has {shown(loose[0])} with no flag before it.")
+    needed = dict.fromkeys((*loose, *filter(_FLAG_LIST.fullmatch, command.words)), "may hold flags")
     for name, value in list(settings.items()):
         if not (setting := find_setting(name)):
             continue
         if setting.key in overruled and setting.key != "engine":
             del settings[name]
-        elif setting.key == "nnodes" and UNKNOWN.search(str(value)):
+        elif setting.key == "nnodes" and PLAIN_MARK.search(str(value)):
             settings[name] = None  # a cluster's scheduler gives it, and it changes no size
         elif setting.key not in (*UNREAD_CONTENT, "env"):
-            _require_known(str(value), f"gives {name}", source)
-            if setting.key in ("model", "config"):
-                settings[name] = _as_mounted(value, setting.key, command)
-    settings["env"] = {**command.launch.variables, **settings.get("env", {})}
+            needed[str(value)] = f"gives {name}"
+            if setting.key in ("model", "config") and isinstance(value, str) and not PLAIN_MARK.search(value):
+                settings[name] = _model(value, command) if setting.key == "model" else _config(value, command, source)
+    variables = command.launch.variables
+    given = command.launch.file.pinned if command.launch.file else {}
+    open_variables = [name for name in variables if is_planned_variable(name) and name not in given]
+    needed |= {value: f"gives {name}" for name, value in variables.items() if name in open_variables}
+    _require_known(needed, command, source)
+    if loose:
+        raise InputError(f"In {source.name}, the serve command has {shown(loose[0])} with no flag before it.")
+    if command.image:
+        settings["container_image"] = command.image
+    settings["env"] = {**variables, **settings.get("env", {})}
     settings[SERVE_COMMAND] = GivenCommand(replace(command.launch, arguments=settings[SERVE_COMMAND].launch.arguments))
     return settings
 
@@ -88,28 +111,59 @@ def as_a_shell_runs(line: str, launch: Launch) -> Launch:
     return replace(launch, setup=None)
 
 
-def _as_mounted(name: Any, key: str, command: ServeCommand) -> object:
-    """A path in a container, as we can reach it."""
-    if not isinstance(name, str):
-        return name
-    if key == "config" and name in command.mounts.texts:
-        return Source(name, command.mounts.texts[name])
-    host_path = command.mounts.host_path(name) if Path(name).is_absolute() else None
-    return str(host_path or name)
+def _model(name: str, command: ServeCommand) -> str:
+    """Its folder as we can reach it, if it is one."""
+    path = posixpath.join(command.folder or "", name)
+    found = Path(path) if command.launch.mounts is None else command.mounts.host_path(path)
+    is_given_whole = name.startswith("/") and not exists(Path(name))
+    return str(found) if found and found.is_absolute() and (exists(found) or is_given_whole) else name
 
 
-def _require_known(text: str, role: str, source: Source) -> None:
-    if not (missing := UNKNOWN.search(text)):
-        return
-    name = missing[1] or missing[3]
-    if not name or name.isdigit():
+def _config(name: str, command: ServeCommand, source: Source) -> Source | str:
+    path = posixpath.normpath(posixpath.join(command.folder or "", name))
+    if is_written(name, command.written):
         raise InputError(
-            f"In {source.name}, {missing[0]} {role}, and only running it would tell how. "
-            "Give that setting as a flag, or write it out."
+            f"In {source.name}, an earlier command may change {printable(name)}. "
+            f"Give the serve command alone, with that file as it is then, {_OR_THE_LOG}."
         )
+    if not (command.folder or name.startswith(("/", "~"))):
+        raise InputError(
+            f"In {source.name}, we cannot tell which folder {printable(name)} is in. "
+            f"Give the serve command alone, with that file's path, {_OR_THE_LOG}."
+        )
+    if path in command.mounts.texts:
+        return Source(name, command.mounts.texts[path])
+    return name if name.startswith("~") else str(command.mounts.host_path(path) or path)
+
+
+def _require_whole_words(words: Sequence[str], source: Source) -> None:
+    for previous, word in pairwise(words):
+        for pattern, fix in _BROKEN_WORDS.items():
+            is_a_value = word.isspace() and word != "\n" and re.search("-(str|separator|prefix)$", previous)
+            if re.fullmatch(pattern, word, re.DOTALL) and not is_a_value:
+                start = re.sub(r"(?s)(\S)([\s=]).*", r"\1\2...", word)  # the rest may be a secret
+                raise InputError(f"In {source.name}, the server would get {shown(start)} as one word. {fix}")
+
+
+def _require_known(needed: dict[str, str], command: ServeCommand, source: Source) -> None:
+    """`needed` holds each text that the plan depends on, and what it does."""
+    gaps = [(mark, role) for text, role in needed.items() for mark in PLAIN_MARK.finditer(text)]
+    if not gaps:
+        return
+    for mark, role in gaps:
+        if mark[0] in command.literals:
+            fix = f"Write $({mark[1]})" if "containers" in command.place else "Mend its quotes or dollar signs"
+            raise InputError(f"In {source.name}, {mark[0]} {role}, and reaches the server unexpanded. {fix}.")
+        if not mark[1] or mark[1].isdigit():
+            raise InputError(
+                f"In {source.name}, {'$' + mark[1] if mark[1] and not mark[2] else 'an expansion'} {role}, and only "
+                f"running it would tell how. Give that setting as a flag, write it out, {_OR_THE_LOG}."
+            )
+    (mark, role), names = gaps[0], dict.fromkeys(mark[1] for mark, _ in gaps)
     raise InputError(
-        f"In {source.name}, ${name} {role}, and the file does not settle its value. "
-        f"Give it among the arguments, as {name}=VALUE."
+        f"In {source.name}, ${mark[1]} {role}, and the file does not settle its value. Give "
+        f"{'it' if len(names) == 1 else 'it and the others'} among the arguments, as "
+        f"{' '.join(f'{name}=VALUE' for name in names)}, {_OR_THE_LOG}."
     )
 
 

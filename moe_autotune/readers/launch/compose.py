@@ -1,128 +1,154 @@
-"""The containers in a Compose file."""
+"""The containers in a Compose file, as Compose itself reads it."""
 
-import re
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from moe_autotune.core.errors import InputError
-from moe_autotune.core.files import read_text
-from moe_autotune.readers.files.documents import MAX_YAML_BYTES
+from moe_autotune.planning.launch import VisibleGpus
+from moe_autotune.readers.files.documents import ASK_COMPOSE, load_yaml
 from moe_autotune.readers.files.presets import is_file, local_path
-from moe_autotune.readers.launch.containers import Container, as_text, list_at, mapping_at
-from moe_autotune.readers.launch.script.tokens import closing
-from moe_autotune.readers.launch.script.words import Expander, UsedVariables, Value, unknown
-from moe_autotune.readers.launch.serve_command import Mounts
+from moe_autotune.readers.launch.compose_text import Filler, split_command
+from moe_autotune.readers.launch.containers import (
+    Container,
+    as_text,
+    counted_gpus,
+    list_at,
+    mapping_at,
+    mappings_at,
+    unquoted_value,
+)
+from moe_autotune.readers.launch.docker import listed_gpus
+from moe_autotune.readers.launch.marks import plain, unknown
+from moe_autotune.readers.launch.serve_command import Mounts, Usage
 
-_DOLLAR = re.compile(r"\$(\$|\{|[A-Za-z_]\w*)")
-_DOTENV_LINE = re.compile(r"""\s*(?:export\s+)?(\w+)\s*=\s*(?:'([^']*)'|"([^"]*)"|(.*))""")
-
-
-def is_compose_file(document: object) -> bool:
-    return isinstance(document, dict) and isinstance(document.get("services"), dict)
+_STEMS, _SUFFIXES = ("compose", "docker-compose"), (".yaml", ".yml")
+_READ_KEYS = {"image", "entrypoint", "command", "environment", "env_file", "extends", "volumes", "working_dir"}
+_READ_KEYS |= {"deploy", "gpus", "privileged", "devices"}
 
 
 def compose_containers(
-    document: Any, folder: Path, pinned: Mapping[str, str], usage: UsedVariables
+    documents: list[Any], path: Path, pinned: Mapping[str, str], usage: Usage
 ) -> Iterator[Container]:
-    variables: dict[str, Value] = {"HOME": "~", "PWD": str(folder.absolute()), **pinned}
-    project = _Project(folder, Expander(variables, usage))
-    variables |= {**(project.dotenv(".env") or {}), **pinned}
-    services = mapping_at(document, "services")
+    files = [each for each in documents if isinstance(each, dict) and isinstance(each.get("services"), dict)]
+    if not files:
+        return
+    if len(documents) > 1:
+        raise InputError(f"Compose would merge its YAML documents. {ASK_COMPOSE}")
+    folder = path.parent.absolute()
+    filler = Filler({"HOME": "~", "PWD": str(folder), **pinned}, usage)
+    filler = Filler({**(filler.dotenv(folder / ".env") or {}), **filler.variables}, usage)
+    services = mapping_at(files[0], "services")
+    overridden = _overridden(path, filler)
     for name in services:
-        yield project.container(name, _with_base(mapping_at(services, name), services))
+        service = _with_base(mapping_at(services, name), services)
+        yield _Project(folder, filler).container(name, service, overridden.get(name, ""))
+
+
+def _overridden(path: Path, filler: Filler) -> dict[str, str]:
+    """By service, the file that Compose merges into this one by itself, if that changes something that we read."""
+    if path.stem not in _STEMS:
+        return {}
+    names = [f"{stem}.override{suffix}" for stem in _STEMS for suffix in _SUFFIXES]
+    names = filler.variables["COMPOSE_FILE"].split(":") if "COMPOSE_FILE" in filler.variables else names
+    found = {}
+    for other in (local_path(name, path.parent) for name in names):
+        if is_file(other) and other != path:
+            services = mapping_at(load_yaml(other, may_be_empty=True), "services")
+            found |= {name: other.name for name in services if _READ_KEYS & mapping_at(services, name).keys()}
+    return found
 
 
 def _with_base(service: dict[str, Any], services: Mapping[str, Any]) -> dict[str, Any]:
-    """A service with what it `extends` in the same file."""
+    """A service with what it `extends` in the same file, and its `environment` and `env_file` in one form."""
+    environment, files = service.get("environment"), service.get("env_file") or []
+    if isinstance(environment, list):
+        entries = (as_text(item).partition("=") for item in environment)
+        environment = {name: value if equals else None for name, equals, value in entries}
+    service = {**service, "environment": environment or {}, "env_file": files if isinstance(files, list) else [files]}
     if not (link := service.get("extends")):
         return service
     link = link if isinstance(link, dict) else {"service": link}
     if "file" in link:
-        raise InputError("a service extends another file. Give the output of `docker compose config`.")
-    base = _with_base(mapping_at(services, as_text(link.get("service"))), services)
-    return {**base, **service, "environment": _environment(base) | _environment(service)}
+        raise InputError(f"a service extends another file. {ASK_COMPOSE}")
+    return _merged(_with_base(mapping_at(services, as_text(link.get("service"))), services), service)
 
 
-def _environment(service: Mapping[str, Any]) -> dict[str, Any]:
-    """A name without a value has None."""
-    if not isinstance(service.get("environment"), list):
-        return mapping_at(service, "environment")
-    entries = (as_text(item).partition("=") for item in service["environment"])
-    return {name: value if equals else None for name, equals, value in entries}
+def _merged(base: Any, own: Any, key: str = "") -> Any:
+    if isinstance(base, dict) and isinstance(own, dict):
+        return {**base, **{name: _merged(base.get(name), value, name) for name, value in own.items()}}
+    is_joined = isinstance(base, list) and isinstance(own, list) and key not in ("command", "entrypoint")
+    return [*base, *own] if is_joined else own
 
 
 @dataclass
 class _Project:
     folder: Path
-    expander: Expander  # with the variables that Compose itself fills in
+    filler: Filler
 
-    def container(self, name: str, service: dict[str, Any]) -> Container:
-        variables: dict[str, str] = {}
-        unread = []
-        files = service.get("env_file") or []
-        for entry in files if isinstance(files, list) else [files]:
-            file_name = self._filled(entry.get("path") if isinstance(entry, dict) else entry)
-            found = self.dotenv(file_name)
-            variables |= found or {}
-            unread += [f"env_file {file_name}"] if found is None else []
-        for key, value in _environment(service).items():
-            passed_on = str(self.expander.variables.get(key, unknown(key)))
-            variables[key] = passed_on if value is None else self._filled(value)
+    def container(self, name: str, service: dict[str, Any], override: str) -> Container:
+        variables, unread = self._env_files(service)
+        environment = mapping_at(service, "environment")
+        for key, value in environment.items():
+            variables.pop(key, None)
+            if value is not None:
+                variables[key] = self.filler.filled(value)
+            elif key in self.filler.variables:
+                variables[key] = self.filler.variables[key]
+        merging = override and f"Compose merges {override} into the service {name}. {ASK_COMPOSE}"
+        listed = service["command"] if isinstance(service.get("command"), list) else []
         return Container(
             names=(name,),
-            image=self._filled(service.get("image")),
+            place=(0, "services", name),
+            image=self.filler.filled(service.get("image")),
             entry_point=self._words(service.get("entrypoint")),
+            entry_point_key="entrypoint",
             arguments=self._words(service.get("command")) or [],
             variables=variables,
+            inherited=frozenset(key for key, value in environment.items() if value is None),
+            folder=self.filler.filled(service.get("working_dir")) or unknown(),
             mounts=self._mounts(service),
+            gpus=self._gpus(service),
             unread=unread,
+            obstacle=merging or unquoted_value(listed, "Compose"),
         )
 
-    def dotenv(self, name: str) -> dict[str, str] | None:
-        """The variables in a file of `NAME=VALUE` lines; None if it is not there."""
-        path = local_path(name, self.folder)
-        if not is_file(path):
-            return None
-        found: dict[str, str] = {}
-        inner = _Project(self.folder, Expander(dict(self.expander.variables), self.expander.usage))
-        for line in read_text(path, MAX_YAML_BYTES).split("\n"):
-            if entry := _DOTENV_LINE.match(line):
-                key, literal, quoted, bare = entry.groups()
-                value = quoted if bare is None else bare.partition(" #")[0].strip()
-                found[key] = inner._filled(value) if literal is None else literal
-                inner.expander.variables[key] = found[key]
-        return found
+    def _env_files(self, service: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:
+        variables: dict[str, str] = {}
+        unread = []
+        for entry in service["env_file"]:
+            options = entry if isinstance(entry, dict) else {"path": entry}
+            name = plain(self.filler.filled(options.get("path")))
+            found = None if "format" in options else self.filler.dotenv(local_path(name, self.folder), variables)
+            variables |= {each: unknown(each) for each in variables} if found is None else found
+            unread += [f"env_file {name}"] if found is None else []
+        return variables, unread
 
     def _words(self, command: object) -> list[str] | None:
-        if command is None:
-            return None
         if isinstance(command, list):
-            return [self._filled(word) for word in command]
-        try:
-            words = shlex.split(self._filled(command))
-        except ValueError:
-            raise InputError("a command has a quote that is never closed. Close it.") from None
-        return [word.strip() for word in words if word.strip()]  # a backslash before a line's end leaves a space
+            return [self.filler.filled(word) for word in command]
+        return None if command is None else split_command(self.filler.filled(command))
 
     def _mounts(self, service: Mapping[str, Any]) -> Mounts:
         host_paths = {}
         for volume in list_at(service, "volumes"):
             if isinstance(volume, dict):
-                source, target = self._filled(volume.get("source")), self._filled(volume.get("target"))
+                source, target = (plain(self.filler.filled(volume.get(key))) for key in ("source", "target"))
+                is_bound = volume.get("type") == "bind"
             else:
-                source, target, *_ = f"{self._filled(volume)}:".split(":")
-            if target and source.startswith((".", "/", "~")):
-                host_paths[target] = local_path(source, self.folder.absolute())
+                source, target, *_ = f"{plain(self.filler.filled(volume))}:".split(":")
+                is_bound = source.startswith((".", "/", "~"))
+            if target and is_bound:
+                host_paths[target] = local_path(source, self.folder)
         return Mounts(host_paths=host_paths)
 
-    def _filled(self, value: object) -> str:
-        """With `${NAME:-default}` and the like filled in. `$$` is a dollar sign, for a shell in the container."""
-        text, parts, position = as_text(value), [], 0
-        while dollar := _DOLLAR.search(text, position):
-            parts.append(text[position : dollar.start()])
-            position = closing(text, dollar.start() + 1) if dollar[1] == "{" else dollar.end()
-            parts.append("$" if dollar[1] == "$" else self.expander.text(text[dollar.start() : position]))
-        return "".join(parts) + text[position:]
+    def _gpus(self, service: Mapping[str, Any]) -> VisibleGpus | None:
+        reservations = mapping_at(mapping_at(mapping_at(service, "deploy"), "resources"), "reservations")
+        requests = mappings_at(reservations, "devices")
+        requests += mappings_at(service, "gpus") if isinstance(service.get("gpus"), list) else []
+        if len(requests) != 1 or service.get("privileged") or service.get("devices") or service.get("gpus") == "all":
+            return None
+        if ids := list_at(requests[0], "device_ids"):
+            return listed_gpus(",".join(map(self.filler.filled, ids)), "device_ids")
+        return counted_gpus(self.filler.filled(requests[0].get("count")), "the count of devices")

@@ -1,23 +1,47 @@
 """The containers of a Kubernetes manifest or a Compose file: what each one runs, and with which variables."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.values import shown
+from moe_autotune.planning.launch import ConfigMapVolume, VisibleGpus
+from moe_autotune.readers.launch.command_line import find_launcher
 from moe_autotune.readers.launch.serve_command import Mounts
 
 
 @dataclass(frozen=True, kw_only=True)
 class Container:
     names: tuple[str, ...]
+    place: tuple[str | int, ...]  # the document's index, and the keys that lead to it
     image: str
     entry_point: list[str] | None  # None for the image's own
+    entry_point_key: str
     arguments: list[str]
     variables: dict[str, str]
+    inherited: frozenset[str] = frozenset()  # the variables that pass through from the shell that starts it
+    folder: str
     mounts: Mounts
+    config_maps: Mapping[str, ConfigMapVolume] = field(default_factory=dict)
+    gpus: VisibleGpus | None
     unread: list[str]
+    obstacle: str = ""  # why a server in it cannot be read
+
+
+def require_one_program(image: str, arguments: Sequence[str], entry_point_key: str) -> None:
+    """For an image whose entry point is the server."""
+    first = "".join(arguments[:1])
+    if find_launcher(arguments[:2]) or re.fullmatch(r"(\S*/)?(python[\d.]*|(ba)?sh)|serve", first):
+        raise InputError(
+            f"{shown(image)} starts the server by itself, which would get {shown(first)} as an argument. "
+            f"Leave only the model and the flags, or put the program into {entry_point_key}."
+        )
+
+
+def counted_gpus(count: str, source: str) -> VisibleGpus | None:
+    return VisibleGpus(int(count), source) if re.fullmatch("[1-9][0-9]{0,3}", count) else None
 
 
 def mapping_at(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -45,3 +69,9 @@ def as_text(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "" if value is None else str(value)
+
+
+def unquoted_value(values: Sequence[object], tool: str) -> str:
+    """Why the tool refuses a list that must hold only text, if it does."""
+    bare = [as_text(value) for value in values if isinstance(value, int | float)]
+    return f"{tool} takes only text where {bare[0]} stands. Put it in quotes." if bare else ""

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from moe_autotune.planning.launch import Word
 from moe_autotune.readers.files.presets import local_path
+from moe_autotune.readers.launch.docker import CONTAINER_TOOLS
 from moe_autotune.readers.launch.quoting import ASSIGNMENT, source_of
 
-_CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
-_REMOTE_TOOLS = (*_CONTAINER_TOOLS, "ssh", "kubectl")
+_REMOTE_TOOLS = (*CONTAINER_TOOLS, "ssh", "kubectl")
 _ENV_OPTIONS = ("-e", "--env")
 _GIVEN_VARIABLE = re.compile(r"(?:--env=|-e(?=[A-Z]))?([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
@@ -28,6 +28,8 @@ def reaching_variables(prefix: Sequence[str], exported: Mapping[str, str]) -> di
                 variables[assignment[1]] = assignment[2]
         elif previous in _ENV_OPTIONS and word in outside:
             variables[word] = outside[word]
+        elif (previous in ("-u", "--unset") and "env" in prefix[:index]) or word.startswith("--unset="):
+            variables.pop(word.removeprefix("--unset="), None)
     return variables
 
 
@@ -38,11 +40,12 @@ def inherited_names(prefix: Sequence[str]) -> frozenset[str] | None:
     return frozenset(word for option, word in pairwise(prefix) if option in _ENV_OPTIONS and word.isidentifier())
 
 
-def mounted_folders(prefix: Sequence[str]) -> dict[str, Path] | None:
+def mounted_folders(prefix: Sequence[str], folder: str = ".") -> dict[str, Path] | None:
     """Our paths by the container's. None if the program runs among our own files."""
     if not any(_name(word) in _REMOTE_TOOLS for word in prefix):
         return None
-    return {target: local_path(source, Path()) for source, target in _mounts(prefix) if source[:1] in ("/", "~", ".")}
+    bound = {target: source for source, target in _mounts(prefix) if source[:1] in ("/", "~", ".")}
+    return {target: local_path(source, Path(folder)) for target, source in bound.items()}
 
 
 def with_variables(prefix: Sequence[str], assignments: Sequence[str], folders: Sequence[str] = ()) -> tuple[str, ...]:
@@ -102,7 +105,7 @@ def _without_variables(prefix: Sequence[str], names: set[str]) -> list[str]:
 
 def _container_options(words: Sequence[str]) -> int | None:
     """Where the options of `docker run` or `docker exec` begin."""
-    tools = [index for index, word in enumerate(words) if _name(word) in _CONTAINER_TOOLS]
+    tools = [index for index, word in enumerate(words) if _name(word) in CONTAINER_TOOLS]
     following = range(tools[0] + 1, len(words)) if tools else ()
     return next((index + 1 for index in following if words[index] in ("run", "exec")), None)
 

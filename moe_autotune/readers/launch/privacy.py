@@ -20,12 +20,18 @@ VERIFIED_VARIABLES = (
     *(name for engine in ENGINES.values() for name in engine.flags.verified_variables),
     *(KERNELS_VARIABLE, ENTRIES_VARIABLE),
 )
+_PLANNED_VARIABLES = frozenset(
+    (
+        *ALLOCATOR_VARIABLES,
+        WORKSPACE_VARIABLE,
+        *(name for engine in ENGINES.values() for names in engine.flags.variables.values() for name in names),
+    )
+)
 _READ_VARIABLES = frozenset(
     (
         *VERIFIED_VARIABLES,
-        *ALLOCATOR_VARIABLES,
-        *(CACHE_VARIABLE, WORKSPACE_VARIABLE),
-        *(name for engine in ENGINES.values() for names in engine.flags.variables.values() for name in names),
+        *_PLANNED_VARIABLES,
+        CACHE_VARIABLE,
         *filter(None, (engine.cutlass.fused_finalize_variable for engine in ENGINES.values())),
     )
 )
@@ -46,6 +52,11 @@ def is_kept_variable(name: str, value: str) -> bool:
 
 def is_read_variable(name: str, value: str) -> bool:
     return name.upper() in _READ_VARIABLES and "://" not in value
+
+
+def is_planned_variable(name: str) -> bool:
+    """Whether a plan depends on its value."""
+    return name in _PLANNED_VARIABLES
 
 
 def is_flag_name(text: str) -> bool:

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.readers.launch.command_line import engine_of_image, is_flag
-from moe_autotune.readers.launch.compose import compose_containers, is_compose_file
-from moe_autotune.readers.launch.containers import Container
+from moe_autotune.planning.launch import Launch
+from moe_autotune.readers.launch.command_line import engine_of_image, find_launcher, is_flag
+from moe_autotune.readers.launch.compose import compose_containers
+from moe_autotune.readers.launch.containers import Container, require_one_program
 from moe_autotune.readers.launch.kubernetes import manifest_containers
+from moe_autotune.readers.launch.marks import plain
 from moe_autotune.readers.launch.script.shell import Shell
-from moe_autotune.readers.launch.script.words import UsedVariables, Value
-from moe_autotune.readers.launch.serve_command import FoundCommands, Mounts
+from moe_autotune.readers.launch.serve_command import FoundCommands, Mounts, Usage
+from moe_autotune.readers.launch.starts import Script, Site, Start
 from moe_autotune.readers.settings import OURS, find_setting
 
 
@@ -21,33 +23,64 @@ class Search:
     pinned: Mapping[str, str]  # the variables that the user gave
     engine: str | None  # as the user named it, for an image whose entry point we do not know
     findings: FoundCommands = field(default_factory=FoundCommands)
-    usage: UsedVariables = field(default_factory=UsedVariables)
+    usage: Usage = field(default_factory=Usage)
 
-    def read_script(self, text: str) -> None:
+    def read_script(self, text: str, file_name: str = "-") -> None:
+        """As if it were started in its own folder."""
         folder = self.folder.absolute()
-        mounts = Mounts(host_paths={".": folder, str(folder): folder})
-        variables: dict[str, Value] = {"HOME": "~", "PWD": str(Path.cwd())}
-        Shell(self.findings, self.usage, self.pinned, mounts, folder=str(folder), variables=variables).read(text)
+        mounts = Mounts(host_paths={str(folder): folder})
+        for passes_exits in (False, True):
+            self.findings = FoundCommands(unread=["an exit, for want of an argument or a variable"] * passes_exits)
+            site = Site(findings=self.findings, pinned=self.pinned, mounts=mounts)
+            script = Script(text, str(folder / file_name), [], Start([], [], {}, str(folder)), site)
+            Shell(usage=self.usage, site=site, passes_exits=passes_exits).read(script)
+            if self.findings.commands or not self.usage.lacks_something:
+                break
         if "@" in self.usage.names:
             self.findings.unread.append("the script's own arguments")
 
-    def read_containers(self, documents: list[Any]) -> None:
-        containers = list(manifest_containers(documents, self.pinned, self.usage))
-        for document in filter(is_compose_file, documents):
-            containers += compose_containers(document, self.folder, self.pinned, self.usage)
+    def read_containers(self, documents: list[Any], path: Path | None = None) -> None:
+        containers = [
+            *manifest_containers(documents, self.pinned, self.usage),
+            *compose_containers(documents, path or self.folder / "-", self.pinned, self.usage),
+        ]
         for container in containers:
+            if not (words := [*self._entry_point(container), *container.arguments]):
+                continue
             found_before = len(self.findings.commands)
-            shell = Shell(self.findings, self.usage, self.pinned, container.mounts, container.names, steps=None)
-            shell.inherited, shell.folders = frozenset(), container.mounts.host_paths
-            shell.has_unread_file = bool(container.unread)
-            shell.start([*self._entry_point(container), *container.arguments], container.variables)
+            self.findings.written.clear()
+            start = Start(words, [], container.variables, container.folder, is_open=bool(container.unread))
+            Shell(usage=self.usage, site=self._site(container), passes_exits=True).start(start)
             if len(self.findings.commands) > found_before:
                 self.findings.unread += container.unread
+
+    def _site(self, container: Container) -> Site:
+        launch = Launch(
+            program=(),
+            arguments=(),
+            inherited=container.inherited,
+            mounts=container.mounts.host_paths,
+            config_maps=container.config_maps,
+            gpus=container.gpus,
+        )
+        return Site(
+            findings=self.findings,
+            pinned=self.pinned,
+            mounts=container.mounts,
+            launch=launch,
+            names=container.names,
+            image=plain(container.image),
+            obstacle=container.obstacle,
+            place=container.place,
+        )
 
     def _entry_point(self, container: Container) -> list[str]:
         if container.entry_point is not None:
             return container.entry_point
-        if engine := engine_of_image(container.image) or engine_of_image(container.image + ":latest"):
+        image = plain(container.image)
+        if engine := engine_of_image(image) or engine_of_image(image + ":latest"):
+            if any(map(is_flag, container.arguments)) or find_launcher(container.arguments):
+                require_one_program(image, container.arguments, container.entry_point_key)
             return [engine, "serve"]
         # Arguments that start with a flag or a model go to an entry point that we cannot see.
         first_two = container.arguments[:2]
@@ -57,7 +90,7 @@ class Search:
             return []
         if self.engine:
             return [self.engine, "serve"]
-        self.findings.unknown_images.append(container.image or container.names[-1])
+        self.findings.unknown_images.append(image or container.names[-1])
         return []
 
 

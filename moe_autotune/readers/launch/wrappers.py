@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from moe_autotune.readers.launch.command_line import find_launcher
-from moe_autotune.readers.launch.serve_command import Mounts
 
 _SHELL = re.compile(r"(--entrypoint=)?(\S*/)?(ba|da|z|a)?sh")
+_STARTERS = {"exec", "nohup", "env", "sudo", "srun", "sbatch", "timeout", "setsid", "nice", "numactl", "taskset"}
 _COMMAND_OPTION = re.compile(r"-[a-z]*c[a-z]*")
 
 
@@ -14,6 +14,7 @@ _COMMAND_OPTION = re.compile(r"-[a-z]*c[a-z]*")
 class InnerScript:
     wrapper: list[str]  # the words before it
     text: str
+    name: str  # its $0
     arguments: list[str]
 
 
@@ -22,24 +23,28 @@ def inner_script(words: list[str]) -> InnerScript | None:
     has_shell = False
     for index, word in enumerate(words):
         if has_shell and _COMMAND_OPTION.fullmatch(word):
-            text, _, *arguments = [*(word for word in words[index + 1 :] if word != "--"), "", ""]
-            return InnerScript(words[:index], text, arguments[:-2])
+            text, name, *arguments = [*(word for word in words[index + 1 :] if word != "--"), "", ""]
+            return InnerScript(words[:index], text, name, arguments[:-2])
         is_variable = word.startswith("--env=") or words[index - 1] in ("-e", "--env", "env")
         if _is_serve_line(word) and not is_variable:
-            return InnerScript(words[:index], word.removeprefix("--wrap="), [])
+            return InnerScript(words[:index], word.removeprefix("--wrap="), "sh", [])
         if word == "serve" or word.startswith("--model"):  # what follows is the engine's
             break
         has_shell = has_shell or bool(_SHELL.fullmatch(word))
     return None
 
 
-def script_file(words: list[str], mounts: Mounts) -> InnerScript | None:
-    """The script that the words run, if we have it."""
-    for index, word in enumerate(words[:4]):
-        follows_shell = index and _SHELL.fullmatch(words[index - 1])
-        if (word.endswith(".sh") or follows_shell) and (text := mounts.text(word)):
-            # A script that ends in `exec "$@"` hands on the serve command, and may set variables for it.
-            return InnerScript(words[:index], text, words[index + 1 :])
+def script_index(words: list[str]) -> int | None:
+    """Where the name stands of a script that the words run."""
+    programs: list[str] = []
+    for index, word in enumerate(words):
+        if re.match(r"-|\d+\w?$|\w+=", word):
+            continue
+        if _SHELL.fullmatch("".join(programs[-1:])) or (word.endswith(".sh") and _STARTERS.issuperset(programs)):
+            return index
+        if word == "serve":
+            break
+        programs.append(word)
     return None
 
 

@@ -90,7 +90,7 @@ def test_the_words_and_variables_are_those_that_bash_gives_the_server(tmp_path, 
 @pytest.mark.parametrize(
     "script",
     [
-        "$ VLLM_A=1 vllm serve m \\ \r\n  \u2013tensor-parallel-size 2",
+        "$ VLLM_A=1 vllm serve m \\\n  --tensor-parallel-size 2",
         "docker pull vllm/vllm-openai:v1\nexport VLLM_A=1 VLLM_HOST_ONLY=1\n"
         "docker run --ulimit memlock=-1 -e VLLM_A vllm/vllm-openai:v1 --model m -tp 2",
         "docker run --env=VLLM_A=1 --entrypoint bash vllm/vllm-openai -c 'pip install x; vllm serve m -tp 2'",
@@ -132,6 +132,20 @@ def test_nothing_is_run(tmp_path):
         ("vllm serve m -tp 2 &\n\nvllm serve m -tp 4", "by its line: .*serve.sh#1, .*serve.sh#3"),
         ("for n in 1 2; do vllm serve m -tp $n; done", "from one place"),
         ("echo vllm serve m\nvllm serve --help", "no serve command"),
+        ("vllm serve m \\ \n -tp 2", "line 1, a space follows the backslash"),
+        ("vllm serve m \\ # the size\n -tp 2", "a space follows the backslash"),
+        ("vllm serve m \u2013tensor-parallel-size 2", "a web page's dash"),
+        ("X='-tp 4'; vllm serve m \"$X\"", "'-tp ...' as one word"),
+        ("vllm serve m -tp '${TP}'", "reaches the server unexpanded"),
+        ("TP=1; source /etc/site.sh; vllm serve m -tp $TP -dp ${DP:-1}", "as TP=VALUE DP=VALUE"),
+        ("if nvidia-smi; then export VLLM_USE_DEEP_GEMM=0; fi; vllm serve m", "as VLLM_USE_DEEP_GEMM=VALUE"),
+        ("cp a.yaml c.yaml; vllm serve m --config c.yaml", "an earlier command may change c.yaml"),
+        ("cd /nowhere; vllm serve m --config c.yaml", "which folder c.yaml is in"),
+        ("cat flags | xargs vllm serve m --port 80", "may hold flags"),
+        ("f() { local -n a=$1; a=2; }; f TP; vllm serve m -tp $TP", "stand for another variable"),
+        ("for a in 1; do for b in 1; do break 2; done; done; vllm serve m", "`break 2`"),
+        ("set -e; false; vllm serve m", "no serve command"),
+        ("exit 0; vllm serve m", "no serve command"),
         ("\nvllm serve 'm", "line 2, a ' is never closed"),
         ("if true; then vllm serve m", "`fi` is missing"),
         ("f() { f; }; f", "calls itself"),
@@ -154,6 +168,33 @@ def test_what_a_script_leaves_open_is_asked_for(tmp_path, script, message):
 def test_a_value_that_we_do_not_follow_is_asked_for(tmp_path, step):
     with pytest.raises(InputError, match="TP=VALUE"):
         read(tmp_path, f"{step}\nvllm serve m -tp ${{TP:-1}}")
+
+
+def test_windows_line_endings_are_named(tmp_path):
+    (tmp_path / "values").write_bytes(b"TP=2\r\n")
+    for script, name in [("vllm serve m -tp 2\r\n", "serve.sh"), (". values; vllm serve m -tp $TP", "values")]:
+        with pytest.raises(InputError, match=f"CRLF.*{name}.*dos2unix"):
+            read(tmp_path, script)
+
+
+def test_a_file_is_looked_for_where_the_server_runs(tmp_path):
+    (tmp_path / "prod").mkdir()
+    (tmp_path / "c.yaml").write_text("tp: 1")
+    (tmp_path / "prod/c.yaml").write_text("tp: 4")
+    for script in ["cd prod; vllm serve m", "docker run -v ./prod:/in -w /in vllm/vllm-openai m"]:
+        assert read(tmp_path, f"{script} --config c.yaml").get("tensor_parallel_size") == 4
+
+
+def test_an_exit_for_want_of_an_argument_is_passed(tmp_path):
+    script = '[ -z "$1" ] && exit 1\nMODEL=$1\nvllm serve $MODEL -tp 2'
+    assert read(tmp_path, script, env={"MODEL": "m"}).get("model") == "m"
+
+
+def test_docker_gives_the_image_the_entry_point_and_a_file_of_variables(tmp_path):
+    (tmp_path / "vars").write_text("# Ours\nVLLM_A=1\nVLLM_B=1\n")
+    user = read(tmp_path, "docker run --env-file vars -e VLLM_B=2 --entrypoint vllm vllm/vllm-openai:v0.30.0 serve m")
+    assert (user.get("model"), user.variables) == ("m", {"VLLM_A": "1", "VLLM_B": "2"})
+    assert user.get("container_image") == "vllm/vllm-openai:v0.30.0"
 
 
 def test_a_quoted_operator_does_not_end_the_command(tmp_path):

@@ -1,1 +1,1 @@
-"""Following a shell script without running it."""
+"""Following a small part of bash exactly, without running it. Anything else makes unknown what it could change."""

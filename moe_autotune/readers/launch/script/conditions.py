@@ -1,53 +1,49 @@
-"""The outcome of a script's conditions: True, False, or None where only running it would tell."""
+"""The outcome of `test`, `[` and `[[`: True, False, or None where we do not follow it."""
 
 import fnmatch
+import glob
 import operator
-from collections.abc import Container
+import re
+from collections.abc import Callable
 
-from moe_autotune.readers.launch.script.syntax import Chain, Command, Group, Node
-from moe_autotune.readers.launch.script.words import UNKNOWN
+from moe_autotune.readers.launch.marks import emptied, is_filled, is_known, uncounted
+from moe_autotune.readers.launch.script.words import Expander
 
 TEST_PROGRAMS = ("[", "[[", "test")
 
-_QUESTIONS = (*TEST_PROGRAMS, "!", "grep", "pgrep", "command", "which", "type", "ls", "nvidia-smi")
+_NEGATED = {True: False, False: True, None: None}
 _ORDERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
-def outcome(words: list[str], set_names: Container[str]) -> bool | None:
-    """Of a `test` command, given the words after its first."""
-    operands = words[:-1] if words[-1:] in (["]"], ["]]"]) else words
-    if operands[:1] == ["!"]:
-        return negated(outcome(operands[1:], set_names))
-    if len(operands) == 2 and operands[0] in ("-n", "-z"):
-        is_filled = _is_filled(operands[1], set_names)
-        return is_filled if operands[0] == "-n" else negated(is_filled)
-    if len(operands) != 3 or any(map(UNKNOWN.search, operands)):
+def outcome(raw: list[str], expander: Expander, has_file: Callable[[str], bool]) -> bool | None:
+    operands = raw[1:] if raw[0] == "test" else raw[1:-1]
+    if raw[0] != "[[":
+        words = expander.words(operands, decides=True)
+        return None if uncounted(words) or (raw[0], raw[-1] == "]") == ("[", False) else _test(words, has_file)
+    words = [emptied(expander.text(each)) for each in operands]
+    if _ORDERS.keys() & operands:  # its operands are arithmetic
+        expander.state.forget_targets(" ".join(operands))
+    if len(words) < 3 or operands[-2] not in ("=", "==", "!=") or operands[:-3] not in ([], ["!"]):
+        return None if {"&&", "||"} & set(operands) else _test(words, has_file)
+    pattern = emptied(expander.text(operands[-1], escape=glob.escape))
+    if pattern != "*" and (not is_known(words[-3] + pattern) or re.search(r"\[[\^:]|[\\(]", pattern)):
         return None
-    left, relation, right = operands
-    if relation in ("=", "==", "!="):
-        is_equal = fnmatch.fnmatchcase(left, right) if words[-1] == "]]" else left == right
-        return is_equal == (relation != "!=")
-    if relation in _ORDERS and all(side.isdecimal() and len(side) < 20 for side in (left, right)):
-        return _ORDERS[relation](int(left), int(right))
+    return fnmatch.fnmatchcase(words[-3], pattern) ^ (operands[-2] == "!=") ^ (len(words) == 4)
+
+
+def _test(words: list[str], has_file: Callable[[str], bool]) -> bool | None:
+    match words:
+        case [word] | ["-n", word]:
+            return is_filled(word)
+        case ["-z", word]:
+            return _NEGATED[is_filled(word)]
+        case ["-f" | "-e" | "-r", name]:
+            return has_file(name) or None  # the server's machine may have one that we lack
+        case [left, "=" | "==" | "!=" as relation, right]:
+            return (left == right) ^ (relation == "!=") if is_known(left + right) else None
+        case [left, relation, right] if relation in _ORDERS:
+            are_numbers = all(re.fullmatch("0|[1-9][0-9]{0,17}", side) for side in (left, right))
+            return _ORDERS[relation](int(left), int(right)) if are_numbers else None
+        case ["!", *rest] if not {"-a", "-o"} & set(rest):
+            return _NEGATED[_test(rest, has_file)]
     return None
-
-
-def negated(result: bool | None) -> bool | None:
-    return None if result is None else not result
-
-
-def is_question(node: Node, functions: Container[str]) -> bool:
-    """Whether it is there to fail at times. Any other command is taken to succeed."""
-    if isinstance(node, Chain):
-        return is_question(node.left, functions) or is_question(node.right, functions)
-    if isinstance(node, Group):
-        return any(is_question(each, functions) for each in node.body)
-    program = str(node.words[0]) if isinstance(node, Command) else ""
-    return program in _QUESTIONS or program in functions or program.startswith("((")
-
-
-def _is_filled(word: str, set_names: Container[str]) -> bool | None:
-    """A variable that nothing sets counts as empty, as it does in ${NAME:-default}."""
-    if not (missing := UNKNOWN.fullmatch(word)):
-        return bool(word)
-    return False if missing[1] and missing[1] not in set_names else None

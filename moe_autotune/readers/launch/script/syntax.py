@@ -1,184 +1,153 @@
-"""The structure of a shell script, as far as it decides which commands run and with which variables."""
+"""The structure of a shell script. `&&`, `||`, `!` and `case` all come out as an `If`."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from moe_autotune.core.errors import InputError
 from moe_autotune.readers.launch.script.tokens import Token, tokenize
+from moe_autotune.readers.launch.serve_command import Usage
 
-_SEPARATORS = ("\n", ";", "&")
-_CASE_ENDS = (";;", ";&", ";;&")
-
-
-@dataclass(frozen=True)
-class Array:
-    """`NAME=(...)` or `NAME+=(...)`."""
-
-    target: str  # up to the bracket
-    items: list[str]
+DECLARERS = ("export", "declare", "typeset", "local", "readonly")
+_CLOSING_WORDS = ("then", "elif", "else", "fi", "do", "done", "esac", "}")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*(?:\[[^=]*\])?)(\+?)=(.*)", re.DOTALL)
+ASK_LOG = "give the server's log, or the serve command alone."
 
 
-@dataclass(frozen=True)
-class Command:
-    words: list[str | Array]
-    line: int
+class Assignment(NamedTuple):
+    name: str
+    appends: bool
+    value: str | list[str]  # a list for an array
 
 
-@dataclass(frozen=True)
-class Chain:
-    """Two commands with `&&` or `||` between them."""
-
-    left: "Node"
-    operator: str
-    right: "Node"
+class Command(NamedTuple):
+    words: list[str | Assignment]  # only a declaration has assignments among them
+    line: int = 0
+    assignments: Sequence[Assignment] = ()
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     body: list["Node"]
     is_subshell: bool = False
 
 
-@dataclass(frozen=True)
-class If:
-    """Also a `while` loop, whose body is followed once."""
-
-    condition: Group
-    then: Group
-    otherwise: "Node"
+class If(NamedTuple):
+    condition: "Node"
+    then: "Node"
+    otherwise: "Node" = True
 
 
-@dataclass(frozen=True)
-class For:
-    name: str
-    items: list[str]
-    body: Group
+class Loop(NamedTuple):
+    condition: "Node"
+    body: "Node"
+    name: str = ""  # these two are a `for` loop's
+    items: list[str] | None = None
 
 
-@dataclass(frozen=True)
-class Case:
-    subject: str
-    branches: list[tuple[list[str], Group]]  # each after its patterns
-
-
-@dataclass(frozen=True)
-class Function:
+class Function(NamedTuple):
     name: str
     body: "Node"
 
 
-Node = Command | Chain | Group | If | For | Case | Function
+Node = Command | Group | If | Loop | Function | bool | None  # the last two only succeed, fail, or do either
+WRITES = ":>"  # the program of a command that stands for redirections, and names their files
 
 
-def parse_script(text: str) -> Group:
-    return _Parser(list(tokenize(text))).block()
+def parse_script(text: str, usage: Usage) -> Group:
+    usage.spend(len(text))
+    return _Parser(list(tokenize(text))).block("")
 
 
 class _Parser:
     def __init__(self, tokens: list[Token]) -> None:
-        self._pending = tokens[::-1]
-        self._line = 1
+        self._pending = [Token("", tokens[-1].line if tokens else 1, "end"), *reversed(tokens)]
 
     def block(self, *ends: str) -> Group:
-        """The commands before one of `ends`, which is left to be taken; without any, all of them."""
-        body = []
-        self._skip(*_SEPARATORS)
-        while self._peek() not in (ends or ("",)):
-            if not self._pending:
-                raise InputError(f"`{ends[-1]}` is missing after line {self._line}. Add it.")
-            body.append(self._chain())
-            self._skip(*_SEPARATORS)
+        """The commands before one of `ends`, which is left to be taken. The script's own end is ""."""
+        body: list[Node] = []
+        while self._is_before(*ends, gaps=("\n", ";")):
+            node = self._pipeline()
+            while self._peek() in ("&&", "||"):
+                is_and = self._take() == "&&"
+                node = If(node, self._pipeline(), False) if is_and else If(node, True, self._pipeline())
+            body.append(Group([node], is_subshell=True) if self._takes("&") else node)
         return Group(body)
 
-    def _chain(self) -> Node:
-        node = self._pipeline()
-        while self._peek() in ("&&", "||"):
-            operator = self._take()
-            self._skip("\n")
-            node = Chain(node, operator, self._pipeline())
-        return node
-
     def _pipeline(self) -> Node:
-        stages = [self._command()]
-        while self._peek() in ("|", "|&"):
-            self._skip("|", "|&", "\n")
-            stages.append(self._command())
-        return stages[0] if len(stages) == 1 else Group(stages, is_subshell=True)
+        self._skip("\n", "time")
+        if self._takes("!"):
+            return If(self._pipeline(), False, True)
+        stages = [self._redirected()]
+        while self._takes("|", "|&"):
+            stages.append(self._redirected())
+        return stages[0] if len(stages) == 1 else Group([Group([stage], is_subshell=True) for stage in stages])
 
-    def _command(self) -> Node:
-        compound: dict[str, Callable[[], Node]] = {
-            "(": self._subshell,
-            "{": lambda: self._enclosed("}"),
-            "if": self._if,
-            "while": self._while,
-            "until": self._until,
-            "for": self._for,
-            "case": self._case,
-            "function": lambda: self._function(self._take()),
-        }
-        if parse := compound.get(self._peek()):
-            self._take()
-            return parse()
-        if [token.text for token in self._pending[-3:-1]] == [")", "("] and "=" not in self._peek():
-            return self._function(self._take())
-        return self._simple()
+    def _redirected(self) -> Node:
+        self._skip("\n")
+        targets: list[str | Assignment] = []
+        node = self._command(targets)
+        while self._is_at("target"):
+            targets.append(self._take())
+        return Group([Command([WRITES, *targets]), node]) if targets else node
 
-    def _simple(self) -> Command:
-        words: list[str | Array] = []
-        line = self._pending[-1].line if self._pending else self._line
+    def _command(self, targets: list[str | Assignment]) -> Node:
+        if self._peek() in ("(", "{"):
+            end = ")" if self._take() == "(" else "}"
+            return Group(self._enclosed(end).body, is_subshell=end == ")")
+        if self._takes("if"):
+            return self._if()
+        if self._peek() in ("while", "until"):
+            goes_on = self._take() == "while"
+            return Loop(If(self._enclosed("do"), goes_on, not goes_on), self._enclosed("done"))
+        if self._takes("for"):
+            return self._for()
+        if self._takes("case"):
+            return self._case("".join(self._listed("in")))
+        has_brackets = [token.text for token in self._pending[-3:-1]] == [")", "("] and "=" not in self._peek()
+        if has_brackets or self._takes("function"):
+            name = self._take()
+            if self._peek() == "(":
+                self._listed(")")
+            return Function(name, self._redirected())
+        return self._simple(targets)
+
+    def _simple(self, targets: list[str | Assignment]) -> Command:
+        line = self._pending[-1].line
         if self._peek() == "[[":  # inside it, operators are words
-            while self._peek() not in ("]]", ""):
-                words.append(self._take())
-        while self._has_word():
-            word = self._take()
-            is_array = word.endswith("=") and self._peek() == "(" and self._pending[-1].is_attached
-            words.append(Array(word, self._listed(")")[1:]) if is_array else word)
-        if not words:
-            raise InputError(f"at line {line}, a command is missing before {self._peek() or 'the end'!r}. Mend it.")
-        return Command(words, line)
-
-    def _subshell(self) -> Group:
-        return Group(self._enclosed(")").body, is_subshell=True)
+            return Command([*self._listed("]]"), "]]"], line)
+        words: list[str | Assignment] = []
+        own: list[Assignment] = []
+        while self._is_at("word", "target") and (words or self._peek() not in _CLOSING_WORDS):
+            if self._is_at("target"):
+                targets.append(self._take())
+            elif (parts := _ASSIGNMENT.fullmatch(word := self._take())) and (not words or words[0] in DECLARERS):
+                value = self._listed(")") if not parts[3] and self._takes("(") else parts[3]
+                (words or own).append(Assignment(parts[1], bool(parts[2]), value))
+            else:
+                words.append(word)
+        if not (words or own or targets):
+            raise InputError(f"at line {line}, we cannot read {self._peek() or 'the end'!r}. Mend it, or {ASK_LOG}")
+        return Command(words, line, own)
 
     def _if(self) -> If:
-        condition = self._enclosed("then")
-        then = self.block("elif", "else", "fi")
-        end = self._take()
-        if end == "elif":
+        condition, then = self._enclosed("then"), self.block("elif", "else", "fi")
+        if (end := self._take()) == "elif":
             return If(condition, then, self._if())
-        return If(condition, then, self._enclosed("fi") if end == "else" else Group([]))
+        return If(condition, then, self._enclosed("fi") if end == "else" else True)
 
-    def _while(self) -> If:
-        return If(self._enclosed("do"), self._enclosed("done"), Group([]))
-
-    def _until(self) -> If:
-        return If(self._enclosed("do"), Group([]), self._enclosed("done"))
-
-    def _for(self) -> For:
-        name, *rest = self._listed("do") or [""]
-        items = [item for item in rest if item != ";"]
+    def _for(self) -> Loop:
+        name, *rest = [word for word in self._listed("do") if word != ";"] or [""]
         if name.startswith("(("):  # as in C, which we do not count through
-            counter = re.search(r"\w+", name)
-            return For(counter[0] if counter else "", ["$(...)"], self._enclosed("done"))
-        return For(name, items[1:] if items else ['"$@"'], self._enclosed("done"))
+            return Loop(Command([name]), self._enclosed("done"))
+        return Loop(None, self._enclosed("done"), name, rest[1:] if rest else ['"$@"'])
 
-    def _case(self) -> Case:
-        subject = "".join(self._listed("in"))
-        branches = []
-        self._skip("\n")
-        while self._peek() != "esac":
-            patterns = [word for word in self._listed(")") if word not in ("(", "|")]
-            branches.append((patterns, self.block(*_CASE_ENDS, "esac")))
-            self._skip(*_CASE_ENDS, "\n")
-        self._take()
-        return Case(subject, branches)
-
-    def _function(self, name: str) -> Function:
-        if self._peek() == "(":
-            self._listed(")")
-        self._skip("\n")
-        return Function(name, self._command())
+    def _case(self, subject: str) -> Node:
+        if self._skip("\n", ";;") == "esac":
+            return bool(self._take())
+        matches: Node = False
+        for pattern in (word for word in self._listed(")") if word not in ("(", "|")):
+            matches = If(matches, True, Command(["[[", subject, "==", pattern, "]]"]))
+        return If(matches, self.block(";;", "esac"), self._case(subject))
 
     def _enclosed(self, end: str) -> Group:
         body = self.block(end)
@@ -188,26 +157,30 @@ class _Parser:
     def _listed(self, end: str) -> list[str]:
         """The tokens up to `end`, which is taken too."""
         words = []
-        while (word := self._take()) != end:
-            if not word:
-                raise InputError(f"`{end}` is missing after line {self._line}. Add it.")
-            if word != "\n":
-                words.append(word)
+        while self._is_before(end):
+            words.append(">" if self._is_at("target") and self._take() else self._take())
+        self._take()
         return words
 
-    def _has_word(self) -> bool:
-        return bool(self._pending) and not self._pending[-1].is_operator
+    def _is_before(self, *ends: str, gaps: Sequence[str] = ("\n",)) -> bool:
+        if self._skip(*gaps) not in ends and self._is_at("end"):
+            raise InputError(f"`{ends[-1]}` is missing after line {self._pending[-1].line}. Add it.")
+        return self._peek() not in ends
+
+    def _is_at(self, *kinds: str) -> bool:
+        return self._pending[-1].kind in kinds
 
     def _peek(self) -> str:
-        return self._pending[-1].text if self._pending else ""
+        return self._pending[-1].text
 
     def _take(self) -> str:
-        if not self._pending:
-            return ""
-        token = self._pending.pop()
-        self._line = token.line
-        return token.text
+        return "" if self._is_at("end") else self._pending.pop().text
 
-    def _skip(self, *texts: str) -> None:
-        while self._peek() in texts:
-            self._take()
+    def _takes(self, *texts: str) -> bool:
+        return self._peek() in texts and bool(self._take())
+
+    def _skip(self, *texts: str) -> str:
+        """Returns what comes after them."""
+        while self._takes(*texts):
+            pass
+        return self._peek()
