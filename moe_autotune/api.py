@@ -101,14 +101,14 @@ def tune(
 
 def plan_job(job: "Job") -> PlanResult:
     from moe_autotune.core.versions import installed_versions
+    from moe_autotune.planning.logged.plan import plan_with_log
     from moe_autotune.planning.logged.remedies import remedies_for
-    from moe_autotune.planning.plan import make_plan
     from moe_autotune.readers.gpus import find_live_gpu
 
     if job.logged and not job.gpu:
         raise job.logged.gpu_wanted()
     device, free_bytes = (job.gpu, None) if job.gpu else find_live_gpu()
-    made = make_plan(job, device, free_bytes)
+    made = plan_with_log(job, device, free_bytes)
     return PlanResult(made, remedies_for(made), installed_versions())
 
 

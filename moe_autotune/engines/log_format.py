@@ -58,13 +58,17 @@ class Facts:
 
 
 class KnownError(NamedTuple):
-    """An error that we can explain. Its pattern's groups are facts too, and hold only numbers."""
+    """An error that we can explain. Its pattern's groups are facts too, and hold only numbers.
+
+    `needed` and `left`, in GiB, say by how much a cache fell short.
+    """
 
     pattern: str
     cause: Cause
     what: str  # what went wrong, as a clause. It is formatted with the groups.
     limit: Callable[[Mapping[str, str]], Limit | None] = lambda groups: None
     change: Change | None = None
+    phase: Phase | None = None  # in which it is raised, if only in one
 
 
 class Figures(NamedTuple):

@@ -125,9 +125,4 @@ class ServerPlan:
 def make_plan(job: Job, device: Device, free_bytes: int | None = None) -> ServerPlan:
     """Raises `InputError` for a layout or a batch that cannot be."""
     problems, tokens = job.problems(device), job.tokens(device)
-    kind = ServerPlan
-    if job.logged and job.logged.was_on(device):
-        from moe_autotune.planning.logged.plan import LoggedPlan  # it imports this module
-
-        kind = LoggedPlan
-    return kind(job=job, device=device, problems=problems, tokens=tokens, free_bytes=free_bytes)
+    return ServerPlan(job=job, device=device, problems=problems, tokens=tokens, free_bytes=free_bytes)

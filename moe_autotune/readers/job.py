@@ -21,6 +21,7 @@ from moe_autotune.readers.files.presets import local_path
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.launch.edits import edited, engine_argument, serve_words
 from moe_autotune.readers.launch.node import on_its_node
+from moe_autotune.readers.log.job import logged_job
 from moe_autotune.readers.models.config import SHAPE_FIELDS, resolve_model
 from moe_autotune.readers.models.model import ModelChanges, read_model
 from moe_autotune.readers.models.quantization import DTYPES, online_quantization
@@ -35,8 +36,6 @@ def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str
     user = gather(settings, Origin(base_dir))
     if user.log is None:
         return _job(user, base_dir, default_engine)
-    from moe_autotune.readers.log.job import logged_job
-
     return logged_job(user, lambda values: _job(values, base_dir, default_engine))
 
 

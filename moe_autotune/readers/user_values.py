@@ -24,6 +24,7 @@ from moe_autotune.readers.launch.command_line import (
     split_line,
 )
 from moe_autotune.readers.launch.privacy import VERIFIED_VARIABLES, is_kept_variable
+from moe_autotune.readers.log.settings import log_settings
 from moe_autotune.readers.settings import GROUPS, find_negated_switch, find_setting, refuse_typo
 from moe_autotune.server.workspace_bound import parse_bound
 
@@ -217,9 +218,8 @@ def _has_containers(documents: list[Any]) -> bool:
 def _from_source(source: Source, documents: Documents, own: UserValues, origin: Origin) -> UserValues:
     origin = origin.inner(source)
     if source.log:
-        from moe_autotune.readers.log.job import log_values
-
-        return log_values(source, origin)
+        user = gather(log_settings(source.log, origin.base_dir), origin)
+        return replace(user, ignored=[*user.ignored, *source.log.unread], log=(source, dict(user.values)))
     if documents is not None and not _has_containers(documents):
         return gather(only_mapping(documents, source.name), origin)
     # Here, because most plans need no reader of scripts.

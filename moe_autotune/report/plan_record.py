@@ -40,7 +40,7 @@ def plan_record(plan: ServerPlan, remedies: Sequence[Remedy], notes: Sequence[st
         "verdict": plan.verdict,
         "engine": job.deployment.engine,
         "reasons": reason_records(plan),
-        **({"log": log_record(plan)} if job.logged else {}),
+        "log": log_record(plan),
         "kernel": _kernel_record(plan),
         "memory": _memory_record(plan),
         "gpu": _picked(plan.device, ("name", "arch", "sm_count", "memory_bytes")),

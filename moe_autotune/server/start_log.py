@@ -27,6 +27,7 @@ class Cause(StrEnum):
 class Phase(StrEnum):
     """In the order of a start."""
 
+    UNKNOWN = "unknown"  # in a log that was cut
     SETTINGS = "settings"
     DEVICES = "devices"
     WEIGHTS = "weights"
@@ -43,6 +44,7 @@ class Phase(StrEnum):
 
 
 _PHASE_WORDS = {
+    Phase.UNKNOWN: "at a point that the log does not show",
     Phase.SETTINGS: "while checking its settings",
     Phase.DEVICES: "while setting up its GPUs",
     Phase.WEIGHTS: "while loading the weights",

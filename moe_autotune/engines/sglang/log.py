@@ -12,7 +12,7 @@ from moe_autotune.server.start_log import Cause, Limit, Phase
 _POOL = rf"KV size: (?P<pool>{NUMBER}) GB|K size: (?P<keys>{NUMBER}) GB, V size: (?P<values>{NUMBER}) GB"
 _STATES = rf"conv_state size: (?P<convolutions>{NUMBER}) ?GB, ssm_state size: (?P<states>{NUMBER}) ?GB"
 _LINES = (
-    Line("Init torch distributed", begins=Phase.DEVICES),
+    Line("Init torch distributed", begins=Phase.DEVICES),  # to 0.5.20
     Line("Load weight begin", begins=Phase.WEIGHTS),
     # A draft model has a line of its own.
     Line("Load weight end", rf"mem usage=(?P<weights>{NUMBER}) GB", Phase.KV_CACHE),

@@ -11,7 +11,7 @@ from moe_autotune.server.start_log import Cause, Limit, Phase
 
 _VERSION = r"(?P<version>\d+\.\d+[\w.+-]{0,60})"
 _LINES = (
-    Line("  version ", rf"  version {_VERSION}\s*$"),  # beside the logo
+    Line("  version ", rf"\S  version {_VERSION}(?!\S)"),  # beside the logo
     Line("server version ", rf"vLLM (?:API )?server version {_VERSION}"),
     Line("LLM engine (v", rf"Initializing a V1 LLM engine \(v{_VERSION}\)", Phase.DEVICES),
     Line("is enabled with max_num_b", rf"max_num_batched_tokens=(?P<batch_tokens>{COUNT})"),
@@ -25,7 +25,7 @@ _LINES = (
     Line("Using configuration from", r"Using configuration from (?P<table>.+\.json) for MoE layer"),
     Line("Using default MoE config", r"Config file not found at (?P<missing_table>.+?\.json)"),
     Line("Available KV cache memory", rf"Available KV cache memory: (?P<available>{NUMBER}) GiB", Phase.KV_CACHE),
-    Line("GiB memory for KV Cache", rf"reserved (?P<available>{NUMBER}) GiB memory for KV Cache", Phase.KV_CACHE),
+    Line("GiB, reserved ", rf"reserved (?P<available>{NUMBER}) GiB memory for KV Cache", Phase.KV_CACHE),
     # From 0.34 the first figure is an estimate, and the cache gets its size after the warm-up.
     Line("Memory after warmup", rf"KV cache blocks \((?P<final>{NUMBER}) GiB\) fit"),
     Line("Extended KV cache to", rf"Extended KV cache to \d+ blocks \((?P<extended>{NUMBER}) GiB\)"),
@@ -114,6 +114,7 @@ _ERRORS = (
         Cause.REFUSED,
         "only {free} of {total} GiB was free, which is less than its share, so another process may hold the rest",
         _free_share,
+        phase=Phase.DEVICES,
     ),
     KnownError(
         r"Error in memory profiling", Cause.OTHER, "another process freed memory on the GPU while vLLM measured it"

@@ -1,6 +1,6 @@
 """The plan of a logged server, or of one that differs from it by some flags, on the same kind of GPU."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
 from moe_autotune.core.device import Device
@@ -8,6 +8,7 @@ from moe_autotune.core.units import GIB, format_bytes
 from moe_autotune.planning.fit.memory import Memory
 from moe_autotune.planning.fit.reasons import Reason
 from moe_autotune.planning.fit.verdict import Verdict
+from moe_autotune.planning.job import Job
 from moe_autotune.planning.logged import measured
 from moe_autotune.planning.logged.start import LoggedStart
 from moe_autotune.planning.plan import ServerPlan, make_plan
@@ -22,6 +23,9 @@ _UNSEEN = "Our arithmetic does not show what stopped the logged start, so only a
 @dataclass(frozen=True, kw_only=True)
 class LoggedPlan(ServerPlan):
     """What the log shows overrules the arithmetic, for as long as the changed flags leave it valid."""
+
+    def replanned(self, job: Job) -> ServerPlan:
+        return plan_with_log(job, self.device, self.free_bytes)
 
     @property
     def log(self) -> StartLog:
@@ -190,7 +194,8 @@ class LoggedPlan(ServerPlan):
             return weights_bytes
         if failure.cause is Cause.KV_CACHE and not failure.asked_bytes:
             needs = [each.request.least_cache_bytes if each.request else 0 for each in (old, new)]
-            return new.room_bytes - old.room_bytes + needs[0] - needs[1]
+            is_for_seqs = failure.limit is not None and failure.limit.setting == "max_num_seqs"
+            return new.room_bytes - old.room_bytes + (0 if is_for_seqs else needs[0] - needs[1])
         beside_bytes = old.workspace_bytes + old.overhead_bytes - new.workspace_bytes - new.overhead_bytes
         if not (failure.is_after_cache or failure.cause is Cause.KV_CACHE):
             return weights_bytes + beside_bytes
@@ -199,9 +204,17 @@ class LoggedPlan(ServerPlan):
         return max(weights_bytes + beside_bytes + cache_bytes, beside_bytes)
 
 
+def plan_with_log(job: Job, device: Device, free_bytes: int | None = None) -> ServerPlan:
+    """As `make_plan`, but with what the job's log shows, if it has one of that GPU."""
+    plan = make_plan(job, device, free_bytes)
+    if job.logged is None or not job.logged.was_on(device):
+        return plan
+    return LoggedPlan(**{each.name: getattr(plan, each.name) for each in fields(plan)})
+
+
 @lru_cache(maxsize=32)
 def _as_logged(start: LoggedStart, device: Device) -> LoggedPlan:
-    plan = make_plan(replace(start.job, logged=start, gpu=device), device)
+    plan = plan_with_log(replace(start.job, logged=start, gpu=device), device)
     assert isinstance(plan, LoggedPlan)
     return plan
 

@@ -28,10 +28,12 @@ def remedies_for(plan: ServerPlan) -> list[Remedy]:
     if failure.cause in MEMORY_CAUSES:
         planned = [*_first_enough(plan, _smaller_shares(plan, failure)), *find_remedies(plan)]
     else:  # the arithmetic may still see what would stop the next start
-        planned = find_remedies(make_plan(replace(plan.job, logged=None), plan.device))
+        planned = find_remedies(make_plan(plan.job, plan.device))
         planned = [*_tries(_usual_cures(plan, failure) if not found else ()), *planned]
     found += [replace(remedy, is_sure=False) for remedy in planned]
-    by_change = {remedy.change: remedy for remedy in found or _tries(_usual_cures(plan, failure))}
+    by_change: dict[str, Remedy] = {}
+    for remedy in found or _tries(_usual_cures(plan, failure)):
+        by_change.setdefault(remedy.change, remedy)
     return list(by_change.values())[:_MOST_REMEDIES]
 
 

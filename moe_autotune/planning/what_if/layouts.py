@@ -7,7 +7,8 @@ from moe_autotune.core.errors import InputError
 from moe_autotune.core.units import ceil_div
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.plan import ServerPlan, make_plan
+from moe_autotune.planning.logged.plan import plan_with_log
+from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.server.change import Change
 from moe_autotune.server.deployment import NODE_GPUS
 
@@ -76,7 +77,7 @@ def _drawbacks(job: Job) -> tuple[bool, int]:
 
 def rank_layouts(job: Job, device: Device, num_gpus: int, concurrency: int | None = None) -> list[PlannedLayout]:
     """Best first, as `RANKING` says, but with those that hold `concurrency` requests ahead of the rest."""
-    layouts = [PlannedLayout(change.text, make_plan(each, device)) for each, change in layouts_of(job, num_gpus)]
+    layouts = [PlannedLayout(change.text, plan_with_log(each, device)) for each, change in layouts_of(job, num_gpus)]
     return sorted(layouts, key=lambda layout: (not layout.holds(concurrency), _rank(layout)))
 
 

@@ -1,7 +1,6 @@
 """Finds the error that ended a server, among harmless tracebacks and the errors that only followed from it."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -10,6 +9,7 @@ from moe_autotune.engines.engine import Engine
 from moe_autotune.engines.log_format import NUMBER, Facts, KnownError
 from moe_autotune.readers.log.messages import Message
 from moe_autotune.readers.log.quoting import quotable
+from moe_autotune.readers.log.starts import FRAME_KEYWORD
 from moe_autotune.server.change import Change
 from moe_autotune.server.start_log import Cause, Failure, Phase
 
@@ -17,19 +17,22 @@ _TRACEBACK = "Traceback (most recent call last)"
 _CHAINED = ("During handling of the above", "was the direct cause of")
 _DETAILS = ("Value error, ", "Assertion failed, ")  # pydantic's, a line below its error
 _DEATHS = ("Killed", "Segmentation fault", "Fatal Python error", "died unexpectedly", "Received sigquit")
+_DEATH = re.compile(rf"\b(?:{'|'.join(_DEATHS)})\b")
+_ERROR_ENDINGS = ("Error", "Exception", "KeyboardInterrupt", "OutOfResources", "Unsupported", "CompilerFailed")
 _EXPERTS = "fused_moe"  # in the path of a frame
 _BUILDING = "initialize_model"  # both engines check a model's shapes under this function
 _PYTHON_M = "_run_module_as_main"
 _FRAME = re.compile(r'File "(?P<path>[^"]*)", line \d+, in (?P<function>\S+)')
 _ERROR = re.compile(
     r"(?:^|(?<!raise)(?<!except)\s)"
-    r"(?P<error>(?:\w+\.){0,8}(?:[A-Z]\w{0,60}Error|\w{0,60}Exception|KeyboardInterrupt)(?:: .*|$))"
+    rf"(?P<error>(?:\w{{1,40}}\.){{0,8}}(?:[A-Z]\w{{0,60}})?(?!(?<!\S)Error)(?:{'|'.join(_ERROR_ENDINGS)})(?:: .*|$))"
 )
 _PARSER_ERROR = re.compile(r"[\w.]+(?: serve)?: error: (?:unrecognized arg|argument |ambiguous |the following arg).*")
 _PEER_IS_GONE = r"Connection (?:closed|reset) by peer|Broken pipe|remote process exited|Failed to recv"
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|out of memory|OUT_OF_MEMORY|CUBLAS_STATUS_ALLOC_FAILED")
 _SIZE = rf"({NUMBER}) (bytes|[KMG]iB)"
 _UNIT_BYTES = {"bytes": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB}
+_SHORT_OF = {Phase.WEIGHTS: Cause.WEIGHTS, Phase.KV_CACHE: Cause.KV_CACHE, Phase.UNKNOWN: Cause.OTHER}
 _CHECK = re.compile(r"(?:[\w.]+\.)?(?:Value|NotImplemented|Assertion|Validation)Error\b")
 _REFUSING = re.compile(
     r"(?i)not support|unsupported|supports the deployment|only support|divisible|incompatible|not compatible"
@@ -62,6 +65,7 @@ _FOREIGN = (
     KnownError(
         r"does not recognize this architecture", Cause.OTHER, "its transformers package is older than the model"
     ),
+    KnownError(r"failed to be inspected", Cause.OTHER, "it could not import the model's code"),
     KnownError(r"^KeyboardInterrupt", Cause.OTHER, "it was stopped from outside, as by a probe that would not wait"),
 )
 
@@ -69,21 +73,22 @@ _FOREIGN = (
 def failure_keywords(engine: Engine) -> list[str]:
     log_format = engine.log
     functions = (_PYTHON_M, *log_format.fatal_frames, *log_format.frames)
-    errors = ("Error", "Exception", "KeyboardInterrupt", ": error: ", *_DETAILS, *_DEATHS)
-    frames = (_EXPERTS + "/", _BUILDING, f"/bin/{engine.name}", *(f" in {name}" for name in functions))
+    errors = (*_ERROR_ENDINGS, ": error: ", *_DETAILS, *_DEATHS)
+    frames = (_EXPERTS + "/", _BUILDING, f"/bin/{engine.name}", *(FRAME_KEYWORD + name for name in functions))
     return [_TRACEBACK, *_CHAINED, *errors, *log_format.fatal_words, *frames]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Chain:
     """A traceback, with those that were raised while it was handled."""
 
     phase: Phase  # of the start, when it came
-    is_after_cache: bool
+    is_after_cache: bool = False
     is_fatal: bool = False
     is_warning: bool = False
-    is_open: bool = True  # whether an error is still to come
+    is_open: bool = False  # whether an error is still to come
     is_in_experts: bool = False
+    announcement: str = ""  # the line that said that its process was ending
     functions: set[str] = field(default_factory=set)
     errors: list[str] = field(default_factory=list)
 
@@ -91,70 +96,80 @@ class _Chain:
 class Failures:
     """Takes a log's messages in order. The processes' lines may be interleaved."""
 
-    def __init__(self, engine: Engine, facts: Facts) -> None:
-        self._engine, self._facts = engine, facts
+    def __init__(self, engine: Engine, facts: Facts, *, is_cut: bool) -> None:
+        self._engine, self._facts, self._is_cut = engine, facts, is_cut
         self._chains: list[_Chain] = []
         self._latest: dict[str, _Chain] = {}
-        self._is_announced: dict[str, bool] = defaultdict(bool)
+        self._announced: set[str] = set()  # the processes that have said that they are failing
 
     def forget(self, *, keeps_fatal: bool) -> None:
         """The start went on, so these did not end it. One rank may go on for a while after another has failed."""
         self._chains = [chain for chain in self._chains if keeps_fatal and (chain.is_fatal or chain.is_open)]
 
     def take(self, message: Message, process: str, phase: Phase) -> None:
-        text, log_format = message.text, self._engine.log
-        chain = self._latest.get(process)
-
-        def begin() -> _Chain:
-            is_warning = message.level in ("DEBUG", "INFO", "WARNING")
-            new = _Chain(phase, bool(self._facts.first("has_cache")), self._is_announced[process], is_warning)
-            self._chains.append(new)
-            self._latest[process] = new
-            return new
-
-        self._is_announced[process] |= any(words in text for words in log_format.fatal_words)
-        if chain and any(words in text for words in _CHAINED):
+        text, chain = message.text, self._latest.get(process)
+        if any(words in text for words in self._engine.log.fatal_words):
+            self._announced.add(process)
+            self._begin(message, process, phase).announcement = text.removesuffix(_TRACEBACK + ":")
+        elif chain and any(words in text for words in _CHAINED):
             chain.is_open = True
-        elif frame := _FRAME.search(text):
-            chain = chain if chain and chain.is_open else begin()
-            chain.functions.add(frame["function"])
-            chain.is_in_experts |= _EXPERTS in frame["path"]
-            is_outermost = frame["path"].endswith(f"/bin/{self._engine.name}") or frame["function"] == _PYTHON_M
-            chain.is_fatal |= is_outermost or frame["function"] in log_format.fatal_frames
         elif _TRACEBACK in text:
-            if not (chain and chain.is_open and chain.errors):
-                begin()
+            if not (chain and chain.is_open and (chain.errors or chain.announcement)):
+                self._begin(message, process, phase)
+        elif frame := _FRAME.search(text):
+            chain = chain if chain and chain.is_open else self._begin(message, process, phase)
+            self._add_frame(chain, frame["path"], frame["function"])
         elif chain and chain.errors and text.lstrip().startswith(_DETAILS):
             chain.errors[-1] = f"ValueError: {text.partition(', ')[2]}"
         elif parser_error := _PARSER_ERROR.search(text):
-            chain = begin()
-            chain.errors, chain.is_fatal, chain.is_open = [parser_error[0]], True, False
+            self._chains.append(_Chain(Phase.SETTINGS, is_fatal=True, errors=[parser_error[0]]))
         elif error := _ERROR.search(text):
-            chain = chain if chain and chain.is_open else begin()
+            chain = chain if chain and chain.is_open else self._begin(message, process, phase)
             chain.errors.append(error["error"])
             chain.is_open = False
-        elif any(words in text for words in _DEATHS) and message.level != "INFO":
-            self._chains.append(_Chain(phase, False, is_fatal=True, is_open=False, errors=[text]))
+        elif _DEATH.search(text) and message.level != "INFO" and "resource_tracker" not in text:
+            self._chains.append(_Chain(phase, is_fatal=True, announcement=text))
 
     def first(self, secrets: Iterable[str]) -> Failure | None:
         """The first that is no echo of another. In a log that was cut, an error may lack its traceback."""
         chains = [chain for chain in self._chains if chain.errors and not chain.is_warning]
-        fatal = [chain for chain in chains if chain.is_fatal]
-        echoes = [chain for chain in chains if self._is_echo(chain.errors[-1]) and self._known(chain) is None]
-        causes = [chain for chain in fatal if chain not in echoes]
+        echoes = [chain for chain in chains if self._is_echo(chain)]
+        causes = [chain for chain in chains if chain.is_fatal and chain not in echoes]
         causes = causes or [chain for chain in chains if self._known(chain) or self._memory_error(chain)]
         if causes:
             return self._explained(causes[0], secrets)
-        if not echoes:
+        signs = [chain for chain in self._chains if chain.announcement] + echoes
+        if not signs:
             return None
-        what = "one of its processes ended, and this log does not show why; often the host ran out of memory"
-        return self._failure(echoes[0], Cause.OTHER, what, quotable(echoes[0].errors[-1], secrets))
+        line = quotable(signs[0].errors[-1] if signs[0].errors else signs[0].announcement, secrets)
+        what = "one of its processes ended, and this log does not show why"
+        if re.search(r"Killed|-9\b|died unexpectedly", line):
+            what += "; often the host has run out of memory"
+        return self._failure(signs[0], Cause.OTHER, what, line)
 
-    def _is_echo(self, error: str) -> bool:
-        is_death = not _ERROR.match(error) and any(words in error for words in _DEATHS)
-        if _OUT_OF_MEMORY.search(error):
+    def _begin(self, message: Message, process: str, phase: Phase) -> _Chain:
+        chain = _Chain(
+            phase,
+            is_after_cache=bool(self._facts.first("has_cache")),
+            # Where the lines that would have announced it are cut, an error's level must do.
+            is_fatal=process in self._announced or (self._is_cut and message.level == "ERROR"),
+            is_warning=message.level in ("DEBUG", "INFO", "WARNING"),
+            is_open=True,
+        )
+        self._chains.append(chain)
+        self._latest[process] = chain
+        return chain
+
+    def _add_frame(self, chain: _Chain, path: str, function: str) -> None:
+        chain.functions.add(function)
+        chain.is_in_experts |= _EXPERTS in path
+        is_outermost = path.endswith(f"/bin/{self._engine.name}") or function == _PYTHON_M
+        chain.is_fatal |= is_outermost or function in self._engine.log.fatal_frames
+
+    def _is_echo(self, chain: _Chain) -> bool:
+        if self._memory_error(chain) or self._known(chain):
             return False
-        return is_death or bool(re.search(f"{self._engine.log.echoes}|{_PEER_IS_GONE}", error))
+        return bool(re.search(f"{self._engine.log.echoes}|{_PEER_IS_GONE}", chain.errors[-1]))
 
     def _known(self, chain: _Chain) -> tuple[KnownError, re.Match[str]] | None:
         foreign = _FOREIGN if chain.is_fatal else ()
@@ -178,19 +193,23 @@ class Failures:
             known, match = found
             groups = match.groupdict()
             self._facts.add(groups, "")
+            if phase := known.phase or (Phase.KV_CACHE if known.cause is Cause.KV_CACHE else None):
+                chain.phase = phase
             what, line = known.what.format(**groups), quotable(match.string, secrets)
-            return self._failure(chain, known.cause, what, line, limit=known.limit(groups), change=known.change)
+            short_bytes = round((float(groups.get("needed", 0)) - float(groups.get("left", 0))) * GIB)
+            details = {"limit": known.limit(groups), "change": known.change, "short_bytes": short_bytes}
+            return self._failure(chain, known.cause, what, line, **details)
         error = chain.errors[-1]
         is_checking = self._phase(chain) is Phase.SETTINGS or any(_BUILDING in name for name in chain.functions)
         if _REFUSING.search(error) or (is_checking and _CHECK.match(error)):
             what = "it refuses these settings for this model and GPU"
             return self._failure(chain, Cause.REFUSED, what, quotable(error, secrets))
-        what = "it met an error that is about neither memory nor its settings"
+        what = "it met an error that we cannot explain"
         return self._failure(chain, Cause.OTHER, what, quotable(error, secrets))
 
     def _out_of_memory(self, chain: _Chain, error: str, line: str) -> Failure:
         phase = self._phase(chain)
-        cause = {Phase.WEIGHTS: Cause.WEIGHTS, Phase.KV_CACHE: Cause.KV_CACHE}.get(phase, Cause.WORKSPACE)
+        cause = _SHORT_OF.get(phase, Cause.WORKSPACE)
         if phase in (Phase.SETTINGS, Phase.DEVICES) and chain.functions:
             return self._failure(
                 chain, Cause.OTHER, "a GPU was full before the model, so another process holds it", line

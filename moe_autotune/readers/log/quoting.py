@@ -11,9 +11,10 @@ _SHORTEST_SECRET = 4
 _SECRET_NAME = r"(?:key|token|secret|passw(?:or)?d|credentials?|auth\w*)"
 _ECHOED_INPUT = re.compile(r" \[type=\w+, input_value=.*")  # pydantic's
 _SECRETS = (
+    re.compile(r"\b((?:Bearer|Basic) +)\S+"),
     re.compile(r"()\b\w+://\S+"),
     re.compile(r"()\b(?:hf_(?=\w*[A-Z\d])\w{12,}|sk-[\w-]{8,}|(?=[a-z]*[A-Z\d])(?=[A-Za-z]*\d)[A-Za-z\d]{32,})"),
-    re.compile(rf"(?i)((?:--[\w-]*{_SECRET_NAME} +|{_SECRET_NAME}['\"]?(?:=|: )['\"]?|\bBearer +))[^\s'\",]+"),
+    re.compile(rf"(?i)((?:--[\w-]*{_SECRET_NAME} +|{_SECRET_NAME}['\"]?(?:=|: )['\"]?))[^\s'\",]+"),
 )
 
 

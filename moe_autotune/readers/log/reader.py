@@ -100,7 +100,10 @@ def _read_start(start: Start, name: str) -> StartLog:
 
 def _engine_of(text: str, name: str) -> Engine:
     """For a log that lacks the line of arguments."""
-    counts = {key: len(re.findall(engine.log.signs, text)) for key, engine in ENGINES.items()}
+    counts = {}
+    for key, engine in ENGINES.items():
+        patterns = (engine.log.signs, *(known.pattern for known in engine.log.errors))
+        counts[key] = sum(len(re.findall(pattern, text)) for pattern in patterns)
     if not any(counts.values()):
         titles = " or ".join(engine.title for engine in ENGINES.values())
         raise InputError(f"{name} has no line of {titles}.", "Give the server's own output, from its first line.")
@@ -108,9 +111,10 @@ def _engine_of(text: str, name: str) -> Engine:
 
 
 def _follow(start: Start, lines: list[str], engine: Engine) -> tuple[Facts, Failures, Phase]:
-    facts, phase, process = Facts(), Phase.SETTINGS, ""
-    failures = Failures(engine, facts)
-    for line in start.own(start.before.splitlines()):
+    facts, process = Facts(), ""
+    phase = Phase.SETTINGS if start.engine else Phase.UNKNOWN
+    failures = Failures(engine, facts, is_cut=start.engine is None)
+    for line in reversed(start.own(start.before.splitlines())):
         for message in messages(line, engine.log):
             for _, groups in _matches(message.text, engine.log.lines):
                 facts.add({"version": groups.get("version")}, "")

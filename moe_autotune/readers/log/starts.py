@@ -13,6 +13,7 @@ from moe_autotune.engines.engine import Engine
 from moe_autotune.readers.log.messages import service_of
 
 MAX_LOG_BYTES = 256 * MIB
+FRAME_KEYWORD = ", in "  # how those begin that only a traceback has
 
 # In characters.
 _BLOCK = MIB
@@ -40,24 +41,34 @@ class Start:
         self.engine, self.service, self.before = engine, service, before  # no engine before the first such line
         self.head = ""
         self._keywords = keywords
-        self._kept: list[str] = []
-        self._held_characters = 0
+        self._sifted = ""
+        self._fresh: list[str] = []  # sifting waits, since most starts are short, or are not among the last two
+        self._fresh_characters = 0
 
     def add(self, text: str) -> None:
         self.head += text[: max(_HEAD - len(self.head), 0)]
-        self._kept.append(text)
-        self._held_characters += len(text)
-        if self._held_characters > _HELD:
-            kept = "\n".join(self.lines())
-            if len(kept) > _HELD // 4:
-                kept = f"{kept[: _HELD // 8]}\n{kept[-_HELD // 8 :]}"
-            self._kept, self._held_characters = [kept + "\n"], len(kept)
+        self._fresh.append(text)
+        self._fresh_characters += len(text)
+        if self._fresh_characters > _HELD:
+            self._sift()
 
     def lines(self) -> list[str]:
         """Those with a keyword, but for another container's."""
-        text = "".join(self._kept)
-        spans = {span for keyword in self._keywords for span in _spans_with(keyword, text)}
-        return self.own(text[start:end] for start, end in sorted(spans))
+        self._sift()
+        return self._sifted.split("\n")[:-1]
+
+    def _sift(self) -> None:
+        text, self._fresh, self._fresh_characters = "".join(self._fresh), [], 0
+        self._sifted += self._with_keywords(text)
+        if len(self._sifted) > _HELD // 4:
+            text = self._with_keywords(self._sifted)
+            self._sifted = text if len(text) <= _HELD // 4 else f"{text[: _HELD // 8]}\n{text[-_HELD // 8 :]}"
+
+    def _with_keywords(self, text: str) -> str:
+        has_frames = ", line " in text
+        keywords = [each for each in self._keywords if has_frames or not each.startswith(FRAME_KEYWORD)]
+        spans = {span for keyword in keywords for span in _spans_with(keyword, text)}
+        return "".join(f"{line}\n" for line in self.own(text[start:end] for start, end in sorted(spans)))
 
     def own(self, lines: Iterable[str]) -> list[str]:
         return [line for line in lines if not self.service or service_of(line) in ("", self.service)]
