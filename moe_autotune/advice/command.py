@@ -78,6 +78,11 @@ def verify_arguments(job: Job) -> str:
     return shell_line([*job.launch.own_flags, *words])
 
 
+def is_program_word(word: str) -> bool:
+    """Whether it names a program, or an engine's image, and so is no secret."""
+    return "://" not in word and bool(_PROGRAM_WORDS.fullmatch(word) or engine_of_image(word))
+
+
 def shell_line(words: Sequence[str]) -> str:
     return " ".join(map(source_of, words))
 
@@ -125,7 +130,7 @@ class _Hider:
 
     def _is_name(self, previous: str, word: str) -> bool:
         is_passed_on = previous in ("-e", "--env") and word.isidentifier() and word.isupper()
-        return "://" not in word and bool(is_passed_on or _PROGRAM_WORDS.fullmatch(word) or engine_of_image(word))
+        return is_passed_on or is_program_word(word)
 
     def _value(self, value: str, purpose: str) -> str:
         if variable := WHOLE_VARIABLE.fullmatch(value):

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_autotune.advice.agenda import Agenda
-from moe_autotune.advice.conclusion import Findings, conclude
+from moe_autotune.advice.conclusion import Findings
 from moe_autotune.advice.contenders import Contender, export_results, make_contenders
 from moe_autotune.advice.gaps import duel_allowance_s, skipped_tuners, unfinished_searches
 from moe_autotune.advice.judging import best
 from moe_autotune.advice.lineup import Entrant
 from moe_autotune.advice.record import Advice, Phase, Row, Size, Status
 from moe_autotune.advice.rows import RowMaker
+from moe_autotune.advice.shipping import conclude_and_ship
 from moe_autotune.advice.withdrawal import heeding_withdrawals
 from moe_autotune.cache import BackendResult
 from moe_autotune.cache.folder import shape_stem
@@ -77,7 +78,7 @@ class Comparison:
             unfinished=[*unfinished_searches(self._outcome), *duels.unreached],
             skipped_tuners=skipped_tuners(self._lineup, self._agenda.tasks, self._outcome),
         )
-        return conclude(findings)
+        return conclude_and_ship(findings, exports, self._tuner.folder)
 
     def _measure_and_export(self) -> tuple[dict[str, Export], list[Row]]:
         """As `export_results` gives them."""

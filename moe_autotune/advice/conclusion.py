@@ -95,11 +95,14 @@ def _decision(findings: Findings) -> tuple[Decision, str]:
     return Decision.KEEP, f"Change nothing. {subject} kernel beats {baseline.kernel} beyond the noise."
 
 
-def _verify_command(findings: Findings, served: Job) -> str:
+def verify_start(findings: Findings) -> list[str]:
     reachable_tokens = findings.job.tokens(findings.environment.device).serving
     is_short = findings.top_tokens < min(reachable_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)
-    own = ["moe-autotune", "verify", str(findings.export_folder), *(["--allow-untuned-sizes"] if is_short else [])]
-    return f"{shlex.join(own)} {verify_arguments(served)}".rstrip()
+    return ["moe-autotune", "verify", str(findings.export_folder), *(["--allow-untuned-sizes"] if is_short else [])]
+
+
+def _verify_command(findings: Findings, served: Job) -> str:
+    return f"{shlex.join(verify_start(findings))} {verify_arguments(served)}".rstrip()
 
 
 def _about_the_gaps(findings: Findings) -> Iterator[str]:
@@ -165,8 +168,4 @@ def _about_the_command(findings: Findings) -> Iterator[str]:
             "The draft model gets the same kernel, and the server will not start if that refuses the draft's "
             f"precision. Then give the draft its own, with {findings.job.deployment.draft_kernel_setting}."
         )
-    if winner.change.variables:
-        yield f"The server reads {findings.export_folder}, so every node needs that folder."
-        if winner.job.launch and winner.job.launch.mounts is not None:
-            yield "The variables must be set inside the container, and the folder mounted at that path."
     yield from winner.notes

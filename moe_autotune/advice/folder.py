@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from moe_autotune.advice.record import ADVICE_SUFFIX, Advice, Decision
+from moe_autotune.advice.record import ADVICE_SUFFIX, Advice, Decision, Shipment
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import file_stem
 from moe_autotune.core.errors import InputError
-from moe_autotune.core.files import exists, keep_copy, write_atomically
+from moe_autotune.core.files import exists, keep_copy, write_atomically, write_error
 from moe_autotune.core.versions import installed_versions
 
 
@@ -22,9 +22,27 @@ def save_advice(advice: Advice, caches: Sequence[TacticCache], folder: Path) -> 
     if advice.decision is Decision.UNKNOWN and _has_a_decision(path):
         keep_copy(path)
     advice.save(path)
+    _remove_earlier_shipment(advice, folder)
     page = folder / f"{stem}.html"
     write_atomically(page, cache_page([(cache, {}) for cache in caches], advice_parts(advice)))
     return page
+
+
+def shipment_paths(advice: Advice, folder: Path) -> tuple[Path, Path]:
+    """Of its patch and its ConfigMap."""
+    stem = file_stem(advice.problem, advice.measured_with.device)
+    return folder / f"{stem}.patch", folder / f"{stem}.configmap.yaml"
+
+
+def _remove_earlier_shipment(advice: Advice, folder: Path) -> None:
+    """What is no longer advised must not lie there to be applied. The folder stays, since a server may read it."""
+    shipment = advice.shipment or Shipment()
+    for path, is_advised in zip(shipment_paths(advice, folder), (shipment.patch, shipment.config_map), strict=True):
+        if not is_advised and exists(path):
+            try:
+                path.unlink()
+            except OSError as error:
+                raise write_error(path, error) from None
 
 
 def load_advice(caches: Mapping[Path, TacticCache], note: Callable[[str], object]) -> list[Advice]:

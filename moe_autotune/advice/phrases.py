@@ -1,7 +1,7 @@
 """The advice's wording, which the screen and the page share."""
 
 from moe_autotune.advice.command import PLACEHOLDER, shell_line
-from moe_autotune.advice.record import Advice, Row, Size, Status, Timing
+from moe_autotune.advice.record import Advice, Row, Shipment, Size, Status, Timing
 from moe_autotune.core.units import format_bytes, format_latency
 
 _STATUS_WORDS = {Status.SAME: "within the noise", Status.NOT_TIMED: "not timed", Status.BARRED: "not advised"}
@@ -76,8 +76,16 @@ def commands(advice: Advice, *, for_terminal: bool = False) -> dict[str, str]:
     row = advice.advised
     if row is None:
         return {}
-    found = {}
-    if for_terminal and advice.whole_command:
+    found, shipment = {}, advice.shipment or Shipment()
+    if shipment.config_map:
+        apply = shell_line(["kubectl", "apply", "--server-side", "-f", shipment.config_map])
+        found["Before you deploy, give the cluster the results:"] = apply
+    if shipment.patch_command:
+        found["Check the patched file:"] = shipment.verify_command or ""
+        found["Patch your file:"] = shipment.patch_command
+        if advice.whole_command and for_terminal:
+            found = {"Or serve with:": advice.whole_command, **found}
+    elif for_terminal and advice.whole_command:
         found["Serve with:"] = advice.whole_command
     elif advice.command and PLACEHOLDER not in advice.command:
         found["Serve with:"] = advice.command
@@ -85,7 +93,8 @@ def commands(advice: Advice, *, for_terminal: bool = False) -> dict[str, str]:
         found["Or serve with this, once each YOUR_ variable holds your own value:"] = advice.command or ""
         found["Add to the serve command:"] = shell_line(row.flags)
         found["Set for the server:"] = shell_line([f"{name}={value}" for name, value in row.environment.items()])
-    found["Check it first, in the serving image:"] = advice.verify_command or ""
+    if not shipment.patch_command:
+        found["Check it first, in the serving image:"] = advice.verify_command or ""
     return {title: visible(line) for title, line in found.items() if line}
 
 

@@ -83,6 +83,16 @@ class Row:
     flags: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Shipment:
+    """For a script, a manifest or a Compose file. Each part is None where there is none."""
+
+    patch: str | None = None
+    patch_command: str | None = None
+    verify_command: str | None = None  # for that file, once it is patched
+    config_map: str | None = None  # a manifest of the folder's files
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Advice:
     """Of its members, only `decision`, `command`, `whole_command`, `to_dict` and `str` are public."""
@@ -93,7 +103,8 @@ class Advice:
     whole_command: str | None = field(default=None, compare=False, metadata=NOT_RECORDED)  # with them
     verify_command: str | None
     advised: Row | None
-    export: str | None
+    export: str | None  # with only what the advised server reads, if that is anything
+    shipment: Shipment | None = None
     model: str
     engine: str
     problem: Problem

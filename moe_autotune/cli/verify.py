@@ -9,10 +9,10 @@ import click
 from moe_autotune.cli.job_options import JobCommand
 from moe_autotune.cli.output import json_option, print_json
 from moe_autotune.cli.visible_gpu import visible_gpu
-from moe_autotune.core.versions import installed_versions
 from moe_autotune.engines.catalog import DEFAULT_ENGINE, ENGINES
 from moe_autotune.export.delivery import server_environment
 from moe_autotune.export.log_evidence import LogEvidence
+from moe_autotune.export.serving_versions import serving_versions
 from moe_autotune.export.stored import Stored
 from moe_autotune.export.verification import Verifier
 from moe_autotune.planning.job import Job
@@ -53,18 +53,19 @@ def verify(
     evidence = LogEvidence(stored, job, job.logged.log) if job and job.logged else None
     device = read_gpu(gpu, Path()) if gpu else job and job.gpu
     # A logged server ran elsewhere, so this machine's libraries, GPU and variables say nothing of it.
+    versions, unchecked = (evidence.versions(), []) if evidence else serving_versions(stored, job)
     verifier = Verifier(
         stored=stored,
-        versions=evidence.versions() if evidence else installed_versions(),
+        versions=versions,
         job=job,
-        gpu=device or (None if evidence else visible_gpu(stored.caches)),
+        gpu=device or (None if evidence or unchecked else visible_gpu(stored.caches)),
         backends=parse_backends(backends, "--backend") or (job.backends if job else ()),
         variables={} if evidence else server_environment(job, os.environ),
     )
     found = [*verifier.failures(), *(evidence.failures() if evidence else ())]
     loaded = evidence.loaded() if evidence else []
     failures = [failure for failure in found if not (allow_untuned_sizes and failure.kind == "size")]
-    notes = [*verifier.notes(), *(failure.reason for failure in found if failure not in failures)]
+    notes = [*unchecked, *verifier.notes(), *(failure.reason for failure in found if failure not in failures)]
     covered = verifier.covered()
     if as_json:
         valid = [{"backend": c.backend, "problem": c.problem, "top_bucket": c.top_tokens} for c in covered]

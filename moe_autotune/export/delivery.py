@@ -5,11 +5,11 @@ import string
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from moe_autotune.core.errors import InputError
 from moe_autotune.core.files import exists
 from moe_autotune.core.values import key_name
+from moe_autotune.export.config_map import MOUNT_PATH
 from moe_autotune.export.exporter import Exporter
-from moe_autotune.export.provenance import Provenance
+from moe_autotune.export.mounting import config_map_doubt, config_map_fault, config_maps_at, holds_export
 from moe_autotune.export.stored import Stored
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plugins import left_out
@@ -36,13 +36,21 @@ def undelivered(exporter: Exporter, stored: Stored, variables: Mapping[str, str]
             yield f"With {name}={variables[name]}, the engine ignores the {exporter.name} export. Unset it."
     if (variable := exporter.folder_variable) is None:
         return
+    hides_tables = job.engine.tables.hides_bundled and variable == job.engine.tables.folder_variable
+    if hides_tables and job.deployment.has_draft and stored.export and stored.export.is_trimmed:
+        yield f"{variable} would hide the draft model's tables, which this folder lacks. Tune with the draft model."
     export_path = os.path.realpath(stored.path)
     if reason := left_out(job.engine, variables, variable):
         yield f"The server would not read the {exporter.name} export, because {reason}. Add that, after a comma."
-    if job.launch and not variables.get(variable, "").strip():
+    value = variables.get(variable, "").strip()
+    if job.launch and not value:
         fix = "the folder's path in the container" if job.launch.mounts is not None else export_path
         yield f"The server gets no {variable}, so it would not read the {exporter.name} export. Set it to {fix}."
-    elif (folder := _named_folder(variable, variables, job)) and not _holds_export(folder, stored):
+    elif volumes := config_maps_at(value, job.launch):
+        yield from filter(None, [config_map_fault(value, volumes, stored)])
+    elif value == MOUNT_PATH and not _named_folder(variable, variables, job):
+        yield f"{variable} is {value}, where only a patch mounts a folder, and none is mounted. Apply the whole patch."
+    elif (folder := _named_folder(variable, variables, job)) and not holds_export(folder, stored):
         yield f"{variable} names {folder}, which is neither this export nor a copy of it. The export is {export_path}."
 
 
@@ -52,6 +60,8 @@ def unconfirmed(exporter: Exporter, stored: Stored, variables: Mapping[str, str]
     if variable is None or job.logged or _named_folder(variable, variables, job):
         return None
     value = variables.get(variable, "").strip()
+    if volumes := config_maps_at(value, job.launch):
+        return config_map_doubt(volumes, stored)
     wanted = f"the server reads the {exporter.name} export only if it is {os.path.realpath(stored.path)}"
     if "$" in value:
         return f"{variable} depends on a variable that is not set here, and {wanted}."
@@ -70,12 +80,3 @@ def _named_folder(variable: str, variables: Mapping[str, str], job: Job) -> Path
         return folder
     mounted = Mounts(host_paths=job.launch.mounts).host_path(value)
     return next((each for each in (mounted, folder) if each and exists(each)), mounted)
-
-
-def _holds_export(folder: Path, stored: Stored) -> bool:
-    try:
-        if os.path.realpath(folder) == os.path.realpath(stored.path):
-            return True
-        return Provenance.load(folder) == stored.export and not Stored.load(folder).damage
-    except (InputError, ValueError):
-        return False

@@ -10,12 +10,12 @@ from moe_autotune.cache import TacticCache
 from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
 from moe_autotune.core.errors import CacheError, InputError
 from moe_autotune.core.files import read_text, write_atomically
-from moe_autotune.core.records import from_record, to_record
+from moe_autotune.core.records import RECORDED_IF_SET, from_record, to_record
 from moe_autotune.server.change import Change
 
 PROVENANCE_NAME = "moe-autotune-export.json"
 FORMAT = "moe-autotune export"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks only `is_trimmed`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,7 @@ class Provenance:
     engine: str
     caches: tuple[TacticCache, ...]  # each cut down to one exported backend
     files: Mapping[str, str]  # each Triton table's path within the folder, and its `content_digest`
+    is_trimmed: bool = field(default=False, metadata=RECORDED_IF_SET)  # to what one server reads, all of it in `files`
 
     def __post_init__(self) -> None:
         if not self.engine.isidentifier():
@@ -61,15 +62,17 @@ class Provenance:
             record = json.loads(text)
             if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
                 raise InputError("it is not the record of an export")
-            if (version := record.pop("version", None)) != FORMAT_VERSION:
-                raise InputError(f"it has format version {version!r:.20}, and this release reads {FORMAT_VERSION}")
+            if (version := record.pop("version", None)) not in (1, FORMAT_VERSION):
+                raise InputError(
+                    f"it has format version {version!r:.20}, and this release reads up to {FORMAT_VERSION}"
+                )
             return from_record(cls, record)
         except (ValueError, RecursionError) as error:
             reason = str(error).rstrip(".")
             raise CacheError(f"Cannot use {path}: {reason}. Delete it and export again.") from None
 
     def save(self, folder: Path) -> None:
-        record = {"format": FORMAT, "version": FORMAT_VERSION, **to_record(self)}
+        record = {"format": FORMAT, "version": FORMAT_VERSION if self.is_trimmed else 1, **to_record(self)}
         write_atomically(folder / PROVENANCE_NAME, json.dumps(record, indent=1, allow_nan=False) + "\n")
 
 

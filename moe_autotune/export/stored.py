@@ -45,6 +45,6 @@ def _export_damage(export: Provenance, folder: Path) -> Iterator[str]:
                 yield f"{folder / name} has changed since it was exported. Export again, with --overwrite."
         except InputError as error:
             yield f"{error.cause} Export again."
-    for backend, exporter in exporters_for(export.engine).items():
+    for backend, exporter in () if export.is_trimmed else exporters_for(export.engine).items():
         if own := [cache for cache in export.caches if cache.recommended == backend]:
             yield from (f"{reason}. Export again." for reason in exporter.damage(own, folder))

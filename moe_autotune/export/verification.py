@@ -201,6 +201,8 @@ class Verifier:
         named, device = self.job.named_backend, self._serving_device
         for refusal in engine.find_refusals(deployment, self.job.model, device) if device.is_gpu else ():
             yield Flaw("refused", f"{engine.title} will refuse to start. {refusal.reason}")
+        if shortage := self.job.gpu_refusal:
+            yield Flaw("refused", shortage.reason)
         yield from self._kernel_failures(self.job)
         needed = {need.backend for need in self._needs}
         is_compared = not needed.isdisjoint(LAYER_BACKENDS)

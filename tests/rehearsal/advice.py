@@ -31,15 +31,19 @@ def tiny_model(folder, **changes):
     return model
 
 
+def tuned_advice(folder, gpu, effort, *job):
+    variables = {**ONE_GPU, "REHEARSE_GPU": gpu, "TORCHDYNAMO_DISABLE": 1}  # Inductor would only take time
+    search = "--tune-max-num-tokens=1", f"--effort={effort}", f"--output={folder / 'tuned'}"
+    return command_record("tune", *search, *job, **variables)["advice"]
+
+
 def advice_for(folder, gpu, quantization=None, serve=("vllm", "serve"), effort="none", **config):
     """As `--json` prints it. `verify` must accept what it advises."""
     model = tiny_model(folder, quantization_config=quantization, **config)
-    variables = {**ONE_GPU, "REHEARSE_GPU": gpu, "TORCHDYNAMO_DISABLE": 1}  # Inductor would only take time
-    search = "--tune-max-num-tokens=1", f"--effort={effort}", f"--output={folder / 'tuned'}"
-    advice = command_record("tune", *search, *serve, model, **variables)["advice"]
+    advice = tuned_advice(folder, gpu, effort, *serve, model)
     assert shlex.join([*serve, str(model)]) in advice["command"]
     if advice["verify_command"]:
-        assert command_record(*shlex.split(advice["verify_command"])[1:], **variables)["ok"]
+        assert command_record(*shlex.split(advice["verify_command"])[1:], **ONE_GPU, REHEARSE_GPU=gpu)["ok"]
     return advice
 
 

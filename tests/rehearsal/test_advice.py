@@ -1,7 +1,6 @@
 """`tune vllm serve MODEL` to its advice, where vLLM's default is not a Triton kernel."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -15,7 +14,7 @@ def test_bf16_on_blackwell_drives_flashinfers_tuner_and_exports_its_entries(tmp_
     baseline = advice["kernels"][0]
     assert (baseline["kernel"], baseline["status"]) == ("flashinfer_trtllm", "baseline")
     assert {"TritonExperts", "FlashInferExperts", *baseline["classes"]} <= timed_classes(advice)
-    entries = json.loads(Path(advice["export"], "flashinfer_entries", "flashinfer_trtllm.json").read_text())
+    entries = json.loads(min(tmp_path.glob("tuned/*/flashinfer_entries/flashinfer_trtllm.json")).read_text())
     assert entries.pop("_metadata")["gpu"].startswith("Stand-in")
     assert len(entries) == 1
 

@@ -51,7 +51,7 @@ def find_commands(source: Source, documents: list[Any] | None, search: Search) -
     commands = search.findings.commands
     if not commands:
         raise _none_found(source, search.findings.unknown_images)
-    chosen = [command for command in commands if _is_chosen(command, source.choice)]
+    chosen = [command for command in commands if is_chosen(command, source.choice)]
     if not chosen:
         raise InputError(f"{source.name} has no server named {shown(source.choice)}. {_choices(source, commands)}")
     if len(chosen) > MAX_COMMANDS:
@@ -167,7 +167,7 @@ def _require_known(needed: dict[str, str], command: ServeCommand, source: Source
     )
 
 
-def _is_chosen(command: ServeCommand, choice: str) -> bool:
+def is_chosen(command: ServeCommand, choice: str) -> bool:
     return not choice or set(choice.split("/")) <= set(command.names)
 
 

@@ -4,13 +4,17 @@ import ipaddress
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.rehearsal.advice import advice_for, timed_classes
+from tests.deploy_files import compose_file, manifest
+from tests.rehearsal.advice import advice_for, timed_classes, tuned_advice
 from tests.rehearsal.log import clean_log
+from tests.rehearsal.scenario import output_of, run
 from tests.rehearsal.server import serving
 from tests.rehearsal.vllm_server import launches_for
 
@@ -18,6 +22,13 @@ pytestmark = pytest.mark.rehearsal
 
 LAYERS = 2
 TILE = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps", "num_stages")
+# As on a CI machine, where none of these is installed.
+WITHOUT_AN_ENGINE = """
+import importlib.metadata, runpy, sys
+sys.modules.update(dict.fromkeys(["torch", "triton", "vllm", "flashinfer"]))
+importlib.metadata.distributions = lambda **_: iter(())
+runpy.run_module("moe_autotune", run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +81,19 @@ def test_the_server_listens_on_loopback_only(server):
     sockets = [each for process in processes for each in process.net_connections()]
     addresses = [ipaddress.ip_address(each.laddr.ip) for each in sockets if each.status == psutil.CONN_LISTEN]
     assert addresses and all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses)
+
+
+@pytest.mark.parametrize("written", [compose_file, manifest])
+def test_a_file_goes_through_tune_its_patch_and_verify(advice, written):
+    """The journal of the first tuning answers for these."""
+    folder = Path(advice["export"]).parents[1]
+    file = folder / f"{written.__name__}.yaml"
+    file.write_text(written([str(folder / "model"), "--max-num-seqs=2"]))
+    with clean_log(folder):
+        shipment = tuned_advice(folder, "H100", "quick", file)["shipment"]
+    verify = sys.executable, "-c", WITHOUT_AN_ENGINE, *shlex.split(shipment["verify_command"])[1:]
+    assert "gets no VLLM_TUNED_CONFIG_FOLDER" in run(*verify).stdout and bool(shipment["config_map"]) is (
+        written is manifest
+    )
+    subprocess.run(["git", "apply", "--unidiff-zero", shipment["patch"]], cwd=folder, check=True)
+    assert "Verification passed" in output_of(*verify)

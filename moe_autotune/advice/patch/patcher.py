@@ -1,0 +1,197 @@
+"""Tries edits until our own reader finds the advised server in the file, and nothing else changed."""
+
+import contextlib
+import itertools
+import os
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from moe_autotune.advice.patch import command_edits
+from moe_autotune.advice.patch.diff import removed_lines, unified_diff
+from moe_autotune.advice.patch.publicity import Publicity
+from moe_autotune.advice.patch.reading import Reading
+from moe_autotune.advice.patch.yaml_edits import YamlText
+from moe_autotune.core.errors import InputError
+from moe_autotune.export.config_map import MOUNT_PATH, VOLUME_NAME, ConfigMap
+from moe_autotune.planning.launch import Argument, ConfigMapVolume, Launch, ServeFile
+from moe_autotune.readers.files.documents import MAX_YAML_BYTES
+from moe_autotune.readers.launch.edits import edited
+from moe_autotune.server.change import Change
+
+_MOST_TRIED_CHARACTERS = 16 * MAX_YAML_BYTES  # for one edit, over all the texts that are read back
+_MOST_TRIES = 400
+
+Goal = Callable[[Launch, Launch], bool]  # whether a server, after an edit and before it, is as it should be
+
+
+class NoPatchError(Exception):
+    """Its text is a clause that says why."""
+
+
+@dataclass
+class Patcher:
+    file: ServeFile
+    original: Reading
+
+    def __post_init__(self) -> None:
+        self.reading = self.original
+        self._chosen = self.original.chosen(self.file.choice)
+        names = [name for each in self.original.commands for name in (*each.names, each.image.partition("@")[0])]
+        self._publicity = Publicity(self.original.launches, names)
+
+    def diff(self, change: Change, folder: Path | None, config_map: ConfigMap | None) -> str:
+        """`folder` is what the change's variables name, if any do. Raises `NoPatchError`."""
+        saved = self._saved_text()
+        for index in self._chosen:
+            is_mounted = folder is not None and self.original.launches[index].mounts is not None
+            if is_mounted and not (self.original.commands[index].place or self.original.commands[index].image):
+                raise NoPatchError("we cannot tell how the folder would reach that server")
+            for name, value in change.variables.items():
+                self._set_variable(index, name, MOUNT_PATH if is_mounted and value == str(folder) else value)
+            if folder and is_mounted:
+                self._mount(index, folder, config_map)
+            for key, words in change.flags.items():
+                self._set_flag(index, Argument(words, key))
+        return unified_diff(
+            Path(self.file.name).name, saved, self.original.text, self.reading.text, self._publicity.allows
+        )
+
+    def _saved_text(self) -> str:
+        if self.file.path is None:
+            raise NoPatchError("it is not a file")
+        with contextlib.suppress(OSError, UnicodeDecodeError):
+            saved = self.file.path.read_bytes().decode()
+            if saved.removeprefix("\ufeff").replace("\r\n", "\n") == self.file.text and self.file.name.isprintable():
+                return saved
+        raise NoPatchError("it has changed since it was read, or is not in UTF-8")
+
+    def _set_flag(self, index: int, argument: Argument) -> None:
+        def is_set(after: Launch, before: Launch) -> bool:
+            same = [each for each in after.arguments if each.key == argument.key]
+            has_it = bool(same) and _last_value(same[-1]) == _last_value(argument)
+            keeps_first = after.arguments[0].key == before.arguments[0].key  # a model must stay in front
+            others, others_before = (edited(each, [], [argument]) for each in (after, before))
+            return has_it and keeps_first and _server(others) == _server(others_before)
+
+        text, lines = self.reading.text, self._lines(index)
+        earlier = [each for each in self.reading.launches[index].arguments if each.key == argument.key]
+        replaced = [command_edits.with_replaced(text, lines, *map(_last_value, (each, argument))) for each in earlier]
+        added = command_edits.with_arguments(text, lines, argument.words, is_yaml=self.reading.documents is not None)
+        self._edit(index, argument.words[0], is_set, itertools.chain(*replaced, added))
+
+    def _set_variable(self, index: int, name: str, value: str) -> None:
+        def is_set(after: Launch, before: Launch) -> bool:
+            return _server(after) == _server(replace(before, variables={**before.variables, name: value}))
+
+        self._edit(index, name, is_set, self._with_variable(index, name, value))
+
+    def _with_variable(self, index: int, name: str, value: str) -> Iterator[str]:
+        text, command = self.reading.text, self.reading.commands[index]
+        assignment = f"{name}={shlex.quote(value)}"
+        if earlier := command.launch.variables.get(name):
+            lines = [span for span in command_edits.line_spans(text, (0, len(text))) if name in text[slice(*span)]]
+            yield from command_edits.with_replaced(text, lines, earlier, shlex.quote(value))
+        if "containers" in command.place:
+            entry = {"name": name, "value": value}
+            yield from YamlText(text).with_item((*command.place, "env"), entry, name.__eq__)
+        elif command.place:
+            place, tree = (*command.place, "environment"), YamlText(text)
+            yield from tree.with_item(place, f"{name}={value}", lambda item: item.partition("=")[0] == name)
+            yield from tree.with_entry((*place, name), value)
+        elif command.image:
+            yield from command_edits.with_docker_option(text, f"-e {assignment}")
+        else:
+            yield from command_edits.with_assignment(text, self._lines(index), assignment, command.words[0])
+
+    def _mount(self, index: int, folder: Path, config_map: ConfigMap | None) -> None:
+        command = self.reading.commands[index]
+        if config_map:
+            self._mount_config_map(index, config_map)
+            return
+
+        def is_mounted(after: Launch, before: Launch) -> bool:
+            return _server(after) == _server(replace(before, mounts={**(before.mounts or {}), MOUNT_PATH: folder}))
+
+        if command.place:
+            beside = Path(self.file.name).parent.resolve()
+            source = f"./{folder.relative_to(beside)}" if folder.is_relative_to(beside) else folder
+            place, volume = (*command.place, "volumes"), f"{source}:{MOUNT_PATH}:ro"
+            edits = YamlText(self.reading.text).with_item(place, volume, lambda item: MOUNT_PATH in item.split(":"))
+        elif MOUNT_PATH in (mounts := command.launch.mounts or {}):
+            lines = command_edits.line_spans(self.reading.text, (0, len(self.reading.text)))
+            edits = command_edits.with_replaced(self.reading.text, lines, str(mounts[MOUNT_PATH]), str(folder))
+        else:
+            volume = shlex.quote(f"{folder}:{MOUNT_PATH}:ro")
+            edits = command_edits.with_docker_option(self.reading.text, f"-v {volume}")
+        self._edit(index, "the mount", is_mounted, edits)
+
+    def _mount_config_map(self, index: int, config_map: ConfigMap) -> None:
+        def is_mounted(after: Launch, before: Launch) -> bool:
+            volume = ConfigMapVolume(config_map.name, config_map.keys, None)
+            return _server(after) == _server(replace(before, config_maps={**before.config_maps, MOUNT_PATH: volume}))
+
+        place = self.reading.commands[index].place
+        edits = (
+            whole
+            for half in YamlText(self.reading.text).with_item(
+                (*place, "volumeMounts"), config_map.mount, VOLUME_NAME.__eq__
+            )
+            for whole in YamlText(half).with_item((*place[:-2], "volumes"), config_map.volume, VOLUME_NAME.__eq__)
+        )
+        self._edit(index, "the volume", is_mounted, edits)
+
+    def _lines(self, index: int) -> list[command_edits.Span]:
+        """Those that may hold the command."""
+        text, command = self.reading.text, self.reading.commands[index]
+        if command.place:
+            tree = YamlText(text)
+            spans = filter(None, (tree.span((*command.place, key)) for key in ("entrypoint", "command", "args")))
+            return [line for span in spans for line in command_edits.line_spans(text, span)]
+        return command_edits.command_lines(text, int(command.names[0]), command.words)
+
+    def _edit(self, index: int, subject: str, goal: Goal, texts: Iterable[str]) -> None:
+        before, is_secret = self.reading, False
+        if goal(before.launches[index], before.launches[index]):
+            return
+        with contextlib.suppress(yaml.YAMLError):  # the Python loader is stricter about tabs
+            for text in itertools.islice(texts, min(_MOST_TRIES, _MOST_TRIED_CHARACTERS // len(before.text))):
+                may_copy = all(map(self._publicity.allows, removed_lines(self.original.text, text)))
+                if (may_copy or not is_secret) and (after := self._if_right(text, index, goal)):
+                    if may_copy:
+                        self.reading = after
+                        return
+                    is_secret = True
+        if is_secret:
+            raise NoPatchError(
+                f"adding {subject} would copy a line with a value that we do not read, which may be a secret; "
+                "with each flag on a line of its own, none need be copied"
+            )
+        raise NoPatchError(f"we found no place for {subject} where it would change that server, and nothing else")
+
+    def _if_right(self, text: str, index: int, goal: Goal) -> Reading | None:
+        before = self.reading
+        try:
+            after = Reading.of(self.file, text)
+            if not after.keeps_the_rest(before, index):
+                return None
+        except (InputError, LookupError):
+            return None
+        for each, (new, old) in enumerate(zip(after.launches, before.launches, strict=True)):
+            is_left_alone = each != index and _server(new) == _server(old)
+            if not (is_left_alone or (each in self._chosen and goal(new, old))):
+                return None
+        return after
+
+
+def _server(launch: Launch) -> object:
+    mounts = {target: os.path.realpath(source) for target, source in (launch.mounts or {}).items()}
+    volumes = {target: (each.name, each.keys) for target, each in launch.config_maps.items()}
+    return launch.program, [each.words for each in launch.arguments], launch.variables, mounts, volumes, launch.gpus
+
+
+def _last_value(argument: Argument) -> str:
+    return argument.words[-1].rpartition("=")[2]

@@ -1,0 +1,72 @@
+"""What our own reader makes of a file's text, for comparing it before and after an edit."""
+
+import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from moe_autotune.planning.launch import Launch, ServeFile
+from moe_autotune.readers.files.sources import Source
+from moe_autotune.readers.launch.choice import find_commands, is_chosen
+from moe_autotune.readers.launch.command_line import SERVE_COMMAND, read_words
+from moe_autotune.readers.launch.search import Search
+from moe_autotune.readers.launch.serve_command import ServeCommand
+
+_EDITED_KEYS = ("command", "args", "entrypoint")
+_EXTENDED_KEYS = ("env", "environment", "volumeMounts", "volumes")
+
+
+@dataclass(frozen=True)
+class Reading:
+    text: str
+    commands: list[ServeCommand]  # all that the file has
+    launches: list[Launch]  # theirs, with their arguments
+    other_commands: list[list[str]]
+    documents: list[Any] | None  # None for a script
+    used_names: frozenset[str]  # of variables
+
+    @classmethod
+    def of(cls, file: ServeFile, text: str) -> "Reading":
+        """Raises `InputError`."""
+        source = Source(file.name, text, file.path)
+        search = Search(file.path.parent if file.path else Path(), file.pinned, file.engine)
+        documents = source.documents()
+        find_commands(replace(source, choice="" if documents is None else file.choice), documents, search)
+        commands = search.findings.commands
+        given = [read_words(each.words, is_pasted=True)[0][SERVE_COMMAND].launch.arguments for each in commands]
+        launches = [replace(each.launch, arguments=own) for each, own in zip(commands, given, strict=True)]
+        return cls(text, commands, launches, search.findings.others, documents, frozenset(search.usage.names))
+
+    def chosen(self, choice: str) -> list[int]:
+        return [index for index, command in enumerate(self.commands) if is_chosen(command, choice)]
+
+    def keeps_the_rest(self, before: "Reading", index: int) -> bool:
+        """Whether all is as it was, but for one server's command and for at most one item of some lists."""
+        if self.other_commands != before.other_commands or len(self.commands) != len(before.commands):
+            return False
+        place = before.commands[index].place
+        if not place:
+            return True
+        (rest, lists), (rest_before, lists_before) = self._taken_apart(place), before._taken_apart(place)
+        lost = [item for key, items in lists_before.items() for item in items if item not in lists[key]]
+        return rest == rest_before and all("moe-autotune" in str(item) or _is_variable(item) for item in lost)
+
+    def _taken_apart(self, place: tuple[str | int, ...]) -> tuple[Any, dict[tuple[int, str], list[Any]]]:
+        rest, lists = copy.deepcopy(self.documents), {}
+        for depth in (len(place), len(place) - 2) if "containers" in place else (len(place),):  # a pod has the volumes
+            holder: Any = rest
+            for key in place[:depth]:
+                holder = holder[key]
+            for key in _EDITED_KEYS:
+                holder.pop(key, None)
+            for key in _EXTENDED_KEYS:
+                items = holder.pop(key, None) or []
+                lists[depth, key] = (
+                    [f"{name}={value}" for name, value in items.items()] if isinstance(items, dict) else items
+                )
+        return rest, lists
+
+
+def _is_variable(item: Any) -> bool:
+    """With a value of its own, which the comparison of the servers then covers."""
+    return "value" in item if isinstance(item, dict) else "=" in str(item) and not str(item).endswith("=None")
