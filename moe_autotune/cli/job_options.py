@@ -4,6 +4,7 @@ Click cannot parse them: a pasted line holds flags that we do not know, with dot
 values. So a command's own options are picked out for click, and the readers take the rest.
 """
 
+import difflib
 import select
 import sys
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,7 @@ _SECTIONS = {
     **{f"{engine.title} only": engine.flags.settings for engine in ENGINES.values()},
 }
 _PIPE_WAIT_S = 2
+_VERSION_FLAG = "--engine-version"
 _SETTINGS = f"{__name__}.settings"
 
 
@@ -39,11 +41,20 @@ class JobCommand(click.Command):
     """A command that takes MODEL and a deployment, which its function gets as `job`.
 
     Without `needs_job` it gets `job_for`: None without a model, or else a function from the default engine.
+    With `compares_releases` it also gets `earlier`: if --engine-version is given twice, the job on the first release.
     """
 
-    def __init__(self, *args: Any, needs_job: bool = True, prints_notes: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        needs_job: bool = True,
+        prints_notes: bool = True,
+        compares_releases: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.needs_job, self.prints_notes = needs_job, prints_notes
+        self.compares_releases = compares_releases
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = self._options(ctx)
@@ -64,6 +75,11 @@ class JobCommand(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         settings = ctx.meta[_SETTINGS]
+        if self.compares_releases:
+            ctx.params["earlier"] = None
+            if len(versions := settings.get(_VERSION_FLAG, ())) == 2:
+                ctx.params["earlier"] = read_job({**settings, _VERSION_FLAG: versions[0]}, Path())
+                settings = {**settings, _VERSION_FLAG: versions[1]}
 
         def job_for(engine: str) -> Job:
             job = read_job(settings, Path(), default_engine=engine)
@@ -135,7 +151,17 @@ def _refuse_strays(ctx: click.Context, settings: Iterable[str], words: list[str]
     for name in filter(is_flag, settings):
         if not (table.find_setting(name) or table.find_negated_switch(name)):
             refuse_foreign_flags(ctx, [name], in_serve_command=name in serve_flags)
-            table.refuse_typo(name, others=long_options)
+            if name in serve_flags:
+                _refuse_slip_in_command(name, long_options)
+            else:
+                table.refuse_typo(name, others=long_options)
+
+
+def _refuse_slip_in_command(flag: str, options: list[str]) -> None:
+    """Only a slip in one of our options. The engine's flags are judged once its release is known."""
+    is_engines = any(engine.releases.has_had(flag.replace("_", "-")) for engine in ENGINES.values())
+    if not is_engines and (close := difflib.get_close_matches(flag, options, n=1, cutoff=0.8)):
+        raise InputError(f"Unknown flag {flag[:100]!r}. Did you mean {close[0]}?")
 
 
 def _with_standard_input(settings: dict[str, Any], *, is_implied: bool) -> dict[str, Any]:

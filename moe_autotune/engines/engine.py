@@ -1,5 +1,6 @@
 """An engine: all that differs between vLLM and SGLang. Other code asks this record, and never compares names."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from moe_autotune.core.setting import Setting
 from moe_autotune.engines.bench import BenchUse
 from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.engines.log_format import LogFormat
+from moe_autotune.engines.parser import Parser
 from moe_autotune.engines.releases import Releases
 from moe_autotune.server.body import ModelLayer
 from moe_autotune.server.change import Change, by_flag
@@ -79,17 +81,12 @@ class Flags:
     counterparts: Mapping[str, str] = field(default_factory=dict)  # what to give in place of another engine's setting
     variables: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that environment variables set
     spellings: Mapping[str, str] = field(default_factory=dict)  # its flag for a setting, where that is not vLLM's
-    rejected: Mapping[str, str] = field(default_factory=dict)  # flags that it lacks, and what replaces each
-    takes_underscores: bool = True  # in the place of a flag's dashes
+    parser: type[Parser]
+    moved: Mapping[str, tuple[str, ...]]  # what may stand for a flag that a release lacks, where no alias of ours does
     unsized: tuple[str, ...] = ()  # how the flags begin that are not read, yet may take much memory
 
     def spelling(self, setting: str) -> str:
         return self.spellings.get(setting, "--" + setting.replace("_", "-"))
-
-    def mended(self, flag: str) -> str | None:
-        """What to write for a flag that the engine lacks: empty for nothing, None if it is not known to lack it."""
-        dashed = flag.replace("_", "-")
-        return self.rejected.get(dashed, None if self.takes_underscores or dashed == flag else dashed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +130,10 @@ class Engine:
         """What tells it to run that kernel."""
         return by_flag(self.kernel_flag, "moe_backend", kernel, effect)
 
+    def parser(self, release: Release, program: tuple[str, ...] = ()) -> Parser:
+        """That release's, for a server that is started by `program`: by default, the engine's `serve`."""
+        return _parser(self.flags.parser, self.releases, release, program)
+
     def tuning_refusal(self, release: Release) -> str | None:
         """Why `tune` and the plugins do not work on a release, as one sentence."""
         if self.releases.is_tunable(release):
@@ -144,3 +145,8 @@ class Engine:
     def tuned_kernels(self) -> dict[str, str]:
         """Our backends that tune one of its kernels, each with the value of `kernel_flag` that picks that kernel."""
         return {self.triton_backend: "triton", "flashinfer_cutlass": "flashinfer_cutlass"}
+
+
+@functools.lru_cache(maxsize=8)
+def _parser(kind: type[Parser], releases: Releases, release: Release, program: tuple[str, ...]) -> Parser:
+    return kind(releases.facts("flags", release), program)

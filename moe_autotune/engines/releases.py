@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +41,36 @@ class Releases:
     def facts(self, part: str, release: Release) -> Facts:
         return read_facts(self.folder / f"{part}.json", release.nearest or self.versions[-1])
 
+    def having(self, flag: str) -> list[str]:
+        """The versions whose parser takes that very spelling."""
+        return _history(self.folder / "flags.json").get(flag, [])
+
+    def has_flag(self, release: Release, flag: str) -> bool:
+        return (release.nearest or self.versions[-1]) in self.having(flag)
+
+    def has_variable(self, release: Release, name: str) -> bool:
+        """Whether it is among those that the release parses at its start."""
+        return f"${name}" in self.facts("flags", release)
+
+    def has_had(self, start: str) -> bool:
+        """Whether any release has a flag that starts so."""
+        return any(flag.startswith(start) for flag in _history(self.folder / "flags.json"))
+
+    def choices(self, release: Release, flag: str) -> tuple[str, ...] | None:
+        """The only values that its parser takes for a flag, by its first spelling. None if it has no such list."""
+        rule = self.facts("flags", release).get(flag, {})
+        return tuple(rule["words"]) if rule.get("kind") == "word" else None
+
+    def successors(self, flag: str) -> list[str]:
+        """What the engine told users to write instead while it retired a flag, from the latest."""
+        rules = (change.get("set", {}).get(flag, {}) for change in _changes(self.folder / "flags.json").values())
+        return [rule["successor"] for rule in rules if "successor" in rule][::-1]
+
     def named(self, version: str, source: Source = "flag") -> Release:
         """The release with that version. One that we lack gets the rules of the last before it, or of our oldest."""
         if not (parts := _VERSION.fullmatch(version.lower())):
             raise InputError(f"{shown(version)} is no version of {self.package}. Write it like {self.versions[-1]}.")
-        numbers = _numbers(version.lower().removeprefix("v"))
+        numbers = _numbers(version)
         series = [known for known in self.versions if _numbers(known)[:2] == numbers[:2]]
         if parts[3] is None and len(series) == 1:  # 1.0 can only mean 1.0.1
             numbers = _numbers(series[0])
@@ -64,19 +90,26 @@ class Releases:
         """The release by the first of these that names one, else the installed one, else the newest."""
         if given:
             return self.named(given)
-        if logged and _VERSION.fullmatch(logged):
-            return self.named(logged, "log")
+        if reported := self._reported(logged or "", "log"):
+            return reported
         if tagged := self._version_in(image or ""):
             return self.named(tagged, "image")
         return self.installed() or self.named(self.versions[-1], "assumed")
 
     def installed(self) -> Release | None:
         found = next(iter(metadata.distributions(name=self.package)), None)
-        return self.named(found.version, "installed") if found and _VERSION.fullmatch(found.version) else None
+        return self._reported(found.version, "installed") if found else None
+
+    def _reported(self, version: str, source: Source) -> Release | None:
+        """A build from a checkout without tags calls itself 0.1.dev or 0.0.0, which says nothing of its age."""
+        return self.named(version, source) if _VERSION.fullmatch(version) and _numbers(version) >= (0, 2) else None
 
     def is_tunable(self, release: Release) -> bool:
         """Whether `tune` and the plugins work on it, or for one newer than we know, may."""
         return release.rules >= self.oldest_tuned
+
+    def is_image(self, word: str) -> bool:
+        return self._version_in(word) is not None
 
     def _version_in(self, image: str) -> str | None:
         """`latest` and nightlies name none, and anybody else's image has versions of its own."""
@@ -104,7 +137,28 @@ def _changes(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes())
 
 
+@functools.cache
+def _history(path: Path) -> dict[str, list[str]]:
+    """Each spelling of a flag, with the versions that take it."""
+    history: dict[str, list[str]] = {}
+    spellings: dict[str, list[str]] = {}
+    for version, change in _changes(path).items():
+        for name, rule in change.get("set", {}).items():
+            if is_flag_fact(name):
+                spellings[name] = [] if rule.get("removed") else [name, *rule.get("also", ())]
+        for name in change.get("drop", ()):
+            spellings.pop(name, None)
+        for spelling in chain.from_iterable(spellings.values()):
+            history.setdefault(spelling, []).append(version)
+    return history
+
+
+def is_flag_fact(name: str) -> bool:
+    """`--flag.` holds the keys of that flag's JSON, and `$NAME` the rule of a variable."""
+    return name.startswith("-") and "." not in name
+
+
 def _numbers(version: str) -> tuple[int, ...]:
-    found = re.match(_NUMBERS, version)
+    found = re.search(_NUMBERS, version)
     assert found, version
     return tuple(int(number or 0) for number in found.groups())

@@ -40,7 +40,7 @@ def undelivered(exporter: Exporter, stored: Stored, variables: Mapping[str, str]
     if hides_tables and job.deployment.has_draft and stored.export and stored.export.is_trimmed:
         yield f"{variable} would hide the draft model's tables, which this folder lacks. Tune with the draft model."
     export_path = os.path.realpath(stored.path)
-    if reason := left_out(job.engine, variables, variable):
+    if reason := left_out(job.engine, job.deployment.release, variables, variable):
         yield f"The server would not read the {exporter.name} export, because {reason}. Add that, after a comma."
     value = variables.get(variable, "").strip()
     if job.launch and not value:

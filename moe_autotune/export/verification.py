@@ -99,7 +99,9 @@ class Verifier:
         if job.launch and self.stored.export and (unused := self._unused(job)):
             yield unused
         for variable in (CACHE_VARIABLE, KERNELS_VARIABLE) if self.stored.export is None else ():
-            if self.variables.get(variable) and (reason := left_out(job.engine, self.variables, variable)):
+            if self.variables.get(variable) and (
+                reason := left_out(job.engine, job.deployment.release, self.variables, variable)
+            ):
                 yield f"The server would ignore {variable}, because {reason}. Add that, after a comma."
 
     def _delivery_notes(self, job: Job) -> Iterator[str | None]:

@@ -38,18 +38,13 @@ class Job:
     serve_words: tuple[str, ...] = ()  # what we read of it
     spellings: Mapping[str, str] = field(default_factory=dict, compare=False)  # of the settings given, by their keys
     logged: LoggedStart | None = field(default=None, compare=False, repr=False)  # if it was read from a log
+    # What the release's parser stops on in the serve command. A change to a setting lifts the one under its key.
+    flag_refusals: Mapping[str, Refusal] = field(default_factory=dict, compare=False)
+    surprises: tuple[str, ...] = ()  # sentences on where the parser does not do what the user seems to mean
 
     @property
     def engine(self) -> Engine:
         return ENGINES[self.deployment.engine]
-
-    @property
-    def flag_refusal(self) -> Refusal | None:
-        """We read both engines' spellings, and old ones, but a serve command has to pass its engine's parser."""
-        flags = (word.partition("=")[0] for word in self.serve_words if word.startswith("-"))
-        mended = {flag[:60]: new for flag in flags if (new := self.engine.flags.mended(flag[:60])) is not None}
-        fixes = [f"Replace {flag} with {new}." if new else f"Remove {flag}." for flag, new in mended.items()]
-        return Refusal(f"This release does not take {' or '.join(mended)}.", " ".join(fixes)) if mended else None
 
     @property
     def gpu_refusal(self) -> Refusal | None:
@@ -64,7 +59,8 @@ class Job:
         settings = dict(change.settings)
         cap = settings.pop("tune_max_num_tokens", self.tune_max_num_tokens)
         variables = {**self.variables, **change.variables}
-        return replace(self.deployed(**settings), tune_max_num_tokens=cap, variables=variables)
+        refusals = {key: each for key, each in self.flag_refusals.items() if key not in settings}
+        return replace(self.deployed(**settings), tune_max_num_tokens=cap, variables=variables, flag_refusals=refusals)
 
     def kernel(self, device: Device) -> Kernel | Refusal:
         """The MoE kernel that the engine runs on that GPU, or why it refuses the layer."""

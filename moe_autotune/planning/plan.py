@@ -11,6 +11,7 @@ from moe_autotune.planning.fit.memory import Memory, plan_memory
 from moe_autotune.planning.fit.reasons import Reason, memory_reasons, workspace_reasons
 from moe_autotune.planning.fit.verdict import CallPlan, Verdict
 from moe_autotune.planning.job import Job
+from moe_autotune.planning.nearest_release import by_release
 from moe_autotune.planning.tuning_plan import TuningPlan
 from moe_autotune.server.deployment import Tokens
 from moe_autotune.server.kernel import Kernel, KernelChoice, Refusal
@@ -50,7 +51,7 @@ class ServerPlan:
         """Why the engine would not start, whatever the memory."""
         job, layer = self.job, self._kernel_or_refusal
         engines_own = job.engine.find_refusals(job.deployment, job.model, self.device)
-        found = [job.flag_refusal, job.gpu_refusal, *engines_own, layer]
+        found = [*job.flag_refusals.values(), job.gpu_refusal, *engines_own, layer]
         return [each.reason for each in found if isinstance(each, Refusal)]
 
     @cached_property
@@ -89,12 +90,14 @@ class ServerPlan:
     @cached_property
     def reasons(self) -> list[Reason]:
         """Why the verdict is not `fits`."""
-        refusals = [Reason("refused", Verdict.DOES_NOT_FIT, text) for text in self.refusals]
+        reasons = [Reason("refused", Verdict.DOES_NOT_FIT, text) for text in self.refusals]
         if self.kernel and self.kernel.risk:
-            refusals.append(Reason("refused", Verdict.AT_RISK, self.kernel.risk))
+            reasons.append(Reason("refused", Verdict.AT_RISK, self.kernel.risk))
         if self.budget.is_given:
-            return [*refusals, *workspace_reasons(self.call)]
-        return [*refusals, *memory_reasons(self.job, self.budget, self.call, self.memory)]
+            reasons += workspace_reasons(self.call)
+        else:
+            reasons += memory_reasons(self.job, self.budget, self.call, self.memory)
+        return by_release(self.job, reasons)
 
     @property
     def verdict(self) -> Verdict:

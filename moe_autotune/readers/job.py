@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from moe_autotune.planning.job import Job
 from moe_autotune.planning.launch import Launch
 from moe_autotune.planning.plugins import left_out
 from moe_autotune.readers.files.presets import local_path
+from moe_autotune.readers.flag_refusals import flag_refusals
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.launch.edits import edited, engine_argument, serve_words
 from moe_autotune.readers.launch.node import on_its_node
@@ -26,9 +28,11 @@ from moe_autotune.readers.models.config import SHAPE_FIELDS, resolve_model
 from moe_autotune.readers.models.model import ModelChanges, read_model
 from moe_autotune.readers.models.quantization import DTYPES, online_quantization
 from moe_autotune.readers.settings import BOTH_ENGINES, FIT_LENGTH, MODEL, UNREAD_CONTENT
-from moe_autotune.readers.user_values import Origin, UserValues, Value, gather
+from moe_autotune.readers.user_values import Origin, UserValues, Value, find_release, gather
 from moe_autotune.server.deployment import Deployment
+from moe_autotune.server.kernel import Refusal
 from moe_autotune.server.model import Model
+from moe_autotune.server.release import Release
 
 
 def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = DEFAULT_ENGINE.name) -> Job:
@@ -43,7 +47,7 @@ def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
     gpu = user.values.get("gpu")
     engine = ENGINES[user.get("engine", default_engine)]
     deployment = _deployment(user, engine)
-    launch = _launch(user, engine, base_dir)
+    launch = _launch(user, engine, deployment.release, base_dir)
     launch = launch and on_its_node(launch, engine, deployment, user.ignored)
     job = Job(
         gpu=read_gpu(gpu.value, gpu.base_dir) if gpu else None,
@@ -57,6 +61,8 @@ def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
         variables=user.variables,
         launch=launch,
         serve_words=serve_words(launch) if launch else (),
+        flag_refusals=_flag_refusals(user, engine, deployment.release, launch),
+        surprises=tuple(user.surprises),
         spellings={key: each.spelling for key, each in user.values.items()},
     )
     job.problems()  # a layout that cannot be is bad input, whatever the job is used for
@@ -85,7 +91,7 @@ def _model_folder(name: str, source: Value, base_dir: Path) -> Path:
     return source.base_dir if is_beside_file else base_dir
 
 
-def _launch(user: UserValues, engine: Engine, base_dir: Path) -> Launch | None:
+def _launch(user: UserValues, engine: Engine, release: Release, base_dir: Path) -> Launch | None:
     """The serve command, with the engine's settings and the variables that were given beside it."""
     if (launch := user.launch) is None:
         return None
@@ -95,14 +101,23 @@ def _launch(user: UserValues, engine: Engine, base_dir: Path) -> Launch | None:
         if launch.variables.get(name) != value and (name in user.variables or name not in user.substituted)
     ]
     settings = {setting.key for setting in (*BOTH_ENGINES, *engine.flags.settings)} - {"hf_config_path"}
+    spelled = partial(engine_argument, engine, engine.parser(release, launch.program))
     arguments = [
-        engine_argument(engine, key, each.value if _is_plain(key, each) else each.as_given)
+        spelled(key, each.value if _is_plain(key, each) else each.as_given)
         for key, each in user.beside_launch.items()
         if key in settings and key not in engine.flags.idle
     ]
     if "ep_size" in user.beside_launch and "ep_size" not in settings:
-        arguments.append(engine_argument(engine, "enable_expert_parallel", user.beside_launch["ep_size"].value > 1))
+        arguments.append(spelled("enable_expert_parallel", user.beside_launch["ep_size"].value > 1))
     return replace(edited(launch, assignments, arguments), own_flags=tuple(_own_flags(user, launch, base_dir)))
+
+
+def _flag_refusals(user: UserValues, engine: Engine, release: Release, launch: Launch | None) -> dict[str, Refusal]:
+    """What was given beside the command is read leniently, and takes the place of the command's own words."""
+    if launch is None or user.launch is None:
+        return {}
+    typed = tuple(each for each in user.launch.arguments if each in launch.arguments)
+    return flag_refusals(engine, release, replace(launch, arguments=typed), user.engine_config)
 
 
 def _is_plain(key: str, value: Value) -> bool:
@@ -154,13 +169,12 @@ def _converted(model: Model, precision: Precision, source: str) -> Model:
 
 
 def _deployment(user: UserValues, engine: Engine) -> Deployment:
-    release = engine.releases.find(
-        given=user.get("engine_version"), logged=user.get("logged_version"), image=user.get("container_image")
-    )
+    release = find_release(engine, user)
     for key in engine.flags.idle:
         if idle := user.values.pop(key, None):
             user.ignored.append(idle.spelling)
-    if (reason := left_out(engine, user.variables, CACHE_VARIABLE)) and user.values.pop("uses_plugin", None):
+    reason = left_out(engine, release, user.variables, CACHE_VARIABLE)
+    if reason and user.values.pop("uses_plugin", None):
         user.ignored.append(f"{CACHE_VARIABLE} ({reason})")
     known = [field.name for field in fields(engine.deployment)]
     values = {key: user.get(key) for key in known if key in user.values}

@@ -1,6 +1,7 @@
 """The settings of a job, as flags or as YAML keys: ours, those that the engines share, and each engine's own."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from functools import partial
 
@@ -46,6 +47,9 @@ def _count_or(words: dict[str, int | None]) -> Parser:
 
 
 def _version(value: object, name: str) -> str:
+    if isinstance(value, list) and len(value) != 1:
+        raise InputError(f"{name} takes one version. Only `moe-autotune plan` takes the flag twice, to compare two.")
+    value = value[0] if isinstance(value, list) else value
     if isinstance(value, float):
         raise InputError(f"{name} was read as the number {value}. Write all three parts of the version, as in 0.30.0.")
     return parse_text(value, name).strip()
@@ -169,14 +173,8 @@ _OPPOSITES = {
     for prefix, opposite in (("enable_", "disable_"), ("disable_", "enable_"))
     if setting.key.startswith(prefix)
 }
-# Real keys of the engines and their evaluation files, which are no typos though they resemble a setting.
-_LOOKALIKES = frozenset(
-    (
-        *("dwdp_size", "max_running_requests_cap", "runner", "device", "max_tokens", "name"),
-        *("ec_transfer_config", "language_only", "mamba_cache_dtype", "cuda_graph_max_bs", "cuda_graph_bs"),
-        *("cuda_graph_bs_decode", "lora_modules", "image"),
-    )
-)
+# Keys of evaluation files, which are no typos though they resemble a setting.
+_LOOKALIKES = ("runner", "device", "max_tokens", "name", "image")
 _SHORTEST_ABBREVIATION = 8
 
 
@@ -192,19 +190,34 @@ def find_negated_switch(name: str) -> Setting | None:
     return setting if setting and not setting.metavar else None
 
 
+def find_any_setting(name: str) -> Setting | None:
+    return find_setting(name) or find_negated_switch(name)
+
+
+def setting_key(name: str) -> str:
+    """Of the setting that a flag or key gives, whole or in part. Empty if it gives none."""
+    setting = find_any_setting(re.split("[.=]", str(name))[0])
+    return setting.key if setting else ""
+
+
+def is_engine_flag(name: str) -> bool:
+    """Whether some release of some engine has it."""
+    return any(engine.releases.having(flag_name(key_name(name))) for engine in ENGINES.values())
+
+
 def find_abbreviated(name: str) -> Setting | None:
-    """The one engine setting that starts so. Both engines take abbreviated flags."""
+    """The one engine setting that starts so, for flags that come with no serve command to say whose they are."""
     start = key_name(name)
     found = {setting for known, setting in _ENGINE_NAMES.items() if known.startswith(start)}
     # --enable-ep is as likely to stand for expert parallelism as for --enable-eplb.
-    usable = len(start) >= _SHORTEST_ABBREVIATION and start not in ("enable_ep", "cuda_graph_max_bs")
+    usable = len(start) >= _SHORTEST_ABBREVIATION and start != "enable_ep" and not is_engine_flag(name)
     return found.pop() if len(found) == 1 and usable else None
 
 
 def refuse_typo(name: str, where: str = "", others: Iterable[str] = ()) -> None:
     """Refuse an unknown name that is nearly a setting, or one of `others`. Any other may be an engine's."""
     key = key_name(name)
-    if key in _LOOKALIKES:
+    if key in _LOOKALIKES or is_engine_flag(name):
         return
     ours = [*_OUR_NAMES, *map(key_name, others)]
     close = (

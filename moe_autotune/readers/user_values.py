@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -12,6 +12,9 @@ from moe_autotune.core.environment import ALLOCATOR_VARIABLES
 from moe_autotune.core.errors import InputError, suggestion
 from moe_autotune.core.values import builtin, key_name, parse_mapping, parse_switch, parse_text, printable, shown
 from moe_autotune.core.variables import CACHE_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.engine import Engine
+from moe_autotune.engines.parser import Config
 from moe_autotune.planning.launch import Launch
 from moe_autotune.readers.allocator import parse_allocator
 from moe_autotune.readers.files.documents import only_mapping
@@ -25,11 +28,14 @@ from moe_autotune.readers.launch.command_line import (
 )
 from moe_autotune.readers.launch.privacy import VERIFIED_VARIABLES, is_kept_variable
 from moe_autotune.readers.log.settings import log_settings
-from moe_autotune.readers.settings import GROUPS, find_negated_switch, find_setting, refuse_typo
+from moe_autotune.readers.serve_flags import EngineReading
+from moe_autotune.readers.settings import GROUPS, find_negated_switch, find_setting, refuse_typo, setting_key
+from moe_autotune.server.release import Release
 from moe_autotune.server.workspace_bound import parse_bound
 
 MAX_NESTING = 6  # files and lines that name one another
 MAX_KEYS = 1000
+_RELEASE_KEYS = ("engine_version", "logged_version", "container_image")
 _FOR_A_SHELL = re.compile(r"[$~`;&|\n]")
 
 Documents = list[Any] | None  # None for a script
@@ -42,6 +48,7 @@ class Origin:
     base_dir: Path  # what their paths are relative to
     where: str = ""  # as in " in job.yaml"
     depth: int = 0
+    outer: tuple["UserValues", ...] = ()  # what is read so far of the settings round these, the strongest first
 
     def inner(self, source: Source | None = None) -> "Origin":
         if self.depth >= MAX_NESTING:
@@ -49,9 +56,9 @@ class Origin:
                 f"Configs name one another in a circle, or over {MAX_NESTING} deep{self.where}. Merge them."
             )
         if source is None:
-            return Origin(self.base_dir, self.where, self.depth + 1)
+            return replace(self, depth=self.depth + 1)
         base_dir = source.path.parent if source.path else self.base_dir
-        return Origin(base_dir, f" in {source.name}", self.depth + 1)
+        return replace(self, base_dir=base_dir, where=f" in {source.name}", depth=self.depth + 1)
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,8 @@ class UserValues:
     all_variables: dict[str, str] = field(default_factory=dict)  # under their names as typed
     launch: Launch | None = None
     beside_launch: dict[str, Value] = field(default_factory=dict)  # the settings that overrule the serve command
+    engine_config: Config | None = None  # what the serve command's own --config names
+    surprises: list[str] = field(default_factory=list)  # as in `EngineReading`
     substituted: set[str] = field(default_factory=set)  # the variables that a script or manifest filled in
     log: tuple[Source, dict[str, Value]] | None = None  # a server's log, and the settings that it gave
 
@@ -106,25 +115,34 @@ class UserValues:
         self.log = other.log or self.log
         if other.launch:
             self.launch, self.beside_launch = other.launch, other.beside_launch
+            self.engine_config, self.surprises = other.engine_config, other.surprises
 
 
-def gather(settings: Mapping[str, Any], origin: Origin) -> UserValues:
+def gather(settings: Mapping[str, Any], origin: Origin, passed: Container[str] = ()) -> UserValues:
     """A mapping's own keys overrule its `env` and `server_args`, which overrule the files that it names."""
     if len(settings) > MAX_KEYS:
         raise InputError(f"There are over {MAX_KEYS:,} settings{origin.where}, the limit. Is it the right file?")
     settings = dict(settings)
     command = settings.pop(SERVE_COMMAND) if isinstance(settings.get(SERVE_COMMAND), GivenCommand) else None
+    reading = _engine_reading(settings, origin, command.launch.program) if command else None
+    if command and reading:
+        command = reading.of_command(settings, command)
+    has_config_beside = command is not None and any(map(_is_config, command.flags_beside))
+    is_config_engines = command is not None and "--config" in settings and not has_config_beside
     sources = _take_sources(settings, origin)
-    own = _parse(settings, origin)
+    own = _parse(settings, origin, reading.passed if reading else passed)
     user = UserValues()
+    origin = replace(origin, outer=(*origin.outer, own, user))
+    if reading and is_config_engines:
+        user.overrule(_from_engine_config(*sources.pop(0), reading, user, origin))
     for source, documents in sources:
         user.overrule(_from_source(source, documents, own, origin))
     if line := own.values.pop("server_args", None):
         user.overrule(_from_line(line, origin))
     if variables := own.values.pop("env", None):
         user.overrule(_from_variables(variables))
-    if command:
-        has_config_beside = any(map(_is_config, command.flags_beside))
+    if command and reading:
+        user.surprises = reading.surprises
         user.launch = replace(command.launch, setup=None) if has_config_beside else command.launch
         user.beside_launch = {key: each for key, each in own.values.items() if each.spelling in command.flags_beside}
     elif user.launch:
@@ -138,9 +156,29 @@ def gather(settings: Mapping[str, Any], origin: Origin) -> UserValues:
     return user
 
 
+def find_release(engine: Engine, *layers: UserValues) -> Release:
+    """Of a setting that several layers have, the first one's counts."""
+    given, logged, image = (next(filter(None, (each.get(key) for each in layers)), None) for key in _RELEASE_KEYS)
+    return engine.releases.find(given=given, logged=logged, image=image)
+
+
+def _engine_reading(settings: Mapping[str, Any], origin: Origin, program: tuple[str, ...]) -> EngineReading:
+    naming = {name: value for name, value in settings.items() if setting_key(name) in _RELEASE_KEYS}
+    engine = ENGINES[settings["engine"]]
+    release = find_release(engine, *origin.outer, _parse(naming, origin))
+    return EngineReading(engine, release, engine.parser(release, program))
+
+
+def _from_engine_config(
+    source: Source, documents: Documents, reading: EngineReading, user: UserValues, origin: Origin
+) -> UserValues:
+    values = only_mapping(documents or [], source.name)
+    user.engine_config = Config(source.name, {str(key): builtin(value) for key, value in values.items()})
+    return gather(reading.of_config(user.engine_config), origin.inner(source), reading.passed)
+
+
 def _is_config(flag: str) -> bool:
-    setting = find_setting(flag)
-    return setting is not None and setting.key == "config"
+    return setting_key(flag) == "config"
 
 
 def _settle_with_parts(own: UserValues, parts: UserValues) -> None:
@@ -152,7 +190,7 @@ def _settle_with_parts(own: UserValues, parts: UserValues) -> None:
         raise InputError(f"vLLM stops if it gets both {both[0].spelling} and {both[1].name}. Keep one.")
 
 
-def _parse(settings: Mapping[str, Any], origin: Origin) -> UserValues:
+def _parse(settings: Mapping[str, Any], origin: Origin, passed: Container[str] = ()) -> UserValues:
     user = UserValues()
     for key, value in settings.items():
         key, value = printable(str(key)), builtin(value)
@@ -161,7 +199,8 @@ def _parse(settings: Mapping[str, Any], origin: Origin) -> UserValues:
             key, _, inner = key.partition(".")
             value = {inner: value}
         if not (setting := find_setting(key) or find_negated_switch(key)):
-            _check_unknown(key, value, origin)
+            if key not in passed:
+                _check_unknown(key, value, origin)
             user.ignored.append(key)
         elif value is not None:
             parsed = setting.parse(value, name) if find_setting(key) else not parse_switch(value, name)

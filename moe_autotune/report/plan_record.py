@@ -39,6 +39,7 @@ def plan_record(plan: ServerPlan, remedies: Sequence[Remedy], notes: Sequence[st
     record = {
         "verdict": plan.verdict,
         "engine": job.deployment.engine,
+        "release": _picked(job.deployment.release, ("version", "source", "is_known")),
         "reasons": reason_records(plan),
         "log": log_record(plan),
         "kernel": _kernel_record(plan),
@@ -54,7 +55,7 @@ def plan_record(plan: ServerPlan, remedies: Sequence[Remedy], notes: Sequence[st
         "backends": {name: _backend_record(plan, name) for name in plan.tuning.backends},
         "payoff": find_payoff(plan),
         "remedies": list(remedies),
-        "notes": list(notes),
+        "notes": [*job.surprises, *notes],
         "ignored": job.ignored,
     }
     return to_record(record)

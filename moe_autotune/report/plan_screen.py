@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import click
 
@@ -21,22 +22,26 @@ from moe_autotune.report.plan_tuning import backend_table, bucket_lines, budget_
 from moe_autotune.server.kernel import AUTO
 
 _INDENT = " " * 10
+_SOURCES = {
+    "flag": "",
+    "log": " (from the log)",
+    "image": " (from the image's tag)",
+    "installed": " (installed here)",
+    "assumed": " (assumed)",
+}
 
 
 def plan_screen(
     plan: ServerPlan, remedies: Sequence[Remedy], notes: Sequence[str], width: int = 110, *, details: bool = False
 ) -> str:
     """The verdict and its remedies, the kernel, the memory, then what was read. `details` adds tuning's figures."""
-
-    def section(label: str, paragraphs: Iterable[str]) -> list[str]:
-        return _labelled(label, [line for text in paragraphs for line in _wrapped(text, width, hanging="  ")])
-
+    section = partial(section_lines, width=width)
     verdict = section("Verdict", _verdict(plan, has_remedies=bool(remedies)))
     word = VERDICT_WORDS[plan.verdict].upper()
     verdict[0] = verdict[0].replace(word, click.style(word, fg=VERDICT_COLOURS[plan.verdict], bold=True), 1)
     shows_memory = not plan.budget.is_given and not plan.refusals
     blocks = [
-        [*verdict, *_remedies(remedies, width)],
+        [*verdict, *remedy_lines(remedies, width)],
         section("Log", log_paragraphs(plan)),
         [
             *section("Kernel", _kernel(plan)),
@@ -58,6 +63,10 @@ def plan_screen(
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
+def section_lines(label: str, paragraphs: Iterable[str], width: int) -> list[str]:
+    return _labelled(label, [line for text in paragraphs for line in _wrapped(text, width, hanging="  ")])
+
+
 def _wrapped(text: str, width: int, *, first: str = "", hanging: str = "") -> list[str]:
     # A number stays with its unit, and a flag stays whole.
     glued = re.sub(r"(?<=\d) (?=[KMG]iB)", "\xa0", text)
@@ -71,24 +80,30 @@ def _labelled(label: str, lines: Sequence[str]) -> list[str]:
 
 
 def _verdict(plan: ServerPlan, *, has_remedies: bool) -> Iterator[str]:
-    word, title = VERDICT_WORDS[plan.verdict].upper(), plan.job.engine.title
+    job, word = plan.job, VERDICT_WORDS[plan.verdict].upper()
+    release = job.deployment.release
+    server = f"{job.engine.title} {release.version}".rstrip() + _SOURCES[release.source]
     gravest_first = sorted(plan.reasons, key=lambda reason: reason.verdict is not plan.verdict)
-    texts = [reason.text for reason in gravest_first if reason.kind in ("refused", "other") or not plan.refusals]
-    if plan.refusals and not plan.job.logged:
-        texts[0] = f"{title} will refuse to start. {texts[0]}"
-    elif plan.verdict is Verdict.FITS and plan.budget.is_given and plan.call:
-        texts = [f"That is for the MoE workspace alone, within --memory-budget. {describe_call(plan.call)}"]
-    elif plan.verdict is Verdict.FITS:
-        gpus = plan.job.deployment.num_gpus
-        texts = [f"{title} should start on {gpus} x {plan.device.name}."]
+    beside_refusals = ("refused", "release", "other")
+    texts = [reason.text for reason in gravest_first if reason.kind in beside_refusals or not plan.refusals]
+    if plan.refusals and release.is_known and not job.logged:
+        texts[0] = f"{server} will refuse to start. {texts[0]}"
+    elif plan.verdict is not Verdict.FITS:
+        word += f" on {server}"
+    elif plan.budget.is_given and plan.call:
+        texts = [f"That is for {server}: the MoE workspace alone, within --memory-budget. {describe_call(plan.call)}"]
+    else:
+        texts = [f"{server} should start on {job.deployment.num_gpus} x {plan.device.name}."]
     yield f"{word}. {texts[0]}"
-    yield from texts[1:]
-    layouts_may_help = not (has_remedies or plan.job.flag_refusal) and not plan.budget.is_given
+    yield from (*texts[1:], *job.surprises)
+    if release.source in ("assumed", "installed") and job.flag_refusals:
+        yield "If you run another release, name it with --engine-version."
+    layouts_may_help = not (has_remedies or plan.job.flag_refusals) and not plan.budget.is_given
     if plan.verdict is Verdict.DOES_NOT_FIT and layouts_may_help:
         yield "`moe-autotune layouts` with --num-gpus shows what other layouts, or more GPUs, would leave."
 
 
-def _remedies(remedies: Sequence[Remedy], width: int) -> list[str]:
+def remedy_lines(remedies: Sequence[Remedy], width: int) -> list[str]:
     """Each change whole on a line of its own, so that it can be copied."""
     lines = ["Any one of these lines is enough:"] if len(remedies) > 1 else []
     if not all(remedy.is_sure for remedy in remedies):
@@ -149,6 +164,9 @@ def _cache(plan: ServerPlan) -> Iterator[str]:
 
 def _tuning(plan: ServerPlan, details: bool) -> Iterator[str]:
     if plan.kernel is None:
+        return
+    if refusal := plan.job.engine.tuning_refusal(plan.job.deployment.release):
+        yield refusal
         return
     backend = plan.kernel.backend
     planned = plan.tuning.backends.get(backend or "")

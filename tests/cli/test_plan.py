@@ -106,7 +106,7 @@ def test_an_empty_setting_is_listed(tmp_path):
 
 def test_a_backend_that_sglang_refuses_decides_nothing():
     text = screen("deepseek-v3 --gpu H200 --engine sglang --tp 8 --memory-budget 2GiB --details")[1]
-    assert "AT RISK. sglang_triton needs" in text
+    assert "AT RISK on SGLang" in text and ". sglang_triton needs" in text
     assert "cutlass runner takes unquantized checkpoints" in text and f"--moe-runner-backend {CUTLASS}" not in text
     assert "Remove" not in text
 
@@ -157,7 +157,7 @@ def test_padded_rows_of_low_latency_kernels_are_counted():
         ("glm-5.2-nvfp4 --gpu B300 -tp 4 --details", 0, "estimates on sm103"),
         ("gpt-oss-120b --gpu B200", 0, "intermediate size from 2880 to 2944 and hidden size from 2880 to 3072"),
         ("deepseek-v3 --gpu B300 -dp 6 -ep", 0, "42 from rank 4 on"),
-        ("qwen3-30b-a3b --gpu B200 --moe-backend deep_gemm", 1, "vLLM will refuse to start"),
+        ("qwen3-30b-a3b --gpu B200 --moe-backend deep_gemm", 1, " will refuse to start"),
         ("qwen3-30b-a3b --gpu B200 --moe-backend b12x", 0, "is not checked"),
         ("qwen3-30b-a3b --gpu B200 --moe-backend marlin", 0, "since vLLM ignores --moe-backend marlin"),
         ("qwen3-30b-a3b --gpu B200 --moe-backend triton", 0, "By itself vLLM picks flashinfer_trtllm"),
@@ -173,7 +173,7 @@ def test_padded_rows_of_low_latency_kernels_are_counted():
         ("deepseek-v3-128k --backend vllm_triton", 1, "stay untuned and take the engine's default tactic."),
         ("deepseek-v3-128k --details", 1, "the top bucket's tactic (in vllm_triton, the engine's default)"),
         ("mixtral-8x7b --gpu B200 --num-gpu-blocks-override 60", 0, "The plan leaves out --num-gpu-blocks-override"),
-        ("gpt-oss-120b --gpu H100 -tp 2", 0, "FITS. vLLM should start on 2 x NVIDIA H100"),
+        ("gpt-oss-120b --gpu H100 -tp 2 --engine-version 0.35", 0, "FITS. vLLM 0.35.0 should start on 2 x NVIDIA H100"),
         ("deepseek-v3 --gpu H200 -dp 8", 0, "Each of the 8 DP ranks has its own"),
         ("deepseek-v3 --gpu H200 --engine sglang --tp 8", 0, "(257 in all, with 1 fused shared)"),
         ("glm-5.2-fp8 --gpu H200 --engine sglang --tp 8", 0, "SGLang cuts the longest request to fit"),

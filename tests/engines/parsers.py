@@ -1,13 +1,9 @@
-"""Asks the engines' own argument parsers about flags. Tests call it through the `engine_process` fixture."""
+"""The engines' own parsers of their engine's flags. Tests call them through the `engine_process` fixture."""
 
 import argparse
-import contextlib
 import functools
-import io
 
 from tests.engines.cpu_engines import stand_in_for_multimodal_packages
-
-_UNKNOWN_FLAG = ("unrecognized arguments", "ambiguous option", "removed")
 
 
 @functools.cache
@@ -25,19 +21,3 @@ def _parser(engine):
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
     return parser
-
-
-def _complaint(engine, words):
-    model = ["--model-path", "m"] if engine == "sglang" else []
-    with contextlib.redirect_stderr(io.StringIO()) as printed, contextlib.suppress(SystemExit):
-        _parser(engine).parse_args([*model, *words])
-    return printed.getvalue().partition(": error: ")[2]
-
-
-def unknown_flags(engine, asked):
-    """Those that the parser stops on for their name, and not for want of a value."""
-    return [flag for flag in asked if any(words in _complaint(engine, [flag]) for words in _UNKNOWN_FLAG)]
-
-
-def flags(engine):
-    return list(_parser(engine)._option_string_actions)

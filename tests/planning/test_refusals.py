@@ -1,5 +1,6 @@
 """Commands that an engine stops on, and the flags that move SGLang's memory. The rules are those of 1.0.1 and 0.35."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def planned(line):
         (f"{QWEN} --dp 4 --enable-dp-attention", "with --attn-dp-size N"),
         (f"{QWEN} --disable-cuda-graph", "--disable-decode-cuda-graph"),
         (f"{QWEN} --cuda-graph-max-bs 16", "--cuda-graph-max-bs-decode"),
-        (f"{QWEN} --pp 2", "with --pp-size"),
+        (f"{QWEN} --pp 2", "with --pipeline-parallel-size"),
         (f"{QWEN} --max-model-len=4096", "with --context-length"),
         (f"{QWEN} --context_length 4096", "with --context-length"),
         ("vllm serve qwen3-30b-a3b --gpu H200 --mem-fraction-static 0.8", "with --gpu-memory-utilization"),
@@ -56,7 +57,9 @@ def planned(line):
 def test_what_stops_the_engine_does_not_fit_and_each_remedy_does(line, words):
     plan = planned(line)
     assert plan.verdict == "does_not_fit" and words in " ".join(plan.refusals)
-    assert all(planned(f"{line} {remedy.change}").verdict == "fits" for remedy in find_remedies(plan))
+    for remedy in find_remedies(plan):
+        kept = re.sub(rf" ({'|'.join(remedy.replaces)}) \S+", "", line) if remedy.replaces else line
+        assert planned(f"{kept} {remedy.change}").verdict == "fits"
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ from moe_autotune.engines.vllm.deployment import ALL2ALL_BACKENDS, VllmDeploymen
 from moe_autotune.readers import settings
 from moe_autotune.readers.job import read_job
 
+VLLM, SGLANG = (ENGINES[name].releases.find() for name in ("vllm", "sglang"))
 DEPLOYMENT = VllmDeployment(
+    release=VLLM,
     tensor_parallel_size=2,
     prefill_context_parallel_size=2,
     enable_expert_parallel=True,
@@ -75,7 +77,7 @@ def test_flags_overrule_the_line_which_overrules_the_file(tmp_path):
     (tmp_path / "job.yaml").write_text("model: glm-5.2\ntp: 2\ndp: 2\npp: 2\nenable_expert_parallel: false")
     job = read_job({"server_args": "vllm serve --config job.yaml -tp 4 -dp 4 -ep", "--tp-size": "8"}, tmp_path)
     sizes = {"tensor_parallel_size": 8, "data_parallel_size": 4, "pipeline_parallel_size": 2}
-    assert job.deployment == VllmDeployment(**sizes, enable_expert_parallel=True)
+    assert job.deployment == VllmDeployment(release=VLLM, **sizes, enable_expert_parallel=True)
 
 
 @pytest.mark.parametrize("model_folder", ["jobs/tiny", "tiny"])
@@ -114,7 +116,9 @@ def test_a_model_from_its_shape_alone():
     ],
 )
 def test_vllms_less_plain_flags(flags, changes):
-    expected = VllmDeployment(data_parallel_size=8, enable_expert_parallel=True, enable_eplb=True, **changes)
+    expected = VllmDeployment(
+        release=VLLM, data_parallel_size=8, enable_expert_parallel=True, enable_eplb=True, **changes
+    )
     assert from_line(f"glm-5.2 -dp 8 -ep --enable-eplb {flags}").deployment == expected
 
 
@@ -125,7 +129,7 @@ def test_an_sglang_line_needs_no_engine_flag():
     )
     sizes = {"tensor_parallel_size": 8, "data_parallel_size": 8, "ep_size": 4, "max_num_batched_tokens": 4096}
     assert job.deployment == SglangDeployment(
-        **sizes, enable_dp_attention=True, gpu_memory_utilization=0.8, enable_eplb=True
+        release=SGLANG, **sizes, enable_dp_attention=True, gpu_memory_utilization=0.8, enable_eplb=True
     )
     assert job.ignored == ()
 

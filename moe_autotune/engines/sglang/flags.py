@@ -4,6 +4,7 @@ from moe_autotune.core.setting import Setting, is_given, one_of, parse_ranks
 from moe_autotune.core.values import parse_count, parse_switch, parse_word
 from moe_autotune.engines.engine import Flags
 from moe_autotune.engines.sglang.deployment import A2A_BACKENDS
+from moe_autotune.engines.sglang.parser import SglangParser
 
 KERNEL_FLAG = "--moe-runner-backend"
 _NO_GRAPHS = "--disable-decode-cuda-graph --disable-prefill-cuda-graph"
@@ -53,43 +54,24 @@ FLAGS = Flags(
         "moe_backend": KERNEL_FLAG,
     },
     counterparts={"enable_expert_parallel": "Use --ep-size N", "all2all_backend": "Use --moe-a2a-backend"},
-    rejected={
-        # Earlier releases took these. The first three are now the start of several flags.
-        "--pp": "--pp-size",
-        "--cuda-graph-max-bs": "--cuda-graph-max-bs-decode",
-        "--cuda-graph-bs": "--cuda-graph-bs-decode",
-        "--enable-dp-attention": "--attn-dp-size N, and remove --dp-size N",
-        "--disable-cuda-graph": _NO_GRAPHS,
-        "--enable-ep-moe": "--ep-size N",
-        "--enable-deepep-moe": "--moe-a2a-backend deepep",
-        "--enable-flashinfer-allreduce-fusion": "--flashinfer-allreduce-fusion-backend auto",
-        "--disable-fast-image-processor": "--image-processor-backend pil",
-        **dict.fromkeys(("--show-time-cost", "--disable-outlines-disk-cache"), ""),
-        "--triton-attention-reduce-in-fp32": "",
+    parser=SglangParser,
+    moved={
+        "--enforce-eager": ("--disable-cuda-graph", _NO_GRAPHS),
+        "--enable-dp-attention": ("--attn-dp-size N, and remove --dp-size N",),
+        "--attn-dp-size": ("--enable-dp-attention --dp-size",),
+        "--cuda-graph-max-bs-decode": ("--cuda-graph-max-bs",),
+        "--disable-decode-cuda-graph": ("--disable-cuda-graph",),
+        "--disable-prefill-cuda-graph": ("--disable-piecewise-cuda-graph",),
+        "--enable-ep-moe": ("--ep-size N",),
+        "--enable-deepep-moe": ("--moe-a2a-backend deepep",),
+        "--enable-flashinfer-mla": ("--attention-backend flashinfer",),
         # These are vLLM's.
-        **{f"-{kind}": f"--{kind}-size" for kind in ("tp", "dp", "pp", "ep")},
-        "--max-model-len": "--context-length",
-        "--max-num-seqs": "--max-running-requests",
-        "--max-num-batched-tokens": "--chunked-prefill-size",
-        "--gpu-memory-utilization": "--mem-fraction-static",
-        "--moe-backend": KERNEL_FLAG,
-        "--enforce-eager": _NO_GRAPHS,
-        "--hf-overrides": "--json-model-override-args",
-        "--device-memory-utilization": "--mem-fraction-static",
-        "--mamba-ssm-cache-dtype": "--mamba-ssm-dtype",
-        "--num-redundant-experts": "--ep-num-redundant-experts",
-        "--dcp": "--dcp-size",
-        **dict.fromkeys(("--q", "-q"), "--quantization"),
-        **dict.fromkeys(("--speculative-method", "--spec-method"), "--speculative-algorithm"),
-        **dict.fromkeys(("--speculative-model", "--spec-model"), "--speculative-draft-model-path"),
-        **dict.fromkeys(("--no-enable-prefix-caching", "--disable-prefix-caching"), "--disable-radix-cache"),
-        "--no-enable-flashinfer-autotune": "--disable-flashinfer-autotune",
-        **dict.fromkeys(("--enable-prefix-caching", "--enable-flashinfer-autotune", "--enable-sleep-mode"), ""),
-        **dict.fromkeys(("--kv-transfer-config", "--kv-offloading-size", "--enable-cumem-allocator"), ""),
-        **dict.fromkeys(("--speculative-config", "--sc", "-sc"), "--speculative-algorithm"),
-        "--eplb-config": "--ep-num-redundant-experts",
-        "--kernel-config": KERNEL_FLAG,
+        "--ep": ("--ep-size",),
+        "--no-enable-prefix-caching": ("--disable-radix-cache",),
+        "--no-enable-flashinfer-autotune": ("--disable-flashinfer-autotune",),
+        "--speculative-config": ("--speculative-algorithm",),
+        "--eplb-config": ("--ep-num-redundant-experts",),
+        "--kernel-config": (KERNEL_FLAG,),
     },
-    takes_underscores=False,
     unsized=("enable-prefill-cp", "dwdp-size"),
 )

@@ -8,6 +8,7 @@ from moe_autotune.core.setting import Setting, is_given, one_of, parse_few, pars
 from moe_autotune.core.values import parse_bytes, parse_count, parse_mapping, parse_switch, parse_word
 from moe_autotune.engines.engine import Flags
 from moe_autotune.engines.vllm.deployment import ALL2ALL_BACKENDS
+from moe_autotune.engines.vllm.parser import VllmParser
 
 KERNEL_FLAG = "--moe-backend"
 
@@ -98,34 +99,19 @@ FLAGS = Flags(
         "use_flashinfer_int4": ("VLLM_USE_FLASHINFER_MOE_INT4",),
         "enable_deterministic_inference": ("VLLM_BATCH_INVARIANT",),
     },
-    rejected={
-        "--tp-size": "--tensor-parallel-size",
-        "--dp-size": "--data-parallel-size",
-        "--pp-size": "--pipeline-parallel-size",
-        "--model-path": "--model",
-        "--context-length": "--max-model-len",
-        "--chunked-prefill-size": "--max-num-batched-tokens",
-        "--max-running-requests": "--max-num-seqs",
-        "--mem-fraction-static": "--gpu-memory-utilization",
-        "--moe-runner-backend": "--moe-backend",
-        "--disable-cuda-graph": "--enforce-eager",
-        "--json-model-override-args": "--hf-overrides",
-        "--mamba-ssm-dtype": "--mamba-ssm-cache-dtype",
-        "--tp": "--tensor-parallel-size",
-        "--pcp": "--prefill-context-parallel-size",
-        "--q": "--quantization",
-        "--cc": "--compilation-config",
-        **dict.fromkeys(("--dcp", "--dcp-size"), "--decode-context-parallel-size"),
-        **dict.fromkeys(("--ep-size", "--expert-parallel-size"), "--enable-expert-parallel"),
-        **dict.fromkeys(("--num-redundant-experts", "--ep-num-redundant-experts"), "--eplb-config"),
-        **dict.fromkeys(("--speculative-algorithm", "--speculative-method"), "--spec-method"),
-        **dict.fromkeys(("--speculative-draft-model-path", "--speculative-draft-model"), "--spec-model"),
-        "--speculative-model": "--spec-model",
-        "--num-speculative-tokens": "--spec-tokens",
-        "--sc": "--speculative-config",
-        # It takes these for the start of other flags: --dp 8 is --dp-sync-interval 8, on one rank.
-        "--dp": "--data-parallel-size",
-        "--pp": "--pipeline-parallel-size",
-        "--ep": "--enable-expert-parallel",
+    parser=VllmParser,
+    moved={
+        "--ep": ("--enable-expert-parallel",),
+        "--ep-size": ("--enable-expert-parallel",),
+        "--num-redundant-experts": ("--eplb-config.num_redundant_experts",),
+        "--num-speculative-tokens": ("--spec-tokens", "--speculative-config.num_speculative_tokens"),
+        "--speculative-method": ("--spec-method", "--speculative-config.method"),
+        "--speculative-model": ("--spec-model", "--speculative-config.model"),
+        # These went before our oldest release, and live on in guides.
+        "--cuda-graph-sizes": ("--cudagraph-capture-sizes",),
+        "--guided-decoding-backend": ("--structured-outputs-config.backend",),
+        "--disable-mm-preprocessor-cache": ("--mm-processor-cache-gb 0",),
+        "--disable-log-requests": ("--no-enable-log-requests",),
+        "--task": ("--runner",),
     },
 )

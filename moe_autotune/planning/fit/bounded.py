@@ -23,7 +23,7 @@ _FP8_BYTES_PER_128_VALUES = 132  # with their scale
 
 def job_obstacle(job: Job, kernel: CallMemory, is_batched: bool) -> str | None:
     """Why the plugin would leave that kernel's workspace as it is, to follow "because"."""
-    if reason := left_out(job.engine, job.variables, WORKSPACE_VARIABLE):
+    if reason := left_out(job.engine, job.deployment.release, job.variables, WORKSPACE_VARIABLE):
         return reason
     if job.model.architecture.startswith(_SUMS_EXPERTS_ITSELF):
         return SUMS_EXPERTS_ITSELF

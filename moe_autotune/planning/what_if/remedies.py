@@ -214,6 +214,8 @@ def _plugin(plan: ServerPlan) -> Iterator[list[Change]]:
     runs_cutlass = plan.kernel is not None and plan.kernel.backend == PLUGIN_BACKEND
     if not (plan.job.engine.has_cutlass_plugin and runs_cutlass) or plan.tuning.engine_refusal(PLUGIN_BACKEND):
         return
+    if plan.job.engine.tuning_refusal(plan.job.deployment.release):
+        return
     served = plan.replanned(plan.job.deployed(uses_plugin=True))
     # Pieces shrink the workspace but not the input and output, whose segments may need an allocator option too.
     options = chain(changes.expandable_segments(served), changes.split_limits(served))

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,12 +55,23 @@ def split_line(line: object, name: str) -> list[str]:
             f"{name} must be a line of flags, or a list of them, of up to {MAX_LINE_CHARACTERS:,} characters."
         )
     text = re.sub(r"(?m)(^|[^\S\n])#\s.*$|^#.*$", "", plain_typography(line))
-    lexer = shlex.shlex(re.sub(r"\\(\s|$)", " ", text), posix=True, punctuation_chars=";&|")
+    text = re.sub(r"\\(\s|$)", " ", text)
+    lexer = shlex.shlex(text, posix=True, punctuation_chars=";&|")
     lexer.whitespace_split, lexer.commenters = True, ""
     try:
-        return list(lexer)
+        return list(_words_of(lexer, text))
     except ValueError:
         raise InputError(f"{name} has a quote that is never closed. Close it.") from None
+
+
+def _words_of(lexer: shlex.shlex, text: str) -> Iterator[str]:
+    """An operator in quotes is a plain value, which a `Word` tells its readers."""
+    start = 0
+    for word in lexer:
+        end = lexer.instream.tell()  # type: ignore[attr-defined]
+        is_quoted = _SHELL_OPERATOR.fullmatch(word) and text[start:end].lstrip().startswith(("'", '"'))
+        yield Word(word, shlex.quote(word)) if is_quoted else word
+        start = end
 
 
 def plain_typography(text: str) -> str:
@@ -87,9 +98,11 @@ def read_words(words: Sequence[str], *, is_pasted: bool = False) -> tuple[dict[s
     # Of the shell's and Docker's words, only the variables are settings.
     reaching = reaching_variables([word.removesuffix(";") for word in prefix], {})
     variables = {name: value for name, value in reaching.items() if name.isupper()}
+    if image := next((word for word in prefix if any(each.releases.is_image(word) for each in ENGINES.values())), None):
+        settings["container_image"] = str(image)
     if variables:
         settings.setdefault("env", {}).update(variables)
-    arguments = _read_into(settings, words[launcher.end :], abbreviates=True)
+    arguments = _read_into(settings, words[launcher.end :], abbreviates=False)  # that depends on the release
     launch = Launch(
         program=launcher.program,
         arguments=tuple(each for each in arguments if not _is_ours(each.words[0])),
@@ -106,6 +119,13 @@ def read_words(words: Sequence[str], *, is_pasted: bool = False) -> tuple[dict[s
 def read_arguments(words: Sequence[str]) -> list[Argument]:
     """An engine's flags, each with its values."""
     return _read_into({}, words, abbreviates=True)
+
+
+def read_flags(words: Sequence[str]) -> dict[str, Any]:
+    """The settings that flags give, which are written in full."""
+    settings: dict[str, Any] = {}
+    _read_into(settings, words, abbreviates=False)
+    return settings
 
 
 def _read_into(settings: dict[str, Any], words: Sequence[str], *, abbreviates: bool) -> list[Argument]:
@@ -221,8 +241,8 @@ def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbre
     value = str(value) if isinstance(value, str) else value  # without a `Word`'s spelling
     if setting and path:
         _set_nested(settings, [flag, *path], value)
-    elif setting and setting.key == "backend":
-        settings.setdefault("--backend", []).append(value)
+    elif setting and setting.key in ("backend", "engine_version"):
+        settings.setdefault(setting.flag, []).append(value)
     elif setting and setting.key == "env":
         name, _, content = str(value).partition("=")
         settings.setdefault("env", {})[name] = content
@@ -246,7 +266,7 @@ def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str |
     if setting.metavar in ("", "[N]") if setting else key_name(flag).startswith(_SWITCH_PREFIXES):
         return pending.pop() if pending and (pending[-1].lower() in SWITCH_WORDS or pending[-1].isdigit()) else True
     if setting is None:
-        if has_next():
+        if has_next() or (pending and " " in pending[-1].partition("=")[0]):  # to argparse, no flag has a space
             pending.pop()
         # Some take several values, but a later $VARIABLE may as well hold more flags.
         while has_next() and not pending[-1].startswith("$"):

@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from moe_autotune.core.values import key_name
 from moe_autotune.engines.engine import Engine
+from moe_autotune.engines.parser import Parser
 from moe_autotune.planning.launch import Argument, Launch
 from moe_autotune.readers.launch.prefix import with_variables
 from moe_autotune.readers.launch.privacy import is_read_variable, storable_words
+from moe_autotune.readers.spelling import replacement
 
 
 def edited(
@@ -26,18 +28,19 @@ def edited(
     )
 
 
-def engine_argument(engine: Engine, key: str, value: object) -> Argument:
-    """A setting as that engine's command line takes it. A switch that is off by its absence has no words."""
+def engine_argument(engine: Engine, parser: Parser, key: str, value: object) -> Argument:
+    """A setting as that release's command line takes it. A switch that is off by its absence has no words."""
     flag = engine.flags.spelling(key)
-    flag = engine.flags.mended(flag) or flag
-    if value is True:
-        return Argument(tuple(flag.split()), key)
     if value is False:
         negation = f"--no-{flag.removeprefix('--')}"
-        return Argument((engine.flags.mended(negation) or negation,) if _has_negation(engine, negation) else (), key)
+        return Argument(tuple((replacement(engine, parser, negation) or "").split()), key)
+    *leading, flag = (replacement(engine, parser, flag) or flag).partition(", and ")[0].split()
+    if value is True:
+        return Argument((*leading, flag), key)
     if isinstance(value, list | tuple):
-        return Argument((flag, *map(str, value)), key)
-    return Argument((flag, json.dumps(value, default=str) if isinstance(value, Mapping) else str(value)), key)
+        return Argument((*leading, flag, *map(str, value)), key)
+    text = json.dumps(value, default=str) if isinstance(value, Mapping) else str(value)
+    return Argument((*leading, flag, text), key)
 
 
 def serve_words(launch: Launch) -> tuple[str, ...]:
@@ -51,8 +54,3 @@ def _subject(argument: Argument) -> tuple[str, str]:
     flag, _, part = "".join(argument.words[:1]).partition("=")[0].partition(".")
     key = "ep" if argument.key in ("enable_expert_parallel", "ep_size") else argument.key  # -ep stands for either
     return key or key_name(flag), part if flag.startswith("-") else ""
-
-
-def _has_negation(engine: Engine, negation: str) -> bool:
-    """The parser that takes underscores is also the one that pairs each switch with `--no-`."""
-    return engine.flags.takes_underscores or bool(engine.flags.mended(negation))
