@@ -83,6 +83,7 @@ class Flags:
     spellings: Mapping[str, str] = field(default_factory=dict)  # its flag for a setting, where that is not vLLM's
     parser: type[Parser]
     moved: Mapping[str, tuple[str, ...]]  # what may stand for a flag that a release lacks, where no alias of ours does
+    companions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # what goes when such a flag is replaced
     unsized: tuple[str, ...] = ()  # how the flags begin that are not read, yet may take much memory
 
     def spelling(self, setting: str) -> str:

@@ -12,7 +12,7 @@ from moe_autotune.export.exporter import Exporter
 from moe_autotune.export.mounting import config_map_doubt, config_map_fault, config_maps_at, holds_export
 from moe_autotune.export.stored import Stored
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.plugins import left_out
+from moe_autotune.planning.plugins import left_out, way_to_load
 from moe_autotune.readers.launch.serve_command import Mounts
 
 _OFF = ("", "0", "false", "no", "off")
@@ -41,7 +41,8 @@ def undelivered(exporter: Exporter, stored: Stored, variables: Mapping[str, str]
         yield f"{variable} would hide the draft model's tables, which this folder lacks. Tune with the draft model."
     export_path = os.path.realpath(stored.path)
     if reason := left_out(job.engine, job.deployment.release, variables, variable):
-        yield f"The server would not read the {exporter.name} export, because {reason}. Add that, after a comma."
+        fix = way_to_load(job.engine, job.deployment.release)
+        yield f"The server would not read the {exporter.name} export, because {reason}. {fix}"
     value = variables.get(variable, "").strip()
     if job.launch and not value:
         fix = "the folder's path in the container" if job.launch.mounts is not None else export_path

@@ -21,7 +21,7 @@ from moe_autotune.export.exporter import Exporter, export_engines, exporters_for
 from moe_autotune.export.stored import Stored
 from moe_autotune.export.withdrawal import withdrawals_of
 from moe_autotune.planning.job import Job, all_shares
-from moe_autotune.planning.plugins import left_out
+from moe_autotune.planning.plugins import left_out, way_to_load
 from moe_autotune.server.kernel import AUTO, Kernel, Refusal
 
 
@@ -102,7 +102,8 @@ class Verifier:
             if self.variables.get(variable) and (
                 reason := left_out(job.engine, job.deployment.release, self.variables, variable)
             ):
-                yield f"The server would ignore {variable}, because {reason}. Add that, after a comma."
+                fix = way_to_load(job.engine, job.deployment.release)
+                yield f"The server would ignore {variable}, because {reason}. {fix}"
 
     def _delivery_notes(self, job: Job) -> Iterator[str | None]:
         """What `_unread` cannot settle without a serve command, or without an export."""

@@ -19,6 +19,11 @@ def left_out(engine: Engine, release: Release, variables: Mapping[str, str], var
     return None if _is_listed(engine, variables) else f"{engine.plugins_variable} does not list {_PLUGIN}"
 
 
+def way_to_load(engine: Engine, release: Release) -> str:
+    """The sentence that follows what `left_out` says."""
+    return "Add that, after a comma." if engine.releases.is_tunable(release) else f"Upgrade {engine.title}."
+
+
 def _is_listed(engine: Engine, variables: Mapping[str, str]) -> bool:
     listed = variables.get(engine.plugins_variable)
     return listed is None or engine.lists_plugin(listed, _PLUGIN)

@@ -48,7 +48,8 @@ def _lack(engine: Engine, release: Release, parser: Parser, stop: Stop) -> Refus
     longer = parser.starting(flag)
     hint = suggestion(flag, filter(parser.has, parser.rules))
     if instead := replacement(engine, parser, flag):
-        fix = f"Replace {flag} with {instead}."
+        replaced = " and ".join((flag, *engine.flags.companions.get(flag, ())))
+        fix = f"Replace {replaced} with {' '.join(instead)}."
     elif len(longer) > 1 and flag not in parser.rules:
         fix = f"Write it in full: it is the start of {' and of '.join(longer[:2])}."
     elif hint.endswith("?") and not engine.releases.having(flag):

@@ -78,8 +78,10 @@ class EngineReading:
             full, values = meant.flag, (*meant.values, *values)
             self._check_abbreviation(flag, full)
         setting = find_any_setting(full)
-        if setting and meant:
-            values = tuple(plain_count(self.parser.rules[meant.flag], each) for each in values)
+        rule = self.parser.rules[meant.flag] if meant and setting and not dot else {}
+        if values in (("",), ("None",)) and values[0] in rule.get("words", ()):  # the engine's default
+            return Argument(())
+        values = tuple(plain_count(rule, each) for each in values)
         if not setting and (meant or self.parser.starting(flag) or not self.release.is_known):
             self.passed.add(full)
         if setting and not (self.release.is_known or dot or _is_known_choice(setting, values)):
@@ -93,7 +95,7 @@ class EngineReading:
         """A flag may be the start of an unrelated one: to vLLM, --pp is --pp-microbatch-min-tokens."""
         seeming, real = setting_key(flag), setting_key(full)
         if seeming and seeming != real and (seeming, real) != ("ep", "ep_size"):
-            instead = replacement(self.engine, self.parser, flag)
+            instead = " ".join(replacement(self.engine, self.parser, flag))
             self._surprise(f"takes {flag} for {full}" + (f". Write {instead}" if instead else ""))
 
     def _surprise(self, text: str) -> None:

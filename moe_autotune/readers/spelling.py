@@ -1,7 +1,7 @@
 """How one release of an engine spells a setting, or a flag that it lacks."""
 
-import re
 from collections.abc import Iterator
+from itertools import chain
 
 from moe_autotune.core.values import flag_name
 from moe_autotune.engines.engine import Engine
@@ -9,15 +9,12 @@ from moe_autotune.engines.parser import Parser
 from moe_autotune.readers.settings import find_negated_switch, find_setting
 
 
-def replacement(engine: Engine, parser: Parser, flag: str) -> str | None:
-    """What to write for it, all of whose flags the release has: the flag itself, if it has that."""
-    if parser.has(flag):
-        return flag
-    for text in _candidates(engine, flag):
-        named = re.findall(r"(?<!\S)--[\w-]+", text.partition(", and ")[0])
-        if all(map(parser.has, named)):
-            return text
-    return None
+def replacement(engine: Engine, parser: Parser, flag: str) -> tuple[str, ...]:
+    """The words to write for it, all of whose flags the release has: the flag itself, if it has that. Else none."""
+    for words in map(str.split, chain([flag], _candidates(engine, flag))):
+        if all(parser.has(word.partition(".")[0]) for word in words if word.startswith("-")):
+            return tuple(words)
+    return ()
 
 
 def _candidates(engine: Engine, flag: str) -> Iterator[str]:

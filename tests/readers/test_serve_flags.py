@@ -44,7 +44,11 @@ def stops(*arguments, **more):
         ("0.30.0", "--no-enable-extensible-kv-cache", "which came with 0.3"),
         ("0.30.0", "--calculate-kv-scales", "was the last to have. Remove --calculate-kv-scales."),
         ("0.20.0", "--speculative-method mtp", "Replace --speculative-method with --speculative-config.method."),
-        ("1.0.1", "--tp 2 --dp 2 --enable-dp-attention", "0.5.23 was the last to have. Replace --enable-dp-attention"),
+        (
+            "1.0.1",
+            "--tp 2 --dp 2 --enable-dp-attention",
+            "Replace --enable-dp-attention and --dp-size with --attn-dp-size.",
+        ),
         ("1.0.1", "--cuda-graph-max-bs 8", "Replace --cuda-graph-max-bs with --cuda-graph-max-bs-decode."),
         ("1.0.1", "--enforce-eager", "with --disable-decode-cuda-graph --disable-prefill-cuda-graph."),
         ("0.5.12", "--enforce-eager", "Replace --enforce-eager with --disable-cuda-graph."),
@@ -65,6 +69,7 @@ def test_a_parser_stops_and_we_say_what_to_write(version, flags, said):
         ("0.36.0", "-qfp8 --max_model 8K", "--quantization fp8 --max-model-len 8192"),
         ("0.36.0", '-cc.mode 3 -cc \'{"cudagraph_mode": "NONE"}\'', ""),
         ("0.36.0", "--port $PORT --response-role '>' -tp 2", "-tp 2"),
+        ("0.36.0", "--gpu-memory-utilization None --kv-cache-memory-bytes=", ""),
         ("0.20.2", "--calculate-kv-scales", ""),
         ("1.0.1", "--context-l 1M", "--context-length 1000000"),
         ("0.5.23", "--tp 2 --dp 2 --enable-dp-attention", "--tp-size 2 --dp-size 2 --enable-dp-attention"),
@@ -145,6 +150,6 @@ def test_every_choice_of_a_flag_that_we_read_can_be_read_and_every_replacement_e
                 except InputError:
                     unread.add((flag, word))
         for flag in engine.flags.moved:
-            instead = (replacement(engine, parser, flag) or "").partition(", and ")[0]
-            assert all(map(parser.has, re.findall(r"--[\w-]+", instead)))
+            instead = " ".join(replacement(engine, parser, flag))
+            assert all(release.version in engine.releases.having(each) for each in re.findall(r"--[\w-]+", instead))
     assert not unread

@@ -57,7 +57,6 @@ FLAGS = Flags(
     parser=SglangParser,
     moved={
         "--enforce-eager": ("--disable-cuda-graph", _NO_GRAPHS),
-        "--enable-dp-attention": ("--attn-dp-size N, and remove --dp-size N",),
         "--attn-dp-size": ("--enable-dp-attention --dp-size",),
         "--cuda-graph-max-bs-decode": ("--cuda-graph-max-bs",),
         "--disable-decode-cuda-graph": ("--disable-cuda-graph",),
@@ -73,5 +72,6 @@ FLAGS = Flags(
         "--eplb-config": ("--ep-num-redundant-experts",),
         "--kernel-config": (KERNEL_FLAG,),
     },
+    companions={"--enable-dp-attention": ("--dp-size",)},
     unsized=("enable-prefill-cp", "dwdp-size"),
 )

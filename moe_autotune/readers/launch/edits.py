@@ -32,15 +32,14 @@ def engine_argument(engine: Engine, parser: Parser, key: str, value: object) -> 
     """A setting as that release's command line takes it. A switch that is off by its absence has no words."""
     flag = engine.flags.spelling(key)
     if value is False:
-        negation = f"--no-{flag.removeprefix('--')}"
-        return Argument(tuple((replacement(engine, parser, negation) or "").split()), key)
-    *leading, flag = (replacement(engine, parser, flag) or flag).partition(", and ")[0].split()
+        return Argument(replacement(engine, parser, f"--no-{flag.removeprefix('--')}"), key)
+    words = replacement(engine, parser, flag) or (flag,)
     if value is True:
-        return Argument((*leading, flag), key)
+        return Argument(words if parser.rules.get(words[-1], {}).get("nargs") == 0 else (flag,), key)
     if isinstance(value, list | tuple):
-        return Argument((*leading, flag, *map(str, value)), key)
+        return Argument((*words, *map(str, value)), key)
     text = json.dumps(value, default=str) if isinstance(value, Mapping) else str(value)
-    return Argument((*leading, flag, text), key)
+    return Argument((*words, text), key)
 
 
 def serve_words(launch: Launch) -> tuple[str, ...]:
