@@ -15,3 +15,7 @@ def engine_process():
         pytest.skip("needs Triton's interpreter; with a GPU, test_engines_on_gpu.py runs the engines themselves")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         yield lambda function, *args: pool.submit(function, *args).result()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_release: also run on the oldest releases that `tune` works on")

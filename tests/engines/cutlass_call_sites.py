@@ -18,6 +18,7 @@ from moe_autotune.backends.flashinfer_cutlass.packing import QUANT_SCALES, pack_
 from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, WEIGHT_ONLY
 from moe_autotune.core.formats.rounding import to_e4m3
 from moe_autotune.core.units import round_up
+from moe_autotune.engines.plugin import piece_check
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from tests.flashinfer_stand_in import AutoTuner, gpu_for, numerics, standing_in
@@ -64,6 +65,7 @@ def serve_with_vllm(problem, sizes, environment, warm_up=None, device=None):
         mock.patch.object(seam, "flashinfer_cutlass_fused_moe", seam.flashinfer_cutlass_fused_moe),
         mock.patch("vllm.utils.flashinfer.has_flashinfer", lambda: True),  # it looks for nvcc
         mock.patch.object(logging.getLogger("vllm.moe_autotune"), "handlers", [handler]),
+        mock.patch.object(piece_check, "_trial", functools.partial(_unrecorded, module, piece_check._trial)),
     ):
         vllm.plugins.load_general_plugins()
         is_mixed = problem.precision == "mxfp4" and module.device.arch == 90
@@ -71,6 +73,12 @@ def serve_with_vllm(problem, sizes, environment, warm_up=None, device=None):
         if warm_up:
             _vllm_warm_up(warm_up, lambda: layer(synthetic_batch(problem, 8)))
         return _serve(problem, sizes, layer, module, served, WEIGHT_ONLY if is_mixed else DEFAULT_ROUNDING)
+
+
+def _unrecorded(module, trial, run_small):
+    """The plugin's check of its pieces runs, and a fault would be among the warnings."""
+    with mock.patch.object(module, "calls", []):
+        return trial(run_small)
 
 
 def serve_with_sglang(problem, sizes, environment, store, cap=8192):

@@ -22,6 +22,7 @@ from unittest import mock
 import torch
 
 from moe_autotune.backends.triton.runner import TritonRunner
+from moe_autotune.engines.plugin import piece_check
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import hidden_dtype
@@ -88,6 +89,7 @@ class Server:
         self.stack = stack
         self.calls = []  # ("ours" or "theirs", tokens)
         self.log = []
+        self.checks_pieces = True
         self.scale = 1.0  # what the layer multiplies its output by
 
     def start(self, engine, environment):
@@ -96,6 +98,8 @@ class Server:
         self.stack.enter_context(mock.patch.multiple(logger, handlers=[handler], propagate=False))
         logger.setLevel(logging.INFO)
         self.stack.enter_context(mock.patch.dict(os.environ, environment))
+        if not self.checks_pieces:  # to save time
+            self.patch(piece_check, "_trial", lambda _: None)
         self.watch(TritonRunner, "run", "ours", lambda _, tactic, packed, batch, *rest, **named: len(batch.topk_ids))
 
     def watch(self, owner, name, label, count_tokens):
@@ -224,6 +228,16 @@ class VllmServer(Server):
     def lock(self):
         self.manager.lock()
 
+    def reverse_rows(self):
+        pieces = self.experts.apply.__self__
+        kernel = pieces._apply
+
+        def reversing(**call):
+            kernel(**call)
+            call["output"].copy_(call["output"].flip(0))
+
+        pieces._apply = reversing
+
     @property
     def experts(self):
         return self.layer.quant_method.moe_kernel.fused_experts
@@ -279,6 +293,15 @@ class SglangServer(Server):
         self.scale = options.get("routed_scaling_factor", 1.0)
         return self
 
+    def reverse_rows(self):
+        runner = self.layer.quant_method.apply
+
+        def reversing(**call):
+            result = runner(**call)
+            return result._replace(hidden_states=result.hidden_states.flip(0))
+
+        self.patch(self.layer.quant_method, "apply", reversing)
+
     def _load(self):
         shards = {"gate_proj": ("w13", "w1"), "up_proj": ("w13", "w3"), "down_proj": ("w2", "w2")}
         for expert, name, parameter, tensor in self.checkpoint():
@@ -298,10 +321,11 @@ SERVERS = {"vllm": VllmServer, "sglang": SglangServer}
 
 
 @contextlib.contextmanager
-def on_cpu(engine, problem, gpu, environment, **options):
+def on_cpu(engine, problem, gpu, environment, checks_pieces=False, **options):
     """The server, with CPU tensors that count as being on that GPU."""
     with contextlib.ExitStack() as stack:
         server = SERVERS[engine](problem, "cpu", stack)
+        server.checks_pieces = checks_pieces
         if engine == "vllm":
             importlib.import_module("vllm.model_executor.model_loader")  # before vLLM believes in CUDA
         cpu_engines.install(f"{engine}_triton", gpu)

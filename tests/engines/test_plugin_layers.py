@@ -17,6 +17,7 @@ from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.units import MIB
 from moe_autotune.engines.plugin.log import Log
+from moe_autotune.engines.plugin.piece_check import PieceCheck
 from moe_autotune.engines.plugin.seams import ChangedEngineError
 from moe_autotune.engines.sglang.plugin import pieces as sglang_pieces
 from moe_autotune.engines.vllm import experts as vllm_experts
@@ -31,7 +32,7 @@ from moe_autotune.server.pieces import Bound
 from tests.engines import cpu_engines
 from tests.engines.contests import contest, kernels_variable
 from tests.engines.plugin_layers import SERVERS, in_own_process, on_cpu, same, vllm_module
-from tests.engines.vllm_selection import _EXPERTS_MODULES
+from tests.engines.vllm_gpu import experts_modules
 from tests.support import H100, made_up_cache, run_cli
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
@@ -77,6 +78,7 @@ def test_our_kernels_serve_the_buckets_that_they_won(engine, precision, ep_size,
         server.said("its own kernels on batches of 1 to 2 and 5 to 32 tokens")
 
 
+@pytest.mark.every_release
 @each_engine
 @in_own_process
 def test_an_export_serves_pieces_with_both_kernels_and_int64_ids(engine, tmp_path):
@@ -94,6 +96,29 @@ def test_an_export_serves_pieces_with_both_kernels_and_int64_ids(engine, tmp_pat
         assert ("ours", 0) not in server.serve(0)
 
 
+@pytest.mark.every_release
+@each_engine
+@pytest.mark.parametrize("is_changed", [False, True])
+@in_own_process
+def test_pieces_are_held_to_the_whole_once_at_warm_up(engine, is_changed):
+    """The changed kernel takes the same arguments, but gives its rows in another order."""
+    with on_cpu(engine, problem_of("bf16", 2), H100, SMALLEST_PIECES, checks_pieces=True) as server:
+        if is_changed:
+            server.reverse_rows()
+        # vLLM starts with its largest batch, and SGLang with a small one. Neither holds a real token.
+        tokens = {"vllm": 130, "sglang": 1}[engine]
+        server.forward(*server.batch(tokens, padding=tokens))
+        same(server.calls[:3], theirs(128, 96, 32))
+        server.lock()
+        server.calls.clear()
+        peak_of(server, 130)
+        same(server.calls, theirs(130, 130) if is_changed else theirs(128, 2, 128, 2))
+        same(len(server.log), 1 + is_changed)
+        if is_changed:
+            server.said("unbounded, because its pieces give other results than the whole batch")
+
+
+@in_own_process
 def test_a_piece_does_not_get_the_whole_batchs_counts_of_rows():
     """DeepEP counts each expert's rows, and a kernel that is given those counts reads that many."""
     experts_class = vllm_module("experts.triton_moe").TritonExperts
@@ -277,6 +302,7 @@ def test_a_kernel_that_returns_its_result_gets_the_whole_batch(with_ours, tmp_pa
         server.said("sums each token's experts itself" if with_ours else "returns something other")
 
 
+@pytest.mark.every_release
 @in_own_process
 def test_autotune_files_that_lack_our_operators_are_not_found_without_us(tmp_path):
     made_up_cache(BF16, H100, "flashinfer_cutlass").save(tmp_path / "a.cache.json")
@@ -304,7 +330,7 @@ def test_an_unsafe_flashinfer_is_given_no_pieces():
         experts = object.__new__(vllm_module("experts.flashinfer_cutlass_moe").FlashInferExperts)
         experts.moe_config, experts.quant_config = server.config(), server.experts.quant_config
         server.patch(vllm_pieces, "installed_versions", lambda: {"flashinfer": "0.7.4"})
-        run_in_pieces(experts, Bound(MIB), Log("vllm"))
+        run_in_pieces(experts, Bound(MIB), PieceCheck(), Log("vllm"))
         assert "apply" not in vars(experts)
         server.said("0.7.4 is unsafe")
 
@@ -366,6 +392,7 @@ def test_a_kernel_that_leaves_the_sum_to_its_model_gets_the_whole_batch():
         server.said("sums each token's experts itself")
 
 
+@pytest.mark.every_release
 @in_own_process
 def test_deep_gemms_warm_up_asks_for_no_more_workspace_than_a_piece():
     problem = dataclasses.replace(BF16, precision="fp8_block")
@@ -405,6 +432,7 @@ def test_experts_that_are_not_neighbours_keep_vllms_kernel(tmp_path):
         server.said("not neighbours")
 
 
+@pytest.mark.every_release
 @in_own_process
 def test_a_monolithic_kernel_gets_its_logits_and_its_replay_rows_cut_and_always_finalizes():
     import flashinfer
@@ -444,17 +472,17 @@ def test_a_monolithic_kernel_gets_its_logits_and_its_replay_rows_cut_and_always_
 @in_own_process
 def test_every_class_that_plan_knows_takes_the_pieces_that_plan_counts_on():
     with on_cpu("vllm", BF16, H100, {}) as server:
-        modules = [vllm_module(f"experts.{name}") for name in _EXPERTS_MODULES]
-        classes = {name: value for module in modules for name, value in vars(module).items()}
+        classes = {name: value for module in experts_modules() for name, value in vars(module).items()}
         described = [each for each in vars(vllm_experts).values() if isinstance(each, vllm_experts.Experts)]
         for each in described:
             experts = object.__new__(classes[each.cls])  # most constructors need a GPU, and all set these two
             experts.moe_config, experts.quant_config = server.config(), server.experts.quant_config
-            run_in_pieces(experts, Bound(MIB), Log("vllm"))
+            run_in_pieces(experts, Bound(MIB), PieceCheck(), Log("vllm"))
             same((each.cls, "apply" in vars(experts)), (each.cls, not each.is_batched))
         assert len(described) > 30
 
 
+@pytest.mark.every_release
 @in_own_process
 def test_flashinfers_cutlass_runs_in_pieces_with_no_cache():
     from tests.flashinfer_stand_in import standing_in
@@ -496,7 +524,7 @@ def test_a_vllm_whose_kernels_take_another_argument_is_left_as_it_was():
         on_cpu("vllm", BF16, H100, SMALLEST_PIECES) as server,
     ):
         assert "apply" not in vars(server.experts)
-        server.said("unlike 0.35")
+        server.said("differs from the releases that we know")
 
 
 # SGLang
@@ -595,4 +623,4 @@ def test_sglang_with_lora_or_another_signature_is_left_as_it_was(tmp_path):
         on_cpu("sglang", BF16, H100, SMALLEST_PIECES) as server,
     ):
         assert layer_class.run_moe_core is changed
-        server.said("unlike 1.0")
+        server.said("differs from the releases that we know")

@@ -15,7 +15,7 @@ import torch
 from moe_autotune import Activation, Problem
 from moe_autotune.backends import make_space
 from moe_autotune.backends.flashinfer_cutlass.packing import pack_weights
-from moe_autotune.engines.plugin import flashinfer_tuner
+from moe_autotune.engines.plugin import flashinfer_tuner, piece_check
 from moe_autotune.engines.vllm.plugin import entry as vllm_plugin
 from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
 from moe_autotune.kernels.reference import mismatch, reference_moe
@@ -28,6 +28,7 @@ from tests.flashinfer_stand_in.layers import BACKEND, GPT_OSS, cache_for, ids_fo
 from tests.support import B200, H100, made_up_cache
 
 BF16 = problem_of("bf16")
+REAL_TRIAL = piece_check._trial
 
 
 def saved(folder, *caches):
@@ -51,6 +52,12 @@ def arguments_for(problem, tokens):
         "ep_size": problem.ep_size,
         **packed,
     }
+
+
+@pytest.fixture(autouse=True)
+def _without_checking_pieces(monkeypatch):
+    """In this process, where most tests count the calls."""
+    monkeypatch.setattr(piece_check, "_trial", lambda _: None)
 
 
 @pytest.fixture
@@ -225,6 +232,21 @@ def test_a_draft_layer_that_needs_more_enlarges_the_shared_workspace(tmp_path):
     assert sizes[0] < sizes[1] == sizes[2]
 
 
+def test_a_kernel_whose_pieces_differ_gets_the_whole_batch_with_our_tactics(tmp_path, monkeypatch, warnings_logged):
+    def changed(**arguments):
+        core.cutlass_fused_moe(**arguments)
+        arguments["output"] /= len(arguments["output"])
+
+    monkeypatch.setattr(piece_check, "_trial", REAL_TRIAL)
+    call = TunedCall(changed, saved(tmp_path, cache_for(BF16, cap=128)))
+    with standing_in(H100) as module:
+        for _ in range(2):
+            call(**arguments_for(BF16, 200))
+    assert [each.tokens for each in module.calls] == [128, 96, 32, 200, 200]
+    assert module.calls[-1].profile_ids == ids_for(BF16, 128)
+    assert ["other results than the whole batch" in message for message in warnings_logged] == [True]
+
+
 def test_a_size_cuts_finer_than_the_cache_does(tmp_path):
     size_bytes = make_space(BACKEND, BF16, H100).call_memory().workspace_bytes(256)
     call = TunedCall(core.cutlass_fused_moe, saved(tmp_path, cache_for(BF16, cap=1024)), Bound(size_bytes))
@@ -260,7 +282,7 @@ def test_a_changed_call_is_passed_on_untouched(positional, change, tmp_path, war
     for _ in range(2):
         args, kwargs = call(*positional, **arguments)
         assert args == positional and kwargs.keys() == arguments.keys() and kwargs["input"] is arguments["input"]
-    assert ["unlike 0.35" in message for message in warnings_logged] == [True]
+    assert ["differs from the releases that we know (it passes" in message for message in warnings_logged] == [True]
 
 
 @pytest.mark.parametrize("change", ["module gone", "name gone", "name unused"])
@@ -311,6 +333,7 @@ def test_whatever_another_rank_has_this_one_keeps_its_tactics_and_its_pieces(oth
         "no cache": str(tmp_path / "unmounted"),
         "no plugin": None,
     }
+    monkeypatch.setattr(piece_check, "_trial", REAL_TRIAL)  # which a rank without the plugin does not make
     if other == "no plugin":
         monkeypatch.setattr(flashinfer_tuner, "_PATIENCE_S", 0.1)
     context = multiprocessing.get_context("fork")

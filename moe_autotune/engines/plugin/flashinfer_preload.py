@@ -87,7 +87,9 @@ class _Preload:
         except Exception as error:  # a damaged file must cost only its tactics
             self._log.warning(f"moe-autotune cannot read {folder} ({error}), so FlashInfer will tune for itself.")
             return
-        if not any(loaded):
+        if any(loaded):
+            self._log.info(f"moe-autotune gave FlashInfer the entries in {folder}.")
+        else:
             self._log.warning(f"{folder} has no entries for this GPU and FlashInfer, which will tune for itself.")
 
 

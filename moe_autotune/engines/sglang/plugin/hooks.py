@@ -9,6 +9,7 @@ from moe_autotune.engines import sglang
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.own_kernels import OwnKernels
 from moe_autotune.engines.plugin.request import read_bound, read_caches
+from moe_autotune.engines.plugin.seams import why_unusable
 from moe_autotune.engines.plugin.start import read_variable
 from moe_autotune.engines.sglang.plugin import kernels as sglang_kernels
 from moe_autotune.engines.sglang.plugin import pieces as sglang_pieces
@@ -33,4 +34,4 @@ def _hook(target: str, make_hook: Callable[[Function], Function], variable: str,
         hook = make_hook(pkgutil.resolve_name(target))
         HookRegistry.register(target, hook, HookType.AROUND)
     except Exception as error:  # whatever has changed, the server must still start
-        log.warning(f"moe-autotune is off for {variable}: this SGLang is unlike 1.0 ({error}). Upgrade moe-autotune.")
+        log.warning(f"moe-autotune is off for {variable}, because {why_unusable(sglang.ENGINE, error)}.")

@@ -43,12 +43,13 @@ _NAMES = (
     *("hidden_states", "w1", "w2", "topk_weights", "topk_ids", "b1", "b2", "w1_scale", "w2_scale", "w1_zp", "w2_zp"),
     *("a1_scale", "a2_scale", "a1_q", "block_shape", "w2_block_shape", "routed_scaling_factor", "filter_expert"),
 )
+_SINCE_1_0 = {"w2_block_shape"}
 _ACTIVATIONS = {("gelu", True): "geglu", ("gelu_tanh", True): "geglu_tanh", ("relu2", False): "relu2"}
 
 
 def make_hook(target: Callable[..., Any], kernels: OwnKernels) -> Callable[..., Any]:
     """Raises if SGLang has changed."""
-    names = parameter_names(target, known=_NAMES, needed=_NAMES)
+    names = parameter_names(target, known=_NAMES, needed=set(_NAMES) - _SINCE_1_0)
     defaults = {name: each.default for name, each in inspect.signature(target).parameters.items()}
     layers = _Layers(kernels)
 
@@ -164,7 +165,7 @@ def _packed(wins: Wins, call: Call) -> Packed:
 def _precision(call: Call) -> Precision:
     if not call["use_fp8_w8a8"]:
         return FLOAT_PRECISIONS[call["hidden_states"].dtype]
-    for block in filter(None, (call["block_shape"], call["w2_block_shape"])):
+    for block in filter(None, (call["block_shape"], call.get("w2_block_shape"))):
         if list(block) != [FP8_BLOCK, FP8_BLOCK]:
             raise InputError(f"its FP8 blocks are {list(block)}, and ours are {FP8_BLOCK} square.")
     return Precision.FP8_BLOCK if call["block_shape"] else Precision.FP8

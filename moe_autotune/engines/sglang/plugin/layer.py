@@ -1,6 +1,7 @@
 """One of SGLang's `FusedMoE` layers, in our terms."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from moe_autotune.core.environment import current_environment
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.engines.sglang.kernels import SCRATCH, TUNED_BY
+from moe_autotune.engines.triton.runner import replaced
 from moe_autotune.kernels.weights import DTYPES
 from moe_autotune.server import scratch
 from moe_autotune.server.kernel import Kernel
@@ -62,6 +64,13 @@ def find_output_pool() -> Callable[[], Any]:
     from sglang.srt.runtime_context import get_parallel
 
     return lambda: use_symmetric_memory(get_parallel().tp_group, not is_allocation_symmetric())
+
+
+def without_symmetric_memory() -> AbstractContextManager[None]:
+    """All ranks must allocate from that pool together, so what one rank does alone must keep out of it."""
+    from sglang.srt.distributed.device_communicators import pynccl_allocator
+
+    return replaced(pynccl_allocator, is_symmetric_memory_enabled=lambda: False)
 
 
 def _runner_name(layer: Any) -> str:

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from moe_autotune.core.variables import WORKSPACE_VARIABLE
+from moe_autotune.engines import sglang
 from moe_autotune.engines.plugin.cutting import Cutter, can_cut_scales, cut_scales, describe_pieces, describe_whole
 from moe_autotune.engines.plugin.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.plugin.graphs import is_capturing
 from moe_autotune.engines.plugin.log import Log
-from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names
-from moe_autotune.engines.sglang.plugin.layer import context_of, find_output_pool, kernel_of
+from moe_autotune.engines.plugin.piece_check import PieceCheck, Role, Sampler, has_row_scales
+from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names, why_unusable
+from moe_autotune.engines.sglang.plugin.layer import context_of, find_output_pool, kernel_of, without_symmetric_memory
+from moe_autotune.server.kernel import Kernel
 from moe_autotune.server.pieces import (
     OFFLOADS_EXPERTS,
     RESERVES_WORKSPACE,
@@ -28,8 +31,15 @@ TARGET = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.run_moe_core"
 
 _DISPATCH_FIELDS = {"hidden_states", "hidden_states_scale", "topk_output", "hidden_states_pre_quant"}
 _RESULT_FIELDS = {"hidden_states", "route_index"}  # the second comes only with `no_combine`
-_PER_TOKEN = {"topk_weights", "topk_ids", "router_logits", "packed_topk_ids", "hidden_states", "raw_router_logits"}
-_ROUTING_FIELDS = _PER_TOKEN | {"topk_config", "num_token_non_padded", "expert_location_dispatch_info"}
+_PER_TOKEN = {
+    "hidden_states": Role.HIDDEN,
+    "topk_weights": Role.WEIGHTS,
+    "topk_ids": Role.IDS,
+    "router_logits": Role.LOGITS,
+    "raw_router_logits": Role.LOGITS,
+    "packed_topk_ids": Role.OTHER,
+}
+_ROUTING_FIELDS = {*_PER_TOKEN, "topk_config", "num_token_non_padded", "expert_location_dispatch_info"}
 _TRTLLM_MODULE = "sglang.srt.layers.moe.moe_runner.flashinfer_trtllm"
 _ATTRIBUTE = "moe_autotune_pieces"  # of a layer: its `_Pieces`, or None where pieces step aside
 
@@ -44,23 +54,22 @@ def make_hook(target: Callable[..., Any], bound: Bound, log: Log) -> Callable[..
         raise ChangedEngineError(f"its dispatcher gives {', '.join(StandardDispatchOutput._fields)}")
     if not _RESULT_FIELDS.issuperset(StandardCombineInput._fields):
         raise ChangedEngineError(f"its runners give {', '.join(StandardCombineInput._fields)}")
+    check = PieceCheck()
 
     def run_moe_core(original: Callable[..., Any], layer: Any, dispatch_output: Any) -> Any:
         if torch.compiler.is_compiling():  # only decode batches are traced this far, and they are small
             return original(layer, dispatch_output)
         if _ATTRIBUTE not in vars(layer):
-            vars(layer)[_ATTRIBUTE] = _prepare(layer, bound, log)
+            vars(layer)[_ATTRIBUTE] = _prepare(layer, bound, check, log)
         pieces = vars(layer)[_ATTRIBUTE]
         if pieces is None or type(dispatch_output) is not StandardDispatchOutput:
-            return original(layer, dispatch_output)
-        if not pieces.can_cut(dispatch_output):
             return original(layer, dispatch_output)
         return pieces.run(functools.partial(original, layer), dispatch_output)
 
     return run_moe_core
 
 
-def _prepare(layer: Any, bound: Bound, log: Log) -> "_Pieces | None":
+def _prepare(layer: Any, bound: Bound, check: PieceCheck, log: Log) -> "_Pieces | None":
     title = "a MoE layer"
     try:
         context = context_of(layer)
@@ -68,12 +77,12 @@ def _prepare(layer: Any, bound: Bound, log: Log) -> "_Pieces | None":
         if reason := obstacle(context) or _objection(layer):
             log.warning(describe_whole(title, reason))
             return None
-        memory = kernel_of(layer).memory
-        pieces = _Pieces(piece_tokens(bound, memory), title, context.kernel, layer.moe_runner_config.inplace, log)
+        kernel = kernel_of(layer)
+        pieces = _Pieces(layer, kernel, piece_tokens(bound, kernel.memory), check, log)
     except Exception as error:  # whatever has changed, the server must still run
-        log.warning(describe_whole(title, f"this SGLang is unlike 1.0 ({error})"))
+        log.warning(describe_whole(title, why_unusable(sglang.ENGINE, error)))
         return None
-    log.info(describe_pieces(title, bound, memory))
+    log.info(describe_pieces(title, bound, kernel.memory))
     return pieces
 
 
@@ -88,29 +97,69 @@ def _objection(layer: Any) -> str | None:
 
 
 class _Pieces:
-    def __init__(self, piece_tokens: int, title: str, runner: str, is_in_place: bool, log: Log) -> None:
+    def __init__(self, layer: Any, kernel: Kernel, piece_tokens: int, check: PieceCheck, log: Log) -> None:
         from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 
         self._cutter = Cutter(piece_tokens)
-        self._title = title
+        self._title = f"the {kernel.name} runner"
+        self._check = check
+        self._kind = kernel.name, kernel.problem
+        self._sampler = Sampler(_PER_TOKEN, layer.num_experts)
+        self._dispatcher = layer.dispatcher
         self._log = log
-        self._is_in_place = is_in_place
-        self._is_swizzled = runner == "flashinfer_cutlass"  # the scales of tokens that were gathered in FP4
+        self._is_in_place = layer.moe_runner_config.inplace
+        self._is_swizzled = kernel.name == "flashinfer_cutlass"  # the scales of tokens that were gathered in FP4
         self._capturer = get_global_experts_capturer
         self._output_pool = find_output_pool()
 
-    def can_cut(self, dispatched: Any) -> bool:
-        if len(dispatched.hidden_states) <= self._cutter.piece_tokens:
-            return False
-        if reason := self._objection(dispatched):
-            self._log.warning(describe_whole(self._title, reason))
-        return not reason
-
     def run(self, run_core: Callable[[Any], Any], dispatched: Any) -> Any:
+        is_large = len(dispatched.hidden_states) > self._cutter.piece_tokens
+        if not (is_large or self._can_check_early(dispatched)):
+            return run_core(dispatched)
+        if reason := self._objection(dispatched) or self._fault(run_core, dispatched):
+            self._log.warning(describe_whole(self._title, reason))
+            return run_core(dispatched)
+        return self._run_pieces(run_core, dispatched, self._cutter) if is_large else run_core(dispatched)
+
+    def _can_check_early(self, dispatched: Any) -> bool:
+        """SGLang warms up with small batches, which will do unless the check must borrow their scales."""
+        hidden = dispatched.hidden_states
+        if self._check.has_checked(self._kind) or not len(hidden) or is_capturing(hidden):
+            return False
+        return not (has_row_scales(dispatched.hidden_states_scale) or self._objection(dispatched))
+
+    def _fault(self, run_core: Callable[[Any], Any], dispatched: Any) -> str | None:
+        def run_small(cutter: Cutter) -> Tensor:
+            with without_symmetric_memory():
+                return self._run_pieces(run_core, self._small_batch(dispatched), cutter).hidden_states
+
+        return self._check.fault(self._kind, run_small, dispatched.hidden_states)
+
+    def _small_batch(self, dispatched: Any) -> Any:
+        tokens, routing = len(dispatched.hidden_states), dispatched.topk_output
+        given = {
+            **routing._asdict(),
+            "hidden_states": dispatched.hidden_states,
+            "scale": dispatched.hidden_states_scale,
+        }
+        small = self._sampler.batch(given, tokens, "scale", self._is_swizzled)
+        local_ids = self._dispatcher.local_expert_mapping  # under EP, for the runners that do not take global ones
+        if "topk_ids" in small and local_ids is not None and not self._dispatcher.skip_local_expert_mapping:
+            small["topk_ids"] = local_ids[small["topk_ids"]].to(routing.topk_ids.dtype)
+        if small.get("num_token_non_padded") is not None:
+            small["num_token_non_padded"] = torch.full_like(routing.num_token_non_padded, len(small["hidden_states"]))
+        return dispatched._replace(
+            hidden_states=small["hidden_states"],
+            hidden_states_scale=small["scale"],
+            topk_output=routing._make(small[name] for name in routing._fields),
+            hidden_states_pre_quant=None,
+        )
+
+    def _run_pieces(self, run_core: Callable[[Any], Any], dispatched: Any, cutter: Cutter) -> Any:
         hidden = dispatched.hidden_states
         _join_side_stream(dispatched.hidden_states_pre_quant)
         out = None
-        for rows in self._cutter.cut(len(hidden)):
+        for rows in cutter.cut(len(hidden)):
             with tuner_paused(rows.start > 0):
                 result = run_core(self._piece(dispatched, rows))
             part, *others = result

@@ -18,15 +18,22 @@ from moe_autotune.core.units import format_bytes
 from moe_autotune.core.variables import CACHE_VARIABLE, EXPORT_SUBFOLDER
 from moe_autotune.core.versions import installed_versions
 from moe_autotune.engines import vllm
-from moe_autotune.engines.plugin.cutting import Arguments, Cutter, can_cut_scales
+from moe_autotune.engines.plugin.cutting import Arguments, Cutter, can_cut_scales, describe_whole
 from moe_autotune.engines.plugin.flashinfer_tuner import Ballots, tuner_paused, tuning_group
 from moe_autotune.engines.plugin.log import Log
+from moe_autotune.engines.plugin.piece_check import PieceCheck, Role, Sampler
 from moe_autotune.engines.plugin.request import read_caches
+from moe_autotune.engines.plugin.seams import ChangedEngineError, why_unusable
 from moe_autotune.runtime.tactic_table import TacticTable, runnable_table, tuned_table
 from moe_autotune.runtime.workspace import new_workspace
 from moe_autotune.server.pieces import PIECE_MULTIPLE, Bound, auto_piece_tokens, piece_tokens
 
-_PER_TOKEN = ("input", "token_selected_experts", "token_final_scales", "output")
+_PER_TOKEN = {
+    "input": Role.HIDDEN,
+    "token_selected_experts": Role.IDS,
+    "token_final_scales": Role.WEIGHTS,
+    "output": Role.OUTPUT,
+}
 _REQUIRED = {*_PER_TOKEN, "fc1_expert_weights", "fc2_expert_weights", "output_dtype", "activation_type"}
 # Any other argument might have a row for each token, or change what the ids mean.
 _UNDERSTOOD = _REQUIRED | {
@@ -63,6 +70,7 @@ class TunedCall:
         self._stays_unfused = any(_is_unfused(each) for each in self.caches.results if each.backend == BACKEND)
         self._hazard = unguarded_release(installed_versions())
         self._servings: dict[CallForm, _Serving] = {}
+        self._check = PieceCheck()
         self._ballots: dict[Any, Ballots] = {}  # by the group that tunes together
         self._is_tuned_everywhere: dict[tuple[Any, CallForm], bool] = {}
         self._workspace: torch.Tensor | None = None
@@ -70,7 +78,8 @@ class TunedCall:
 
     def __call__(self, *positional: Any, **arguments: Any) -> Any:
         if change := _seam_change(positional, arguments):
-            self._log.warning(f"moe-autotune is off: this vLLM {change}, unlike 0.35. Upgrade moe-autotune.")
+            reason = why_unusable(vllm.ENGINE, ChangedEngineError(f"it {change}"))
+            self._log.warning(f"moe-autotune is off for {CACHE_VARIABLE}, because {reason}.")
             return self._original(*positional, **arguments)
         form = _call_form(arguments)
         if self._hazard and form.use_deepseek_fp8_block_scale and form.ep_size > 1:
@@ -80,10 +89,31 @@ class TunedCall:
             self._servings[form] = self._choose(form, arguments["input"].device)
         cutter = self._servings[form].cutter
         must_tune = self._must_join_tuner(form)
+        if len(arguments["input"]) > cutter.piece_tokens and (fault := self._fault_of_pieces(form, arguments)):
+            self._log.warning(describe_whole("FlashInferExperts", fault))
+            # With our tactics all the same: other ranks do not expect this one in FlashInfer's tuner.
+            self._original(**arguments | self._options(form, arguments, must_tune) | {"workspace_buffer": None})
+        else:
+            self._run_pieces(form, arguments, cutter, must_tune)
+        return [arguments["output"]]
+
+    def _run_pieces(self, form: CallForm, arguments: Arguments, cutter: Cutter, must_tune: bool) -> None:
         for rows, piece in cutter.pieces(arguments, len(arguments["input"]), _PER_TOKEN, "input_sf", is_swizzled=True):
             with tuner_paused(rows.start > 0):
                 call_with_workspace(self._original, piece | self._options(form, piece, must_tune))
-        return [arguments["output"]]
+
+    def _fault_of_pieces(self, form: CallForm, arguments: Arguments) -> str | None:
+        """The trial uses FlashInfer's own tactics and workspace, which is small."""
+        hidden = arguments["input"]
+
+        def run_small(cutter: Cutter) -> torch.Tensor:
+            sampler = Sampler(_PER_TOKEN, form.fc1_shape[0] * form.ep_size)
+            small = sampler.batch(arguments, len(hidden), "input_sf", is_swizzled=True)
+            for _, piece in cutter.pieces(small, len(small["input"]), _PER_TOKEN, "input_sf", is_swizzled=True):
+                self._original(**piece)
+            return small["output"]
+
+        return self._check.fault(form, run_small, hidden)
 
     def _options(self, form: CallForm, piece: Arguments, must_tune: bool) -> Arguments:
         """What we add to vLLM's arguments. Without `profile_ids`, FlashInfer's tuner picks the tactic."""

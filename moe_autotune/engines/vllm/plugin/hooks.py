@@ -15,8 +15,9 @@ from moe_autotune.engines import vllm
 from moe_autotune.engines.plugin.cutting import describe_whole
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.own_kernels import OwnKernels
+from moe_autotune.engines.plugin.piece_check import PieceCheck
 from moe_autotune.engines.plugin.request import read_bound, read_caches
-from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names
+from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names, why_unusable
 from moe_autotune.engines.plugin.start import read_variable
 from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
 from moe_autotune.engines.vllm.plugin.kernels import serve_own_kernels
@@ -40,7 +41,7 @@ def install(log: Log) -> None:
         kernels = OwnKernels(read[-1], vllm.ENGINE, log)
     if bound or kernels:
         with _unless_changed(f"{WORKSPACE_VARIABLE} and {KERNELS_VARIABLE}", log):
-            _hook_kernels(functools.partial(_adapt, bound=bound, kernels=kernels, log=log))
+            _hook_kernels(functools.partial(_adapt, bound=bound, kernels=kernels, check=PieceCheck(), log=log))
     if source := read_variable(CACHE_VARIABLE):
         with _unless_changed(CACHE_VARIABLE, log):
             read.append(_hook_cutlass(source, bound, log).caches)
@@ -53,7 +54,7 @@ def _unless_changed(subject: str, log: Log) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # whatever has changed, the server must still start
-        log.warning(f"moe-autotune is off for {subject}: this vLLM is unlike 0.35 ({error}). Upgrade moe-autotune.")
+        log.warning(f"moe-autotune is off for {subject}, because {why_unusable(vllm.ENGINE, error)}.")
 
 
 def _hook_kernels(adapt: Callable[[Any], None]) -> None:
@@ -76,7 +77,7 @@ def _hook_kernels(adapt: Callable[[Any], None]) -> None:
     module.FusedMoEKernel.__init__ = construct
 
 
-def _adapt(experts: Any, bound: Bound | None, kernels: OwnKernels | None, log: Log) -> None:
+def _adapt(experts: Any, bound: Bound | None, kernels: OwnKernels | None, check: PieceCheck, log: Log) -> None:
     """Replace the methods of this one object, so that vLLM's questions about its class keep their answers."""
     if hasattr(experts, _MARK):
         return
@@ -88,9 +89,9 @@ def _adapt(experts: Any, bound: Bound | None, kernels: OwnKernels | None, log: L
             kernels.report_declined(error)
     if bound:
         try:
-            run_in_pieces(experts, bound, log)
+            run_in_pieces(experts, bound, check, log)
         except Exception as error:
-            log.warning(describe_whole(type(experts).__name__, f"this vLLM is unlike 0.35 ({error})"))
+            log.warning(describe_whole(type(experts).__name__, why_unusable(vllm.ENGINE, error)))
 
 
 def _hook_cutlass(source: str, bound: Bound | None, log: Log) -> TunedCall:

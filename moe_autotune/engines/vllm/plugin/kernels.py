@@ -13,7 +13,14 @@ from moe_autotune.core.units import ceil_div
 from moe_autotune.engines.plugin.graphs import is_capturing
 from moe_autotune.engines.plugin.own_kernels import OwnKernels, Wins
 from moe_autotune.engines.plugin.seams import by_name, parameter_names
-from moe_autotune.engines.vllm.plugin.layer import APPLY_NAMES, SHAPES_NAMES, Shapes, context_of, problem_of
+from moe_autotune.engines.vllm.plugin.layer import (
+    APPLY_NAMES,
+    SHAPES_NAMES,
+    Shapes,
+    context_of,
+    has_gemm2_hook,
+    problem_of,
+)
 from moe_autotune.kernels.triton.given_scales import scale_strides
 from moe_autotune.kernels.weights import Batch, QuantizedBatch, hidden_dtype
 from moe_autotune.server.pieces import SUMS_EXPERTS_ITSELF, obstacle
@@ -41,7 +48,7 @@ def _objection(experts: Any) -> str | None:
         return "VLLM_BATCH_INVARIANT needs one kernel for every batch size"
     if experts.moe_config.activation.value == "swigluoai":
         return "its gate and up rows are interleaved"
-    if experts.expects_unquantized_inputs or experts.quantization_emulation or experts.post_gemm2_hook:
+    if experts.expects_unquantized_inputs or experts.quantization_emulation or has_gemm2_hook(experts):
         return "the model changes how the kernel takes its input or gives its output"
     return obstacle(context_of(experts))
 
@@ -87,7 +94,7 @@ class _ServedExperts:
         return None
 
     def _tactic(self, tokens: int) -> Tactic | None:
-        if self._first_expert is None or self._experts.post_gemm2_hook is not None:
+        if self._first_expert is None or has_gemm2_hook(self._experts):
             return None
         return self._wins.tactic(tokens)
 

@@ -42,6 +42,11 @@ def context_of(experts: Any) -> KernelContext:
     )
 
 
+def has_gemm2_hook(experts: Any) -> bool:
+    """Whether the model takes the second GEMM's rows, which it can from 0.33."""
+    return getattr(experts, "post_gemm2_hook", None) is not None
+
+
 def kernel_of(experts: Any) -> Kernel:
     device = current_environment(experts.moe_config.device).device
     return kernel_of_class(type(experts).__name__, problem_of(experts), device)

@@ -4,7 +4,7 @@ The loop lies after tokens are dispatched and before they are combined, so ranks
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from math import prod
 from typing import Any
 
@@ -22,13 +22,30 @@ from moe_autotune.engines.plugin.cutting import (
 )
 from moe_autotune.engines.plugin.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.plugin.log import Log
-from moe_autotune.engines.plugin.seams import by_name, parameter_names
+from moe_autotune.engines.plugin.piece_check import PieceCheck, Role, Sampler
+from moe_autotune.engines.plugin.seams import ChangedEngineError, by_name, parameter_names
 from moe_autotune.engines.vllm.plugin.deep_gemm import limit_warm_up
-from moe_autotune.engines.vllm.plugin.layer import APPLY_NAMES, SHAPES_NAMES, Shapes, context_of, kernel_of, problem_of
+from moe_autotune.engines.vllm.plugin.layer import (
+    APPLY_NAMES,
+    SHAPES_NAMES,
+    Shapes,
+    context_of,
+    has_gemm2_hook,
+    kernel_of,
+    problem_of,
+)
 from moe_autotune.server.deployment import PLUGIN_BACKEND
 from moe_autotune.server.pieces import SUMS_EXPERTS_ITSELF, Bound, obstacle, piece_tokens
 
-_PER_TOKEN = ("output", "hidden_states", "topk_weights", "topk_ids", "router_logits", "routing_replay_out", "input_ids")
+_PER_TOKEN = {
+    "output": Role.OUTPUT,
+    "hidden_states": Role.HIDDEN,
+    "topk_weights": Role.WEIGHTS,
+    "topk_ids": Role.IDS,
+    "router_logits": Role.LOGITS,
+    "routing_replay_out": Role.OTHER,
+    "input_ids": Role.OTHER,
+}
 _MONOLITHIC_NAMES = (
     *("hidden_states", "w1", "w2", "router_logits", "topk_weights", "topk_ids", "activation", "global_num_experts"),
     *("expert_map", "a1q_scale", "apply_router_weight_on_input", "num_expert_group", "e_score_correction_bias"),
@@ -36,16 +53,19 @@ _MONOLITHIC_NAMES = (
 )
 _WARMED_UP_BY_VLLM = ("DeepGemmExperts", "TritonOrDeepGemmExperts")
 _ALIGNMENT_ITEMS = 256  # vLLM aligns each workspace to as many bytes
+_OTHER_RESULT = "the kernel returns something other than the output of its tokens"
+
+_RunPieces = Callable[[Arguments, Cutter], Tensor | None]  # gives the output, or None if a piece gave no such thing
 
 
-def run_in_pieces(experts: Any, bound: Bound, log: Log) -> None:
+def run_in_pieces(experts: Any, bound: Bound, check: PieceCheck, log: Log) -> None:
     """Replace the object's methods, or say why not. If it raises, nothing has been replaced."""
     title = type(experts).__name__
     if reason := obstacle(context_of(experts)) or _hazard(experts):
         log.warning(describe_whole(title, reason))
         return
     memory = kernel_of(experts).memory
-    calls = _Calls(experts, piece_tokens(bound, memory), log)
+    calls = _Calls(experts, piece_tokens(bound, memory), check, (title, memory.problem), log)
     if not experts.is_monolithic():
         modular = _Modular(experts, calls)
         methods = {"workspace_shapes": modular.workspace_shapes, "apply": modular.apply}
@@ -68,30 +88,43 @@ def _hazard(experts: Any) -> str | None:
 class _Calls:
     """What modular and monolithic kernels share: whether a call can be cut, and its arguments for each piece."""
 
-    def __init__(self, experts: Any, piece_tokens: int, log: Log) -> None:
+    def __init__(self, experts: Any, piece_tokens: int, check: PieceCheck, kind: Hashable, log: Log) -> None:
         from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
         self.piece_tokens = piece_tokens
         self._experts = experts
         self._nothing_to_reduce = TopKWeightAndReduceNoOP
         self._cutter = Cutter(piece_tokens)
+        self._check = check
+        self._kind = kind
         self._log = log
         self._has_given_up = False
         # Read once here, so that a vLLM which has renamed them fails now and not in a call.
-        _ = self._is_swizzled, experts.post_gemm2_hook, experts.moe_config.defer_moe_finalize_max_num_tokens
+        _ = self._is_swizzled, experts.moe_config.defer_moe_finalize_max_num_tokens
 
     def wants_cut(self, tokens: int) -> bool:
         """Models set hooks and defer finalizing after the kernel is built, so these are asked in each large call."""
         if tokens <= self.piece_tokens:
             return False
         experts = self._experts
-        if experts.post_gemm2_hook is not None or experts.moe_config.should_defer_moe_finalize(tokens):
+        if has_gemm2_hook(experts) or experts.moe_config.should_defer_moe_finalize(tokens):
             return self._refuse(SUMS_EXPERTS_ITSELF)
         if experts.is_monolithic() or isinstance(experts.finalize_weight_and_reduce_impl(), self._nothing_to_reduce):
             return True
         return self._refuse(SUMS_EXPERTS_ITSELF)
 
-    def can_cut(self, arguments: Arguments) -> bool:
+    def in_pieces(self, arguments: Arguments, run_pieces: _RunPieces) -> Tensor | None:
+        """The output, or None if the kernel must get the whole batch."""
+        if not (self._can_cut(arguments) and self._passes_check(arguments, run_pieces)):
+            return None
+        out = run_pieces(arguments, self._cutter)
+        if out is None:
+            # `wants_cut` keeps its answer, since vLLM may have locked its workspace at the size of a piece.
+            self._has_given_up = True
+            self._refuse(_OTHER_RESULT)
+        return out
+
+    def _can_cut(self, arguments: Arguments) -> bool:
         hidden, scales = arguments["hidden_states"], arguments.get("a1q_scale")
         if self._has_given_up or not self.wants_cut(len(hidden)):
             return False
@@ -99,18 +132,27 @@ class _Calls:
             return self._refuse("its input or the input's scales do not have a row for each token")
         return True
 
-    def pieces(self, arguments: Arguments) -> Iterator[tuple[slice, Arguments]]:
+    def _passes_check(self, arguments: Arguments, run_pieces: _RunPieces) -> bool:
+        """The first call to be cut is vLLM's profile run, which has its largest batch."""
+        hidden = arguments["hidden_states"]
+
+        def run_small(cutter: Cutter) -> Tensor:
+            sampler = Sampler(_PER_TOKEN, self._experts.moe_config.num_experts)
+            out = run_pieces(sampler.batch(arguments, len(hidden), "a1q_scale", self._is_swizzled), cutter)
+            if out is None:
+                raise ChangedEngineError(_OTHER_RESULT)
+            return out
+
+        fault = self._check.fault(self._kind, run_small, hidden)
+        return self._refuse(fault) if fault else True
+
+    def pieces(self, arguments: Arguments, cutter: Cutter) -> Iterator[tuple[slice, Arguments]]:
         tokens = len(arguments["hidden_states"])
-        return self._cutter.pieces(arguments, tokens, _PER_TOKEN, "a1q_scale", self._is_swizzled)
+        return cutter.pieces(arguments, tokens, _PER_TOKEN, "a1q_scale", self._is_swizzled)
 
     def run(self, apply: Callable[..., Any], rows: slice, piece: Arguments) -> Any:
         with tuner_paused(rows.start > 0), _always_finalizing(self._experts.moe_config):
             return apply(**piece)
-
-    def give_up(self) -> None:
-        """`wants_cut` keeps its answer, since vLLM may have locked its workspace at the size of a piece."""
-        self._has_given_up = True
-        self._refuse("the kernel returns something other than the output of its tokens")
 
     @property
     def _is_swizzled(self) -> bool:
@@ -153,24 +195,22 @@ class _Modular:
         arguments = by_name(APPLY_NAMES, positional, named)
         if not self._calls.wants_cut(len(arguments["hidden_states"])):
             return self._apply(**arguments)
-        room = arguments["workspace2"]
-        if self._calls.can_cut(arguments) and self._run_pieces(arguments, room):
+        if self._calls.in_pieces(arguments, self._run_pieces) is not None:
             return None
-        return self._apply(**arguments | self._workspaces(arguments, room))
+        return self._apply(**arguments | self._workspaces(arguments))
 
-    def _run_pieces(self, arguments: Arguments, room: Tensor) -> bool:
-        """False if a piece returned its result, and so may have written no output."""
+    def _run_pieces(self, arguments: Arguments, cutter: Cutter) -> Tensor | None:
+        """A piece that returns its result may have written no output."""
         # The counts of each expert's rows are those of the whole batch.
-        for rows, piece in self._calls.pieces(arguments | {"expert_tokens_meta": None}):
-            result = self._calls.run(self._apply, rows, piece | self._workspaces(piece, room))
+        for rows, piece in self._calls.pieces(arguments | {"expert_tokens_meta": None}, cutter):
+            result = self._calls.run(self._apply, rows, piece | self._workspaces(piece))
             if result is not None and result is not piece["output"]:
-                self._calls.give_up()
-                return False
-        return True
+                return None
+        return arguments["output"]
 
-    def _workspaces(self, arguments: Arguments, room: Tensor) -> dict[str, Tensor]:
+    def _workspaces(self, arguments: Arguments) -> dict[str, Tensor]:
         """In the shapes that the kernel asks for at this size: a short piece may run another kernel."""
-        w1, ids = arguments["w1"], arguments["topk_ids"]
+        w1, ids, room = arguments["w1"], arguments["topk_ids"], arguments["workspace2"]
         _, *sizes = self._experts.moe_problem_size(arguments["hidden_states"], w1, arguments["w2"], ids)
         counts = arguments["global_num_experts"], w1.shape[0]
         first, second, _ = self._shapes(*sizes, *counts, arguments["expert_tokens_meta"], arguments["activation"])
@@ -191,14 +231,15 @@ class _Monolithic:
 
     def apply(self, *positional: Any, **named: Any) -> Any:
         arguments = by_name(self._names, positional, named)
-        if not self._calls.can_cut(arguments):
-            return self._apply(**arguments)
+        out = self._calls.in_pieces(arguments, self._run_pieces)
+        return self._apply(**arguments) if out is None else out
+
+    def _run_pieces(self, arguments: Arguments, cutter: Cutter) -> Tensor | None:
         out = None
-        for rows, piece in self._calls.pieces(arguments):
+        for rows, piece in self._calls.pieces(arguments, cutter):
             part = self._calls.run(self._apply, rows, piece)
             if not (isinstance(part, Tensor) and len(part) == rows.stop - rows.start):
-                self._calls.give_up()
-                return self._apply(**arguments)
+                return None
             if out is None:
                 out = part.new_empty(len(arguments["hidden_states"]), *part.shape[1:])
             out[rows] = part
