@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from moe_autotune.advice.gaps import budget_warning
-from moe_autotune.advice.lineup import Lineup, comparable_tasks, obstacle_to_advice, plan_lineup
+from moe_autotune.advice.installed import for_installed_release
+from moe_autotune.advice.lineup import Lineup, comparable_tasks, obstacle_to_advice, obstacle_to_asking, plan_lineup
 from moe_autotune.advice.record import Size
 from moe_autotune.advice.sizes import choose_sizes, read_sizes
 from moe_autotune.core.errors import MoeAutotuneError
 from moe_autotune.core.problem import Problem
 from moe_autotune.planning.job import Job
+from moe_autotune.tuning.asking import Asked, ask_engine
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.settings_reader import read_settings
 from moe_autotune.tuning.tasks import Tasks, plan_tasks
@@ -45,9 +47,11 @@ def make_agenda(job: Job, options: Mapping[str, Any], cluster: Cluster, note: Ca
     """From `tune`'s options, in which None stands for a default. `note` is told what will be done."""
     settings = read_settings({key: value for key, value in options.items() if value is not None}, Path())
     wanted = read_sizes(options.get("sizes"))
+    asked = _ask(for_installed_release(job, cluster), cluster, note)
+    job = asked.job
     obstacle = obstacle_to_advice(job, cluster)
     tasks = plan_tasks(job, cluster) if obstacle else comparable_tasks(job, cluster)
-    lineup = None if obstacle else plan_lineup(tasks)
+    lineup = None if obstacle else plan_lineup(tasks, asked)
     if settings.allows_varying:
         tasks = tasks.allowing_varying()
     if not (lineup and lineup.first_tasks):
@@ -65,3 +69,11 @@ def make_agenda(job: Job, options: Mapping[str, Any], cluster: Cluster, note: Ca
         note(warning)
     sizes = choose_sizes(wanted, lineup.buckets, job.deployment.data_parallel_size) if lineup.buckets else ()
     return Agenda(settings, tasks, lineup, sizes)
+
+
+def _ask(job: Job, cluster: Cluster, note: Callable[[str], object]) -> Asked:
+    """A dry run for a preset GPU has no workers, so it goes by our rules."""
+    if not cluster.slots or obstacle_to_asking(job, cluster):
+        return Asked(job)
+    note(f"Asking {job.engine.title} which kernels it builds for this job.")
+    return ask_engine(job, cluster)

@@ -77,6 +77,7 @@ class Comparison:
             top_tokens=min((result.buckets[-1] for result in self._outcome.results.values()), default=0),
             unfinished=[*unfinished_searches(self._outcome), *duels.unreached],
             skipped_tuners=skipped_tuners(self._lineup, self._agenda.tasks, self._outcome),
+            engine_notes=self._lineup.notes,
         )
         return conclude_and_ship(findings, exports, self._tuner.folder)
 

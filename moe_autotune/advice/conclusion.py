@@ -13,8 +13,10 @@ from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.faster import WORTHWHILE, Gain
 from moe_autotune.core.units import format_tokens
+from moe_autotune.planning.choice.built import expected_kernel
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
+from moe_autotune.server.kernel import Kernel
 
 _EXCEPTIONS = (Status.MIXED, Status.BARRED, Status.WITHDRAWN)
 
@@ -32,6 +34,7 @@ class Findings:
     top_tokens: int  # that all results reach
     unfinished: Sequence[str]  # what the time or the effort did not reach
     skipped_tuners: Mapping[str, str]  # and why
+    engine_notes: Sequence[str] = ()  # where the installed engine and our rules differ
 
     @property
     def winner(self) -> Contender | None:
@@ -47,7 +50,7 @@ def conclude(findings: Findings) -> Advice:
         summary=summary,
         command=stored_command(served),
         whole_command=whole_command(served),
-        verify_command=_verify_command(findings, served) if winner and winner.is_as_exported else None,
+        verify_command=_verify_command(findings, winner) if winner and winner.is_as_exported else None,
         advised=findings.advised,
         export=str(findings.export_folder) if findings.export_folder else None,
         model=job.model.name,
@@ -58,6 +61,7 @@ def conclude(findings: Findings) -> Advice:
         sizes=tuple(findings.sizes),
         kernels=tuple(findings.rows),
         notes=(
+            *findings.engine_notes,
             *_about_the_gaps(findings),
             *_about_the_choice(findings),
             *_about_the_limits(findings),
@@ -96,13 +100,21 @@ def _decision(findings: Findings) -> tuple[Decision, str]:
 
 
 def verify_start(findings: Findings) -> list[str]:
-    reachable_tokens = findings.job.tokens(findings.environment.device).serving
+    device, winner = findings.environment.device, findings.winner
+    reachable_tokens = findings.job.tokens(device).serving
     is_short = findings.top_tokens < min(reachable_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)
-    return ["moe-autotune", "verify", str(findings.export_folder), *(["--allow-untuned-sizes"] if is_short else [])]
+    words = ["moe-autotune", "verify", str(findings.export_folder), *(["--allow-untuned-sizes"] if is_short else [])]
+    expected = expected_kernel(winner.job, device) if winner else None
+    if winner and isinstance(expected, Kernel) and expected.name != winner.kernel.name:
+        words += ["--backend", winner.backend]  # `verify` asks no engine, and would look for the expected kernel
+    return words
 
 
-def _verify_command(findings: Findings, served: Job) -> str:
-    return f"{shlex.join(verify_start(findings))} {verify_arguments(served)}".rstrip()
+def _verify_command(findings: Findings, winner: Contender) -> str | None:
+    """None for a kernel that the engine takes and our rules refuse, since `verify` goes by those."""
+    if not isinstance(expected_kernel(winner.job, findings.environment.device), Kernel):
+        return None
+    return f"{shlex.join(verify_start(findings))} {verify_arguments(winner.job)}".rstrip()
 
 
 def _about_the_gaps(findings: Findings) -> Iterator[str]:

@@ -11,10 +11,12 @@ from moe_autotune.backends.space import Candidates
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.versions import installed_versions
+from moe_autotune.engines.layer.questions import Answer
 from moe_autotune.engines.layer.space import CLASS, LayerSpace, write_choice
 from moe_autotune.measure.roofline import Roofline, Work
 from moe_autotune.measure.trial import Failure, WorkerError
 from moe_autotune.readers.job import read_job
+from moe_autotune.tuning.asking import Asker
 from moe_autotune.tuning.progress import Progress
 from moe_autotune.workers.cluster import Cluster, Slot
 from tests.support import H100
@@ -42,6 +44,8 @@ class Machine:
     speeds: dict = field(default_factory=dict)
     device: object = H100
     broken: dict = field(default_factory=dict)  # by kernel, why it cannot be built
+    answers: dict = field(default_factory=dict)  # the engine's, by the value of its flag; else our rules stand
+    versions: dict = field(default_factory=dict)  # of the libraries, where they are not this machine's
     wrong: tuple = ()  # the kernels whose results are
     doubted: tuple = ()  # the sizes at which FlashInfer's tuner runs out of memory
     drift: object = None  # from the number of samples taken so far, to a factor
@@ -57,8 +61,11 @@ class Machine:
 
     @property
     def cluster(self):
-        slot = Slot("cuda:0", lambda build, **_: _Worker(self, build.args[0].space))
-        environment = Environment(self.device, installed_versions())
+        def make_worker(build, **_):
+            return _Engine(self) if build.func is Asker else _Worker(self, build.args[0].space)
+
+        slot = Slot("cuda:0", make_worker)
+        environment = Environment(self.device, installed_versions() | self.versions)
         return Cluster(environment=environment, slots=(slot,), free_bytes=self.device.memory_bytes)
 
     def tune(self, folder, line, sizes=None, options=None, **settings):
@@ -68,6 +75,18 @@ class Machine:
         progress.note = self.notes.append
         options = {"effort": "quick", "time_budget": None, "sizes": sizes, **(options or {})}
         return api.tune_job(job, options, self.cluster, folder, progress, fresh=False)[1]
+
+
+class _Engine:
+    def __init__(self, machine):
+        self._answers = machine.answers
+
+    def call(self, _, question, limit_s):
+        space = question.space
+        return self._answers.get("auto" if space.setup.engine_picks else space.kernel, Answer())
+
+    def close(self):
+        pass
 
 
 class _Worker:

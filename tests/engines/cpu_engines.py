@@ -250,6 +250,7 @@ def _install_vllm():
     _set_operators(
         torch.ops._C,
         silu_and_mul=_activate,
+        relu_squared=functools.partial(_activate, name="relu2", gated=False),
         gelu_and_mul=functools.partial(_activate, name="geglu"),
         gelu_tanh_and_mul=functools.partial(_activate, name="geglu_tanh"),
         silu_and_mul_with_clamp=lambda out, x, limit, a, b: _activate(out, x, limit=limit, alpha=a, beta=b),
@@ -272,12 +273,13 @@ def stand_in_for_multimodal_packages():
 
 @functools.cache
 def _install_sglang():
+    importlib.import_module("sglang")
+    stand_in_for_multimodal_packages()
     layer, tables, sorter = (
         importlib.import_module(f"{_SGLANG}.{name}")
         for name in ("fused_moe", "fused_moe_triton_config", "moe_align_block_size")
     )
     kernels = importlib.import_module("sglang.kernels.ops.moe.fused_moe_triton_kernels")
-    stand_in_for_multimodal_packages()
     layer._is_cuda = kernels._is_cuda = True
     tables.get_device_name = lambda: _Gpu.device.name
     tables._get_cuda_shared_memory_per_block_optin = lambda: _Gpu.device.shared_bytes

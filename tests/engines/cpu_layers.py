@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import operator
 import os
 import warnings
@@ -20,7 +21,8 @@ from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.engines.layer.space import CLASS
 from moe_autotune.kernels.reference import activate, mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from tests.engines import cpu_engines, plugin_layers, vllm_selection
+from moe_autotune.tuning.asking import Asker
+from tests.engines import cpu_engines, plugin_layers, vllm_gpu
 
 CPU = torch.device("cpu")
 GPT_OSS = Activation(alpha=1.702, beta=1, limit=7)
@@ -62,6 +64,17 @@ def chosen_classes(spaces):
                 results.append(str(error))
             else:
                 results.append(runner.layer.chosen_class)
+    return results
+
+
+def answers(questions):
+    """As `tune`'s worker gives them."""
+    results = []
+    for _, on_one_gpu in itertools.groupby(questions, lambda question: question.space.device):
+        first, *others = on_one_gpu
+        # Collecting garbage would take most of the time.
+        with _engine(first.space), mock.patch.dict(os.environ), mock.patch("gc.collect"):
+            results += map(Asker(first, "cpu").ask, (first, *others))
     return results
 
 
@@ -144,7 +157,7 @@ def _vllm(device):
     torch.ops._moe_C.topk_softmax = topk_softmax
     torch.ops._C.swigluoai_and_mul = swigluoai
     torch.ops._C.cutlass_scaled_mm_supports_fp8 = torch.ops._C.cutlass_scaled_mm_supports_block_fp8 = lambda _: True
-    with mock.patch.object(torch.accelerator, "empty_cache"), vllm_selection._gpu(device.arch):
+    with mock.patch.object(torch.accelerator, "empty_cache"), vllm_gpu.seen_as(device.arch):
         yield
 
 
@@ -152,7 +165,8 @@ def _vllm(device):
 def _import_vllm_before_it_sees_a_gpu():
     """On a GPU these would load CUDA extensions. And what is first imported under `_gpu` is forgotten after it."""
     importlib.import_module("vllm.model_executor.model_loader")
-    importlib.import_module("moe_autotune.engines.vllm.layer").get_quantization_config("fp8")
+    importlib.import_module("moe_autotune.engines.vllm.layer")
+    importlib.import_module("moe_autotune.engines.vllm.building").get_quantization_config("fp8")
     with warnings.catch_warnings(record=True):  # its kernels warn of deprecations, whatever the filters
         importlib.import_module("moe_autotune.engines.layer.flashinfer_tuner")
 

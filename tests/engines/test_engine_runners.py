@@ -46,6 +46,7 @@ CASES = {
 }
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_engines_kernel_runs_our_tactic_and_gives_the_references_result(engine_process, backend, case):
@@ -58,6 +59,7 @@ def test_the_engines_kernel_runs_our_tactic_and_gives_the_references_result(engi
     assert result["compiled"] == result["launched"]  # or compiling ahead would build kernels that are never used
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize("precision", ["bf16", "fp8_block"])
 @pytest.mark.parametrize(("up_tma", "down_tma"), [(True, False), (False, True)])
 def test_sglangs_second_gemm_takes_its_own_tile_and_tma(engine_process, precision, up_tma, down_tma):
@@ -71,6 +73,7 @@ def test_sglangs_second_gemm_takes_its_own_tile_and_tma(engine_process, precisio
     assert result["compiled"] == result["launched"]
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize("precision", ["bf16", "fp8", "fp8_block"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_workspace_figure_bounds_what_the_engine_allocates_closely(engine_process, backend, precision):
@@ -80,6 +83,7 @@ def test_the_workspace_figure_bounds_what_the_engine_allocates_closely(engine_pr
     assert allocated <= make_space(backend, problem, H100).workspace_bytes(tokens) <= 1.1 * allocated
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize("device", [H100, L40S], ids=["H100", "L40S"])
 @pytest.mark.parametrize("precision", ["bf16", "fp8", "fp8_block"])
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -126,7 +130,7 @@ def test_a_failed_call_does_not_leave_vllms_override_in_force(engine_process):
 def test_a_release_that_we_cannot_drive_is_unavailable_in_one_line(monkeypatch, backend, module):
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.setattr("os.environ", {})
-    with pytest.raises(UnavailableError, match=r"cannot drive the installed .* written for \w+ \d"):
+    with pytest.raises(UnavailableError, match=r"\w+ [\d.]+ differs from the releases that we know \(import of"):
         make_runner(make_space(backend, small(), H100), torch.device("cpu")).prepare()
 
 

@@ -23,6 +23,8 @@ from moe_autotune.engines.layer.space import LAYER_BACKENDS, layer_backend
 from moe_autotune.readers.job import read_job
 from moe_autotune.server.checkpoint import Checkpoint
 from moe_autotune.server.kernel import Kernel
+from moe_autotune.tuning import asking
+from moe_autotune.tuning.asking import Asked
 from moe_autotune.tuning.layer_setup import server_setup
 from moe_autotune.tuning.tasks import plan_tasks
 from moe_autotune.workers.cluster import preset_cluster
@@ -55,18 +57,22 @@ def layer(engine, kernel, device=H100, setup=None, **changes):
     return LAYER_BACKENDS[layer_backend(engine, kernel)](problem, device, setup)
 
 
-def baseline(engine, gpu, precision, checkpoint, **flags):
-    """The kernel that the plan names, and the layer that a tune would time first. None if the engine refuses."""
+def job_of(engine, gpu, precision, checkpoint, **flags):
     job = read_job({**SIZES, "engine": engine, "gpu": gpu, "precision": precision, **flags}, Path())
     model = replace(job.model, checkpoint=Checkpoint(**checkpoint))
     if checkpoint.get("method") == "mxfp4":
         model = replace(model, family="gpt_oss", architecture="GptOssForCausalLM", **GPT_OSS)
-    job = replace(job, model=model)
+    return replace(job, model=model)
+
+
+def baseline(*arguments, **flags):
+    """The kernel that the plan names, and the layer that a tune would time first. None if the engine refuses."""
+    job = job_of(*arguments, **flags)
     kernel, cluster = job.kernel(job.gpu), preset_cluster(job.gpu)
     if not isinstance(kernel, Kernel):
         return None
     assert obstacle_to_advice(job, cluster) is None
-    return kernel, plan_lineup(plan_tasks(job, cluster)).first_tasks[0].space
+    return kernel, plan_lineup(plan_tasks(job, cluster), Asked(job)).first_tasks[0].space
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -91,6 +97,22 @@ def test_vllm_itself_picks_that_kernel_for_our_layer_and_loads_our_weights(engin
     assert chosen == [kernel.experts_class for kernel, _ in cases]
 
 
+@pytest.mark.every_release
+def test_asked_for_each_kernel_vllm_says_what_our_rules_do(engine_process):
+    """Else `tune` would overrule them, and a layer that is built unlike the server's would be to blame."""
+    jobs = [job_of("vllm", gpu, *form) for gpu, form in itertools.product(("H100", "B200"), FORMS)]
+    cut = {"tp": 2, "intermediate_size": 384}
+    jobs += [job_of("vllm", "H100", "fp8_block", {}, **cut), job_of("vllm", "B200", "nvfp4", {}, dp=2, ep=True)]
+    cases = list(itertools.product(jobs, ("auto", *ENGINES["vllm"].kernel_names)))
+    answers = engine_process(cpu_layers.answers, [asking._question(job, value, job.gpu) for job, value in cases])
+    differences = []
+    for (job, value), answer in zip(cases, answers, strict=True):
+        kernel = job.deployed(moe_backend=value).kernel(job.gpu)
+        if answer.kernel != getattr(kernel, "name", ""):
+            differences.append((job.gpu.name, str(job.model.precision), job.model.checkpoint.method, value, answer))
+    assert differences == []
+
+
 def test_a_kernel_that_vllm_refuses_or_would_not_pick_is_a_reason(engine_process):
     unexpected = ServerSetup(engine_picks=True, expected_class="TritonExperts")
     spaces = [layer("vllm", "flashinfer_trtllm"), layer("vllm", "triton", setup=unexpected)]
@@ -99,6 +121,7 @@ def test_a_kernel_that_vllm_refuses_or_would_not_pick_is_a_reason(engine_process
     assert "picks FlashInferCuteDSLSm90Experts by itself" in other
 
 
+@pytest.mark.every_release
 @pytest.mark.parametrize(
     ("engine", "changes", "expected_class"),
     [

@@ -73,8 +73,6 @@ def test_vllms_workspace_is_neither_chunked_nor_shrunk_by_expert_parallelism():
         == split.call_memory().workspace_bytes(32768)
         == pytest.approx(7 * GIB, rel=1e-3)
     )
-    assert whole.caveats({"vllm": "0.35.1"}) == []
-    assert "only an estimate for 0.350.0" in whole.caveats({"vllm": "0.350.0"})[0]
 
 
 @given(

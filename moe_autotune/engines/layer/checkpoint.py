@@ -28,6 +28,8 @@ class CheckpointForm:
 
     problem: Problem
     setup: ServerSetup
+    # A scale found over a whole batch cannot be checked row by row, so a layer that runs gets a calibrated one.
+    is_calibrated: bool = True
 
     @property
     def method(self) -> str | None:
@@ -64,7 +66,7 @@ class CheckpointForm:
         if method == "fp8" and facts.block_scaled:
             config |= {"activation_scheme": "dynamic", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
         elif method == "fp8":
-            config["activation_scheme"] = "static"
+            config["activation_scheme"] = "dynamic" if self._finds_input_scales else "static"
         elif method == "modelopt":
             config |= {"quant_algo": "FP8", "ignore": []}
         elif method == "modelopt_fp4":
@@ -169,7 +171,11 @@ class CheckpointForm:
             return "float-quantized", blocks, {"strategy": "group", "group_size": FP8_BLOCK, "dynamic": True}
         if problem.per_channel:
             return "float-quantized", {"strategy": "channel"}, {"strategy": "token", "dynamic": True}
-        return "float-quantized", {"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False}
+        return "float-quantized", {"strategy": "tensor"}, {"strategy": "tensor", "dynamic": self._finds_input_scales}
+
+    @property
+    def _finds_input_scales(self) -> bool:
+        return self.setup.has_dynamic_inputs and not self.is_calibrated
 
 
 def _of_expert(projection: Projection, expert: int) -> Tensors:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_autotune.engines.layer.questions import Answer, Question
+from moe_autotune.engines.layer.space import LayerSpace
 from moe_autotune.kernels.weights import ExpertWeights
 
 
@@ -18,6 +20,15 @@ class EngineLayer(ABC):
     chosen_class: str  # known once it is built
     ran_class: str  # in the last call. Some classes hand certain batches to another.
     workspace_bytes = 0  # what the last call took from a buffer that the engine keeps between calls
+
+    @abstractmethod
+    def __init__(self, space: LayerSpace, device: torch.device) -> None:
+        """Raises `UnavailableError` if the engine refuses it."""
+
+    @classmethod
+    @abstractmethod
+    def answer(cls, question: Question, device: torch.device) -> Answer:
+        """The engine's choice for the layer as the server has it. Raises as building one does."""
 
     @property
     @abstractmethod

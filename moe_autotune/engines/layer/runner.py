@@ -19,6 +19,7 @@ from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.layer.layer import EngineLayer
 from moe_autotune.engines.layer.space import CLASS, LayerSpace
 from moe_autotune.engines.layer.split_blocks import finer_blocks, load_split
+from moe_autotune.engines.plugin.seams import why_unusable
 from moe_autotune.kernels.weights import Batch, ExpertWeights, hidden_dtype
 
 if TYPE_CHECKING:
@@ -26,6 +27,16 @@ if TYPE_CHECKING:
 
 _UNCHOSEN_LOGIT = -60.0  # far below the logarithm of any router weight, and yet no infinity
 _GAVE_UP = "FlashInfer's tuner lacked memory or could run no tactic here, so the default may not be the server's"
+
+
+def import_layer(space: LayerSpace) -> type[EngineLayer]:
+    timed = ENGINES[space.engine].layer
+    # Before the engine is imported, which reads some of them.
+    os.environ.update(space.setup.variables, **timed.variables)
+    try:
+        return pkgutil.resolve_name(timed.builder)
+    except ImportError as error:
+        raise UnavailableError(why_unusable(ENGINES[space.engine], error)) from error
 
 
 class LayerRunner(Runner[LayerSpace]):
@@ -39,14 +50,7 @@ class LayerRunner(Runner[LayerSpace]):
         self._input_blocks: tuple[int, int] | None = None
 
     def prepare(self) -> None:
-        timed = ENGINES[self.space.engine].layer
-        # Before the engine is imported, which reads some of them.
-        os.environ.update(self.space.setup.variables, **timed.variables)
-        try:
-            layer_class = pkgutil.resolve_name(timed.builder)
-        except ImportError as error:
-            raise UnavailableError(f"cannot drive the installed {self.space.engine}: {error}") from error
-        self.layer: EngineLayer = layer_class(self.space, self.device)
+        self.layer = import_layer(self.space)(self.space, self.device)
         if self.space.splits_blocks:
             (_, up_depth), (_, down_depth) = finer_blocks(self.layer.experts)
             self._input_blocks = up_depth, down_depth

@@ -1,5 +1,6 @@
 """SGLang's `TopK` and `FusedMoE`, built and called as its models do, but without other ranks."""
 
+import gc
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +12,7 @@ from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.moe.utils import RoutingMethodType, initialize_moe_config
 from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import ServerArgs
+from sglang.srt.server_args import ServerArgs, prepare_server_args
 from torch import Tensor
 
 from moe_autotune.core.errors import UnavailableError
@@ -19,8 +20,10 @@ from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.engines.layer.checkpoint import LAYER_NAME, CheckpointForm, Tensors
 from moe_autotune.engines.layer.layer import EngineLayer, default_dtype
+from moe_autotune.engines.layer.questions import Answer, Question
 from moe_autotune.engines.layer.space import LayerSpace
 from moe_autotune.kernels.weights import ExpertWeights, hidden_dtype
+from moe_autotune.server.kernel import AUTO
 
 _ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2"}
 _METHODS = {"awq": "awq_marlin", "gptq": "gptq_marlin"}  # as SGLang converts those checkpoints by itself
@@ -30,7 +33,8 @@ _ROUTES_IN_KERNEL = {"cohere2_moe": True, **dict.fromkeys(("mixtral", "granitemo
 
 
 class SglangLayer(EngineLayer):
-    def __init__(self, space: LayerSpace, device: torch.device) -> None:
+    def __init__(self, space: LayerSpace, device: torch.device, runner: str = "") -> None:
+        """`runner` is what SGLang's settings leave of the kernel flag, if that is known."""
         self._problem = space.held_problem
         self._form = CheckpointForm(self._problem, space.setup)
         load_plugins()  # ours among them, which the setup's variables may switch on
@@ -38,17 +42,36 @@ class SglangLayer(EngineLayer):
         is_int4_marlin = self._problem.precision is Precision.INT4 and space.kernel == "marlin"
         is_left = is_int4_marlin and space.setup.engine_picks
         try:
-            self._publish("auto" if is_left else space.kernel, device)
+            self._publish(runner or (AUTO if is_left else space.kernel), device)
             with default_dtype(hidden_dtype(self._problem)), device:
                 self.experts = self._build(is_presharded=not space.splits_blocks)
                 self._router = TopK(self._problem.top_k, layer_id=0, renormalize=True)
         except (ValueError, NotImplementedError) as error:
             raise UnavailableError(f"SGLang cannot build it here: {error}") from error
-        runner = self.experts.runner_backend
-        self._router.bind_runner_backend(runner, routing_method_type=self.experts.routing_method_type)
-        self.chosen_class = runner.value if runner else space.kernel
+        backend = self.experts.runner_backend
+        self._router.bind_runner_backend(backend, routing_method_type=self.experts.routing_method_type)
+        self.chosen_class = backend.value if backend else space.kernel
         method = getattr(self.experts, "scheme", None) or self.experts.quant_method
         self.ran_class = f"{type(method).__name__}/{self.chosen_class}"
+
+    @classmethod
+    def answer(cls, question: Question, device: torch.device) -> Answer:
+        """SGLang builds a layer for nearly any runner, and fails later. So a build shows only what it refuses."""
+        gc.collect()  # the last layer's weights are in cycles
+        if not question.space.setup.engine_picks:
+            if question.is_expected:
+                cls(question.space, device)
+            return Answer()
+        if not question.arguments:
+            return Answer(doubt="it needs the serve command, with the model as that names it")
+        try:
+            runner = _settled_runner(question.arguments)
+        except (Exception, SystemExit) as error:  # most often, the model's config is not on this machine
+            first_line = str(error).partition("\n")[0]
+            return Answer(doubt=f"{type(error).__name__}: {first_line:.200}")
+        if runner == AUTO:  # the layer's quantization method decides
+            runner = cls(question.space, device, AUTO).chosen_class
+        return Answer(kernel=runner)
 
     @property
     def uses_e8m0(self) -> bool:
@@ -131,3 +154,10 @@ class SglangLayer(EngineLayer):
             scale = torch.exp2(tensors["weight_scale"].float() - _E8M0_BIAS)
             return {"weight": tensors["weight"].view(torch.int8), "weight_scale_inv": scale}
         return {"weight_bias" if name == "bias" else name: tensor for name, tensor in tensors.items()}
+
+
+def _settled_runner(arguments: tuple[str, ...]) -> str:
+    """What SGLang makes of its kernel flag for that model and this GPU, before it builds a layer."""
+    settings = prepare_server_args(list(arguments))
+    settings.resolve_once()
+    return settings.resolved_dict()["moe_runner_backend"]

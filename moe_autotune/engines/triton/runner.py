@@ -18,6 +18,8 @@ from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.core.formats.fp8_block.codec import refined_scales
 from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding
 from moe_autotune.core.tactic import Tactic
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.plugin.seams import why_unusable
 from moe_autotune.engines.triton.space import Config, EngineTritonSpace, down_config, up_config
 from moe_autotune.kernels.triton.binaries import compiling_for, resources
 from moe_autotune.kernels.weights import ExpertWeights, gemm_sizes, hidden_dtype, projection_layout
@@ -108,10 +110,7 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
             yield
         except (ImportError, AttributeError, TypeError) as error:
             (engine,) = self.space.engines
-            raise UnavailableError(
-                f"cannot drive the installed {engine} ({type(error).__name__}: {error}). It was written for "
-                f"{engine} {self.space.engine_release}, with that release's own dependencies"
-            ) from error
+            raise UnavailableError(why_unusable(ENGINES[engine], error)) from error
 
     @property
     def _block_shape(self) -> list[int] | None:

@@ -11,7 +11,6 @@ from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK, split_block
 from moe_autotune.core.tactic import Params, Tactic
 from moe_autotune.core.units import ceil_div, format_bytes, round_up
-from moe_autotune.core.versions import release
 
 DOWN = "down_"  # the prefix of parameters that only the second GEMM takes
 
@@ -63,7 +62,6 @@ class EngineTritonSpace(Space):
     serves = False
     compiles = True
     builds_per_trial = 7  # one row of a table builds both GEMMs, and again for some batch sizes
-    engine_release: ClassVar[str]  # whose source the defaults and byte counts follow
     configures_down: ClassVar[bool] = False  # whether the second GEMM can have parameters of its own
 
     @abstractmethod
@@ -184,13 +182,6 @@ class EngineTritonSpace(Space):
     @abstractmethod
     def _size_class(self, tokens: int, tile_rows: int) -> Hashable:
         """Equal for the batch sizes that share a build."""
-
-    def caveats(self, versions: Mapping[str, str]) -> list[str]:
-        (engine,) = self.engines
-        installed = versions.get(engine, self.engine_release)
-        if release(installed)[:2] == release(self.engine_release)[:2]:
-            return []
-        return [f"Its byte counts follow {engine} {self.engine_release}, and are only an estimate for {installed}."]
 
     def _index_bytes(self, tokens: int, experts: int) -> int:
         """The sorted rows, padded to a tile for each expert, and each tile's expert."""

@@ -1,6 +1,9 @@
-"""Runs SGLang's fused experts, as its server does, under `override_config`."""
+"""Runs SGLang's fused experts, as its server does, with our rows in the place of its tables'."""
 
 import importlib
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
@@ -8,6 +11,7 @@ from torch import Tensor
 
 from moe_autotune.backends.runner import Packed
 from moe_autotune.core.device import Family
+from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.problem import Activation
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import ceil_div, round_up
@@ -29,8 +33,14 @@ class SglangTritonRunner(EngineTritonRunner):
         settings = _module("srt.server_args")
         # The MoE path reads the server's settings. "dummy" is SGLang's own word for having no model.
         settings.set_global_server_args_for_scheduler(settings.ServerArgs(model_path="dummy"))
-        self._override = _module(_UTILS).override_config
         self._fused_experts = _module(f"{_UTILS}.fused_moe").fused_experts_impl
+        if self._splits_blocks and not _takes(self._fused_experts, "w2_block_shape"):
+            raise UnavailableError("this SGLang does not refine the FP8 blocks that TP cuts")
+
+    def _override(self, up: Config, down: Config) -> AbstractContextManager[None]:
+        """In the place of the tables' rows. Before 1.0, its own `override_config` has none for the second GEMM."""
+        rows = up, (down, down["BLOCK_SIZE_M"])
+        return replaced(_module(f"{_UTILS}.fused_moe"), try_get_optimal_moe_config=lambda *_, **__: rows)
 
     def _stock_configs(self, tokens: int) -> tuple[Config, Config | None]:
         up, (down, _) = _module(_UTILS).try_get_optimal_moe_config(
@@ -119,6 +129,8 @@ class SglangTritonRunner(EngineTritonRunner):
     def _launch_options(self, kernels: ModuleType, is_down: bool, out: Tensor) -> dict[str, Any]:
         problem, activation = self.problem, _activation_options(self.problem.activation)
         swiglu = {"swiglu_alpha": activation.get("gemm1_alpha"), "swiglu_limit": activation.get("gemm1_limit")}
+        if not _takes(kernels.invoke_fused_moe_kernel, "swiglu_alpha"):
+            swiglu = {}
         return {
             "compute_type": getattr(kernels.tl, str(out.dtype).removeprefix("torch.")),
             "use_fp8_w8a8": problem.format.is_fp8,
@@ -134,6 +146,10 @@ def _activation_options(activation: Activation) -> dict[str, Any]:
     if activation.beta:
         return {**options, "gemm1_alpha": activation.alpha, "gemm1_limit": activation.limit}
     return {**options, "swiglu_limit": activation.limit}
+
+
+def _takes(function: Callable[..., Any], parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters
 
 
 def _module(name: str) -> ModuleType:

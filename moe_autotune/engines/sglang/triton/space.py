@@ -33,7 +33,6 @@ class SglangTritonSpace(EngineTritonSpace):
     runner = f"{__package__}.runner:SglangTritonRunner"
     depends_on = ("triton", "sglang")
     engines = ("sglang",)
-    engine_release = "1.0"
     configures_down = True
     workspace_tensors = 6  # both GEMMs' outputs, up to three of the activation's, and the sorted rows
 
@@ -44,7 +43,7 @@ class SglangTritonSpace(EngineTritonSpace):
         if activation.has_constants and not (like_gpt_oss or like_deepseek_v4):
             return f"has no {activation} activation"
         if fails_on_split_blocks(self.problem):
-            return f"fails in SGLang {self.engine_release} on FP8 blocks split into shards between 128 and 256"
+            return "fails in SGLang on FP8 blocks split into shards between 128 and 256"
         return super()._unsupported()
 
     def blocks(self) -> tuple[Block, Block]:

@@ -1,9 +1,11 @@
 """Runs vLLM's `TritonExperts`, as its server does, under `override_config`."""
 
 import importlib
+import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from moe_autotune.backends.runner import Packed
+from moe_autotune.backends.space import Candidates
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import ceil_div
 from moe_autotune.engines.triton.runner import EngineTritonRunner, Launch, meta_tensor, recorded_launches, replaced
@@ -50,6 +53,13 @@ class VllmTritonRunner(EngineTritonRunner):
 
     def _stock_configs(self, tokens: int) -> tuple[Config, None]:
         return _module("fused_moe").try_get_optimal_moe_config(*self._lookup_key, tokens, self._block_shape), None
+
+    def candidates(self, tokens: int) -> Candidates:
+        """Before 0.34 its kernel has no TMA to turn off, and fails on a row that tries to."""
+        offered = super().candidates(tokens)
+        if "USE_TMA" in inspect.getsource(_module("fused_moe").invoke_fused_moe_triton_kernel):
+            return offered
+        return replace(offered, stages=tuple(stage for stage in offered.stages if "USE_TMA" not in stage[0]))
 
     def workspace_bytes(self, tokens: int) -> int:
         return sum(self.space.buffer_bytes(tokens))

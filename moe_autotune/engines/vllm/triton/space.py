@@ -18,7 +18,6 @@ class VllmTritonSpace(EngineTritonSpace):
     runner = f"{__package__}.runner:VllmTritonRunner"
     depends_on = ("triton", "vllm")
     engines = ("vllm",)
-    engine_release = "0.35"
     workspace_tensors = 5  # its buffer, both quantized inputs, the second one's scales and the sorted rows
 
     def _unsupported(self) -> str | None:
