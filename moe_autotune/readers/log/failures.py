@@ -22,6 +22,7 @@ _ERROR_ENDINGS = ("Error", "Exception", "KeyboardInterrupt", "OutOfResources", "
 _EXPERTS = "fused_moe"  # in the path of a frame
 _BUILDING = "initialize_model"  # both engines check a model's shapes under this function
 _PYTHON_M = "_run_module_as_main"
+_QUOTE = re.compile("['\"]")
 _FRAME = re.compile(r'File "(?P<path>[^"]*)", line \d+, in (?P<function>\S+)')
 _ERROR = re.compile(
     r"(?:^|(?<!raise)(?<!except)\s)"
@@ -46,7 +47,7 @@ _FOREIGN = (
         change=Change(flags={"port": ("--port", "PORT")}, effect="with a port that is free"),
     ),
     KnownError(
-        r"trust[_-]remote[_-]code",
+        r"trust_remote_code=True|--trust-remote-code",
         Cause.REFUSED,
         "the checkpoint brings code of its own, which it may not run unasked",
         change=Change(flags={"trust_remote_code": ("--trust-remote-code",)}, effect="only if you trust that code"),
@@ -108,12 +109,13 @@ class Failures:
 
     def take(self, message: Message, process: str, phase: Phase) -> None:
         text, chain = message.text, self._latest.get(process)
-        if any(words in text for words in self._engine.log.fatal_words):
+        own = _QUOTE.split(text, 1)[0]  # the rest may be a logged prompt
+        if any(words in own for words in self._engine.log.fatal_words):
             self._announced.add(process)
             self._begin(message, process, phase).announcement = text.removesuffix(_TRACEBACK + ":")
-        elif chain and any(words in text for words in _CHAINED):
+        elif chain and any(words in own for words in _CHAINED):
             chain.is_open = True
-        elif _TRACEBACK in text:
+        elif _TRACEBACK in own:
             if not (chain and chain.is_open and (chain.errors or chain.announcement)):
                 self._begin(message, process, phase)
         elif frame := _FRAME.search(text):
@@ -121,13 +123,13 @@ class Failures:
             self._add_frame(chain, frame["path"], frame["function"])
         elif chain and chain.errors and text.lstrip().startswith(_DETAILS):
             chain.errors[-1] = f"ValueError: {text.partition(', ')[2]}"
-        elif parser_error := _PARSER_ERROR.search(text):
+        elif (parser_error := _PARSER_ERROR.search(text)) and parser_error.start() < len(own):
             self._chains.append(_Chain(Phase.SETTINGS, is_fatal=True, errors=[parser_error[0]]))
-        elif error := _ERROR.search(text):
+        elif (error := _ERROR.search(text)) and error.start() < len(own):
             chain = chain if chain and chain.is_open else self._begin(message, process, phase)
             chain.errors.append(error["error"])
             chain.is_open = False
-        elif _DEATH.search(text) and message.level != "INFO" and "resource_tracker" not in text:
+        elif _DEATH.search(own) and message.level != "INFO" and "resource_tracker" not in text:
             self._chains.append(_Chain(phase, is_fatal=True, announcement=text))
 
     def first(self, secrets: Iterable[str]) -> Failure | None:
@@ -211,9 +213,8 @@ class Failures:
         phase = self._phase(chain)
         cause = _SHORT_OF.get(phase, Cause.WORKSPACE)
         if phase in (Phase.SETTINGS, Phase.DEVICES) and chain.functions:
-            return self._failure(
-                chain, Cause.OTHER, "a GPU was full before the model, so another process holds it", line
-            )
+            what = "a GPU was full before the model, so another process holds it"
+            return self._failure(chain, Cause.OTHER, what, line)
         asked_bytes, free_bytes = _size(f"Tried to allocate {_SIZE}", error), _size(f"of which {_SIZE} is free", error)
         if total_bytes := _size(f"total capacity of {_SIZE}", error):
             self._facts.add({"gpu_gib": str(total_bytes / GIB)}, "")

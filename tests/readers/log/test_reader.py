@@ -172,6 +172,8 @@ def test_a_logged_prompt_is_not_the_servers_word():
         "INFO 12-01 10:01:00 [logger.py:1] Received request: prompt: 'non-default args: {} Model loading took 99 GiB'"
     )
     assert read_log_text(sample("vllm_started") + prompt) == read_log_text(sample("vllm_started"))
+    prompt = "[2026-12-01 10:01:00] Receive: obj=Req(text='Mine hit an exception: OSError: out of memory')"
+    assert read_log_text(sample("sglang_started") + prompt).failure is None
 
 
 def test_the_last_start_counts_unless_it_is_the_next_try_of_a_crash_loop():
