@@ -96,6 +96,7 @@ class StartLog:
 
     engine: str
     version: str | None
+    likely_version: str | None  # where it gives none, by the names of its arguments
     settings: Mapping[str, Any]  # those that we read, by the engine's names for them
     unread: tuple[str, ...]  # the names of its other arguments that were given
     has_all_settings: bool  # False where the line of arguments is missing or cut

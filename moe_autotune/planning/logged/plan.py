@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.units import GIB, format_bytes
@@ -55,7 +56,7 @@ class LoggedPlan(ServerPlan):
     @cached_property
     def estimate(self) -> Memory:
         """By arithmetic alone."""
-        return ServerPlan.memory.func(self)
+        return _inherited(self, "memory")
 
     @cached_property
     def holds_weights(self) -> bool:
@@ -96,7 +97,7 @@ class LoggedPlan(ServerPlan):
 
     @cached_property
     def _foreseen_refusals(self) -> list[str]:
-        return ServerPlan.refusals.func(self)
+        return _inherited(self, "refusals")
 
     @cached_property
     def refusals(self) -> list[str]:
@@ -108,7 +109,7 @@ class LoggedPlan(ServerPlan):
     @cached_property
     def foreseen(self) -> list[Reason]:
         """The reasons that follow from the measured memory, whatever became of the start."""
-        reasons = ServerPlan.reasons.func(self)
+        reasons: list[Reason] = _inherited(self, "reasons")
         is_weighed = self.holds_overhead and self.log.weights_bytes
         return [each for each in reasons if not (is_weighed and each.is_gap and each.kind == Cause.WEIGHTS)]
 
@@ -217,6 +218,11 @@ def _as_logged(start: LoggedStart, device: Device) -> LoggedPlan:
     plan = plan_with_log(replace(start.job, logged=start, gpu=device), device)
     assert isinstance(plan, LoggedPlan)
     return plan
+
+
+def _inherited(plan: LoggedPlan, name: str) -> Any:
+    """Not by `super()`, which would cache that value in the place of ours."""
+    return getattr(ServerPlan, name).func(plan)
 
 
 def _essence(model: Model) -> object:

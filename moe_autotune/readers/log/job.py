@@ -75,6 +75,8 @@ def _notes(log: StartLog, is_logs_model: bool, as_logged: UserValues) -> Iterato
     name, found = str(log.settings.get("model")), as_logged.get("model")
     if is_logs_model and found and is_guessed(name, found):
         yield f"Its model is a folder that is not here, taken by its name for {found}. --model overrules that."
+    if log.likely_version and "engine_version" not in as_logged.values:
+        yield f"It gives no version, but has the arguments of {log.likely_version}. --engine-version overrules that."
     if not log.has_all_settings:
         yield "Its line of arguments is missing or cut. Flags beside it that it lacks count as that server's own."
 

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import PurePosixPath
@@ -13,6 +14,7 @@ from moe_autotune.core.values import flag_name, printable
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.engine import Engine
 from moe_autotune.engines.log_format import Facts, Line
+from moe_autotune.engines.releases import is_flag_fact
 from moe_autotune.readers.launch.privacy import HIDDEN, storable_value
 from moe_autotune.readers.log.arguments import read_arguments
 from moe_autotune.readers.log.failures import Failures, failure_keywords
@@ -25,6 +27,7 @@ from moe_autotune.server.start_log import Outcome, Phase, StartLog
 
 _MOST_WRAPPED_LINES = 1000
 _MOST_WARNINGS = 5
+_LEAST_SHARE_OF_FLAGS = 0.85  # the rest are retired spellings, and flags that set a part of another
 
 
 def read_log(stream: TextIO, name: str, choice: str = "") -> StartLog:
@@ -75,6 +78,7 @@ def _read_start(start: Start, name: str) -> StartLog:
     return StartLog(
         engine=engine.name,
         version=facts.first("version"),
+        likely_version=_version_with(arguments, engine) if is_whole and engine.log.lists_defaults else None,
         settings=settings,
         unread=unread,
         has_all_settings=is_whole,
@@ -165,6 +169,15 @@ def _summary(lines: list[str], engine: Engine) -> dict[str, Any]:
 def _arguments_after(kind: Line, text: str) -> tuple[dict[str, Any], bool]:
     match = re.search(kind.pattern, text)
     return read_arguments(text[match.end() :]) if match else ({}, False)
+
+
+def _version_with(names: Iterable[str], engine: Engine) -> str | None:
+    """The oldest release that has the most of these arguments. None if it has many more, as for a log older still."""
+    releases = engine.releases
+    counts = Counter(version for name in names for version in releases.having(flag_name(name)))
+    version = max(releases.versions, key=counts.__getitem__)
+    num_flags = sum(map(is_flag_fact, releases.facts("flags", releases.named(version))))
+    return version if counts[version] >= _LEAST_SHARE_OF_FLAGS * num_flags else None
 
 
 def _settings(given: Mapping[str, Any], engine: Engine) -> tuple[dict[str, Any], tuple[str, ...]]:

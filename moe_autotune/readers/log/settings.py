@@ -19,7 +19,7 @@ _HUB_ID = re.compile(r"(?!models?/)\w[\w.-]*/\w[\w.-]*")
 
 def log_settings(log: StartLog, base_dir: Path) -> dict[str, Any]:
     """Without the model, if that is a folder that is not here and has no name that we know."""
-    settings: dict[str, Any] = {"engine": log.engine, "logged_version": log.version}
+    settings: dict[str, Any] = {"engine": log.engine, "logged_version": log.version or log.likely_version}
     for key, value in log.settings.items():
         settings[flag_name(key)] = _model_here(str(value), base_dir) if key in MODEL_KEYS else value
     return {key: value for key, value in settings.items() if value is not None}

@@ -9,6 +9,8 @@ from moe_autotune.cache.store import store_results
 from moe_autotune.cli.main import cli
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.units import GIB
+from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.releases import is_flag_fact
 from moe_autotune.readers.job import read_job
 from tests.readers.log.samples import crash, out_of_memory, sample, until
 from tests.support import H100, made_up_cache, run_cli
@@ -175,3 +177,13 @@ def test_the_manuals_screen_is_the_real_one():
     (example,) = blocks(DOCS / "logs.md", "text")
     screen = CliRunner().invoke(cli, ["plan", "-", "--gpu", "H100"], input=sample("vllm_workspace")).output
     assert shows(example, screen), screen
+
+
+def test_sglangs_release_follows_from_the_names_of_its_arguments(plan):
+    releases = ENGINES["sglang"].releases
+    flags = filter(is_flag_fact, releases.facts("flags", releases.named("0.5.14")))
+    unset = "".join(f", {flag[2:].replace('-', '_')}=None" for flag in flags if flag != "--model-path")
+    text = f"[2026-12-01 10:00:00] server_args=ServerArgs(model_path='{MODEL}'{unset})\n"
+    assert plan(text)["release"] == {"version": "0.5.14", "source": "log", "is_known": True}
+    assert plan(text, "--engine-version 0.5.15")["release"]["version"] == "0.5.15"
+    assert plan(sample("sglang_started"))["release"]["source"] != "log"  # it has too few
