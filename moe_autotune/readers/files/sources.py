@@ -46,7 +46,9 @@ class Source:
         return self._suffix not in _YAML_SUFFIXES and (self._suffix == ".json" or self._first_line.startswith("{"))
 
     def documents(self) -> list[Any] | None:
-        """What it holds as YAML or JSON; None for a script."""
+        """What it holds as YAML or JSON; None for a script or a log."""
+        if self.log:
+            return None
         if self.is_json:
             return [parse_json(self.text, self.name)]
         if len(self.text) > MAX_YAML_BYTES:

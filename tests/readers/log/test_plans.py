@@ -143,7 +143,7 @@ def test_a_log_can_be_piped_in():
 
 
 def test_layouts_take_the_logs_word_for_its_own_layout(tmp_path):
-    (log := tmp_path / "server.log").write_text(STARTED, encoding="utf-8")
+    (log := tmp_path / "any-name.json").write_text(STARTED, encoding="utf-8")
     assert "32,800" in run_cli("layouts", log, "--num-gpus", 1).stdout
 
 
