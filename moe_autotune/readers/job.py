@@ -22,7 +22,7 @@ from moe_autotune.readers.files.presets import local_path
 from moe_autotune.readers.flag_refusals import flag_refusals
 from moe_autotune.readers.gpus import read_gpu
 from moe_autotune.readers.launch.edits import edited, engine_argument, serve_words
-from moe_autotune.readers.launch.node import on_its_node
+from moe_autotune.readers.launch.node import GPUS_VARIABLE, on_its_node
 from moe_autotune.readers.log.job import logged_job
 from moe_autotune.readers.models.config import SHAPE_FIELDS, resolve_model
 from moe_autotune.readers.models.model import ModelChanges, read_model
@@ -48,6 +48,10 @@ def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
     engine = ENGINES[user.get("engine", default_engine)]
     deployment = _deployment(user, engine)
     launch = _launch(user, engine, deployment.release, base_dir)
+    if launch and launch.file:
+        from moe_autotune.readers.launch.choice import require_no_hidden_flags  # as `user_values` does, only for a file
+
+        require_no_hidden_flags(launch, engine.parser(deployment.release, launch.program))
     launch = launch and on_its_node(launch, engine, deployment, user.ignored)
     job = Job(
         gpu=read_gpu(gpu.value, gpu.base_dir) if gpu else None,
@@ -57,7 +61,7 @@ def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
         memory_budget_bytes=user.get("memory_budget"),
         backends=user.get("backend", ()),
         deterministic=user.get("deterministic", False),
-        ignored=tuple(dict.fromkeys(user.ignored)),
+        ignored=tuple(name for name in dict.fromkeys(user.ignored) if not (launch and name == GPUS_VARIABLE)),
         variables=user.variables,
         launch=launch,
         serve_words=serve_words(launch) if launch else (),

@@ -100,7 +100,7 @@ def test_the_server_gets_all_that_the_script_gave_it(tmp_path, bash, name):
 
 
 def test_and_all_that_a_quoted_line_gave_it(bash):
-    line = f"cd venv && PATH=~/venv/bin:$PATH vllm serve {MODEL} --port $PORT --a '$PORT' --b ~/c"
+    line = f"cd venv && PATH=~/venv/bin:$PATH vllm serve {MODEL} --port $PORT --uds '$PORT' --root-path ~/c"
     own, pasted = bash(line), bash(whole_command(advised(from_line(line))))
     assert pasted == {"words": [*own["words"], *FLAGS], "variables": {**own["variables"], FOLDER: "/my tables"}}
 

@@ -31,6 +31,7 @@ FILES = {
     "array": f'ARGS=(\n  {MODEL}\n  --api-key hush\n)\nvllm serve "${{ARGS[@]}}"\n',
     "function": f'run() {{ "$@"; }}\nrun pip install hush\nrun vllm serve {MODEL} -tp 2\n',
     "earlier values": f"export {TABLES}=/old\nvllm serve {MODEL} --moe-backend=marlin \\\n  --api-key hush\n",
+    "evaluated": f'LINE="vllm serve {MODEL}"\necho $LINE\neval $LINE\n',
     "sudo": f"sudo -u me \\\n  vllm serve {MODEL} -tp 2\n",
     "docker": f"docker run --rm -e KEY=hush \\\n  vllm/vllm-openai:latest {MODEL} \\\n  --api-key hush\n",
     "docker on a line": f"docker run --gpus all -p 8000:8000 vllm/vllm-openai --model {MODEL} -tp ${{TP:-2}}\n",

@@ -80,7 +80,7 @@ def test_a_negated_switch_reads_the_same_typed_as_pasted(flag):
         "cd /srv&&vllm serve mixtral-8x7b --port $PORT -tp 2&",
         "vllm serve mixtral-8x7b --api-key 'a;b&c#d' -tp 2|tee log",
         "docker run --gpus all registry.example/vllm-openai:v1 --model mixtral-8x7b -tp 2",
-        "docker run --rm vllm/vllm-openai python3 -m vllm.entrypoints.openai.api_server --model mixtral-8x7b -tp 2",
+        "docker run --entrypoint python3 vllm/vllm-openai -m vllm.entrypoints.openai.api_server mixtral-8x7b -tp 2",
     ],
 )
 def test_the_shells_own_words_change_nothing(line):

@@ -12,7 +12,7 @@ _WORD = re.compile(r"""[^\s,\[\]{}()"'\\;=]+""")
 _REFERENCE = re.compile(r"\$\$?(?:[A-Z_][A-Z0-9_]*\b|[@\d]|\{\w+(?:\[@\])?\}|\([A-Z_0-9]+\)|\{\w+:?-)")
 _NAME = re.compile(r"(?<![\w=-])[A-Z_][A-Z0-9_]*(?=\+?=[^\s=])")
 _STRUCTURE = re.compile(
-    r"[-:&|>+]+|[12]?>&?\d?|\d\d?|true|(ba)?sh|tee|export|(services|spec|containers|image|name|command|args|entrypoint|env"
+    r"[-:&|>+]+|[12]?>&?\d?|\d\d?|true|(ba)?sh|tee|export|eval|(services|spec|containers|image|name|command|args|entrypoint|env"
     r"|environment|value|volumes|volumeMounts|mountPath|readOnly|configMap|items|key|path|ports|resources|deploy):?"
     r"|[\w./:-]*moe-autotune[\w./:-]*"
 )

@@ -60,6 +60,7 @@ class PlannedLayout:
 def layouts_of(job: Job, num_gpus: int) -> list[tuple[Job, Change]]:
     """The job in each layout whose experts divide, and the change that leads there. The most usual come first."""
     layouts = []
+    job = replace(job, launch=job.launch and replace(job.launch, gpus=None))  # it gets as many as the layout needs
     for change in job.deployment.spread_over(num_gpus, job.model):
         try:
             changed = job.changed(change)

@@ -12,9 +12,10 @@ from typing import Any
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.files import exists
 from moe_autotune.core.values import printable, shown
+from moe_autotune.engines.parser import Parser
 from moe_autotune.planning.launch import Launch, ServeFile
 from moe_autotune.readers.files.sources import Source
-from moe_autotune.readers.launch.command_line import SERVE_COMMAND, GivenCommand, read_words
+from moe_autotune.readers.launch.command_line import SERVE_COMMAND, GivenCommand, is_flag, read_words
 from moe_autotune.readers.launch.marks import PLAIN_MARK
 from moe_autotune.readers.launch.privacy import is_planned_variable
 from moe_autotune.readers.launch.search import Search
@@ -89,12 +90,16 @@ def command_settings(command: ServeCommand, source: Source, overruled: Container
     given = command.launch.file.pinned if command.launch.file else {}
     open_variables = [name for name in variables if is_planned_variable(name) and name not in given]
     needed |= {value: f"gives {name}" for name, value in variables.items() if name in open_variables}
-    _require_known(needed, command, source)
+    _require_known(needed, command.literals, source.name)
     if loose:
         raise InputError(f"In {source.name}, the serve command has {shown(loose[0])} with no flag before it.")
+    for name in settings.get("env", ()):
+        raise InputError(
+            f"In {source.name}, {printable(name)}= comes after the program, as an argument. Put it before."
+        )
     if command.image:
         settings["container_image"] = command.image
-    settings["env"] = {**variables, **settings.get("env", {})}
+    settings["env"] = dict(variables)
     settings[SERVE_COMMAND] = GivenCommand(replace(command.launch, arguments=settings[SERVE_COMMAND].launch.arguments))
     return settings
 
@@ -138,30 +143,38 @@ def _config(name: str, command: ServeCommand, source: Source) -> Source | str:
 
 def _require_whole_words(words: Sequence[str], source: Source) -> None:
     for previous, word in pairwise(words):
-        for pattern, fix in _BROKEN_WORDS.items():
-            is_a_value = word.isspace() and word != "\n" and re.search("-(str|separator|prefix)$", previous)
-            if re.fullmatch(pattern, word, re.DOTALL) and not is_a_value:
+        may_be_a_value = is_flag(previous) and (word.startswith("-") or (word.isspace() and previous.endswith("-str")))
+        for pattern, fix in () if may_be_a_value else _BROKEN_WORDS.items():
+            if re.fullmatch(pattern, word, re.DOTALL):
                 start = re.sub(r"(?s)(\S)([\s=]).*", r"\1\2...", word)  # the rest may be a secret
                 raise InputError(f"In {source.name}, the server would get {shown(start)} as one word. {fix}")
 
 
-def _require_known(needed: dict[str, str], command: ServeCommand, source: Source) -> None:
+def require_no_hidden_flags(launch: Launch, parser: Parser) -> None:
+    """An open value after a switch is no value of it. Only the release's parser knows every switch."""
+    for flag, *values in (argument.words for argument in launch.arguments):
+        meant = parser.meant(flag) if values and PLAIN_MARK.match(values[0]) else None
+        if meant and launch.file and parser.rules[meant.flag].get("nargs") == 0:
+            _require_known({values[0]: "may hold flags"}, frozenset(), launch.file.name)
+
+
+def _require_known(needed: dict[str, str], literals: frozenset[str], file_name: str) -> None:
     """`needed` holds each text that the plan depends on, and what it does."""
     gaps = [(mark, role) for text, role in needed.items() for mark in PLAIN_MARK.finditer(text)]
     if not gaps:
         return
     for mark, role in gaps:
-        if mark[0] in command.literals:
-            fix = f"Write $({mark[1]})" if "containers" in command.place else "Mend its quotes or dollar signs"
-            raise InputError(f"In {source.name}, {mark[0]} {role}, and reaches the server unexpanded. {fix}.")
+        if mark[0] in literals:
+            fix = f"In Kubernetes, write $({mark[1]}). Elsewhere, mend its quotes or dollar signs"
+            raise InputError(f"In {file_name}, {mark[0]} {role}, and reaches the server unexpanded. {fix}.")
         if not mark[1] or mark[1].isdigit():
             raise InputError(
-                f"In {source.name}, {'$' + mark[1] if mark[1] and not mark[2] else 'an expansion'} {role}, and only "
+                f"In {file_name}, {'$' + mark[1] if mark[1] and not mark[2] else 'an expansion'} {role}, and only "
                 f"running it would tell how. Give that setting as a flag, write it out, {_OR_THE_LOG}."
             )
     (mark, role), names = gaps[0], dict.fromkeys(mark[1] for mark, _ in gaps)
     raise InputError(
-        f"In {source.name}, ${mark[1]} {role}, and the file does not settle its value. Give "
+        f"In {file_name}, ${mark[1]} {role}, and the file does not settle its value. Give "
         f"{'it' if len(names) == 1 else 'it and the others'} among the arguments, as "
         f"{' '.join(f'{name}=VALUE' for name in names)}, {_OR_THE_LOG}."
     )

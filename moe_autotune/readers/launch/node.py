@@ -11,7 +11,7 @@ from moe_autotune.readers.launch.containers import require_one_program
 from moe_autotune.readers.launch.docker import docker_run, listed_gpus
 from moe_autotune.server.deployment import Deployment
 
-_VARIABLE = "CUDA_VISIBLE_DEVICES"
+GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 def on_its_node(launch: Launch, engine: Engine, deployment: Deployment, ignored: Iterable[str]) -> Launch:
@@ -19,7 +19,7 @@ def on_its_node(launch: Launch, engine: Engine, deployment: Deployment, ignored:
     run = docker_run(launch.prefix)
     if run and engine_of_image(run.image) and not run.values("--entrypoint"):
         require_one_program(run.image, launch.prefix[run.end :], "--entrypoint")
-    listed = listed_gpus(launch.variables[_VARIABLE], _VARIABLE) if _VARIABLE in launch.variables else None
+    listed = listed_gpus(launch.variables[GPUS_VARIABLE], GPUS_VARIABLE) if GPUS_VARIABLE in launch.variables else None
     counts = [each for each in (launch.gpus or (run and run.gpus), listed) if each]
     # A flag in the engine's config file is among the ignored ones, without its value.
     flags = dict.fromkeys(map(key_name, ignored), "")

@@ -57,7 +57,7 @@ class ServeCommand:
 @dataclass
 class FoundCommands:
     commands: list[ServeCommand] = field(default_factory=list)
-    others: list[list[str]] = field(default_factory=list)  # every command that starts no server
+    others: list[list[str]] = field(default_factory=list)  # the commands that start no server, and may change something
     written: set[str] = field(default_factory=set)  # the names of files that those may have changed
     unread: list[str] = field(default_factory=list)  # what may set variables or flags, and is out of our reach
     unknown_images: list[str] = field(default_factory=list)  # those that get an engine's flags, and no command

@@ -90,10 +90,10 @@ class Site:
         if launcher := None if is_idle else _launcher([*map(plain, words)]):
             self._add_server(start, launcher, line)
             return None
-        self.findings.others.append([*start.assignments, *words])
         if words[0].startswith("--") or re.fullmatch("-[a-z]+", words[0]):
             self.findings.unread.append(f"line {line}, which no backslash joins to the one before")
         if words[0] not in _ONLOOKERS:
+            self.findings.others.append([*start.assignments, *words])
             self.findings.written.update(part for word in words[1:] for part in re.findall(r"[\w.+-]+", word))
         return None
 

@@ -171,7 +171,7 @@ def test_an_unknown_image_needs_its_engine_named(tmp_path):
         ("services: {a: {extends: a}}", "calls itself"),
         (DEPLOYMENT % "args: [m, -tp, 2]", "only text where 2 stands"),
         (DEPLOYMENT % "args: [m, --tensor-parallel-size 2]", "as one word"),
-        (DEPLOYMENT % "args: [m, -tp, '${TP}']", r"Write \$\(TP\)"),
+        (DEPLOYMENT % "args: [m, -tp, '${TP}']", r"write \$\(TP\)"),
         (DEPLOYMENT % "args: [vllm, serve, m]", "starts the server by itself"),
         (COMPOSE % "command: >\n      m \\\n      -tp 2", "Remove the backslash"),
         (COMPOSE % "command: !reset []", "docker compose config"),

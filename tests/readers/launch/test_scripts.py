@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_autotune.core.errors import InputError
+from moe_autotune.readers.job import read_job
 from moe_autotune.readers.launch.search import Search
 from moe_autotune.readers.user_values import Origin, gather
 
@@ -144,6 +145,7 @@ def test_nothing_is_run(tmp_path):
         ("cat flags | xargs vllm serve m --port 80", "may hold flags"),
         ("f() { local -n a=$1; a=2; }; f TP; vllm serve m -tp $TP", "stand for another variable"),
         ("for a in 1; do for b in 1; do break 2; done; done; vllm serve m", "`break 2`"),
+        ("vllm serve m VLLM_A=1", "VLLM_A= comes after the program"),
         ("set -e; false; vllm serve m", "no serve command"),
         ("exit 0; vllm serve m", "no serve command"),
         ("\nvllm serve 'm", "line 2, a ' is never closed"),
@@ -168,6 +170,13 @@ def test_what_a_script_leaves_open_is_asked_for(tmp_path, script, message):
 def test_a_value_that_we_do_not_follow_is_asked_for(tmp_path, step):
     with pytest.raises(InputError, match="TP=VALUE"):
         read(tmp_path, f"{step}\nvllm serve m -tp ${{TP:-1}}")
+
+
+def test_an_open_word_is_a_value_only_after_a_flag_that_takes_one(tmp_path):
+    (tmp_path / "serve.sh").write_text("vllm serve mixtral-8x7b --port $(cat port) --async-scheduling $MORE")
+    with pytest.raises(InputError, match="MORE may hold flags"):
+        read_job({"model": "serve.sh"}, tmp_path)
+    assert read_job({"model": "serve.sh", "env": {"MORE": "-tp 2"}}, tmp_path).deployment.num_gpus == 2
 
 
 def test_windows_line_endings_are_named(tmp_path):
