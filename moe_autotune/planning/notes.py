@@ -10,6 +10,7 @@ from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.planning.what_if.changes import bounded_workspace
 from moe_autotune.planning.what_if.remedies import round_tokens
+from moe_autotune.server.kernel import UNKNOWN
 from moe_autotune.server.pieces import caveat
 
 _LEAST_CACHE_GAIN = 1.05  # pieces cost large batches about 2%
@@ -58,7 +59,7 @@ def _overflow(plan: ServerPlan) -> Iterator[str]:
 
 
 def _unchecked_kernel(plan: ServerPlan) -> Iterator[str]:
-    if plan.kernel and not (plan.kernel.checked or plan.kernel.risk):
+    if plan.kernel and not (plan.kernel.checked or plan.kernel.risk or plan.kernel.name == UNKNOWN):
         yield f"Whether {plan.kernel.name} takes this model on this GPU is not checked, and its workspace is a guess."
 
 

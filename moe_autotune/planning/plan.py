@@ -14,7 +14,7 @@ from moe_autotune.planning.job import Job
 from moe_autotune.planning.nearest_release import by_release
 from moe_autotune.planning.tuning_plan import TuningPlan
 from moe_autotune.server.deployment import Tokens
-from moe_autotune.server.kernel import Kernel, KernelChoice, Refusal
+from moe_autotune.server.kernel import UNKNOWN, Kernel, KernelChoice, Refusal
 from moe_autotune.server.rank import Rank
 from moe_autotune.server.weights import find_stages
 
@@ -93,6 +93,9 @@ class ServerPlan:
         reasons = [Reason("refused", Verdict.DOES_NOT_FIT, text) for text in self.refusals]
         if self.kernel and self.kernel.risk:
             reasons.append(Reason("refused", Verdict.AT_RISK, self.kernel.risk))
+        if self.kernel and self.kernel.name == UNKNOWN:
+            text = "This release's MoE kernel for such a job is not known, so its padding and workspace are a guess."
+            reasons.append(Reason("workspace", Verdict.AT_RISK, text, is_gap=True))
         if self.budget.is_given:
             reasons += workspace_reasons(self.call)
         else:

@@ -8,6 +8,7 @@ from moe_autotune.planning.choice.payoff import find_payoff
 from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.planning.what_if.remedies import Remedy
 from moe_autotune.report.log_screen import log_record
+from moe_autotune.server.kernel import UNKNOWN
 
 _MODEL_KEYS = (
     *("name", "num_experts", "top_k", "hidden_size", "intermediate_size", "precision", "num_moe_layers"),
@@ -67,9 +68,10 @@ def reason_records(plan: ServerPlan) -> list[dict[str, str]]:
 
 def _kernel_record(plan: ServerPlan) -> dict[str, Any]:
     choice = plan.kernels
+    chosen, default = (each if each and each.name != UNKNOWN else None for each in (choice.chosen, choice.default))
     return {
-        **(_picked(choice.chosen, _KERNEL_KEYS) if choice.chosen else dict.fromkeys(_KERNEL_KEYS)),
-        "default": choice.default.name if choice.default else None,
+        **(_picked(chosen, _KERNEL_KEYS) if chosen else dict.fromkeys(_KERNEL_KEYS)),
+        "default": default.name if default else None,
         "alternatives": [kernel.name for kernel in choice.alternatives],
     }
 

@@ -19,7 +19,7 @@ from moe_autotune.report.log_screen import log_paragraphs
 from moe_autotune.report.memory_bar import bar_lines
 from moe_autotune.report.phrases import VERDICT_COLOURS, VERDICT_WORDS, listed
 from moe_autotune.report.plan_tuning import backend_table, bucket_lines, budget_lines
-from moe_autotune.server.kernel import AUTO
+from moe_autotune.server.kernel import AUTO, UNKNOWN
 
 _INDENT = " " * 10
 _SOURCES = {
@@ -122,7 +122,9 @@ def _kernel(plan: ServerPlan) -> Iterator[str]:
         yield f"None. {engine.kernel_flag} would take {others}." if others else "None."
         return
     asked = plan.job.deployment.moe_backend
-    if asked == AUTO:
+    if kernel.name == UNKNOWN:
+        text = "Not known for such a job on this release."
+    elif asked == AUTO:
         text = f"{kernel.name}, which {engine.title} picks by itself."
     elif asked != kernel.name:
         text = f"{kernel.name}, since {engine.title} ignores {engine.kernel_flag} {asked[:60]} for this job."

@@ -11,6 +11,7 @@ from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import ceil_div
 
 AUTO = "auto"  # as a value of the engine's kernel flag
+UNKNOWN = "unknown"  # as a kernel's name, where the release's rules do not cover the job
 
 Scratch = Callable[[Problem, int], int]  # a padded shard and a call's tokens, to bytes
 

@@ -20,7 +20,6 @@ from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.piece_check import PieceCheck
 from moe_autotune.engines.plugin.seams import ChangedEngineError
 from moe_autotune.engines.sglang.plugin import pieces as sglang_pieces
-from moe_autotune.engines.vllm import experts as vllm_experts
 from moe_autotune.engines.vllm.plugin import pieces as vllm_pieces
 from moe_autotune.engines.vllm.plugin.pieces import run_in_pieces
 from moe_autotune.kernels.reference import reference_moe
@@ -32,6 +31,7 @@ from moe_autotune.server.pieces import Bound
 from tests.engines import cpu_engines
 from tests.engines.contests import contest, kernels_variable
 from tests.engines.plugin_layers import SERVERS, in_own_process, on_cpu, same, vllm_module
+from tests.engines.vllm_classes import described_classes
 from tests.engines.vllm_gpu import experts_modules
 from tests.support import H100, made_up_cache, run_cli
 
@@ -473,12 +473,12 @@ def test_a_monolithic_kernel_gets_its_logits_and_its_replay_rows_cut_and_always_
 def test_every_class_that_plan_knows_takes_the_pieces_that_plan_counts_on():
     with on_cpu("vllm", BF16, H100, {}) as server:
         classes = {name: value for module in experts_modules() for name, value in vars(module).items()}
-        described = [each for each in vars(vllm_experts).values() if isinstance(each, vllm_experts.Experts)]
-        for each in described:
-            experts = object.__new__(classes[each.cls])  # most constructors need a GPU, and all set these two
+        described = described_classes()
+        for name in described:
+            experts = object.__new__(classes[name])  # most constructors need a GPU, and all set these two
             experts.moe_config, experts.quant_config = server.config(), server.experts.quant_config
             run_in_pieces(experts, Bound(MIB), PieceCheck(), Log("vllm"))
-            same((each.cls, "apply" in vars(experts)), (each.cls, not each.is_batched))
+            same((name, "apply" in vars(experts)), (name, "Batched" not in name))
         assert len(described) > 30
 
 

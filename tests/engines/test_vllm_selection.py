@@ -1,93 +1,85 @@
-"""The planned kernel against the installed vLLM's own selection. A release that changes its rules fails here."""
+"""`plan` against the installed vLLM's own code, on random jobs. A release whose rules we lack is not compared."""
 
-import itertools
 import multiprocessing
-import random
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 
 import pytest
 
-from moe_autotune.core.device import Device
-from moe_autotune.core.formats import Precision
-from moe_autotune.engines.vllm.deployment import VllmDeployment
-from moe_autotune.engines.vllm.kernels import KERNEL_NAMES
-from moe_autotune.planning.job import Job
-from moe_autotune.readers.models.activations import ACTIVATIONS
-from moe_autotune.server.checkpoint import Checkpoint
+from moe_autotune.engines.vllm.releases import RELEASES
+from moe_autotune.engines.vllm.rules import rules_of
 from moe_autotune.server.kernel import Kernel
-from moe_autotune.server.model import Model, Router
-from tests.engines import vllm_selection
 
-MODEL = Model(name="made up", num_experts=64, top_k=4, hidden_size=2048, intermediate_size=1536)
-FORMS = {
-    "bf16": {},
-    "fp8_static": {"precision": Precision.FP8},
-    "fp8_dynamic": {"precision": Precision.FP8, "checkpoint": Checkpoint(dynamic_inputs=True)},
-    "fp8_channel": {"precision": Precision.FP8, "per_channel": True},
-    "fp8_block": {"precision": Precision.FP8_BLOCK},
-    "nvfp4": {"precision": Precision.NVFP4},
-    "nvfp4_weights": {"precision": Precision.NVFP4, "checkpoint": Checkpoint(weights_only=True)},
-    "gpt_oss": {"precision": Precision.MXFP4, "family": "gpt_oss", "hidden_size": 2880},
-    "mxfp4": {"precision": Precision.MXFP4},
-    "int4": {"precision": Precision.INT4},
-}
-EXPERT_KINDS = {
-    "silu": {},
-    "gelu": {"activation": ACTIVATIONS["geglu"]},
-    "gelu_tanh": {"activation": ACTIVATIONS["geglu_tanh"]},
-    "relu2_no_mul": {"activation": ACTIVATIONS["relu2"]},
-    "swigluoai": {"activation": ACTIVATIONS["swigluoai"], "has_bias": True},
-    "swigluoai_uninterleave": {"activation": ACTIVATIONS["swigluoai"]},
-}
-ALL2ALL = (
-    *("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency", "deepep_v2"),
-    *("flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided"),
-)
-SENDING = {"data_parallel_size": 2, "enable_expert_parallel": True}
-LAYOUTS = (
-    *({"tensor_parallel_size": size} for size in (1, 2, 8)),
-    {"data_parallel_size": 2},
-    {"tensor_parallel_size": 2, "enable_expert_parallel": True},
-    {"tensor_parallel_size": 2, "enable_expert_parallel": True, "enable_eplb": True},
-    {"prefill_context_parallel_size": 2, "enable_expert_parallel": True},
-    {"tensor_parallel_size": 2, **SENDING},
-    {"enable_lora": True},
-    *({**SENDING, "all2all_backend": name} for name in ALL2ALL),
-)
+RELEASE = RELEASES.installed()
 
 
 @pytest.fixture(scope="module")
-def vllm_process():
-    pytest.importorskip("compressed_tensors")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield pool
+def in_vllm():
+    """Calls a function in a process where vLLM believes that it has a GPU."""
+    if not (RELEASE and RELEASE.is_known):
+        pytest.skip("needs a release of vLLM whose rules we have")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start) as pool:
+        yield lambda function: pool.submit(function).result()
 
 
-def cases():
-    """Every form, layout and --moe-backend. Half have the form's usual activation and router, and half draw theirs."""
-    draw = random.Random(0)
-    for form, layout, name, is_usual in itertools.product(FORMS, LAYOUTS, ("auto", *KERNEL_NAMES), (True, False)):
-        activation = ("swigluoai" if form == "gpt_oss" else "silu") if is_usual else draw.choice(list(EXPERT_KINDS))
-        router = Router.SOFTMAX if is_usual else draw.choice(list(Router))
-        model = replace(MODEL, router=router, **FORMS[form], **EXPERT_KINDS[activation])
-        deployment = VllmDeployment(**{"all2all_backend": ALL2ALL[0], **layout}, moe_backend=name)
-        yield form, Job(model=model, deployment=deployment), activation, deployment.all2all_backend
+def _start():
+    from tests.releases.asking_vllm import machine
+
+    machine.start()
 
 
-@pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
-def test_the_class_its_block_and_its_padding_are_vllms(vllm_process, arch):
-    device, asked = Device(name="GPU", arch=arch), list(cases())
-    answers = vllm_process.submit(vllm_selection.select, arch, asked).result()
-    wrong, accepted = [], 0
-    for (form, job, activation, _), theirs in zip(asked, answers, strict=True):
-        kernel, ours = job.kernel(device), None
-        if isinstance(kernel, Kernel):
-            accepted += 1
-            sizes = (kernel.hidden_size, kernel.intermediate_size) if theirs and theirs[2] else None
-            ours = (kernel.experts_class, kernel.fp8_block, sizes)
-        if ours != theirs:
-            changed = dict(vars(job.deployment).items() - vars(VllmDeployment()).items())
-            wrong.append(f"{form} {activation} {job.model.router.name} {changed}: {ours}, not {theirs}")
+def _kernels():
+    from tests.releases.asking_vllm import held_out
+
+    return held_out.wrong_kernels(RELEASE, 3000, seed=1)  # the generator tries seed 0
+
+
+def _paddings():
+    from tests.releases.asking_vllm import held_out, layers
+
+    compared, wrong = 0, []
+    for description, ours, layer in held_out.kernels(RELEASE, 1500, seed=2):
+        # The other formats are padded only as their weights load.
+        is_padded_early = description.startswith(("form=float", "form=fp8_block", "form=gpt_oss", "form=deepseek_v4"))
+        if is_padded_early and isinstance(ours, Kernel) and layer is not None:
+            compared += 1
+            if (ours.hidden_size, ours.intermediate_size) != (theirs := layers.pad(layer)):
+                wrong.append(f"{description}: {ours.name} {ours.hidden_size} x {ours.intermediate_size}, not {theirs}")
+    return compared, wrong
+
+
+def _attention():
+    from tests.releases.asking_vllm import held_out
+
+    return held_out.wrong_attention(RELEASE, 1000, seed=1)
+
+
+def _defaults():
+    from tests.releases.asking_vllm import checkpoints, defaults, machine
+
+    machine.use_variables({})
+    return defaults.ask() | checkpoints.ask()
+
+
+def test_the_stored_defaults_are_vllms(in_vllm):
+    asked = in_vllm(_defaults)
+    assert len(asked) > 20
+    assert asked == {key: rules_of(RELEASE).get(key) for key in asked}
+
+
+def test_the_class_or_the_refusal_is_vllms(in_vllm):
+    compared, started, wrong = in_vllm(_kernels)
     assert not wrong, "\n".join(wrong)
-    assert len(asked) / 10 < accepted < len(asked) / 2
+    assert compared > 2900 and 0.4 * compared < started < 0.8 * compared
+
+
+def test_the_padding_is_vllms(in_vllm):
+    compared, wrong = in_vllm(_paddings)
+    assert not wrong, "\n".join(wrong)
+    assert compared > 100
+
+
+def test_attention_is_refused_where_vllm_refuses_it(in_vllm):
+    compared, started, wrong = in_vllm(_attention)
+    # The rules judge heads and caches apart, and FlashAttention on Blackwell refuses one pair of those that it takes.
+    assert not [each for each in wrong if not ("'head': '512'" in each and each.endswith(": None"))]
+    assert len(wrong) < 5 and 0.3 * compared < started < 0.7 * compared

@@ -9,12 +9,12 @@ import torch
 from moe_autotune import InputError, Problem
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.kernel_rounding import WEIGHT_ONLY, Inputs, Rounding, roundings_of
-from moe_autotune.engines.vllm import experts as vllm_classes
 from moe_autotune.kernels.quantization import dequantize_weight, quantize_weight
 from moe_autotune.kernels.reference import reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import Projection
 from moe_autotune.measure.accuracy import CheckPool
+from tests.engines.vllm_classes import described_classes
 from tests.measure.imitation import Imitation
 
 FUSED = ()
@@ -170,7 +170,7 @@ def test_most_neighbouring_blocks_of_synthetic_weights_have_different_scales():
 
 
 def test_every_candidate_of_every_vllm_class_has_a_reference():
-    names = {each.cls for each in vars(vllm_classes).values() if isinstance(each, vllm_classes.Experts)}
+    names = described_classes()
     assert len(names) > 25
     for precision in map(Precision, ("fp8", "fp8_block", "nvfp4", "mxfp4")):
         unknown = roundings_of("unknown", precision, e8m0=True)

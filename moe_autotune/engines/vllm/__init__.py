@@ -5,8 +5,9 @@ from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
 from moe_autotune.engines.vllm.bench import BENCH
 from moe_autotune.engines.vllm.cutlass import cutlass_refusal
 from moe_autotune.engines.vllm.deployment import VllmDeployment
+from moe_autotune.engines.vllm.experts import KERNEL_NAMES
 from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
-from moe_autotune.engines.vllm.kernels import KERNEL_NAMES, find_kernel
+from moe_autotune.engines.vllm.kernels import find_kernel
 from moe_autotune.engines.vllm.log import LOG
 from moe_autotune.engines.vllm.memory import cache_bytes, size_request
 from moe_autotune.engines.vllm.nodes import count_nodes

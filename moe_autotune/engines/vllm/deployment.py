@@ -1,12 +1,15 @@
-"""How vLLM 0.35 shards a MoE layer and gathers tokens for it (its `config/parallel.py` and `engine/arg_utils.py`)."""
+"""How vLLM shards a MoE layer and gathers tokens for it (its `config/parallel.py` and `engine/arg_utils.py`)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from moe_autotune.core.device import Device, Family
 from moe_autotune.core.environment import ALLOCATOR_VARIABLES
 from moe_autotune.core.errors import InputError, LayoutError
 from moe_autotune.core.units import GIB, round_up
+from moe_autotune.engines.releases import Facts
+from moe_autotune.engines.vllm.releases import RELEASES
+from moe_autotune.engines.vllm.rules import rules_of
 from moe_autotune.server.body import Body
 from moe_autotune.server.change import Change, by_flag, combined
 from moe_autotune.server.deployment import PLUGIN_BACKEND, Deployment, Layout, Limits, Tokens, divisors
@@ -15,19 +18,19 @@ from moe_autotune.server.model import Model
 
 # These hand each expert a fixed number of rows, padded, instead of one list of tokens.
 _BATCHED = ("deepep_low_latency", "nixl_ep", "mooncake_ep", "alltoall_batched")
-_SEQUENCE_PARALLEL = (
-    *("auto", "allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency", "deepep_v2"),
-    *("flashinfer_nvlink_one_sided", "passthrough", "mori", "mori_high_throughput", "mori_low_latency"),
-    *("nixl_ep", "mooncake_ep", "naive", "pplx"),  # the last two fall back to allgather_reducescatter
-)
+ALL_GATHER = "allgather_reducescatter"
+# The last two fall back to it. `auto` may pick another, which gives the kernel the same list of tokens.
+_LIKE_ALL_GATHER = (ALL_GATHER, "auto", "naive", "pplx")
 ALL2ALL_BACKENDS = (
-    *_SEQUENCE_PARALLEL,
-    *("alltoall_batched", "moonep", "flashinfer_all2allv", "flashinfer_nvlink_two_sided"),
+    *_LIKE_ALL_GATHER,
+    *_BATCHED,
+    *("deepep_high_throughput", "deepep_v2", "passthrough", "moonep", "mori", "mori_high_throughput"),
+    *("mori_low_latency", "flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided", "flashinfer_all2allv"),
 )
 
 _DEEPEP_ROW_BYTES = 512  # it sends whole pieces of this size
 _LOW_LATENCY_SIZES = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
-_FIXED_CACHE_SHARE = 0.92  # the default utilisation where the KV cache is sized before warm-up
+_H100 = Device(name="H100", arch=90, memory_bytes=80 * GIB)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +56,14 @@ class VllmDeployment(Deployment):
     moe_input_quantization: str | None = None  # --quantization-config.moe.activation
     use_deep_gemm: bool | None = None  # VLLM_USE_DEEP_GEMM and VLLM_MOE_USE_DEEP_GEMM, where either is set
     use_flashinfer_int4: bool = False  # VLLM_USE_FLASHINFER_MOE_INT4
+    variable_names: tuple[str, ...] = field(default=(), repr=False)  # of all that were given
+    attention_backend: str | None = None
+    quantization: str | None = None
+    enable_dbo: bool = False
+    ubatch_size: int = 0
+    dbo_schedule: str | None = None
+    optimization_level: int = 2
+    enable_flashinfer_autotune: bool = None  # type: ignore[assignment]  # settled below, by release and level
 
     engine = "vllm"
     splits_vocabulary_evenly = True
@@ -60,6 +71,10 @@ class VllmDeployment(Deployment):
     draft_kernel_setting = '"moe_backend": "auto" in --speculative-config'
 
     def __post_init__(self) -> None:
+        if self.enable_flashinfer_autotune is None:
+            object.__setattr__(
+                self, "enable_flashinfer_autotune", self.rules["tuner by level"][self.optimization_level]
+            )
         tp, pcp, dcp = self.tensor_parallel_size, self.prefill_context_parallel_size, self.decode_context_parallel_size
         if (self.max_num_batched_tokens or 0) < 0:
             raise InputError("vLLM needs --max-num-batched-tokens to be 1 or more; -1 is SGLang's.")
@@ -73,6 +88,30 @@ class VllmDeployment(Deployment):
             raise InputError(f"num_redundant_experts is {self.num_redundant_experts}, which needs --enable-eplb.")
 
     @property
+    def rules(self) -> Facts:
+        return rules_of(self.release)
+
+    @property
+    def block_tokens(self) -> int:
+        """Of the KV cache, unless the attention backend or a recurrent state needs another size."""
+        return self.block_size or int(self.rules["block tokens"])
+
+    @property
+    def splits_batches(self) -> bool:
+        return self.enable_dbo or self.ubatch_size > 1
+
+    @property
+    def overlaps_all_reduce(self) -> bool:
+        """Whether a split batch hides TP's all-reduce, on one stream, and not the exchange of tokens."""
+        is_plain_tp = self.tensor_parallel_size > 1 and self.data_parallel_size == 1 and not self.enable_expert_parallel
+        is_wanted = self.dbo_schedule in (None, "all_reduce_overlap")
+        return is_plain_tp and is_wanted and "overlap of all-reduce refuses" in self.rules
+
+    @property
+    def num_workspaces(self) -> int:
+        return 2 if self.enable_dbo and not self.overlaps_all_reduce else 1
+
+    @property
     def plugin_backend(self) -> str | None:
         return PLUGIN_BACKEND if self.uses_plugin and not self.is_batched else None
 
@@ -80,8 +119,7 @@ class VllmDeployment(Deployment):
     def exchange(self) -> str | None:
         if not self.sends_tokens and self.all2all_backend != "passthrough":
             return None
-        # `auto` may pick another, which gives the kernel the same list of tokens.
-        return "allgather_reducescatter" if self.all2all_backend == "auto" else self.all2all_backend
+        return ALL_GATHER if self.all2all_backend in _LIKE_ALL_GATHER else self.all2all_backend
 
     @property
     def bars_expandable_segments(self) -> bool:
@@ -93,7 +131,7 @@ class VllmDeployment(Deployment):
         """Why vLLM would not start with its allocator's options."""
         # Its `config/vllm.py` looks in one of the two variables only.
         is_seen = self.allocator_options.variable in (None, ALLOCATOR_VARIABLES[0])
-        if self.expandable_segments and self.bars_expandable_segments and is_seen:
+        if self.expandable_segments and self.bars_expandable_segments and is_seen and self.release.rules >= (0, 21):
             return Refusal(
                 "vLLM does not start with a KV connector and expandable segments, unless its cumem allocator is on."
             )
@@ -120,7 +158,11 @@ class VllmDeployment(Deployment):
     def is_sequence_parallel(self) -> bool:
         """Whether TP ranks take a part of the tokens each into the MoE layer."""
         is_split = self.tensor_parallel_size > 1 and self.data_parallel_size > 1
-        return is_split and self.enable_expert_parallel and self.all2all_backend in _SEQUENCE_PARALLEL
+        return (
+            is_split
+            and self.enable_expert_parallel
+            and self.exchange in self.rules["exchanges with sequence parallelism"]
+        )
 
     @property
     def num_gpus(self) -> int:
@@ -136,7 +178,7 @@ class VllmDeployment(Deployment):
 
     @property
     def has_all2all_buffers(self) -> bool:
-        return self.sends_tokens and self.all2all_backend not in ("auto", "allgather_reducescatter", "naive", "pplx")
+        return self.sends_tokens and self.all2all_backend not in _LIKE_ALL_GATHER
 
     @property
     def has_graphs(self) -> bool:
@@ -149,7 +191,8 @@ class VllmDeployment(Deployment):
     @property
     def has_extensible_cache(self) -> bool:
         """Whether the KV cache is sized last, from what is free after warm-up and graph capture."""
-        return self.enable_extensible_kv_cache and not self.enable_elastic_ep and not self.kv_cache_memory_bytes
+        is_on = self.enable_extensible_kv_cache and bool(self.rules["extensible cache"])
+        return is_on and not self.enable_elastic_ep and not self.kv_cache_memory_bytes
 
     @property
     def tunes_after_cache(self) -> bool:
@@ -158,7 +201,9 @@ class VllmDeployment(Deployment):
     def memory_share(self, model: Model, device: Device) -> float:
         if self.kv_cache_memory_bytes:  # vLLM then pays no attention to the utilisation
             return 1.0
-        return self.gpu_memory_utilization or (1.0 if self.has_extensible_cache else _FIXED_CACHE_SHARE)
+        return self.gpu_memory_utilization or (
+            1.0 if self.has_extensible_cache else float(self.rules["fixed cache share"])
+        )
 
     def layout(self, model: Model, device: Device | None) -> Layout:
         if not self.enable_expert_parallel:
@@ -196,8 +241,8 @@ class VllmDeployment(Deployment):
             return 0
         limits = self.limits(model, device)
         decode_tokens = limits.seqs * (1 + self.num_speculative_tokens)
-        is_blackwell = device and device.family is Family.BLACKWELL
-        captured = 8192 if is_blackwell else min(2 * decode_tokens, 512)
+        graphs = self.rules["graphs on Blackwell" if device and device.family is Family.BLACKWELL else "graphs"]
+        captured: int = min(2 * decode_tokens, graphs["most"]) if graphs["follows_seqs"] else graphs["most"]
         if self.cudagraph_mode == "full_decode_only":
             captured = min(captured, decode_tokens)
         return min(captured, limits.batch_tokens) * self.data_parallel_size
@@ -240,13 +285,13 @@ class VllmDeployment(Deployment):
 
     def _defaults(self, device: Device | None, length: int | None) -> tuple[int, int]:
         """The batch and sequence limits of `vllm serve`. Without a GPU to go by, an H100's."""
-        limit, seqs = 8192, 1024
-        if device and device.memory_bytes >= 160 * GIB:
-            limit = 16384
-        elif device and device.is_gpu and (device.memory_bytes < 70 * GIB or device.arch in (80, 121)):
-            limit, seqs = 2048, 256
+        gpu = device if device and device.is_gpu else _H100
+        # vLLM goes by the name, so an A800 gets the limits of an H100.
+        kind = " on A100" if "a100" in gpu.name.lower() else " on GB10" if gpu.arch == 121 else ""
+        tiers = self.rules[f"batch tiers{kind}"]
+        _, limit, seqs = max(tier for tier in tiers if tier[0] * GIB <= gpu.memory_bytes)
         if self.is_batched:
-            limit = 256
+            limit = self.rules["batched tokens"]
         if self.performance_mode == "throughput":
             limit, seqs = 2 * limit, 2 * seqs
         return limit if self.enable_chunked_prefill else max(limit, length or 0), seqs
@@ -294,12 +339,22 @@ class VllmDeployment(Deployment):
         return bool(is_plain_latent) and is_off and not body.states and not self.has_draft
 
     def repairs(self) -> list[Change]:
-        return [
+        changes = [
             by_flag("--enable-expert-parallel", "enable_expert_parallel", True, "each GPU holds whole experts"),
             by_flag("--enable-cumem-allocator", "enable_cumem_allocator", True, "the KV cache gets a pool of its own"),
             by_flag("-dcp", "decode_context_parallel_size", 1, "each TP rank caches whole requests"),
-            by_flag("--all2all-backend", "all2all_backend", "auto", "vLLM picks how tokens travel"),
+            by_flag("--all2all-backend", "all2all_backend", ALL_GATHER, "every rank gets every token"),
+            by_flag("--attention-backend", "attention_backend", "auto", "vLLM picks the attention kernel"),
+            by_flag("--quantization", "quantization", "None", "vLLM reads the method from the checkpoint"),
+            by_flag("--no-enable-dbo", "enable_dbo", False, "batches run whole"),
+            by_flag("--ubatch-size", "ubatch_size", 0, "batches run whole"),
+            by_flag("--no-enable-eplb", "enable_eplb", False, "experts stay where they were loaded"),
         ]
+        return [each for each in changes if self._has_cumem_flag or "enable_cumem_allocator" not in each.settings]
+
+    @property
+    def _has_cumem_flag(self) -> bool:
+        return RELEASES.has_flag(self.release, "--enable-cumem-allocator")
 
     def kernel_switches(self) -> dict[str, Change]:
         int4 = Change(settings={"use_flashinfer_int4": True}, variables={"VLLM_USE_FLASHINFER_MOE_INT4": "1"})
@@ -314,13 +369,14 @@ class VllmDeployment(Deployment):
             )
         if self.expandable_segments and self.bars_expandable_segments and not self.allocator_refusal:
             notes.append(
-                "Expandable segments can move pages that the KV connector has registered, which breaks its "
-                "transfers. Add --enable-cumem-allocator, or use max_split_size_mb instead."
+                "Expandable segments can move pages that the KV connector has registered, which breaks its transfers. "
+                + ("Add --enable-cumem-allocator, or use" if self._has_cumem_flag else "Use")
+                + " max_split_size_mb instead."
             )
         if self.has_kv_connector and self.has_extensible_cache and not self.gpu_memory_utilization:
             notes.append(
                 "Some KV connectors turn the extensible KV cache off, which lowers the default utilisation to "
-                f"{_FIXED_CACHE_SHARE}. To plan for that, add --no-enable-extensible-kv-cache."
+                f"{self.rules['fixed cache share']}. To plan for that, add --no-enable-extensible-kv-cache."
             )
         if self.enable_expert_parallel and self._ranks == 1:
             notes.append("vLLM ignores expert parallelism on one GPU.")

@@ -1,170 +1,134 @@
 """The kernel that vLLM runs for a layer, with its padding, or why it refuses the layer."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
-from moe_autotune.core.device import Device, Family
+from moe_autotune.core.device import Device
 from moe_autotune.core.errors import suggestion
 from moe_autotune.core.formats import Precision
-from moe_autotune.core.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK
+from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import round_up
-from moe_autotune.engines.vllm import experts as classes
+from moe_autotune.engines.releases import Facts
 from moe_autotune.engines.vllm.deployment import VllmDeployment
-from moe_autotune.engines.vllm.experts import Experts, LayerFacts, Scheme
-from moe_autotune.engines.vllm.priorities import Candidate, candidates
+from moe_autotune.engines.vllm.experts import KERNEL_NAMES, TUNED_BY, family_of
+from moe_autotune.engines.vllm.forms import effect_of_flag
+from moe_autotune.engines.vllm.layer_facts import INT4_GROUPS, layer_features
+from moe_autotune.engines.vllm.rules import Features, decide, refused_aspect
 from moe_autotune.server import scratch
 from moe_autotune.server.deployment import Deployment
-from moe_autotune.server.kernel import AUTO, Kernel, Refusal
+from moe_autotune.server.kernel import AUTO, UNKNOWN, Kernel, Refusal
 from moe_autotune.server.model import Model
 
-KERNEL_NAMES = (
-    *("triton", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cutedsl"),
-    *("deep_gemm", "cutlass", "marlin", "humming"),
-)
-# vLLM takes these names too. Their rules are not described here.
-_UNCHECKED_NAMES = (
-    *("batched_triton", "deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm"),
-    *("flashinfer_b12x", "b12x", "triton_unfused", "hpc", "emulation"),
-    *("flashinfer_trtllm_afp8", "flashinfer_cutlass_afp8"),
-)
-TUNED_BY = {classes.TRITON.cls: "vllm_triton", classes.FLASHINFER_CUTLASS.cls: "flashinfer_cutlass"}
-_ONE_SIDED_TOP_K = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 22)
+_FOR_OTHER_GPUS = ("aiter", "flydsl", "rdna", "xpu", "cpu", "zen")
 _WHOLE_BLOCKS = "Add --enable-expert-parallel, or use fewer GPUs for each expert."
+_REFINED = "Group"  # how the scheme begins where vLLM has repeated FP8 scales onto smaller blocks
+# To follow a kernel's name, for each aspect of a layer that its class may refuse.
+_OBJECTIONS = {
+    "gpu": "does not run {precision} on this GPU",
+    "activation": "has no {activation} activation",
+    "layout": "does not run in this parallel layout{exchange}",
+    "size": "does not take shards of {shard} or a hidden size of {hidden}",
+    "router": "does not have this model's router",
+    "lora": "does not take LoRA",
+    "bias": "does not take biases",
+    "dtype": "does not run in {precision}",
+    "experts": "does not take {experts:,} experts",
+    "invariant": "is not batch invariant",
+    "int4_switch": "takes int4 only with VLLM_USE_FLASHINFER_MOE_INT4=1",
+    "deep_gemm": "is turned off by VLLM_USE_DEEP_GEMM=0",
+}
 
 
 def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: Device) -> Kernel | Refusal:
     """What vLLM runs for that shard under the deployment's own --moe-backend."""
     assert isinstance(deployment, VllmDeployment)
-    requested = _requested(deployment, model)
-    if requested in _UNCHECKED_NAMES or (deployment.sends_tokens and deployment.all2all_backend == "moonep"):
-        return _unchecked(requested if requested != AUTO else "moonep", problem, device)
-    if requested not in (AUTO, *KERNEL_NAMES):
-        hint = suggestion(requested, KERNEL_NAMES)
+    rules, requested = deployment.rules, deployment.moe_backend
+    if requested not in rules["kernels"] or requested.startswith(_FOR_OTHER_GPUS):
+        hint = suggestion(requested, [name for name in KERNEL_NAMES if name in rules["kernels"]])
         return Refusal(f"vLLM has no --moe-backend {requested[:60]} for NVIDIA GPUs.", hint)
-    block = _fp8_block(requested, model, problem)
-    if isinstance(block, Refusal):
-        return block
-    layer = _layer(deployment, model, problem, device, block)
-    offered = [each for each in candidates(layer, model, deployment) if _answers_to(each, requested)]
-    reasons = []
-    for candidate in offered:
-        asked = replace(layer, scheme=candidate.scheme or layer.scheme)
-        if reason := candidate.experts.refusal(asked):
-            reasons.append(reason)
+    layer = layer_features(deployment, model, problem, device)
+    if name := _unchecked_name(deployment, model, layer):
+        return _unchecked(name, problem, device)
+    order = _order(rules, layer)
+    if order.startswith("!") or (requested != AUTO and _cannot_pad_blocks(model, problem, order)):
+        return _method_refusal(order[1:], model, problem)
+    objections = []
+    for experts_class, scheme, refused_later in _candidates(order):
+        refusals = rules.get(f"refuses {experts_class}", {}) if scheme != "any" else {}
+        if aspect := refused_aspect(refusals, {**layer, "scheme": scheme}):
+            objections.append(aspect)
+        elif refused_later:
+            return _method_refusal(refused_later, model, problem)
         else:
-            return _late_refusal(candidate.experts, asked) or _kernel(candidate.experts, asked, block)
-    return _no_kernel(requested, layer, reasons)
+            kernel = _kernel(experts_class, scheme, problem, device)
+            return _late_refusal(kernel, layer) or kernel
+    return _no_kernel(layer, problem, order, objections)
 
 
-def _requested(deployment: VllmDeployment, model: Model) -> str:
-    """The value of --moe-backend, or `auto` where vLLM pays no attention to it."""
-    name = deployment.moe_backend
-    if not model.precision.quantized and (deployment.enable_lora or name in ("marlin", "humming")):
-        return AUTO
-    return name
-
-
-def _answers_to(candidate: Candidate, requested: str) -> bool:
-    return not candidate.on_request if requested == AUTO else candidate.experts.name == requested
-
-
-def _fp8_block(requested: str, model: Model, problem: Problem) -> int | Refusal | None:
-    """The block of scales in use. Where TP cuts the checkpoint's, vLLM refines them for Triton, or else pads."""
-    if not problem.format.block_scaled:
-        return None
-    shard = problem.intermediate_size
-    if shard % FP8_BLOCK == 0 or model.checkpoint.method == "online":
-        return FP8_BLOCK
-    refined = math.gcd(FP8_BLOCK, shard, problem.hidden_size)
-    if model.checkpoint.method != "compressed_tensors":
-        if refined >= LEAST_FP8_BLOCK and requested in (AUTO, "triton"):
-            return refined
-        is_whole = model.intermediate_size % FP8_BLOCK == 0 and problem.hidden_size % FP8_BLOCK == 0
-        if requested != AUTO and is_whole and not problem.has_bias:
-            return FP8_BLOCK
-    return Refusal(f"vLLM cannot cut FP8 blocks of {FP8_BLOCK} to fit expert shards of {shard}.", _WHOLE_BLOCKS)
-
-
-def _layer(deployment: VllmDeployment, model: Model, problem: Problem, device: Device, block: int | None) -> LayerFacts:
-    return LayerFacts(
-        problem=problem,
-        device=device,
-        scheme=_scheme(model, block),
-        activation=_activation(problem),
-        router=model.router,
-        all2all=settled_all2all(deployment, model, device),
-        is_batched=deployment.is_batched,
-        has_dp=deployment.data_parallel_size > 1,
-        has_eplb=deployment.enable_eplb,
-        is_sequence_parallel=deployment.is_sequence_parallel,
-        has_lora=deployment.enable_lora,
-        group_size=model.checkpoint.group_size or problem.format.scale_group,
+def _unchecked_name(deployment: VllmDeployment, model: Model, layer: Features) -> str | None:
+    """Where the release was not asked about such a layer, all that can be said of its kernel."""
+    rules, form = deployment.rules, layer["form"]
+    if layer["kernel"] not in (AUTO, *KERNEL_NAMES):
+        return layer["kernel"]
+    if layer["layout"] == "moonep":
+        return "moonep"
+    is_asked = (
+        f"tries {form} {AUTO}" in rules
+        and layer["layout"] in rules["layouts"]
+        and layer["activation"] in rules["activations"]
+        and int(layer["group"]) in INT4_GROUPS
+        and effect_of_flag(deployment.quantization, model, deployment.release) != "other"
+        and not any(form in rules.get(f"variable {name}", ()) for name in deployment.variable_names)
     )
+    return None if is_asked else UNKNOWN
 
 
-def _scheme(model: Model, block: int | None) -> Scheme:
-    precision, checkpoint = model.precision, model.checkpoint
-    if not precision.quantized:
-        return Scheme.FLOAT
-    if precision is Precision.NVFP4:
-        return Scheme.NVFP4_WEIGHTS if checkpoint.weights_only else Scheme.NVFP4
-    if not precision.facts.is_fp8:
-        return Scheme.MXFP4_WEIGHTS if precision is Precision.MXFP4 else Scheme.INT4
-    if checkpoint.weights_only:
-        return Scheme.FP8_WEIGHTS
-    if block:
-        return Scheme.FP8_BLOCK if block == FP8_BLOCK else Scheme.FP8_SPLIT_BLOCK
-    if model.per_channel:
-        return Scheme.FP8_CHANNEL
-    return Scheme.FP8_DYNAMIC if checkpoint.dynamic_inputs else Scheme.FP8_STATIC
+def _order(rules: Facts, layer: Features) -> str:
+    """The classes that vLLM tries, as `SCHEME: CLASS CLASS; SCHEME: CLASS`.
+
+    `!ASPECT` after a class, or alone for all of them, is what the quantization method refuses if that class is taken.
+    """
+    decisions = rules.get(f"tries {layer['form']} {layer['kernel']}", {})
+    return decide(rules[decisions] if isinstance(decisions, str) else decisions, layer)
 
 
-def _activation(problem: Problem) -> str:
-    activation = problem.activation
-    if activation.name == "swiglu" and activation.beta:
-        # Only gpt-oss stores its gate and up rows interleaved.
-        return "swigluoai" if problem.has_bias else "swigluoai_uninterleave"
-    return classes.ACTIVATION_NAMES.get(activation.name, activation.name)
+def _candidates(order: str) -> Iterator[tuple[str, str, str]]:
+    """Each class, the scheme of weights and input that it is asked about, and any aspect that is refused later."""
+    for run in filter(None, order.split("; ")):
+        scheme, _, names = run.partition(": ")
+        for name in names.split():
+            experts_class, _, aspect = name.partition("!")
+            yield experts_class, scheme, aspect
 
 
-def settled_all2all(deployment: VllmDeployment, model: Model, device: Device) -> str | None:
-    """How tokens reach other ranks' experts, with `auto` settled as on a single node."""
-    if not deployment.sends_tokens:
-        return None
-    if deployment.all2all_backend in ("naive", "pplx"):
-        return classes.ALL_GATHER
-    if deployment.all2all_backend != AUTO:
-        return deployment.all2all_backend
-    checkpoint = model.checkpoint
-    is_plain_nvfp4 = model.precision is Precision.NVFP4 and not checkpoint.is_mixed
-    is_listed = is_plain_nvfp4 or model.precision is Precision.FP8_BLOCK or not model.precision.quantized
-    takes_one_sided = (
-        device.family is Family.BLACKWELL
-        and is_listed
-        and checkpoint.method != "compressed_tensors"
-        and model.top_k in _ONE_SIDED_TOP_K
-        and deployment.moe_backend == AUTO
-        and not deployment.enable_lora
-    )
-    return classes.ONE_SIDED if takes_one_sided else classes.ALL_GATHER
+def _cannot_pad_blocks(model: Model, problem: Problem, order: str) -> bool:
+    """A shard can be padded to whole FP8 blocks only where the whole expert has them."""
+    is_padded = problem.format.block_scaled and not order.startswith(_REFINED) and model.checkpoint.method != "online"
+    return bool(order) and is_padded and model.intermediate_size % FP8_BLOCK != 0
 
 
-def _multiples(name: str, layer: LayerFacts) -> tuple[int, int]:
+def _method_refusal(aspect: str, model: Model, problem: Problem) -> Refusal:
+    """What the quantization method refuses once it has a class, so that vLLM tries no other."""
+    if aspect == "eplb":
+        return Refusal("vLLM cannot balance the experts of this checkpoint with this kernel.", "Remove --enable-eplb.")
+    group = model.checkpoint.group_size or problem.format.scale_group
+    scales = f"FP8 blocks of {FP8_BLOCK}" if problem.format.block_scaled else f"groups of {group} weights"
+    return Refusal(f"vLLM cannot cut {scales} to fit expert shards of {problem.intermediate_size}.", _WHOLE_BLOCKS)
+
+
+def _multiples(name: str, problem: Problem) -> tuple[int, int]:
     """What a kernel rounds the hidden size and the shard's intermediate size up to."""
-    problem = layer.problem
-    is_flashinfer = name.startswith("flashinfer")
     if problem.precision is Precision.MXFP4:
         if name in ("marlin", "flashinfer_trtllm"):
             return 256, 128
         return (1, 64) if name in ("triton", "humming") else (128, 128)
-    if layer.scheme is Scheme.FLOAT:
+    if not problem.precision.quantized:
         return 1, {"flashinfer_trtllm": 128, "flashinfer_cutedsl": 32}.get(name, 1)
-    if problem.format.block_scaled:
-        return 1, 1 if layer.scheme is Scheme.FP8_SPLIT_BLOCK else FP8_BLOCK
     if name == "marlin":
         return 1, 64
-    if problem.format.is_fp8 and is_flashinfer:
+    if problem.format.is_fp8 and name.startswith("flashinfer"):
         return 1, 16 if problem.gated else 128
     if problem.precision is Precision.NVFP4 and name != "humming":
         pads_hidden = name in ("flashinfer_trtllm", "flashinfer_cutedsl")
@@ -172,21 +136,28 @@ def _multiples(name: str, layer: LayerFacts) -> tuple[int, int]:
     return 1, 1
 
 
-def _kernel(experts: Experts, layer: LayerFacts, block: int | None) -> Kernel:
-    hidden_multiple, intermediate_multiple = _multiples(experts.name, layer)
+def _kernel(experts_class: str, scheme: str, problem: Problem, device: Device) -> Kernel:
+    family = family_of(experts_class)
+    if family is None:
+        name = "emulation" if "Emulation" in experts_class else UNKNOWN
+        return replace(_unchecked(name, problem, device), experts_class=experts_class)
+    block = FP8_BLOCK if problem.format.block_scaled else None
+    if block and scheme.startswith(_REFINED):
+        block = math.gcd(FP8_BLOCK, problem.intermediate_size, problem.hidden_size)
+    hidden_multiple, intermediate_multiple = (1, block) if block else _multiples(family.name, problem)
     return Kernel(
-        name=experts.name,
-        experts_class=experts.cls,
-        problem=layer.problem,
-        device=layer.device,
-        hidden_size=round_up(layer.problem.hidden_size, hidden_multiple),
-        intermediate_size=round_up(layer.problem.intermediate_size, intermediate_multiple),
-        scratch=experts.scratch,
+        name=family.name,
+        experts_class=experts_class,
+        problem=problem,
+        device=device,
+        hidden_size=round_up(problem.hidden_size, hidden_multiple),
+        intermediate_size=round_up(problem.intermediate_size, intermediate_multiple),
+        scratch=family.scratch,
         fp8_block=block,
-        backend=TUNED_BY.get(experts.cls),
-        keeps_workspace=experts.keeps_workspace,
-        is_monolithic=experts.routers is not None,
-        is_batched=experts.is_batched,
+        backend=TUNED_BY.get(experts_class),
+        keeps_workspace=family.keeps_workspace,
+        is_monolithic="Monolithic" in experts_class,
+        is_batched="Batched" in experts_class,
     )
 
 
@@ -202,37 +173,44 @@ def _unchecked(name: str, problem: Problem, device: Device) -> Kernel:
     )
 
 
-def _late_refusal(experts: Experts, layer: LayerFacts) -> Refusal | None:
+def _late_refusal(kernel: Kernel, layer: Features) -> Refusal | None:
     """What fails only as the weights load, so that vLLM tries no other kernel."""
-    problem = layer.problem
+    problem = kernel.problem
     shard = problem.intermediate_size
     if problem.precision is Precision.NVFP4 and shard % problem.format.scale_group:
         return Refusal(f"Expert shards of {shard} cut NVFP4's groups of 16.", _WHOLE_BLOCKS)
-    is_cutlass = experts.name in ("cutlass", "flashinfer_cutlass")
-    if layer.scheme is Scheme.NVFP4 and is_cutlass and problem.gated and shard % 64:
+    if layer["form"] == "nvfp4" and kernel.name in ("cutlass", "flashinfer_cutlass") and problem.gated and shard % 64:
         return Refusal(
-            f"vLLM's {experts.name} kernel cannot pad NVFP4 expert shards of {shard} to a multiple of 64, and fails "
+            f"vLLM's {kernel.name} kernel cannot pad NVFP4 expert shards of {shard} to a multiple of 64, and fails "
             "once the weights have loaded.",
             _WHOLE_BLOCKS,
         )
     return None
 
 
-def _no_kernel(requested: str, layer: LayerFacts, reasons: list[str]) -> Refusal:
-    if requested == AUTO and layer.scheme is Scheme.FP8_SPLIT_BLOCK:
+def _no_kernel(layer: Features, problem: Problem, order: str, objections: list[str]) -> Refusal:
+    has_exchange = problem.ep_size > 1 and layer["layout"] not in ("ep", "pcp_ep")
+    words = {
+        "precision": problem.precision,
+        "activation": problem.activation.name,
+        "exchange": f", with {layer['layout']}" if has_exchange else "",
+        "shard": problem.intermediate_size,
+        "hidden": problem.hidden_size,
+        "experts": problem.num_experts,
+    }
+    # Of several classes, that which came furthest says most.
+    furthest = max(objections, key=list(_OBJECTIONS).index, default=None)
+    objection = _OBJECTIONS.get(str(furthest), "does not take this checkpoint's {precision} here").format(**words)
+    if layer["kernel"] != AUTO:
+        cause = f"vLLM refuses --moe-backend {layer['kernel']}: that kernel {objection}."
+        return Refusal(cause, "Remove the flag.", blames_kernel_flag=True)
+    if order.startswith(_REFINED):
         return Refusal(
-            f"Expert shards of {layer.problem.intermediate_size} split the FP8 blocks. Only vLLM's Triton kernel takes "
-            f"those, and it {classes.TRITON.refusal(layer)}.",
+            f"Expert shards of {problem.intermediate_size} split the FP8 blocks. Only vLLM's Triton kernel takes "
+            f"those, and it {objection}.",
             _WHOLE_BLOCKS,
         )
-    if requested == AUTO:
-        layout = f" with {layer.all2all}" if layer.all2all else ""
-        lora = " and LoRA" if layer.has_lora else ""
-        return Refusal(f"None of vLLM's MoE kernels runs {layer.scheme.value} on this GPU{layout}{lora}.")
-    if layer.scheme is Scheme.INT4 and requested == "flashinfer_trtllm" and not reasons:
-        reasons = ["takes int4 only with VLLM_USE_FLASHINFER_MOE_INT4=1, and without zero points"]
-    # Of one name's classes, that which came furthest says most.
-    specific = [reason for reason in reasons if layer.scheme.value not in reason]
-    reason = next(iter(specific or reasons), f"does not take this checkpoint's {layer.scheme.value}")
-    cause = f"vLLM refuses --moe-backend {requested}: that kernel {reason}."
-    return Refusal(cause, "Remove the flag.", blames_kernel_flag=True)
+    cause = f"None of vLLM's MoE kernels runs these {problem.precision} experts on this GPU"
+    if layer["deep_gemm"] == "on" and problem.format.is_fp8:
+        return Refusal(f"{cause}, since VLLM_USE_DEEP_GEMM=1 allows only DeepGEMM's.", "Unset the variable.")
+    return Refusal(f"{cause}: the nearest {objection}." if objections else f"{cause}.")

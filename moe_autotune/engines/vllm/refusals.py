@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from moe_autotune.core.device import Device, Family
+from moe_autotune.core.device import Device
+from moe_autotune.core.formats import Precision
+from moe_autotune.engines.vllm.attention import attention_refusal
 from moe_autotune.engines.vllm.deployment import VllmDeployment
+from moe_autotune.engines.vllm.forms import effect_of_flag
 from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.kernel import Refusal
-from moe_autotune.server.kv_cache import has_fp8_cache
 from moe_autotune.server.model import Model
 from moe_autotune.server.refusals import length_refusal, split_refusal
-
-_WIDEST_FLASHINFER_HEAD = 256
 
 
 def find_refusals(deployment: Deployment, model: Model, device: Device) -> list[Refusal]:
@@ -20,32 +20,66 @@ def find_refusals(deployment: Deployment, model: Model, device: Device) -> list[
         length_refusal(deployment, model, "--max-model-len", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
         _context_parallel_refusal(deployment, model),
         deployment.allocator_refusal,
-        *_attention_refusals(deployment, model, device),
+        _quantization_refusal(deployment, model),
+        _cache_dtype_refusal(deployment, model) or attention_refusal(deployment, model, device),
+        _overlap_refusal(deployment, model),
         *_batch_refusals(deployment, model),
     ]
     return list(filter(None, found))
 
 
-def _attention_refusals(deployment: VllmDeployment, model: Model, device: Device) -> Iterator[Refusal]:
-    attentions = model.body.attentions
-    if deployment.kv_cache_dtype in ("bf16", "fp16"):
-        yield Refusal(f"vLLM has no --kv-cache-dtype {deployment.kv_cache_dtype}.", "Write bfloat16 or float16.")
-    if any(each.has_top_k for each in attentions) and not device.has_tma:
-        yield Refusal("vLLM has no kernel for this model's sparse attention before Hopper.", "Use a later GPU.")
-        return
-    # On Ampere these run on Triton's attention kernel, which has no FP8 there.
-    is_unusual = any(each.is_latent or each.head_values > 2 * _WIDEST_FLASHINFER_HEAD for each in attentions)
-    needs_triton = is_unusual or model.body.has_attention_sinks
-    if needs_triton and device.family is Family.AMPERE and has_fp8_cache(deployment, model):
-        who = "The checkpoint" if deployment.kv_cache_dtype == "auto" else "--kv-cache-dtype"
-        yield Refusal(
-            f"{who} asks for an FP8 KV cache, which this model's attention kernel lacks on Ampere.",
-            "Give --kv-cache-dtype bfloat16.",
-        )
+def _cache_dtype_refusal(deployment: VllmDeployment, model: Model) -> Refusal | None:
+    cache = deployment.kv_cache_dtype
+    if cache in ("bf16", "fp16"):
+        return Refusal(f"vLLM has no --kv-cache-dtype {cache}.", "Write bfloat16 or float16.")
+    # A quantized checkpoint's own dtype is not read.
+    other = {Precision.BF16: "float16", Precision.FP16: "bfloat16"}.get(model.precision)
+    if cache == other and deployment.rules["float cache must match"]:
+        return Refusal(f"vLLM refuses --kv-cache-dtype {cache} for a {model.precision} model.", "Remove the flag.")
+    return None
+
+
+def _quantization_refusal(deployment: VllmDeployment, model: Model) -> Refusal | None:
+    if effect_of_flag(deployment.quantization, model, deployment.release) != "refused":
+        return None
+    return Refusal(
+        f"--quantization {str(deployment.quantization)[:60]} contradicts the checkpoint, whose method is "
+        f"{model.checkpoint.method}.",
+        "Remove the flag: vLLM reads the method from the checkpoint.",
+    )
+
+
+def _overlap_refusal(deployment: VllmDeployment, model: Model) -> Refusal | None:
+    """Dual-batch overlap hides the exchange of one half of a batch behind the computing of the other."""
+    if not deployment.splits_batches:
+        return None
+    rules, flag = deployment.rules, "--enable-dbo" if deployment.enable_dbo else "--ubatch-size"
+    if deployment.dbo_schedule == "all_reduce_overlap" and not deployment.overlaps_all_reduce:
+        return Refusal("--dbo-schedule all-reduce-overlap needs TP alone, without DP or EP.", "Remove the flag.")
+    exchanges = rules["exchanges with overlap"]
+    if not deployment.overlaps_all_reduce and deployment.all2all_backend not in exchanges:
+        return Refusal(f"{flag} needs --all2all-backend {' or '.join(exchanges)}.", f"Give one, or remove {flag}.")
+    present = {
+        "lora": deployment.enable_lora and "LoRA",
+        "pipeline": deployment.pipeline_parallel_size > 1 and "pipeline parallelism",
+        "speculation": bool(deployment.num_speculative_tokens) and "speculative decoding",
+        "piecewise": deployment.has_graphs and deployment.cudagraph_mode == "piecewise" and "piecewise CUDA graphs",
+        "multimodal": model.body.tower_parameters > 0 and "a multimodal model",
+        "hybrid": bool(model.body.states) and "recurrent layers",
+    }
+    refused = rules["overlap of all-reduce refuses" if deployment.overlaps_all_reduce else "overlap refuses"]
+    # What stops the other cases stops PCP too, which the asked model cannot have.
+    obstacles = [present[name] for name in refused if present[name]]
+    if refused and deployment.prefill_context_parallel_size > 1:
+        obstacles.append("PCP")
+    return Refusal(f"vLLM does not combine {flag} with {obstacles[0]}.", f"Remove {flag}.") if obstacles else None
 
 
 def _context_parallel_refusal(deployment: VllmDeployment, model: Model) -> Refusal | None:
     """Without latent attention, DCP can only take the place of copies of the KV heads."""
+    has_both = deployment.prefill_context_parallel_size > 1 and deployment.data_parallel_size > 1
+    if has_both and (0, 26) <= deployment.release.rules < (0, 30):
+        return Refusal("This release does not combine -pcp with -dp.", "Remove one of them.")
     ranks = deployment.decode_context_parallel_size // deployment.prefill_context_parallel_size
     for attention in model.body.attentions if ranks > 1 else ():
         copies = deployment.tensor_parallel_size // attention.heads

@@ -2,23 +2,19 @@
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
-from moe_autotune.engines.vllm import experts
-from moe_autotune.engines.vllm.kernels import TUNED_BY
+from moe_autotune.engines.vllm.experts import TUNED_BY, family_of
 from moe_autotune.server import scratch
 from moe_autotune.server.kernel import Kernel
-
-_BY_CLASS = {each.cls: each for each in vars(experts).values() if isinstance(each, experts.Experts)}
-_BY_CLASS |= {"DeepGemmExperts": experts.DEEP_GEMM, "CutlassExpertsFp8": experts.CUTLASS_FP8}  # without a fallback
 
 
 def kernel_name(experts_class: str) -> str:
     """Its value of --moe-backend, or else the class's own name."""
-    return _BY_CLASS[experts_class].name if experts_class in _BY_CLASS else experts_class
+    return known.name if (known := family_of(experts_class)) else experts_class
 
 
 def kernel_of_class(experts_class: str, padded: Problem, device: Device) -> Kernel:
     """A class that we do not know is taken to need as much as the Triton kernel, which is among the neediest."""
-    known = _BY_CLASS.get(experts_class)
+    known = family_of(experts_class)
     return Kernel(
         name=kernel_name(experts_class),
         experts_class=experts_class,

@@ -7,7 +7,7 @@ from moe_autotune.core.device import Device
 from moe_autotune.core.formats import Precision
 from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.engines.vllm.deployment import VllmDeployment
-from moe_autotune.engines.vllm.kernels import settled_all2all
+from moe_autotune.engines.vllm.layer_facts import settled_all2all
 from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.kernel import Kernel, Refusal
 from moe_autotune.server.model import Model

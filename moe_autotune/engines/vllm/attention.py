@@ -1,0 +1,107 @@
+"""Whether one of vLLM's attention backends takes the model: that which --attention-backend names, or else any."""
+
+from collections.abc import Iterator
+
+from moe_autotune.core.device import Device
+from moe_autotune.core.errors import suggestion
+from moe_autotune.engines.releases import Facts
+from moe_autotune.engines.vllm.deployment import VllmDeployment
+from moe_autotune.engines.vllm.rules import Features, decide, nearest_arch, refused_aspect, yes_or_no
+from moe_autotune.server.body import Attention
+from moe_autotune.server.kernel import AUTO, Refusal
+from moe_autotune.server.kv_cache import has_fp8_cache
+from moe_autotune.server.model import Model
+
+# The values that were asked about, the most usual first. Nothing is refused for another.
+HEAD_SIZES = (128, 64, 80, 96, 192, 256, 512, 576)
+BLOCK_TOKENS = (1, 8, 16, 32, 64, 128, 256)
+
+_OLDEST_WITH_FP8 = 89
+_REFUSING_TRITON_MLA = (0, 26, 0)  # it refuses an FP8 cache on Ampere as it is built, and not when it is asked
+_OBJECTIONS = {
+    "gpu": "does not run on this GPU",
+    "kind": "does not have this model's {kind} attention",
+    "head": "does not take heads of {head} on this GPU",
+    "cache": "does not take a KV cache of {cache} on this GPU",
+    "sinks": "has no attention sinks on this GPU",
+    "dtype": "does not run in {dtype}",
+    "block": "does not take --block-size {block}",
+}
+_FIXES = {"cache": "Give --kv-cache-dtype bfloat16.", "block": "Remove --block-size."}
+
+
+def attention_refusal(deployment: VllmDeployment, model: Model, device: Device) -> Refusal | None:
+    rules, named = deployment.rules, deployment.attention_backend or AUTO
+    if named not in (AUTO, *rules["attention backends"]):
+        hint = suggestion(named.upper(), [name.upper() for name in rules["attention backends"]])
+        return Refusal(f"vLLM has no --attention-backend {named.upper()[:60]}.", hint or "Remove the flag.")
+    # DeepSeek-V4.1 has kernels of its own for Ampere.
+    is_sparse = any(each.has_top_k for each in model.body.attentions) and not model.family.startswith("deepseek_v41")
+    if is_sparse and not device.has_tma:
+        return Refusal("vLLM has no kernel for this model's sparse attention before Hopper.", "Use a later GPU.")
+    has_own_backend = model.architecture in rules["attention of their own"] or model.family.startswith("deepseek_v4")
+    if model.body.cache_gap or has_own_backend:
+        return None
+    layers = _layers(deployment, model, device)
+    if named == AUTO and model.family.startswith("gemma4") and device.arch < _OLDEST_WITH_FP8:
+        # vLLM gives both its sizes of head one backend, which is Triton's where there is no FlashAttention 4.
+        return next(filter(None, (_triton_refusal(deployment, "triton_attn", layer) for layer in layers)), None)
+    return next(filter(None, (_layer_refusal(deployment, named, layer) for layer in layers)), None)
+
+
+def _layers(deployment: VllmDeployment, model: Model, device: Device) -> Iterator[Features]:
+    cache = deployment.kv_cache_dtype
+    if cache == AUTO and has_fp8_cache(deployment, model):
+        cache = "fp8"
+    features = {
+        "arch": nearest_arch(device),
+        "sinks": yes_or_no(model.body.has_attention_sinks),
+        "dtype": "bf16" if model.precision.quantized else model.precision.value,
+    }
+    if cache in deployment.rules["attention caches"]:
+        features["cache"] = cache
+    if deployment.block_size in BLOCK_TOKENS and not model.body.states:  # beside states, vLLM picks a size itself
+        features["block"] = str(deployment.block_size)
+    for kind, head in sorted({_shape(each) for each in model.body.attentions}):
+        if head in HEAD_SIZES:
+            yield {**features, "kind": kind, "head": str(head)}
+
+
+def _shape(attention: Attention) -> tuple[str, int]:
+    if attention.is_latent:
+        return "sparse" if attention.has_top_k else "latent", attention.head_values
+    return "plain", attention.head_values // 2
+
+
+def _layer_refusal(deployment: VllmDeployment, named: str, layer: Features) -> Refusal | None:
+    rules = deployment.rules
+    backends = decide(rules["attention order"], layer).split() if named == AUTO else [named]
+    aspects = {}
+    for backend in backends:
+        aspects[backend] = _refused(rules, backend, layer)
+        if aspects[backend] is None:
+            return _triton_refusal(deployment, backend, layer)
+    if named != AUTO:
+        objection = _OBJECTIONS[str(aspects[named])].format(**layer)
+        return Refusal(f"vLLM refuses --attention-backend {named.upper()}: it {objection}.", "Remove the flag.")
+    furthest = max(map(str, aspects.values()), key=list(_OBJECTIONS).index)
+    cause = f"None of vLLM's attention backends takes this model: the nearest {_OBJECTIONS[furthest].format(**layer)}."
+    return Refusal(cause, _FIXES.get(furthest, ""))
+
+
+def _refused(rules: Facts, backend: str, layer: Features) -> str | None:
+    """A backend that vLLM never picks by itself was not asked."""
+    return refused_aspect(rules.get(f"attention {backend}", {}), layer)
+
+
+def _triton_refusal(deployment: VllmDeployment, backend: str, layer: Features) -> Refusal | None:
+    """Triton cannot compile FP8 before Ada, which these backends find out only after they have been picked."""
+    is_triton = backend == "triton_attn" or (
+        backend == "triton_mla" and deployment.release.rules >= _REFUSING_TRITON_MLA
+    )
+    if not is_triton or int(layer["arch"]) >= _OLDEST_WITH_FP8 or layer.get("cache") not in ("fp8", "fp8_e4m3"):
+        return None
+    who = "The checkpoint" if deployment.kv_cache_dtype == AUTO else "--kv-cache-dtype"
+    return Refusal(
+        f"{who} asks for an FP8 KV cache, which this model's attention kernel lacks on Ampere.", _FIXES["cache"]
+    )
