@@ -13,7 +13,7 @@ from moe_autotune.planning.logged.start import LoggedStart, has_memory
 from moe_autotune.readers.files.presets import list_presets
 from moe_autotune.readers.files.sources import Source
 from moe_autotune.readers.gpus import read_gpu
-from moe_autotune.readers.log.settings import MODEL_KEYS, is_at_hand, is_guessed
+from moe_autotune.readers.log.settings import MODEL_KEYS, is_at_hand
 from moe_autotune.readers.user_values import UserValues, Value
 from moe_autotune.server.pieces import Bound
 from moe_autotune.server.start_log import StartLog
@@ -34,7 +34,7 @@ def logged_job(user: UserValues, make_job: Callable[[UserValues], Job]) -> Job:
             logged_values[key] = Value(value, name, name, Path())
             user.values.setdefault(key, logged_values[key])
     as_logged = _as_logged(user, logged_values, log)
-    notes = tuple(_notes(log, user.values.get("model") is logged_values.get("model"), as_logged))
+    notes = tuple(_notes(log, as_logged))
     try:
         job, logged = make_job(user), make_job(as_logged)
     except InputError as error:  # what stopped the server is worth knowing, even if it cannot be planned
@@ -71,10 +71,7 @@ def _is_another_gpu(gpu: Device | None, log: StartLog) -> bool:
     return any(has_memory(read_gpu(name, Path()), log.gpu_bytes) for name in list_presets("gpus"))
 
 
-def _notes(log: StartLog, is_logs_model: bool, as_logged: UserValues) -> Iterator[str]:
-    name, found = str(log.settings.get("model")), as_logged.get("model")
-    if is_logs_model and found and is_guessed(name, found):
-        yield f"Its model is a folder that is not here, taken by its name for {found}. --model overrules that."
+def _notes(log: StartLog, as_logged: UserValues) -> Iterator[str]:
     if log.likely_version and "engine_version" not in as_logged.values:
         yield f"It gives no version, but has the arguments of {log.likely_version}. --engine-version overrules that."
     if not log.has_all_settings:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from moe_autotune.core.files import exists
@@ -18,7 +18,7 @@ _HUB_ID = re.compile(r"(?!models?/)\w[\w.-]*/\w[\w.-]*")
 
 
 def log_settings(log: StartLog, base_dir: Path) -> dict[str, Any]:
-    """Without the model, if that is a folder that is not here and has no name that we know."""
+    """Without the model, if that is a folder that is not here. Its name proves nothing of what it holds."""
     settings: dict[str, Any] = {"engine": log.engine, "logged_version": log.version or log.likely_version}
     for key, value in log.settings.items():
         settings[flag_name(key)] = _model_here(str(value), base_dir) if key in MODEL_KEYS else value
@@ -30,21 +30,11 @@ def is_at_hand(model: str, base_dir: Path) -> bool:
     return exists(local_path(model, base_dir)) or model.lower() in map(str.lower, _hub_ids())
 
 
-def is_guessed(logged: str, found: str) -> bool:
-    return found != logged and not _IN_HUB_CACHE.search(logged)
-
-
 def _model_here(name: str, base_dir: Path) -> str | None:
     if exists(local_path(name, base_dir)) or _HUB_ID.fullmatch(name):
         return name
-    if cached := _IN_HUB_CACHE.search(name):
-        return f"{cached[1]}/{cached[2]}"
-    folder = PurePosixPath(name).name.lower()
-    for hub_id in _hub_ids():
-        owner, _, model = hub_id.lower().partition("/")
-        if folder in (model, f"{owner}--{model}", f"{owner}_{model}"):
-            return hub_id
-    return None
+    cached = _IN_HUB_CACHE.search(name)
+    return f"{cached[1]}/{cached[2]}" if cached else None
 
 
 @functools.cache

@@ -106,13 +106,11 @@ def test_a_change_that_frees_nothing_cures_nothing(plan):
         assert plan(text, "--kv-cache-dtype fp8")["verdict"] == "does_not_fit"
 
 
-@pytest.mark.parametrize(
-    ("path", "is_guessed"),
-    [("/root/hub/models--Qwen--Qwen3-30B-A3B-FP8/snapshots/0a", False), ("/models/Qwen3-30B-A3B-FP8/", True)],
-)
-def test_a_containers_path_can_name_the_model(plan, path, is_guessed):
-    record = plan(STARTED.replace(MODEL, path))
-    assert record["model"]["name"] == MODEL and bool(record["log"]["notes"]) == is_guessed
+def test_only_a_path_in_the_hubs_cache_names_the_model(plan):
+    cached = "/root/hub/models--Qwen--Qwen3-30B-A3B-FP8/snapshots/0a"
+    assert plan(STARTED.replace(MODEL, cached))["model"]["name"] == MODEL
+    with pytest.raises(moe_autotune.InputError, match="Add --model"):
+        plan(STARTED.replace(MODEL, "/models/Qwen3-30B-A3B-FP8/"))
 
 
 def test_only_what_the_log_lacks_is_asked_for_and_its_failure_is_still_told(plan):
