@@ -12,7 +12,7 @@ LOWER_BOUND_TESTS := tests/test_lower_bounds.py tests/report/test_plan_plot.py t
 # what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest-triton test-lower-bounds test-gpu first-gpu rehearse rehearse-servers serve one-rank lint
+.PHONY: demo test test-oldest-triton test-lower-bounds test-gpu first-gpu rehearse rehearse-servers serve one-rank sglang-pools lint
 
 # The cap and the time budget keep it under two minutes on two slow cores.
 demo: .venv/core-installed
@@ -56,6 +56,9 @@ serve: $(SERVER_VENV)/installed
 
 one-rank: $(SERVER_VENV)/installed
 	$(ON_SERVER_GPUS) python -m tests.rehearsal.one_rank $(ARGS)
+
+sglang-pools: $(SERVER_VENV)/installed
+	$(ON_SERVER_GPUS) python -m tests.engines.sglang.pools
 
 lint: .venv/tests-installed
 	$(BIN)/ruff check .

@@ -15,9 +15,8 @@ from moe_autotune.server.pieces import caveat
 
 _LEAST_CACHE_GAIN = 1.05  # pieces cost large batches about 2%
 _MOVE_MEMORY = (  # how the names of unread flags and variables begin
-    *("offload-", "num-gpu-blocks", "max-total-tokens", "kt-weight-path", "enable-paged-experts", "enable-hisparse"),
-    *("mamba-full-memory-ratio", "swa-full-tokens-ratio", "enable-unified-memory", "enable-symm-mem"),
-    *("cuda-graph-config", "cuda-graph-bs-", "cuda-graph-backend-", "cuda-graph-max-bs-prefill"),
+    *("offload-", "num-gpu-blocks", "kt-weight-path", "enable-paged-experts", "enable-hisparse"),
+    *("enable-unified-memory", "enable-symm-mem", "cuda-graph-config", "cuda-graph-bs-"),
     *("mm-enable-dp-encoder", "dcp-size", "decode-context-parallel-size"),
     "SGLANG-ENABLE-POST-CAPTURE-KV-SIZING",
 )

@@ -83,6 +83,7 @@ class Body:
     head: Matrix | None = None  # None where it is the embedding
     rotary_values: int = 0
     tower_parameters: int = 0  # of vision and audio encoders
+    vision_shape: tuple[int, int] | None = None  # that encoder's layers and hidden size, where the config gives both
     has_attention_sinks: bool = False
     weights_gap: str | None = "the config describes only the routed experts"  # why not all weights can be sized
     cache_gap: str | None = "the config does not describe attention"

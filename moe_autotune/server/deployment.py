@@ -87,6 +87,7 @@ class Deployment(ABC):
 
     engine: ClassVar[str]  # its name in `engines.catalog`
     splits_vocabulary_evenly: ClassVar[bool]  # or else pads it until it divides
+    fills_last_stages: ClassVar[bool] = False  # whether leftover layers go to the last pipeline stage too
     deterministic_switch: ClassVar[str]  # the flag or variable that gives `enable_deterministic_inference`
     draft_kernel_setting: ClassVar[str]  # what gives a draft model a kernel of its own
     unfusing: ClassVar[Change | None] = None  # keeps the shared expert out of the layer; None if it is never in it

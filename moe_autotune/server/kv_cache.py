@@ -20,7 +20,8 @@ class Request:
     least_cache_bytes: int  # the smallest cache with which the engine starts
     block_bytes: int = 0  # of the cache's pool, where it is one of blocks
     has_states: bool = False
-    pool_bytes: int = 0  # what a flag sets aside for recurrent states, whatever the requests
+    pool_bytes: int = 0  # what a flag sets aside for recurrent states or windows, whatever the requests
+    most_tokens: int | None = None  # where a flag caps the whole cache
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,7 +36,7 @@ def find_stages(deployment: Deployment, model: Model, shard: Problem, fused_shar
         return [_stage_of_experts(deployment, model, shard)]
     sizer = _Sizer(deployment, model, shard, fused_shared_experts)
     stages = []
-    for number, layers in enumerate(_divided(body.layers, count)):
+    for number, layers in enumerate(_divided(body.layers, count, deployment.fills_last_stages)):
         is_first, is_last = number == 0, number == count - 1
         if is_last and deployment.loads_draft_layers:
             layers += body.draft_layers
@@ -55,10 +55,11 @@ def find_stages(deployment: Deployment, model: Model, shard: Problem, fused_shar
     return stages
 
 
-def _divided(layers: Sequence[ModelLayer], count: int) -> list[tuple[ModelLayer, ...]]:
-    """As in vLLM, leftover layers go to the stages before the last, which also holds the output head."""
+def _divided(layers: Sequence[ModelLayer], count: int, fills_last: bool) -> list[tuple[ModelLayer, ...]]:
+    """Leftover layers go to the later stages. An engine may spare the last, which also holds the output head."""
     share, leftover = divmod(len(layers), count)
-    sizes = [share + (count - 1 - leftover <= number < count - 1) for number in range(count)]
+    end = count if fills_last else count - 1
+    sizes = [share + (end - leftover <= number < end) for number in range(count)]
     stages, start = [], 0
     for size in sizes:
         stages.append(tuple(layers[start : start + size]))

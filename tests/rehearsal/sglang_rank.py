@@ -2,10 +2,12 @@
 
 The record is JSON. It has whatever sizes SGLang had reached, and the error that stopped it. The peak is the most that
 torch held beyond the weights and the KV cache, in the captures of graphs and in one full batch of prompts.
+With REHEARSE_POOLS_ONLY=1 it stops once the cache is allocated.
 """
 
 import itertools
 import json
+import os
 import sys
 import traceback
 import uuid
@@ -32,11 +34,15 @@ _MOST_PROMPT_TOKENS = 2048
 _GIB = 2**30
 
 
+class _PoolsAllocated(BaseException):
+    """Ends a start early, past SGLang's own handlers."""
+
+
 class Figures:
     """Notes each size as SGLang reaches it, so that a start that fails still gives the earlier ones."""
 
     def __init__(self):
-        self._kernels = []
+        self._kernels, self._pools = [], {}
         self._weights_bytes = self._kv_cache_bytes = self._static_bytes = None
         _call_after(ModelRunner, "load_model", self._note_weights)
         _call_after(ModelRunner, "alloc_memory_pool", self._note_kv_cache)
@@ -44,12 +50,21 @@ class Figures:
     def _note_weights(self, runner):
         layers = [module for module in runner.model.modules() if isinstance(module, FusedMoE)]
         self._kernels = sorted(set(map(_kernel, layers)))
-        self._weights_bytes = round(runner.weight_load_mem_usage * _GIB)
+        self._weights_bytes = (self._weights_bytes or 0) + round(runner.weight_load_mem_usage * _GIB)  # and a draft's
 
     def _note_kv_cache(self, runner):
         self._kv_cache_bytes = round(runner.token_to_kv_pool.mem_usage * _GIB)
         self._static_bytes = torch.cuda.memory_allocated()
+        states = getattr(runner.req_to_token_pool, "mamba_pool", None)
+        self._pools = {
+            "kv_cache_tokens": runner.max_total_num_tokens,
+            "state_slots": states.size if states else 0,
+            "states_bytes": round(states.mem_usage * _GIB) if states else 0,
+            "free_bytes": round(runner.pre_model_load_memory * _GIB),  # before the weights
+        }
         torch.cuda.reset_peak_memory_stats()
+        if os.environ.get("REHEARSE_POOLS_ONLY") == "1":
+            raise _PoolsAllocated
 
     def record(self):
         return {
@@ -57,6 +72,7 @@ class Figures:
             "weights_bytes": self._weights_bytes,
             "peak_bytes": self._static_bytes and torch.cuda.max_memory_allocated() - self._static_bytes,
             "kv_cache_bytes": self._kv_cache_bytes,
+            **self._pools,
         }
 
 
@@ -147,6 +163,8 @@ def main(record, words):
     figures, error = Figures(), None
     try:
         answer_a_full_batch(start_scheduler(words))
+    except _PoolsAllocated:
+        pass
     except Exception as raised:
         traceback.print_exc()
         error = f"{type(raised).__name__}: {raised}"

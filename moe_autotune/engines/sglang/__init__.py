@@ -18,6 +18,7 @@ from moe_autotune.engines.sglang.surroundings import (
     marlin_adds_atomically,
     overwrites_shared_input,
 )
+from moe_autotune.engines.sglang.weights import loaded_stage
 from moe_autotune.server.overhead import find_overhead
 
 ENGINE = Engine(
@@ -31,7 +32,7 @@ ENGINE = Engine(
     find_kernel=find_kernel,
     find_refusals=find_refusals,
     count_nodes=count_nodes,
-    loaded_stage=lambda rank: rank.stage,
+    loaded_stage=loaded_stage,
     find_overhead=find_overhead,
     cache_bytes=cache_bytes,
     size_request=size_request,

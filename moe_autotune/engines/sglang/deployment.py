@@ -1,26 +1,28 @@
-"""How SGLang 1.0 shards a MoE layer and gathers tokens for it (its `srt/arg_groups`)."""
+"""How SGLang shards a MoE layer and gathers tokens for it (its `srt/arg_groups`)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import InputError, LayoutError
-from moe_autotune.core.units import GIB, MIB, ceil_div
+from moe_autotune.core.units import ceil_div
+from moe_autotune.engines.sglang import graphs
 from moe_autotune.engines.sglang.fusion import fuses_shared_experts
+from moe_autotune.engines.sglang.rules import Rules
+from moe_autotune.engines.sglang.share import default_share
 from moe_autotune.server.change import Change, by_flag, combined
 from moe_autotune.server.deployment import Deployment, Layout, Limits, Tokens, divisors
 from moe_autotune.server.model import Model
 
 A2A_BACKENDS = (
     *("none", "deepep", "deepep_v2", "mooncake", "nixl", "mori", "pplx", "megamoe"),
-    *("flashinfer_nvlink_one_sided", "flashinfer_megamoe", "ascend_fuseep", "ascend_ops"),
+    *("flashinfer_nvlink_one_sided", "flashinfer", "flashinfer_megamoe", "ascend_fuseep", "ascend_ops", "ascend_tp"),
 )
 UNCHUNKED = -1  # as a batch limit: prompts are not chunked
 
-_CHUNK_BELOW_GIB = ((20, 2048), (60, 4096), (160, 8192))
+_SPECULATING_REQUESTS = 48  # its default of --max-running-requests under speculation
 _UP_TARGETS = ("gate_proj", "up_proj", "gate_up_proj")
 _DOWN_TARGETS = ("down_proj",)
-_VISION_FACTOR = 0.91  # on the default static share, for a vision tower of the usual size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +43,28 @@ class SglangDeployment(Deployment):
     attn_cp_size: int = 1
     moe_dense_tp_size: int | None = None
     nnodes: int = 1
-    page_size: int | None = None
-    max_mamba_cache_size: int | None = None
+    enable_dp_lm_head: bool = False
     disaggregation_mode: str = "null"
+    quantization: str | None = None
+    attention_backend: str | None = None
+    prefill_attention_backend: str | None = None
+    decode_attention_backend: str | None = None
+    enable_multimodal: bool = False
+    disable_multimodal: bool = False
     speculates_across_stages: bool = False
+    speculative_num_draft_tokens: int | None = None
+    page_size: int | None = None
+    max_total_tokens: int | None = None
+    disable_radix_cache: bool = False
+    max_mamba_cache_size: int | None = None
+    mamba_full_memory_ratio: float = 0.9  # the states' pool, over the tokens'
+    swa_full_tokens_ratio: float = 0.8  # the tokens of layers with a window, over the others'
+    disable_hybrid_swa_memory: bool = False
     cuda_graph_max_bs_decode: int | None = None
+    cuda_graph_bs_decode: int | None = None  # the largest of them
+    cuda_graph_max_bs_prefill: int | None = None
+    cuda_graph_backend_decode: str | None = None
+    cuda_graph_backend_prefill: str | None = None
     disable_decode_cuda_graph: bool = False
     disable_prefill_cuda_graph: bool = False
     lora_paths: bool = False  # whether there are any
@@ -54,6 +73,7 @@ class SglangDeployment(Deployment):
 
     engine = "sglang"
     splits_vocabulary_evenly = False
+    fills_last_stages = True
     deterministic_switch = "--enable-deterministic-inference"
     draft_kernel_setting = "--speculative-moe-runner-backend"
     unfusing = by_flag("--disable-shared-experts-fusion", "disable_shared_experts_fusion", True)
@@ -65,13 +85,39 @@ class SglangDeployment(Deployment):
         if moe_dp > 1 and ep > 1 and ep * moe_dp != tp:
             raise InputError(f"SGLang needs --ep-size ({ep}) x --moe-dp-size ({moe_dp}) to equal --tp-size ({tp}).")
         if tp % self._attn_dp_size:
-            raise InputError(f"SGLang needs --attn-dp-size ({self._attn_dp_size}) to divide --tp-size ({tp}).")
+            raise InputError(f"SGLang needs {self.attn_dp_flag} ({self._attn_dp_size}) to divide --tp-size ({tp}).")
         if tp % (ranks := self._attn_dp_size * self.attn_cp_size):
-            raise InputError(f"SGLang needs --attn-dp-size x --attn-cp-size ({ranks}) to divide --tp-size ({tp}).")
+            raise InputError(f"SGLang needs {self.attn_dp_flag} x --attn-cp-size ({ranks}) to divide --tp-size ({tp}).")
+        if not (self.mamba_full_memory_ratio > 0 and 0 < self.swa_full_tokens_ratio <= 1):
+            raise InputError(
+                "--mamba-full-memory-ratio and --swa-full-tokens-ratio must be above 0, the second at most 1."
+            )
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.release)
+
+    @property
+    def all2all(self) -> str:
+        """--moe-a2a-backend, in the newest release's words."""
+        return "flashinfer_nvlink_one_sided" if self.moe_a2a_backend == "flashinfer" else self.moe_a2a_backend
+
+    @property
+    def attn_dp_flag(self) -> str:
+        """What gives attention's DP ranks: the user's own spelling, if the release takes it."""
+        rules = self.rules
+        keeps_old = self.enable_dp_attention and self.attn_dp_size == 1 and rules.has_flag("--enable-dp-attention")
+        return "--attn-dp-size" if rules.has_flag("--attn-dp-size") and not keeps_old else "--dp-size"
+
+    @property
+    def running_requests(self) -> int:
+        """On one attention rank, or 0 where the size of the cache decides."""
+        requests = self.max_num_seqs or (_SPECULATING_REQUESTS if self.speculative_method else 0)
+        return requests and max(requests // self._attn_dp_size, 1)
 
     @property
     def exchange(self) -> str | None:
-        return None if self.moe_a2a_backend == "none" else self.moe_a2a_backend
+        return None if self.moe_a2a_backend == "none" else self.all2all
 
     @property
     def has_lora(self) -> bool:
@@ -121,15 +167,7 @@ class SglangDeployment(Deployment):
 
     @property
     def has_graphs(self) -> bool:
-        return self._has_decode_graphs or self._has_prefill_graphs
-
-    @property
-    def _has_decode_graphs(self) -> bool:
-        return not (self.enforce_eager or self.disable_decode_cuda_graph or self.disaggregation_mode == "prefill")
-
-    @property
-    def _has_prefill_graphs(self) -> bool:
-        return not (self.enforce_eager or self.disable_prefill_cuda_graph or self.disaggregation_mode == "decode")
+        return graphs.has_decode_graphs(self) or not (self.enforce_eager or self.disable_prefill_cuda_graph)
 
     @property
     def num_gpus(self) -> int:
@@ -152,65 +190,31 @@ class SglangDeployment(Deployment):
         return self.moe_a2a_backend != "none"
 
     def memory_share(self, model: Model, device: Device) -> float:
-        """The default leaves room for activations and graphs, as its `arg_groups/memory_hook.py` reckons them."""
-        if self.gpu_memory_utilization:
-            return self.gpu_memory_utilization
-        chunk = self.max_prefill_tokens if self.max_num_batched_tokens == UNCHUNKED else self._chunk(device)
-        if self.disaggregation_mode == "decode":
-            chunk = self.max_num_seqs or self._graph_seqs(device)
-        reserved_mib = 512 + 1.5 * max(chunk, 2048) + 128 * self.tensor_parallel_size * self.pipeline_parallel_size
-        reserved_mib += self._graph_reserve_mib(model, device)
-        if device.memory_bytes > 60 * GIB:
-            reserved_mib = max(reserved_mib, 10 * 1024)
-        reserved_mib += 2048 if self.moe_a2a_backend == "deepep" and self._has_decode_graphs else 0
-        share = max(1 - reserved_mib * MIB / device.memory_bytes, 0.0)
-        has_tower = model.body.tower_parameters and not self.language_model_only
-        return round(share * (_VISION_FACTOR if has_tower else 1), 3)
+        return self.gpu_memory_utilization or default_share(self, model, device)
 
-    def _graph_reserve_mib(self, model: Model, device: Device) -> float:
-        seqs = self._graph_seqs(device)
-        gathered_mib = seqs * self._attn_dp_size * (4.5 if seqs > 300 else 3) if self._attn_dp_size > 1 else 0
-        prefill_mib = 1536 if any(each.is_latent for each in model.body.attentions) else 512
-        if self.disaggregation_mode == "prefill":
-            gathered_mib = 0
-        return 2 * seqs * self._has_decode_graphs + gathered_mib + prefill_mib * self._has_prefill_graphs
-
-    def _graph_seqs(self, device: Device | None) -> int:
-        """The largest batch of decodes that it captures."""
-        if self.cuda_graph_max_bs_decode:
-            return self.cuda_graph_max_bs_decode
-        if self.max_num_seqs:
-            return max(self.max_num_seqs // self._attn_dp_size, 1)
-        memory_gib, is_wide = _memory_gib(device), self.tensor_parallel_size >= 4
-        if memory_gib < 60:
-            return 8 if memory_gib < 20 else 160 if is_wide else 128
-        return 512 if is_wide or memory_gib >= 160 else 256
-
-    def _chunk(self, device: Device | None) -> int:
-        default = next((chunk for below, chunk in _CHUNK_BELOW_GIB if _memory_gib(device) < below), 16384)
-        return self.max_num_batched_tokens or default
+    def chunk_tokens(self, device: Device | None) -> int:
+        """Of all attention ranks together, or `UNCHUNKED`."""
+        return self.max_num_batched_tokens or self.rules.tier(device).chunk_tokens
 
     def graph_tokens(self, model: Model, device: Device | None, *, is_decode: bool) -> int:
-        """As its `arg_groups/memory_hook.py`."""
-        decode_tokens = self._graph_seqs(device) * self._attn_dp_size if self._has_decode_graphs else 0
-        prefill_tokens = self.tokens(model, device).batch_limit if self._has_prefill_graphs else 0
-        if any(each.is_latent for each in model.body.attentions):
-            prefill_tokens = min(prefill_tokens, 8192)
+        decode_tokens = graphs.graph_seqs(self, device) * self._attn_dp_size if graphs.has_decode_graphs(self) else 0
         if is_decode and self.disaggregation_mode != "prefill":
             return decode_tokens
-        return max(decode_tokens, prefill_tokens)
+        return max(decode_tokens, graphs.prefill_graph_tokens(self, model, device))
 
     def limits(self, model: Model, device: Device | None) -> Limits:
         batch_tokens = ceil_div(self.tokens(model, device).batch_limit, self._attn_dp_size)
         length = self.max_model_len or model.max_model_len
         # Batches beyond the largest graph still run, and are sampled.
-        seqs = max(self._graph_seqs(device), (self.max_num_seqs or 0) // self._attn_dp_size)
+        seqs = max(graphs.graph_seqs(self, device), (self.max_num_seqs or 0) // self._attn_dp_size)
         return Limits(batch_tokens=batch_tokens, seqs=seqs, length=length)
 
     def repairs(self) -> list[Change]:
         repairs = [by_flag("--moe-dense-tp-size", "moe_dense_tp_size", 1, "each GPU holds the dense MLPs whole")]
         if self.kv_cache_dtype.startswith("fp8"):
             repairs.append(by_flag("--kv-cache-dtype", "kv_cache_dtype", "fp8_e4m3", "SGLang's usual FP8 cache"))
+        if self.kv_cache_dtype == "bfloat16":
+            repairs.append(by_flag("--kv-cache-dtype", "kv_cache_dtype", "bf16", "the same, as every backend takes it"))
         return repairs
 
     def layout(self, model: Model, device: Device | None) -> Layout:
@@ -229,7 +233,7 @@ class SglangDeployment(Deployment):
         )
 
     def tokens(self, model: Model, device: Device | None) -> Tokens:
-        limit = self._chunk(device)
+        limit = self.chunk_tokens(device)
         text = f"a prefill chunk of {limit:,}" + ("" if self.max_num_batched_tokens else " (the default)")
         if limit == UNCHUNKED:
             if not (length := self.max_model_len or model.max_model_len):
@@ -258,20 +262,23 @@ class SglangDeployment(Deployment):
                         yield self._to_layout(tp, stages, attn_dp, ep)
 
     def _to_layout(self, tp: int, stages: int, attn_dp: int, ep: int) -> Change:
+        is_old = self.attn_dp_flag == "--dp-size"
         sizes = [
             ("--tp-size", "tensor_parallel_size", tp),
             ("--pp-size", "pipeline_parallel_size", stages),
-            ("--dp-size", "data_parallel_size", 1),
-            ("--attn-dp-size", "attn_dp_size", attn_dp),
+            ("--dp-size", "data_parallel_size", attn_dp if is_old else 1),
+            ("--attn-dp-size", "attn_dp_size", 1 if is_old else attn_dp),
             ("--ep-size", "ep_size", ep),
             ("--moe-dp-size", "moe_dp_size", 1),
         ]
         steps = [by_flag(flag, name, size) for flag, name, size in sizes if max(size, getattr(self, name)) > 1]
+        if is_old and attn_dp > 1:
+            steps.append(by_flag("--enable-dp-attention", "enable_dp_attention", True))
         return combined(steps) if steps else by_flag(*sizes[0])
 
     def notes(self, model: Model, device: Device | None) -> list[str]:
         notes = []
-        if self.enable_dp_attention:
+        if self.enable_dp_attention and not self.rules.has_flag("--enable-dp-attention"):
             notes.append(f"--enable-dp-attention is planned as --attn-dp-size {self._attn_dp_size}, its form in 1.0.")
         if fuses_shared_experts(self, model, device):
             notes.append(
@@ -280,11 +287,6 @@ class SglangDeployment(Deployment):
             )
         if self.moe_a2a_backend != "none":
             notes.append(f"{self.moe_a2a_backend} sets EP to --tp-size. Its own buffers are an estimate.")
-        if model.body.states or any(each.window or each.chunk for each in model.body.attentions):
-            notes.append("SGLang has pools of its own for windows and recurrent states, so its tokens are rough here.")
+        if model.body.states and self.has_draft:
+            notes.append("Under speculation SGLang keeps more recurrent states, so its tokens are rough here.")
         return notes
-
-
-def _memory_gib(device: Device | None) -> float:
-    """Without a GPU to go by, an H100's."""
-    return device.memory_bytes / GIB if device and device.is_gpu else 80

@@ -29,8 +29,8 @@ _WITH_EP_TOO = ("Qwen3NextForCausalLM", "BailingMoeV3ForCausalLM", "BailingMoeV3
 def fuses_shared_experts(deployment: "SglangDeployment", model: Model, device: Device | None) -> bool:
     if deployment.disable_shared_experts_fusion or not model.num_shared_experts:
         return False
-    a2a = deployment.moe_a2a_backend
-    runner = find_runner(deployment.moe_backend, a2a, model, device)
+    a2a = deployment.all2all
+    runner = find_runner(deployment, model, device)
     if runner in _APART_RUNNERS or a2a in _APART_A2A:
         return False
     name = model.architecture

@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from moe_autotune.core.device import Device, Family
+from moe_autotune.core.device import Device
+from moe_autotune.engines.sglang.attention import attention_refusals, page_tokens
 from moe_autotune.engines.sglang.deployment import UNCHUNKED, SglangDeployment
-from moe_autotune.engines.sglang.runners import DEEPSEEK_CLASSES
 from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.kernel import Refusal
 from moe_autotune.server.model import Model
 from moe_autotune.server.refusals import length_refusal, split_refusal
 
-_CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "mxfp8", "nvfp4")
-_SPARSE_CACHE_DTYPES = _CACHE_DTYPES[:4]
 # How the names of model classes begin. These cut attention by --tp-size, while the cache is cut by attention's own TP.
 _WITHOUT_DP_ATTENTION = (
     *("Mixtral", "GraniteMoe", "Olmoe", "Dbrx", "Grok1", "HunYuanMoEV1", "Ernie4_5_Moe", "Gemma4", "Lfm2Moe", "Afmoe"),
@@ -21,8 +19,6 @@ _WITH_LANGUAGE_MODEL_ONLY = (
     *("DeepseekV4ForCausalLM", "Gemma4ForCond", "MuseGlimmerForCond", "Cosmos3", "HYV4FlashForCond", "KimiK3ForCond"),
     *("KimiK31ForCond", "MiniMaxM3SparseForCond", "Step5ForCond"),
 )
-_PAGED_ON_BLACKWELL = (*DEEPSEEK_CLASSES, "GptOss", "Llama4")  # they run on TRT-LLM's attention there
-_PAGE_TOKENS = 64
 
 
 def find_refusals(deployment: Deployment, model: Model, device: Device) -> list[Refusal]:
@@ -32,7 +28,8 @@ def find_refusals(deployment: Deployment, model: Model, device: Device) -> list[
         length_refusal(deployment, model, "--context-length", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"),
         *_layout_refusals(deployment),
         *_exchange_refusals(deployment, model),
-        *_model_refusals(deployment, model, device),
+        *_model_refusals(deployment, model),
+        *attention_refusals(deployment, model, device),
         _speculation_refusal(deployment),
         _page_refusal(deployment, model, device),
     ]
@@ -52,46 +49,56 @@ def _layout_refusals(deployment: SglangDeployment) -> Iterator[Refusal]:
     if has_replicas and deployment.attn_dp_size > 1:
         yield Refusal("--dp-size makes replicas, which cannot have --attn-dp-size.", "Keep one of them.")
     if has_replicas and nodes > 1:
-        yield Refusal(
-            "--dp-size makes replicas, which cannot span nodes.", "Use --attn-dp-size, or a server on each node."
-        )
+        fix = f"Use {_attention_dp_flag(deployment)}, or a server on each node."
+        yield Refusal("--dp-size makes replicas, which cannot span nodes.", fix)
     if tp * stages % nodes:
         yield Refusal(f"--nnodes {nodes} does not divide --tp-size x --pp-size, which is {tp * stages}.", "Change one.")
     if deployment.moe_dp_size > 1 and (deployment.attn_cp_size != deployment.moe_dp_size or stages > 1):
         yield Refusal("--moe-dp-size needs an equal --attn-cp-size, and no pipeline.", "Remove it.")
-    if deployment.moe_dense_tp_size not in (None, 1, tp):
-        yield Refusal(f"--moe-dense-tp-size must be 1 or --tp-size ({tp}).", "Change it.")
+    takes_whole = "whole_dense_tp" not in deployment.rules["refused"]
+    if deployment.moe_dense_tp_size not in (None, 1, tp if takes_whole else 1):
+        yield Refusal(f"--moe-dense-tp-size must be 1{f' or --tp-size ({tp})' * takes_whole}.", "Change it.")
+
+
+def _attention_dp_flag(deployment: SglangDeployment) -> str:
+    return "--enable-dp-attention" if deployment.attn_dp_flag == "--dp-size" else "--attn-dp-size"
 
 
 def _exchange_refusals(deployment: SglangDeployment, model: Model) -> Iterator[Refusal]:
-    a2a, tp, attn_dp = deployment.moe_a2a_backend, deployment.tensor_parallel_size, deployment.seqs_ranks
+    a2a, tp, attn_dp = deployment.all2all, deployment.tensor_parallel_size, deployment.seqs_ranks
     if deployment.enable_eplb and deployment.moe_ep_size == 1:
         yield Refusal("--enable-eplb needs expert parallelism.", "Give --ep-size.")
-    if deployment.enable_two_batch_overlap and a2a == "none" and attn_dp == 1:
-        yield Refusal("--enable-two-batch-overlap needs --moe-a2a-backend or --attn-dp-size.", "Give one.")
-    if a2a in ("mori", "ascend_fuseep", "ascend_ops"):
+    if deployment.enable_two_batch_overlap:
+        yield from _overlap_refusals(deployment, model)
+    if a2a.startswith(("mori", "ascend")):
         yield Refusal(f"--moe-a2a-backend {a2a} is not for NVIDIA GPUs.", "Choose another.")
     needs_dp = a2a in ("pplx", "flashinfer_nvlink_one_sided") and not model.architecture.startswith("MuseSpark")
     if (needs_dp and attn_dp == 1) or (a2a == "flashinfer_megamoe" and attn_dp < max(tp, 2)):
-        yield Refusal(f"--moe-a2a-backend {a2a} needs DP attention.", "Set --attn-dp-size to --tp-size.")
+        fix = f"Give {_attention_dp_flag(deployment)}, with as many DP ranks as --tp-size."
+        yield Refusal(f"--moe-a2a-backend {deployment.moe_a2a_backend} needs DP attention.", fix)
     if a2a == "deepep_v2" and (deployment.overlaps_batches or deployment.enforce_shared_experts_fusion):
         yield Refusal("deepep_v2 takes neither batch overlap nor --enforce-shared-experts-fusion.", "Remove that.")
 
 
-def _model_refusals(deployment: SglangDeployment, model: Model, device: Device) -> Iterator[Refusal]:
-    name, dtype = model.architecture, deployment.kv_cache_dtype
-    is_sparse = any(each.has_top_k for each in model.body.attentions)
-    if is_sparse and not device.has_tma:
-        yield Refusal(
-            "SGLang's default kernels for this model's sparse attention need Hopper or later.", "Use a later GPU."
-        )
-    if is_sparse and dtype not in _SPARSE_CACHE_DTYPES:
-        yield Refusal(f"Sparse attention has no --kv-cache-dtype {dtype[:40]}.", "Give bfloat16 or fp8_e4m3.")
-    elif dtype not in _CACHE_DTYPES and not dtype.startswith("fp4_"):
-        yield Refusal(f"SGLang has no --kv-cache-dtype {dtype[:40]} for NVIDIA GPUs.", "Give bfloat16 or fp8_e4m3.")
+def _overlap_refusals(deployment: SglangDeployment, model: Model) -> Iterator[Refusal]:
+    takes_attention_dp = "overlap_without_exchange" not in deployment.rules["refused"]
+    if deployment.all2all == "none" and not (takes_attention_dp and deployment.seqs_ranks > 1):
+        other = f" or {_attention_dp_flag(deployment)}" * takes_attention_dp
+        yield Refusal(f"--enable-two-batch-overlap needs --moe-a2a-backend{other}.", "Give that, or remove it.")
+    shares_indexers = any(each.has_top_k and not each.index_bytes for each in model.body.attentions)
+    if shares_indexers and deployment.rules.has("overlap_checks_indexers"):
+        yield Refusal("--enable-two-batch-overlap takes no model whose layers share an indexer.", "Remove it.")
+
+
+def _model_refusals(deployment: SglangDeployment, model: Model) -> Iterator[Refusal]:
+    name, method = model.architecture, model.checkpoint.method
+    asked = (deployment.quantization or "").replace("compressed_tensors", "compressed-tensors")
+    if asked in (deployment.rules.get(f"refused_methods {method}") or ()):
+        yield Refusal(f"--quantization {asked} contradicts the checkpoint's own method, {method}.", "Remove the flag.")
     if deployment.seqs_ranks > 1 and name.startswith(_WITHOUT_DP_ATTENTION):
-        yield Refusal(f"SGLang's {name} has no DP attention.", "Remove --attn-dp-size.")
-    if deployment.language_model_only and name and not name.startswith(_WITH_LANGUAGE_MODEL_ONLY):
+        yield Refusal(f"SGLang's {name} has no DP attention.", f"Remove {_attention_dp_flag(deployment)}.")
+    drops_tower = name.startswith(_WITH_LANGUAGE_MODEL_ONLY) and deployment.rules.has_flag("--language-model-only")
+    if deployment.language_model_only and name and not drops_tower:
         yield Refusal(f"SGLang has no --language-model-only for {name}.", "Remove it.")
 
 
@@ -104,7 +111,7 @@ def _speculation_refusal(deployment: SglangDeployment) -> Refusal | None:
         is_taken = is_eagle and mode == "null" and deployment.seqs_ranks == 1
     else:
         is_taken = mode == "prefill" and (is_eagle or method in ("dspark", "dflash"))
-    if is_taken:
+    if is_taken and "pipeline_speculation_in_prefill" not in deployment.rules["refused"]:
         return None
     return Refusal("SGLang does not run this speculation across pipeline stages.", "Use --pp-size 1.")
 
@@ -113,10 +120,7 @@ def _page_refusal(deployment: SglangDeployment, model: Model, device: Device) ->
     limit = deployment.tokens(model, device).batch_limit
     if deployment.max_num_batched_tokens == UNCHUNKED or deployment.disaggregation_mode == "decode":
         return None
-    is_paged = device.family is Family.BLACKWELL and model.architecture.startswith(_PAGED_ON_BLACKWELL)
-    page = deployment.page_size or (_PAGE_TOKENS if is_paged else 1)
-    if any(each.has_top_k for each in model.body.attentions):
-        page = _PAGE_TOKENS  # whatever the flag
+    page = page_tokens(deployment, model, device)
     if (chunk := limit // deployment.seqs_ranks) % page == 0:
         return None
     return Refusal(

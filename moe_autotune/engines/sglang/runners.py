@@ -1,9 +1,14 @@
-"""SGLang's default MoE runner. It goes by the names of model classes, and so must we."""
+"""SGLang's default MoE runner. Its arguments settle one for some model classes, and otherwise the layer picks."""
+
+from typing import TYPE_CHECKING
 
 from moe_autotune.core.device import Device, Family
 from moe_autotune.core.formats import Precision
-from moe_autotune.server.kernel import AUTO, Refusal
+from moe_autotune.server.kernel import AUTO, UNKNOWN, Refusal
 from moe_autotune.server.model import Model
+
+if TYPE_CHECKING:
+    from moe_autotune.engines.sglang.deployment import SglangDeployment
 
 REMOVE_RUNNER = "Remove --moe-runner-backend."
 TRTLLM_RUNNERS = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "experimental_sgl_trtllm")
@@ -21,26 +26,52 @@ _DEEP_GEMM_A2A = ("deepep", "mooncake", "nixl")
 _RUNNER_OF_A2A = {"deepep_v2": "deep_gemm", "pplx": "deep_gemm", "flashinfer_megamoe": "flashinfer_megamoe"}
 
 
-def find_runner(requested: str, a2a: str, model: Model, device: Device | None) -> str:
-    """The runner's name under that --moe-runner-backend and --moe-a2a-backend. Without a GPU, as on Hopper."""
-    if requested != AUTO:
-        return requested
+def find_runner(deployment: "SglangDeployment", model: Model, device: Device | None) -> str:
+    """The runner's name, or `UNKNOWN` where an older release's is not known. Without a GPU, as on Hopper."""
+    if deployment.moe_backend != AUTO:
+        return deployment.moe_backend
+    a2a, is_recent = deployment.all2all, deployment.rules.is_recent
     if a2a in _RUNNER_OF_A2A:
         return _RUNNER_OF_A2A[a2a]
-    if a2a in _DEEP_GEMM_A2A and _takes_deep_gemm(model):
+    if a2a in _DEEP_GEMM_A2A and _takes_deep_gemm(model) and (is_recent or model.precision.facts.block_scaled):
         return "deep_gemm"
     family = device.family if device and device.is_gpu else Family.HOPPER
+    settled = _settled(deployment, model, device, family)
+    if settled not in (AUTO, None):
+        return str(settled)
+    if is_recent:
+        return _by_layer(model, family, has_own_rules=deployment.rules.asked_class(model) is None)
+    # Older layers pick by other rules for four-bit weights, and beside an exchange.
+    is_plain = not model.precision.facts.is_four_bit or model.checkpoint.method == "mxfp4"
+    return "triton" if settled == AUTO and a2a == "none" and is_plain else UNKNOWN
+
+
+def _settled(deployment: "SglangDeployment", model: Model, device: Device | None, family: Family) -> str | None:
+    """As `Rules.settled_runner`, with the flags that it was not asked with."""
+    name = deployment.rules.settled_runner(model, device)
+    if model.checkpoint.weights_only and model.precision is Precision.NVFP4:
+        return None
+    if name == "flashinfer_trtllm" and deployment.all2all != "none":
+        return AUTO
+    if name == "triton_kernel" and (deployment.moe_ep_size > 1 or deployment.quantization):
+        return AUTO
+    is_named_fp8 = deployment.quantization in ("fp8", "modelopt_fp8") and model.architecture.startswith("Llama4")
+    if is_named_fp8 and family is Family.BLACKWELL:
+        return "flashinfer_trtllm"
+    remaps_experts = deployment.enable_eplb or deployment.num_redundant_experts
+    if name == "flashinfer_trtllm" and remaps_experts and model.architecture.startswith("NemotronH"):
+        return "flashinfer_trtllm_routed" if deployment.rules.is_recent else None
+    return name
+
+
+def _by_layer(model: Model, family: Family, *, has_own_rules: bool) -> str:
+    """What each quantization method makes of `auto`."""
     if model.precision is Precision.NVFP4:
         return _for_nvfp4(model, family)
-    if model.precision is Precision.MXFP4:
-        return _for_mxfp4(model, family)
-    if family is Family.BLACKWELL and a2a == "none" and _prefers_trtllm(model):
-        return "flashinfer_trtllm"
+    if model.precision is Precision.MXFP4 and has_own_rules:  # such classes pick a runner that keeps four bits
+        return "flashinfer_mxfp4" if family is Family.BLACKWELL else "marlin"
     if model.precision is Precision.INT4:
         return "triton" if family is Family.BLACKWELL and _is_triton_int4(model) else "marlin"
-    is_nemotron = model.architecture.startswith("NemotronH") and model.checkpoint.method in ("", "modelopt")
-    if is_nemotron and family.value >= Family.ADA.value:
-        return "flashinfer_cutlass"
     return "triton"
 
 
@@ -65,33 +96,6 @@ def _for_nvfp4(model: Model, family: Family) -> str:
         return "marlin"
     routes_apart = model.architecture.startswith(("MiniMaxM2", "MiniMaxM3", "DeepseekV4"))
     return "flashinfer_trtllm_routed" if routes_apart else "flashinfer_trtllm"
-
-
-def _for_mxfp4(model: Model, family: Family) -> str:
-    if family is Family.BLACKWELL:
-        return "flashinfer_mxfp4"
-    if model.architecture == "DeepseekV4ForCausalLM" and family.value >= Family.HOPPER.value:
-        return "flashinfer_mxfp4"
-    if model.architecture == "GptOssForCausalLM" and family is not Family.HOPPER:
-        return "flashinfer_mxfp4" if family is Family.RTX_BLACKWELL else "triton"
-    return "marlin"
-
-
-def _prefers_trtllm(model: Model) -> bool:
-    """On data-centre Blackwell, for precisions other than FP4."""
-    name, method = model.architecture, model.checkpoint.method
-    is_fp8 = model.precision.facts.is_fp8 and method != "compressed_tensors"
-    is_plain = not model.precision.quantized
-    if name in DEEPSEEK_CLASSES:
-        is_kimi_int4 = model.precision is Precision.INT4 and model.checkpoint.group_size in (None, 32)
-        return is_plain or is_fp8 or is_kimi_int4
-    if name in QWEN_CLASSES:
-        return is_plain or (is_fp8 and method != "modelopt")
-    if name.startswith("NemotronH"):
-        return is_plain or method == "modelopt"
-    if name.startswith(("Llama4", "MiMoV2")):
-        return is_fp8
-    return is_plain and name in ("Glm4MoeForCausalLM", "Cohere2MoeForCausalLM")
 
 
 def runner_refusal(runner: str, objection: str, fix: str = "") -> Refusal:

@@ -55,7 +55,9 @@ class Memory:
         """How many requests of the full length the cache holds at once."""
         if self.kv_cache_bytes is None or self.request is None or not self.request.size_bytes:
             return None
-        return max(self.kv_cache_bytes - self.request.pool_bytes, 0) / self.request.size_bytes
+        requests = max(self.kv_cache_bytes - self.request.pool_bytes, 0) / self.request.size_bytes
+        most_tokens, length = self.request.most_tokens, self.limits.length
+        return min(requests, most_tokens / length) if most_tokens and length else requests
 
     @property
     def kv_cache_tokens(self) -> int | None:

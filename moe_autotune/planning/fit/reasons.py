@@ -80,7 +80,7 @@ def _cache(job: Job, budget: Budget, memory: Memory) -> Iterator[Reason]:
     which = f"One request of {format_tokens(memory.limits.length or 0)}" if is_whole else "Even a short request"
     need = f"{which} needs {format_bytes(request.size_bytes if is_whole else request.least_cache_bytes)} of KV cache"
     if request.pool_bytes:
-        need = f"--max-mamba-cache-size and a short request need {format_bytes(request.least_cache_bytes)} of KV cache"
+        need = f"The pools that flags size, and a short request, need {format_bytes(request.least_cache_bytes)}"
     if not given_bytes:
         yield from _room_for(request.least_cache_bytes, need, memory)
     elif given_bytes < request.least_cache_bytes:

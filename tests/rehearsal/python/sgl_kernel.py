@@ -9,7 +9,7 @@ import torch
 from stand_in.sglang_operators import operator
 
 # It has no `allreduce`, whose memory is shared between processes, so SGLang reduces with NCCL.
-for part in ("attention", "elementwise", "kvcacheio", "mamba", "quantization", "speculative"):
+for part in ("attention", "elementwise", "kvcacheio", "mamba", "quantization", "speculative", "utils"):
     sys.modules[f"{__name__}.{part}"] = sys.modules[__name__]
 
 

@@ -11,7 +11,7 @@ from moe_autotune.readers.models.body.keys import Keys, UnknownShapeError
 from moe_autotune.readers.models.body.layer_kinds import Kind, find_kinds, kind_named, listed_kinds
 from moe_autotune.readers.models.body.recurrent import read_recurrent
 from moe_autotune.readers.models.body.storage import Storages
-from moe_autotune.readers.models.body.towers import tower_parameters
+from moe_autotune.readers.models.body.towers import tower_parameters, vision_shape
 from moe_autotune.readers.models.moe_layers import COUNT_KEYS, MAX_LAYERS
 from moe_autotune.readers.models.quantization import expert_modules
 from moe_autotune.server.body import Body, Matrix, ModelLayer, Split
@@ -75,6 +75,7 @@ class _LayerReader:
             head=None if is_tied else replace(embedding, name="lm_head", storage=self.storages.of_head()),
             rotary_values=self._rotary_values(),
             tower_parameters=tower_parameters(document, keys.hidden_size),
+            vision_shape=vision_shape(document),
             has_attention_sinks=keys.quirks.has_attention_sinks or keys.is_on("add_swa_attention_sink_bias"),
         )
 

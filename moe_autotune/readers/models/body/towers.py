@@ -15,9 +15,18 @@ def tower_parameters(document: Mapping[str, Any], text_hidden_size: int) -> int:
     return sum(_parameters(tower, text_hidden_size) for tower in sections if tower.config)
 
 
-def _parameters(tower: Keys, text_hidden_size: int) -> int:
-    hidden = tower.size("vt_hidden_size", "embed_dim", "hidden_size", "d_model", "width")
+def vision_shape(document: Mapping[str, Any]) -> tuple[int, int] | None:
+    shape = _shape(Keys(document).section("vision_config"))
+    return shape if all(shape) else None
+
+
+def _shape(tower: Keys) -> tuple[int, int]:
     depth = tower.size("vt_num_hidden_layers", "depth", "num_hidden_layers", "encoder_layers", "layers")
+    return depth, tower.size("vt_hidden_size", "embed_dim", "hidden_size", "d_model", "width")
+
+
+def _parameters(tower: Keys, text_hidden_size: int) -> int:
+    depth, hidden = _shape(tower)
     if not (hidden and depth):
         return _USUAL_PARAMETERS
     width = tower.size("vt_intermediate_size", "intermediate_size", "encoder_ffn_dim") or 4 * hidden
