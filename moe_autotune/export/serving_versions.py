@@ -22,7 +22,10 @@ def serving_versions(stored: Stored, job: Job | None) -> tuple[dict[str, str], l
     if is_named and _public(tuned.get(engine.name, "")) != _public(release.version):
         versions[engine.name] = release.version
     checked = f"only {engine.title}'s release was checked" if is_named else "no library's release was checked"
-    return versions, [f"This is not the serving image, so {checked}. Run verify there to check them all."]
+    notes = [f"This is not the serving image, so {checked}. Run verify there to check them all."]
+    if ours := [name for name in job.variables if name.startswith("MOE_AUTOTUNE_")]:
+        notes.append(f"{ours[0]} does nothing unless moe-autotune is installed in that image, which was not checked.")
+    return versions, notes
 
 
 def _public(version: str) -> str:

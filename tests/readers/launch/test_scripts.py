@@ -195,7 +195,7 @@ def test_a_file_is_looked_for_where_the_server_runs(tmp_path):
 
 
 def test_an_exit_for_want_of_an_argument_is_passed(tmp_path):
-    script = '[ -z "$1" ] && exit 1\nMODEL=$1\nvllm serve $MODEL -tp 2'
+    script = '[ -z "$1" ] && exit 1\nMODEL=$1\nif [ -d /x ]; then TP=2; else exit; fi\nvllm serve $MODEL -tp $TP'
     assert read(tmp_path, script, env={"MODEL": "m"}).get("model") == "m"
 
 

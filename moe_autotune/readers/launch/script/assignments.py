@@ -54,7 +54,7 @@ def declare(words: Sequence[str | Assignment], expander: Expander, depth: int) -
             state.assign(name, state.value(name) if value is None else value, exports=exports)
             state.add_step(["export", *step] if exports else step)
         for key in [key for key in state.variables if key.startswith("-") and key.endswith(f":{name}")]:
-            state.variables[key] = Variable(marks.unknown(name), is_exported=True)  # bash may let it outlive `A=1 f`
+            state.variables[key] = Variable(marks.unknown(name), is_exported=None)  # bash may let it outlive `A=1 f`
         if options - set("xagr") or (value is None and (options - {"x"} or (is_new and earlier.is_exported))):
             state.forget(name, is_opaque=bool(options - set("xag")))
             state.steps = None

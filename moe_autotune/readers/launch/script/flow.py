@@ -22,7 +22,7 @@ def ending(state: State | None, succeeds: bool | None) -> Ends:
 @dataclass(kw_only=True)
 class Flow:
     usage: Usage
-    passes_exits: bool = False  # as if each `exit` were for want of something that the user gives
+    passes_exits: bool = False  # as if each certain `exit` were for want of something that the user gives
     jumps: dict[str, State | None] = field(default_factory=dict)  # by `break` and its like, on their way
     is_tested: bool = False  # where `set -e` does nothing
 
@@ -49,7 +49,8 @@ class Flow:
                 return ends
             case If(condition, then, otherwise):
                 succeeded, failed = self._tested(condition, state)
-                first, second = self.follow(then, succeeded), self.follow(otherwise, failed)
+                follow = (replace(self, passes_exits=False) if succeeded and failed else self).follow
+                first, second = follow(then, succeeded), follow(otherwise, failed)
                 return merged(first[0], second[0]), merged(first[1], second[1])
             case Loop():
                 return ending(self._loop(node, state), None)

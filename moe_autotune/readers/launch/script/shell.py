@@ -55,18 +55,17 @@ class Shell(Flow):
 
     def command(self, command: Command, state: State) -> Ends:
         self.line = self.line if self.is_inner else command.line or self.line
-        expander, words, own = Expander(state, self.usage), command.words, command.assignments
-        raw = [word for word in words if isinstance(word, str)]
+        expander, raw = Expander(state, self.usage), [word for word in command.words if isinstance(word, str)]
         if raw and raw[0] in TEST_PROGRAMS:
             return ending(state, outcome(raw, expander, lambda name: self.site.has(name, state.text(FOLDER))))
         if raw and raw[0] in DECLARERS:
-            if not assignments.declare(words, expander, self.depth):
+            if not assignments.declare(command.words, expander, self.depth):
                 self._lose_track(state, f"{raw[0]} at line {self.line}")
             return ending(state, raw[0] == "export" or None)
         is_sum = bool(raw) and (raw[0] == "let" or raw[0].startswith("(("))
         expanded = [*map(expander.text, raw)] if is_sum else expander.words(raw)
         steps, key = [], -self.usage.characters  # unlike the depth, it differs within `A=1 eval ...`
-        for assignment in own:
+        for assignment in command.assignments:
             name, value, step = assignments.evaluated(assignment, expander)
             if expanded:
                 state.hide(name, key)

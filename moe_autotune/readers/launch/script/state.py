@@ -25,7 +25,7 @@ Value = str | list[str]
 
 class Variable(NamedTuple):
     value: Value | None = None
-    is_exported: bool = False
+    is_exported: bool | None = False  # None if it may be
     is_opaque: bool = False  # as after `declare -i`: we cannot tell what an assignment does to it
 
 
@@ -45,8 +45,7 @@ class State:
             return self.pinned[name]
         if name in self.variables:
             return self.variables[name].value
-        is_unsettled = _BASHS_OWN.fullmatch(name) or (self.is_open and name.isidentifier())
-        return unknown(name) if is_unsettled else None
+        return unknown(name) if _BASHS_OWN.fullmatch(name) or (self.is_open and name.isidentifier()) else None
 
     def text(self, name: str) -> str:
         return str(self.value(name) or "")
@@ -57,20 +56,21 @@ class State:
 
     @property
     def environment(self) -> dict[str, str]:
-        values = {name: self.value(name) for name, variable in self.variables.items() if variable.is_exported}
-        return {name: value for name, value in values.items() if isinstance(value, str) and name.isidentifier()}
+        exports = {name: each.is_exported for name, each in self.variables.items() if each.is_exported is not False}
+        values = {name: self.value(name) if exports[name] else unknown(name) for name in exports if name.isidentifier()}
+        return {name: value for name, value in values.items() if isinstance(value, str)}
 
     def assign(self, name: str, value: Value | None, *, exports: bool = False) -> None:
         earlier, exports_all = self.variables.get(name, Variable()), self.text(EXPORTS_ALL)
-        self.variables[name] = Variable(value, exports or earlier.is_exported or bool(exports_all), earlier.is_opaque)
+        self.variables[name] = Variable(value, exports or bool(exports_all) or earlier.is_exported, earlier.is_opaque)
         if name.isidentifier() and (earlier.is_opaque or not is_known(exports_all)):
             self.forget(name)
 
     def forget(self, *names: str, is_opaque: bool = False) -> None:
         for name in names:
             earlier = self.variables.get(name, Variable())
-            is_exported = earlier.is_exported or bool(self.text(EXPORTS_ALL))
-            self.variables[name] = _unknown(name, [Variable(earlier.value, is_exported, is_opaque), earlier])
+            changed = Variable(None, bool(self.text(EXPORTS_ALL)) or earlier.is_exported, is_opaque)
+            self.variables[name] = _unknown(name, [changed, earlier])
 
     def forget_targets(self, arithmetic: str) -> None:
         self.forget(*filter(str.isidentifier, map("".join, _TARGET.findall(arithmetic))))
@@ -109,6 +109,7 @@ def _joined(one: State | None, other: State) -> State:
 
 
 def _unknown(name: str, possible: list[Variable]) -> Variable:
-    values, exports, opacities = zip(*possible, strict=True)
+    values, (is_exported, other), opacities = zip(*possible, strict=True)
     mark = unknown(name.rpartition(":")[2], holds_flags=any(map(may_hold_flags, values)))
-    return Variable([mark] if any(isinstance(each, list) for each in values) else mark, any(exports), any(opacities))
+    value = [mark] if any(isinstance(each, list) for each in values) else mark
+    return Variable(value, is_exported if is_exported == other else None, any(opacities))
