@@ -8,6 +8,7 @@ from moe_autotune.core.values import printable
 from moe_autotune.engines.engine import Engine
 from moe_autotune.engines.parser import Config, Parser, Stop
 from moe_autotune.planning.launch import Launch
+from moe_autotune.readers.launch.privacy import is_flag_name
 from moe_autotune.readers.settings import setting_key
 from moe_autotune.readers.spelling import replacement
 from moe_autotune.server.kernel import Refusal
@@ -44,6 +45,8 @@ def _placed(refusal: Refusal, stop: Stop, words: Sequence[str], config: Config |
 def _lack(engine: Engine, release: Release, parser: Parser, stop: Stop) -> Refusal:
     """For a flag that the release lacks: which releases have it, and what to write in this one."""
     flag = stop.flag
+    if not (is_flag_name(flag) or replacement(engine, parser, flag)):  # it may hold a value, as in -pVALUE
+        return Refusal(f"It does not take your flag that starts with {flag[:2]}.", "Mend or remove it.")
     cause = f"It does not take {flag}{''.join(_other_releases(engine, release, flag))}."
     longer = parser.starting(flag)
     hint = suggestion(flag, filter(parser.has, parser.rules))

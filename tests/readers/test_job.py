@@ -74,7 +74,9 @@ def test_each_kind_of_yaml(tmp_path, text, key):
 
 
 def test_flags_overrule_the_line_which_overrules_the_file(tmp_path):
-    (tmp_path / "job.yaml").write_text("model: glm-5.2\ntp: 2\ndp: 2\npp: 2\nenable_expert_parallel: false")
+    (tmp_path / "job.yaml").write_text(
+        "model: glm-5.2\ntensor-parallel-size: 2\ndata-parallel-size: 2\npipeline-parallel-size: 2"
+    )
     job = read_job({"server_args": "vllm serve --config job.yaml -tp 4 -dp 4 -ep", "--tp-size": "8"}, tmp_path)
     sizes = {"tensor_parallel_size": 8, "data_parallel_size": 4, "pipeline_parallel_size": 2}
     assert job.deployment == VllmDeployment(release=VLLM, **sizes, enable_expert_parallel=True)

@@ -47,7 +47,7 @@ def stops(*arguments, **more):
         (
             "1.0.1",
             "--tp 2 --dp 2 --enable-dp-attention",
-            "Replace --enable-dp-attention and --dp-size with --attn-dp-size.",
+            "Replace --enable-dp-attention and --dp-size with --attn-dp-size N.",
         ),
         ("1.0.1", "--cuda-graph-max-bs 8", "Replace --cuda-graph-max-bs with --cuda-graph-max-bs-decode."),
         ("1.0.1", "--enforce-eager", "with --disable-decode-cuda-graph --disable-prefill-cuda-graph."),

@@ -44,9 +44,9 @@ def _describe_action(parser, action, spellings):
     message = getattr(action, "error_message", None)
     if message:
         fact["removed"] = True
-    advice = (getattr(action, "new_flag", None) or message or "").partition(" instead of ")[0].removeprefix("use ")
-    if re.fullmatch(r"--[\w-]+([ =][\w<>-]+)?( --[\w-]+)*", advice):
-        fact["successor"] = re.sub("[<>]", "", advice).replace("=", " ")
+    advice = (getattr(action, "new_flag", None) or message or "").partition(" instead of ")[0].rstrip(".")
+    if successor := re.search(r"(?:^|use )(--[\w-]+([ =][\w<>-]+)?( --[\w-]+)*)$", advice):
+        fact["successor"] = re.sub("<.*>", "N", successor[1]).replace("=", " ")
     if action.nargs == 0:
         return fact
 
