@@ -10,6 +10,7 @@ from moe_autotune.planning.upgrade import Upgrade
 from moe_autotune.planning.what_if.remedies import Remedy, round_tokens
 from moe_autotune.report.phrases import VERDICT_WORDS
 from moe_autotune.report.plan_screen import remedy_lines, section_lines
+from moe_autotune.server.kernel import UNKNOWN
 
 
 def upgrade_record(upgrade: Upgrade) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def _summary(plan: ServerPlan) -> dict[str, Any]:
     return {
         "version": plan.job.deployment.release.version,
         "verdict": plan.verdict,
-        "kernel": plan.kernel.name if plan.kernel and plan.kernel.checked else None,
+        "kernel": plan.kernel.name if plan.kernel and plan.kernel.name != UNKNOWN else None,
         "kv_cache_bytes": plan.memory.kv_cache_bytes if has_cache else None,
         "kv_cache_tokens": plan.memory.kv_cache_tokens if has_cache else None,
     }
