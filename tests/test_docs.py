@@ -84,11 +84,12 @@ def test_the_readmes_make_targets_create_their_environments():
 
 
 def test_the_readmes_first_commands_lead_from_a_plan_to_advice(tmp_path):
-    plan, tune = commands(README, "moe-autotune")
+    plan, tune, bench = commands(README, "moe-autotune")
     assert run_cli(*plan[1:]).exit_code == 0
     serve = shlex.join(tune[2:])
     advice = Machine({"marlin": 0.5}).tune(tmp_path, serve, tune_max_num_tokens=16).advice
     assert advice.command == f"{serve} --moe-backend marlin"
+    assert advice.command in run_cli("bench", tmp_path, *bench[3:], "--dry-run", "--gpu=H100").stdout
 
 
 def test_the_advice_that_is_shown_has_the_real_screens_words(tmp_path):

@@ -1,4 +1,4 @@
-"""The verdict, on recorded rounds to which seeded noise and drift are added.
+"""The verdict, on a recorded turn to which seeded noise and drift are added.
 
 `python -m tests.bench.test_verdict` prints how often each verdict comes.
 """
@@ -110,7 +110,7 @@ def test_over_two_rounds_every_side_starts_equally_late():
 
 if __name__ == "__main__":
     print("true speed, noise, drift, rounds: faster, the same, slower")
-    for speed in (0.95, 0.97, 1, 1.03, 1.05):
-        for noise, drift, rounds in ((0.005, 0, 4), (0.005, 0.01, 4), (0.02, 0, 4), (0.02, 0.01, 4), (0.02, 0.01, 12)):
-            found = shares(speed, runs=1000, noise=noise, drift=drift, rounds=rounds).values()
+    for speed in (0.97, 1, 1.03):
+        for noise, drift, rounds in ((0.005, 0, 4), (0.005, 0.01, 4), (0.02, 0, 4), (0.02, 0, 12)):
+            found = shares(speed, runs=500, noise=noise, drift=drift, rounds=rounds).values()
             print(f"{speed:.2f} {noise:.1%} {drift:.1%} {rounds:2}:", *(f"{share:6.1%}" for share in found))
