@@ -18,7 +18,7 @@ from moe_autotune.server.start_log import Phase, StartLog
 
 _OUR_VARIABLES = (CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE)
 _KILLED = 128 + signal.SIGKILL
-_LEVEL_HINT = "Its log must be at the level INFO, and moe-autotune must be installed beside the engine."
+_LEVEL_HINT = "Check that it logs at the level INFO, and that `moe-autotune verify` passes."
 
 
 class ServerError(Exception):
@@ -48,8 +48,7 @@ def read(job: Job, text: str, sides: Sequence[Side], index: int) -> Evidence:
         raise ServerError(f"ran {kernel}, and not {side.kernel}")
     own = _traceable(job, side)
     for name, value in own.items():
-        takes_bound = name == WORKSPACE_VARIABLE and CACHE_VARIABLE in log.loaded  # that one's line stands for both
-        if not (_shows(log, name, value) or takes_bound):
+        if not (_shows(log, name, value) or _is_stood_in_for(job, log, name)):
             raise ServerError(f"did not act on {name}, by its log", " ".join(log.plugin_warnings) or _LEVEL_HINT)
     given = variables_of(job)
     for name, value in (item for other in sides for item in _traceable(job, other).items() if item[0] not in own):
@@ -59,7 +58,8 @@ def read(job: Job, text: str, sides: Sequence[Side], index: int) -> Evidence:
                 f"acted on {name} too, by its log, so nothing was compared",
                 "Something sets that variable for it, such as a file that its script sources. Take that out.",
             )
-    return Evidence(log.kv_cache_tokens, kernel, tuple(own), log.has_dummy_weights)
+    loaded = tuple(name for name in own if name in log.loaded or name == WORKSPACE_VARIABLE)
+    return Evidence(log.kv_cache_tokens, kernel, loaded, log.has_dummy_weights)
 
 
 def explain_end(job: Job, process: Process, task: str) -> ServerError:
@@ -110,6 +110,13 @@ def _traceable(job: Job, side: Side) -> dict[str, str]:
 def _shows(log: StartLog, name: str, value: str) -> bool:
     paths = log.loaded.get(name)
     return paths is not None and (not paths or any(Path(path).is_relative_to(value) for path in paths))
+
+
+def _is_stood_in_for(job: Job, log: StartLog, name: str) -> bool:
+    """Our CUTLASS calls take the bound with no line of their own. Where our kernels run all, no table is looked for."""
+    if name == job.engine.tables.folder_variable:
+        return KERNELS_VARIABLE in log.loaded and name not in log.loaded and not log.missing_tables
+    return name == WORKSPACE_VARIABLE and CACHE_VARIABLE in log.loaded
 
 
 def _last_words(job: Job, text: str) -> str:

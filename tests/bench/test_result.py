@@ -9,14 +9,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_autotune.bench import evidence
 from moe_autotune.bench.answers import agreement
 from moe_autotune.bench.loads import choose_loads
+from moe_autotune.bench.record import Side
 from moe_autotune.bench.report import markdown, result_parts
 from moe_autotune.bench.store import load_result, result_record
 from moe_autotune.core.errors import CacheError
 from moe_autotune.core.records import to_record
 from moe_autotune.export.withdrawal import Withdrawal
+from moe_autotune.readers.job import read_job
 from moe_autotune.server.deployment import Limits
+from tests.bench.fake_engine import PREFIX
 from tests.formats.test_formats import VERSION_1, holds
 from tests.support import parse_page, run_cli
 
@@ -73,3 +77,18 @@ def test_answers_agree_up_to_their_first_difference():
 def test_the_default_loads_fit_any_server(seqs, length):
     for load in choose_loads(Limits(batch_tokens=8192, seqs=seqs, length=length)):
         assert load.concurrency <= min(seqs, load.requests) and load.input_tokens + load.output_tokens < length - 8
+
+
+@pytest.mark.parametrize(
+    ("line", "is_proved"), [("", True), ("Using default MoE config. Config file not found at E.json", False)]
+)
+def test_our_kernels_may_leave_the_advised_table_unread_but_not_unfound(line, is_proved):
+    job = read_job({"server_args": "vllm serve Qwen/Qwen3-30B-A3B"}, Path())
+    variables = {"MOE_AUTOTUNE_KERNELS": "/ours", "VLLM_TUNED_CONFIG_FOLDER": "/ours"}
+    sides = [Side(label="as it is"), Side(label="ours", environment=variables)]
+    log = "".join(f"{PREFIX}{each}\n" for each in ("moe-autotune runs its own kernels on batches of 1 token", line))
+    if is_proved:
+        assert evidence.read(job, log, sides, 1).loaded == ("MOE_AUTOTUNE_KERNELS",)
+    else:
+        with pytest.raises(evidence.ServerError, match="did not act on VLLM_TUNED_CONFIG_FOLDER"):
+            evidence.read(job, log, sides, 1)
