@@ -1,26 +1,25 @@
-"""`tune vllm serve MODEL` to its advice, `verify`, and then the advised server, with torch.compile and graphs."""
+"""`tune vllm serve MODEL` to its advice, `verify`, and then `bench`: two servers, with CUDA graphs."""
 
 import ipaddress
 import json
-import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.deploy_files import compose_file, manifest
 from tests.rehearsal.advice import advice_for, timed_classes, tuned_advice
+from tests.rehearsal.bench import bench, write_tokenizer
 from tests.rehearsal.log import clean_log
 from tests.rehearsal.scenario import output_of, run
-from tests.rehearsal.server import serving
-from tests.rehearsal.vllm_server import launches_for
 
 pytestmark = pytest.mark.rehearsal
 
-LAYERS = 2
+LAYERS, NEW_TOKENS = 2, 4
+SERVE = ("vllm", "serve", "--max-num-seqs=2")
+GRAPHS_ONLY = ("-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY")
 TILE = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps", "num_stages")
 # As on a CI machine, where none of these is installed.
 WITHOUT_AN_ENGINE = """
@@ -32,19 +31,32 @@ runpy.run_module("moe_autotune", run_name="__main__")
 
 
 @pytest.fixture(scope="module")
-def advice(tmp_path_factory):
-    """Its only bucket is that of one token."""
-    folder = tmp_path_factory.mktemp("tune")
-    serve = ("vllm", "serve", "--max-num-seqs=2")
-    with clean_log(folder):
-        return advice_for(folder, "H100", serve=serve, effort="quick", num_hidden_layers=LAYERS)
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("tune")
 
 
 @pytest.fixture(scope="module")
-def server(advice, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("server")
-    with clean_log(folder), serving(shlex.split(advice["command"]), folder) as server:
-        yield server
+def advice(folder):
+    """Its only bucket is that of one token."""
+    with clean_log(folder):
+        return advice_for(folder, "H100", serve=SERVE, effort="quick", num_hidden_layers=LAYERS)
+
+
+@pytest.fixture(scope="module")
+def benched(folder, advice):
+    """The servers share no cache, so torch.compile and Triton's compiler would cost each of them minutes."""
+    write_tokenizer(folder / "model")
+    command = [*SERVE[:2], folder / "model", *SERVE[2:], "--host=0.0.0.0", *GRAPHS_ONLY]
+    with clean_log(folder):
+        return bench(
+            folder, command, prompt_tokens=1000, new_tokens=NEW_TOKENS, REHEARSE_COMPILE=0, TORCHDYNAMO_DISABLE=1
+        )
+
+
+def launches_by_server(benched):
+    """The baseline's and the advised one's."""
+    workers = dict.fromkeys(launch.pid for launch in benched.launches)
+    return [[launch for launch in benched.launches if launch.pid == pid] for pid in workers]
 
 
 def tiles_of(launches):
@@ -58,28 +70,35 @@ def test_the_baseline_is_vllms_own_choice_and_the_others_are_timed_against_it(ad
     assert {"FlashInferCuteDSLSm90Experts", "TritonExperts", "FlashInferExperts"} <= timed_classes(advice)
 
 
-def test_the_advised_server_loads_our_table_and_its_graph_replays_our_tile(advice, server):
-    assert f"Using configuration from {advice['export']}" in server.log
-    (table,) = Path(advice["export"]).glob("E=*.json")
+def test_bench_drives_both_servers_to_a_verdict_that_is_marked_as_made_up(benched):
+    record = benched.record
+    assert (record["verdict"], record["is_made_up"]) == ("same", True), record  # as one round always is
+    ((before, after),) = record["rounds"]
+    assert (before["kernel"], before["loaded"]) == ("flashinfer_cutedsl", [])
+    assert (after["kernel"], after["loaded"]) == ("triton", ["VLLM_TUNED_CONFIG_FOLDER"])
+    assert all(turn["kv_cache_tokens"] > 4096 and turn["has_dummy_weights"] for turn in (before, after))
+    assert len(record["comparisons"][0]["figures"]) == 3, "throughput, and both latencies"
+    assert "made up" in Path(record["markdown"]).read_text()
+    assert not [process for process in benched.usage.processes if process.is_running()]
+
+
+def test_the_advised_servers_graph_replays_our_tile(advice, benched):
+    (table,) = Path(advice["advised"]["environment"]["VLLM_TUNED_CONFIG_FOLDER"]).glob("E=*.json")
     tuned_tile = [json.loads(table.read_text())["1"][name] for name in TILE]
-    launches = launches_for(server, prompt_tokens=2, new_tokens=4)
-    # The prompt gives the first token, and each of the others is a step of one token.
-    prompt_tiles, step_tiles = tiles_of(launches)[: 2 * LAYERS], tiles_of(launches)[2 * LAYERS :]
-    assert step_tiles == [tuned_tile] * 2 * LAYERS * 3
-    assert tuned_tile not in prompt_tiles, "above the top bucket, vLLM keeps its own tile"
+    # In the last request, the prompt gives the first token, and each of the others is a step of one token.
+    tiles = tiles_of(launches_by_server(benched)[1])[-2 * LAYERS * NEW_TOKENS :]
+    assert tiles[2 * LAYERS :] == [tuned_tile] * 2 * LAYERS * (NEW_TOKENS - 1)
+    assert tuned_tile not in tiles[: 2 * LAYERS], "above the top bucket, vLLM keeps its own tile"
 
 
-def test_a_long_prompt_runs_the_advised_kernel_between_inductors(server):
-    names = [launch.name for launch in launches_for(server, prompt_tokens=1000)]
-    assert names.count("fused_moe_kernel") == 2 * LAYERS
-    assert any(re.match(r"triton_\w+_fused_.*rms_norm", name) for name in names)
-    assert not [name for name in names if "GroupedGemm" in name], "the baseline's kernel ran"
+def test_each_server_runs_its_own_kernel(benched):
+    before, after = ({launch.name for launch in each} for each in launches_by_server(benched))
+    assert "triton.fused_moe_kernel" in after - before
+    assert any("GroupedGemm" in name for name in before) and not any("GroupedGemm" in name for name in after)
 
 
-def test_the_server_listens_on_loopback_only(server):
-    processes = [process for process in server.usage.processes if process.is_running()]
-    sockets = [each for process in processes for each in process.net_connections()]
-    addresses = [ipaddress.ip_address(each.laddr.ip) for each in sockets if each.status == psutil.CONN_LISTEN]
+def test_the_servers_listen_on_loopback_only(benched):
+    addresses = list(map(ipaddress.ip_address, benched.listeners))
     assert addresses and all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses)
 
 
