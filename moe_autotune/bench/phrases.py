@@ -29,6 +29,7 @@ def verdict_line(result: Result, judgement: Judgement) -> str:
     if judgement.gain is None:
         return visible(f"FAILED. With {side.label}, the server {side.failure}.")
     opening = "THE SAME" if judgement.verdict is Verdict.SAME else judgement.verdict.upper()
+    opening = opening if rounds >= LEAST_ROUNDS else "NO DIFFERENCE SHOWN"
     text = f"{opening}. With {side.label}, the throughput over all loads is {gain_text(judgement.gain, rounds)}."
     if loss := judgement.loss:
         text += f" {loss.metric.title} at {describe_load(loss.load)} is worse: {gain_text(loss.gain, rounds)}."

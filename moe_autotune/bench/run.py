@@ -1,11 +1,11 @@
 """A whole benchmark, from a job to its files."""
 
 import os
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from moe_autotune.advice.command import stored_command
 from moe_autotune.advice.withdrawal import lift_withdrawal, withdraw
@@ -99,7 +99,7 @@ def prepare(
         subject=contest.subject,
         engine=job.engine.title,
         model=job.model.name,
-        command=stored_command(job) or "",
+        command=stored_command(commands.without_address(job)) or "",
         measured_with=Environment(device, installed_versions()),
         loads=loads,
         sides=contest.sides,
@@ -123,7 +123,7 @@ def run(benchmark: Benchmark, *, step_timeout_s: float, budget_s: float, note: N
         benchmark.path.unlink()
     write_atomically(probe := benchmark.path.with_suffix(".tmp"), "")  # or a bad folder would cost a round
     probe.unlink()
-    with tempfile.TemporaryDirectory(prefix="moe-autotune-bench-", ignore_cleanup_errors=True) as scratch:
+    with TemporaryDirectory(prefix="moe-autotune-bench-", ignore_cleanup_errors=True) as scratch:
         turns = Turns(
             job=benchmark.job,
             sides=result.sides,

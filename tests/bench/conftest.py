@@ -1,8 +1,9 @@
 import json
 import os
 import sys
-import tempfile
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -38,7 +39,6 @@ class FakeEngine:
             "FAKE_SCRIPT": str(self.script),
             "FAKE_EVENTS": str(self._events),
             "CUDA_VISIBLE_DEVICES": "0,1",
-            "TMPDIR": str(self.scratch),
         }
 
     def behave(self, **parts):
@@ -71,7 +71,7 @@ def engine(tmp_path, monkeypatch):
     fake = FakeEngine(tmp_path)
     for name, value in fake.variables.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(tempfile, "tempdir", str(fake.scratch))
+    monkeypatch.setattr(run, "TemporaryDirectory", partial(TemporaryDirectory, dir=fake.scratch))
     monkeypatch.setattr(run, "query_gpu", lambda entry: (H100, H100.memory_bytes))
     monkeypatch.setattr(process, "GRACE_S", 0.2)
     monkeypatch.setattr(server, "_DYING_S", 0.3)

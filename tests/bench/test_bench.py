@@ -95,6 +95,16 @@ def test_a_server_that_is_the_worse_for_it_withdraws_the_advice_everywhere(engin
     assert verify(again).exit_code == 0
 
 
+def test_a_withdrawal_takes_the_patch_of_a_script_with_it(engine, tmp_path):
+    (script := tmp_path / "serve.sh").write_text(f"#!/bin/bash\nexec {shlex.join(SERVE)}\n")
+    with without_slow_parts():
+        advice = Machine({"triton+": 0.5}).tune(engine.tuned, "", model=str(script), tune_max_num_tokens=1).advice
+    assert Path(advice.shipment.patch).exists()
+    engine.behave(triton={"fails": OUT_OF_MEMORY})
+    assert "The advice is withdrawn" in engine.bench(script, *ONE_LOAD).stdout
+    assert not Path(advice.shipment.patch).exists() and ".patch" not in run_cli("show", engine.tuned).stdout
+
+
 def test_measuring_again_can_clear_the_advice(engine):
     tune(engine)
     engine.behave(triton={"speed": 0.9})
@@ -114,7 +124,7 @@ def test_measuring_again_can_clear_the_advice(engine):
         ({"triton": {"tables": "/elsewhere"}}, "did not act on VLLM_TUNED_CONFIG_FOLDER"),
         ({"triton": {"runs": "marlin"}}, "ran marlin, and not triton"),
         ({"triton": {"drops": 1}}, "did not answer every request"),
-        ({"triton": {"is_killed": True}}, "the host ran out of memory"),
+        ({"triton": {"is_killed": True}}, "the server did not start"),
         ({"baseline": {"tables": "OURS"}}, "acted on VLLM_TUNED_CONFIG_FOLDER too"),
         ({"baseline": {"fails": OUT_OF_MEMORY}}, "while loading the weights: a GPU ran out of memory"),
         ({"baseline": {"client_fails": "OSError: no tokenizer"}}, "OSError: no tokenizer"),
@@ -140,7 +150,7 @@ def test_the_bound_alone_needs_no_tuning_and_more_rounds_resume(engine, monkeypa
     monkeypatch.setenv("MOE_AUTOTUNE_WORKSPACE", "1GiB")
     engine.behave(bounded={"kv": 150_000})
     first = engine.bench(*SERVE, "--load-format", "dummy", "--concurrency=1", "--rounds=1").stdout
-    assert "THE SAME" in first and "One round cannot tell" in first and "1.500x" in first
+    assert "NO DIFFERENCE SHOWN" in first and "One round cannot tell" in first and "1.500x" in first
     assert "routing is not real" in first and "greedy" not in first
     engine.bench(*SERVE, "--load-format", "dummy", "--concurrency=1", "--rounds=2")
     assert engine.started == ["baseline", "bounded", "bounded", "baseline"]

@@ -32,7 +32,8 @@ main()
 def test_a_signal_ends_a_server_that_ignores_it_with_its_stray_worker_and_its_client(engine, number):
     engine.behave(baseline={"stubborn": True, "client_sleeps": 600})
     command = [sys.executable, "-c", ON_A_FAKE_GPU, "bench", engine.tuned, *ONE_LOAD, *BOUNDED]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as bench:
+    variables = {**os.environ, "TMPDIR": str(engine.scratch)}
+    with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True, start_new_session=True) as bench:
         assert wait_until(lambda: bench.poll() is not None or len(engine.events()) == 3)
         assert len(engine.leftovers) == 4
         os.killpg(bench.pid, number)
