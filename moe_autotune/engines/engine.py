@@ -125,6 +125,7 @@ class Engine:
     lists_plugin: Callable[[str, str], bool]  # whether a value of that variable lets the named plugin load
     has_cutlass_plugin: bool  # whether our plugin can give its FlashInfer CUTLASS calls our tactics
     fills_memory_first: bool  # whether the KV cache takes its share before any batch runs, leaving scratch the rest
+    sizes_packed_caches: bool = False  # whether `size_request` knows those of `Attention.is_packed`
     expandable_segments_caveat: str = ""  # what rules them out, where the flags do not show it
 
     def naming(self, kernel: str, effect: str = "") -> Change:

@@ -7,6 +7,7 @@ from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import ceil_div
 from moe_autotune.planning.fit.budget import Budget, serving_budget
+from moe_autotune.planning.fit.draft import draft_call
 from moe_autotune.planning.fit.memory import Memory, plan_memory
 from moe_autotune.planning.fit.reasons import Reason, memory_reasons, workspace_reasons
 from moe_autotune.planning.fit.verdict import CallPlan, Verdict
@@ -84,8 +85,9 @@ class ServerPlan:
 
     @cached_property
     def memory(self) -> Memory:
-        free_bytes = self.device.memory_bytes if self.free_bytes is None else self.free_bytes
-        return plan_memory(self.job, self._ranks, self.call, free_bytes)
+        free_bytes = self.device.memory_bytes - self.device.host_bytes if self.free_bytes is None else self.free_bytes
+        calls = [self.call, draft_call(self.job, self.device, self.budget)]
+        return plan_memory(self.job, self._ranks, list(filter(None, calls)), free_bytes)
 
     @cached_property
     def reasons(self) -> list[Reason]:

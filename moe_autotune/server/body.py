@@ -1,6 +1,6 @@
 """A model apart from its routed experts: the other weights, and what each layer keeps in the KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 
@@ -33,18 +33,31 @@ class Matrix:
     storage: Storage | None = None  # None is the model's own dtype
     is_shared_expert: bool = False
 
+    @property
+    def is_mlp(self) -> bool:
+        """A dense MLP's, or a shared expert's."""
+        return self.name in ("gate_proj", "up_proj", "down_proj")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
     """What an attention layer caches for each token."""
 
     heads: int  # of keys and values; 1 for latent attention
+    query_heads: int = field(default=1, compare=False)  # layers that differ only in these share their blocks
     head_values: int  # one head's key and value together, or the whole latent
     is_latent: bool = False
     has_top_k: bool = False  # whether an indexer picks the tokens that latent attention reads
     index_bytes: int = 0  # of an indexer's own key, whatever the cache's dtype
+    index_pool: int = 1  # how many tokens share one such key
+    compression: int = 0  # DeepSeek-V4's: beside its window, one entry for this many tokens; 1 for the window alone
     window: int | None = None
     chunk: int | None = None  # attention stays within chunks of this many tokens
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it comes with caches of other sizes, which each engine packs together in its own way."""
+        return self.is_latent and bool(self.window or self.index_pool > 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +71,7 @@ class State:
     kernel_size: int
     recurrent_values: int
     is_float32: bool  # the recurrent part, unless a flag says otherwise
+    scan_tokens: int = 0  # Mamba-2's prefill holds a state for each run of this many tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +91,7 @@ class Body:
     hidden_size: int = 0
     vocab_size: int = 0
     attention_heads: int = 0
+    streams: int = 1  # of hidden states from layer to layer; hyper-connections have several
     layers: tuple[ModelLayer, ...] = ()
     draft_layers: tuple[ModelLayer, ...] = ()  # for multi-token prediction, loaded only under speculation
     embedding: Matrix | None = None

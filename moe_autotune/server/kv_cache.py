@@ -38,12 +38,28 @@ class Usage:
 
     @property
     def resident_bytes(self) -> int:
-        return self.weights_bytes + self.kept_bytes + self.overhead.context_bytes + self.overhead.resident_bytes
+        overhead = self.overhead
+        workspace_bytes = overhead.num_workspaces * max(self.kept_bytes, overhead.workspace_bytes)
+        buffer_bytes = overhead.resident_bytes + int(overhead.kept_call_share * self.call_bytes)
+        return self.weights_bytes + workspace_bytes + buffer_bytes + overhead.context_bytes + overhead.unseen_bytes
 
     @property
     def peak_bytes(self) -> int:
         """The most that one step holds for a while."""
-        return max(self.call_bytes + self.overhead.forward_bytes, self.overhead.sampler_bytes)
+        return max(self.call_bytes + self.overhead.forward_bytes, self.overhead.other_peak_bytes)
+
+    @property
+    def profiled_bytes(self) -> int:
+        """The same, for the profile run."""
+        return max(self.call_bytes + self.overhead.forward_bytes, self.overhead.profiled_bytes)
+
+    @property
+    def reserve_bytes(self) -> int:
+        """What the allocator takes from the GPU for one step. It keeps the segments that the step has freed."""
+        overhead = self.overhead
+        # The logits can reuse the call's segments only if those are much larger.
+        large_bytes = max(self.call_bytes, min(self.call_bytes, overhead.logit_bytes) + overhead.logit_bytes)
+        return max(overhead.forward_bytes + overhead.cached_bytes + large_bytes, self.peak_bytes)
 
 
 def has_fp8_cache(deployment: Deployment, model: Model) -> bool:
@@ -60,11 +76,12 @@ def is_known_dtype(deployment: Deployment) -> bool:
 def token_bytes(attention: Attention, deployment: Deployment, model: Model, device: Device) -> int:
     """What one layer caches of one token, on one GPU."""
     is_fp8 = has_fp8_cache(deployment, model)
+    index_bytes = attention.index_bytes // attention.index_pool
     is_packed = device.family is not Family.BLACKWELL or deployment.kv_cache_dtype == "fp8_ds_mla"
     if is_fp8 and attention.has_top_k and is_packed:
-        return _PACKED_LATENT_BYTES + attention.index_bytes
+        return _PACKED_LATENT_BYTES + index_bytes
     heads = max(attention.heads // deployment.dense_tp_size, 1)
-    return heads * attention.head_values * (1 if is_fp8 else model.dtype_bytes) + attention.index_bytes
+    return heads * attention.head_values * (1 if is_fp8 else model.dtype_bytes) + index_bytes
 
 
 def state_bytes(state: State, deployment: Deployment, model: Model, *, is_float32: bool) -> int:

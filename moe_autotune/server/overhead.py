@@ -1,12 +1,13 @@
-"""What a server holds beside weights, MoE workspace and KV cache. It cannot be worked out, so it has a range.
+"""What a server holds beside weights, MoE workspace and KV cache. Not all of it can be known, so it has a range.
 
-The figures were fitted to published start-up logs of vLLM 0.10 to 0.25. `docs/plan.md` lists them.
+`find_overhead` is a rough estimate, for an engine that has none of its own. It was fitted to published start-up logs.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from moe_autotune.core.units import GIB
+from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.rank import Rank
 
 CONTEXT_BYTES = GIB  # CUDA's context, loaded kernels and cuBLAS
@@ -21,8 +22,9 @@ _SPARSE_LONG_TOKENS = 256 * 1024
 
 
 class Guess(NamedTuple):
-    """Factors on the expected size of each part."""
+    """One end of the range, or its middle. The factors are on the expected size of each part."""
 
+    place: int  # in a triple of the lowest, the expected and the highest
     resident: float
     graphs: float
     forward: float
@@ -31,9 +33,9 @@ class Guess(NamedTuple):
     draft_bytes: int = 0  # for a draft model that is not described
 
 
-LOW = Guess(resident=0.5, graphs=0, forward=0.25, sampler=0.25)
-EXPECTED = Guess(resident=1, graphs=1, forward=1, sampler=1)
-HIGH = Guess(resident=1.5, graphs=2, forward=2, sampler=1.25, more_bytes=GIB, draft_bytes=4 * GIB)
+LOW = Guess(0, resident=0.5, graphs=0, forward=0.25, sampler=0.25)
+EXPECTED = Guess(1, resident=1, graphs=1, forward=1, sampler=1)
+HIGH = Guess(2, resident=1.5, graphs=2, forward=2, sampler=1.25, more_bytes=GIB, draft_bytes=4 * GIB)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +43,21 @@ class Overhead:
     """Per GPU."""
 
     context_bytes: int  # outside PyTorch's allocator, and there before the weights load
-    resident_bytes: int  # CUDA graphs, and attention's buffers
+    unseen_bytes: int = 0  # the rest of what is only guessed, where an engine works out what torch holds
+    resident_bytes: int  # buffers, and CUDA graphs
+    workspace_bytes: int = 0  # the least that the engine keeps in the workspace that the MoE kernel shares
+    num_workspaces: int = 1  # overlapping batches have one each
+    kept_call_share: float = 0  # of what a MoE call allocates, how much stays reserved after it
     forward_bytes: int  # held during a forward pass, beside the MoE call
-    sampler_bytes: int  # held while sampling, after that is freed
+    cached_bytes: int = 0  # freed before the MoE call, in segments that are too small for it
+    logit_bytes: int = 0  # allocated after the last layer
+    other_peak_bytes: int  # the most that is held at any other time, as while sampling
+    profiled_bytes: int = 0  # as much of that as the engine's profile run reaches
+
+
+def may_be_older(deployment: Deployment) -> bool:
+    """Commands for old releases set the utilisation. If nothing names its release, such a one may be run on any."""
+    return bool(deployment.gpu_memory_utilization) and deployment.release.source in ("installed", "assumed")
 
 
 def _sparse_buffer_bytes(length: int) -> int:
@@ -70,5 +84,5 @@ def find_overhead(rank: Rank, guess: Guess) -> Overhead:
         context_bytes=int(guess.resident * context_bytes),
         resident_bytes=int(guess.graphs * graph_bytes) + sparse_bytes + guess.more_bytes + draft_bytes,
         forward_bytes=int(guess.forward * _HIDDEN_COPIES * hidden_bytes),
-        sampler_bytes=int(guess.sampler * _LOGIT_COPIES * logit_bytes),
+        other_peak_bytes=int(guess.sampler * _LOGIT_COPIES * logit_bytes),
     )

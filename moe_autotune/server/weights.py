@@ -84,6 +84,11 @@ def _layer_expert_bytes(shard: Problem, bytes_per_weight: float) -> int:
     return shard.num_local_experts * (int(shard.expert_parameters * bytes_per_weight) + bias_bytes)
 
 
+def is_converted(matrix: Matrix, model: Model) -> bool:
+    """To FP8, as it loads."""
+    return matrix.may_quantize and model.checkpoint.method == "online" and model.precision.facts.is_fp8
+
+
 def shards_of(matrix: Matrix, deployment: Deployment) -> int:
     """Into how many distinct parts the ranks cut a matrix."""
     if matrix.split is Split.COPIED:
@@ -91,7 +96,7 @@ def shards_of(matrix: Matrix, deployment: Deployment) -> int:
     ranks = deployment.dense_tp_size
     if matrix.is_shared_expert:
         ranks = deployment.shared_expert_tp_size
-    elif matrix.name in ("gate_proj", "up_proj", "down_proj"):
+    elif matrix.is_mlp:
         ranks = deployment.mlp_tp_size
     return min(ranks, matrix.most_shards or ranks)
 
@@ -111,13 +116,12 @@ class _Sizer:
         return _layer_expert_bytes(self.shard, bytes_per_weight)
 
     def other_bytes(self, layer: ModelLayer) -> int:
-        is_online_fp8 = self.model.checkpoint.method == "online" and self.model.precision.facts.is_fp8
         total_bytes = 0
         for matrix in layer.matrices:
             if matrix.is_shared_expert and self.fused_shared_experts:
                 continue  # it is among the routed ones
-            is_converted = is_online_fp8 and matrix.may_quantize
-            total_bytes += self._matrix_bytes(matrix, _ONLINE_FP8_BYTES if is_converted else self.model.dtype_bytes)
+            plain_bytes = _ONLINE_FP8_BYTES if is_converted(matrix, self.model) else self.model.dtype_bytes
+            total_bytes += self._matrix_bytes(matrix, plain_bytes)
         return total_bytes
 
     def end_bytes(self, is_first: bool, is_last: bool) -> int:

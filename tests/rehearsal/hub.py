@@ -13,7 +13,7 @@ def write_hub(folder):
     for path in PRESETS.glob("*.yaml"):
         preset = yaml.safe_load(path.read_text())
         for hub_id in preset.pop("hub_ids"):
-            write_model(folder, hub_id, _engine_config(preset))
+            write_model(folder, hub_id, engine_config(preset))
 
 
 def write_model(folder, hub_id, config):
@@ -24,7 +24,7 @@ def write_model(folder, hub_id, config):
         (repository / name).write_text(text)
 
 
-def _engine_config(preset):
+def engine_config(preset):
     """A preset holds only what `plan` reads. transformers' defaults for its family fill in nearly all the rest."""
     config = {"dtype": "bfloat16", "moe_layer_freq": 1, **preset}
     if "quant_algo" in (quantization := config.get("quantization_config", {})):

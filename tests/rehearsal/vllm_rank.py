@@ -4,6 +4,7 @@ The record is JSON. It has whatever sizes vLLM had reached, and the error that s
 """
 
 import json
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -23,6 +24,9 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu import dp_utils
 
+from tests.rehearsal import allocations
+
+_IS_TRACED = os.environ.get("REHEARSE_TRACE") == "1"
 _PROMPT_TOKENS, _NEW_TOKENS, _MOST_STEPS = 16, 3, 20
 
 
@@ -33,6 +37,8 @@ class _Executor(UniProcExecutor):
 
     def _init_executor(self):
         _Executor.latest = self
+        if _IS_TRACED:
+            allocations.start_tracing()
         super()._init_executor()
 
     def shutdown(self):
@@ -71,14 +77,27 @@ def figures(has_started):
     wrapper = _attribute(_Executor.latest, "driver_worker")
     worker = vars(wrapper).get("worker") if wrapper else None  # until it has one, its `getattr` never ends
     # Where the cache grows after warm-up, the profile's figure is only a first guess.
-    grown_bytes = _attribute(worker, "model_runner.extensible_kv_cache.physical_bytes") if has_started else None
+    cache = _attribute(worker, "model_runner.extensible_kv_cache")
+    grown_bytes = _attribute(cache, "physical_bytes") if has_started else None
     return {
         "kernels": _kernels(_attribute(worker, "model_runner.model")),
         "weights_bytes": _attribute(worker, "model_runner.model_memory_usage"),
         "peak_bytes": _attribute(worker, "peak_activation_memory"),
+        "warm_peak_bytes": _attribute(cache, "reserved_headroom_bytes"),  # with real steps, after the profile run
+        "growth_bytes": _attribute(cache, "torch_reserve_growth_bytes"),
+        "request_bytes": _request_bytes(worker),
         "kv_cache_bytes": grown_bytes
         or (_attribute(worker, "available_kv_cache_memory_bytes") if has_started else None),
     }
+
+
+def _request_bytes(worker):
+    """What vLLM's own cache planner holds against the cache, for one request of the full length."""
+    config = _attribute(worker, "model_runner.kv_cache_config")
+    if not hasattr(config, "pipeline_stages"):  # an older release
+        return None
+    blocks = sum(group.max_allocated_blocks_per_request(worker.vllm_config) for group in config.kv_cache_groups)
+    return blocks * config.pipeline_stages[0].bytes_per_block
 
 
 def _kernels(model):
@@ -104,6 +123,8 @@ def main(record, words):
         traceback.print_exc()
         error = f"{type(raised).__name__}: {raised}"
     record.write_text(json.dumps({"release": vllm.__version__, **figures(core is not None), "error": error}))
+    if _IS_TRACED:
+        print(allocations.describe_allocations(), flush=True)
 
 
 if __name__ == "__main__":

@@ -74,4 +74,5 @@ ENGINE = Engine(
     lists_plugin=lambda listed, plugin: plugin in listed.split(","),  # a space counts as part of a name
     has_cutlass_plugin=True,
     fills_memory_first=False,
+    sizes_packed_caches=True,
 )

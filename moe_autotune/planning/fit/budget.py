@@ -60,11 +60,11 @@ def serving_budget(job: Job, device: Device, stage: PipelineStage, free_bytes: i
     deployment, total_bytes = job.deployment, device.memory_bytes
     share = deployment.memory_share(job.model, device)
     source = "gpu_memory" if free_bytes is None else "live_device"
-    start_bytes = total_bytes if free_bytes is None else free_bytes
+    start_bytes = total_bytes - device.host_bytes if free_bytes is None else free_bytes
     usable_bytes = int(total_bytes * share)
     text = f"{format_bytes(total_bytes)} x {share:g} utilisation"
     if start_bytes < usable_bytes:
-        usable_bytes, text = start_bytes, f"{format_bytes(start_bytes)} free now"
+        usable_bytes, text = start_bytes, f"{format_bytes(start_bytes)} free" + ("" if free_bytes is None else " now")
     elif job.engine.fills_memory_first and stage.weights_bytes <= usable_bytes:
         text = f"{format_bytes(start_bytes)} - {format_bytes(usable_bytes)} ({share:g}) for weights and KV cache"
         return Budget(bytes=start_bytes - usable_bytes, source=source, explanation=text)

@@ -11,17 +11,21 @@ def call_tensors(deployment: Deployment, memory: CallMemory, tokens: int, kernel
     """For a call of `tokens`, of which the kernel takes `kernel_tokens` at a time."""
     output_bytes = memory.hidden_bytes(tokens)
     routing_bytes = 4 * tokens * memory.problem.top_k  # the ids, and as much for their weights
+    input_bytes = _input_bytes(deployment, memory, tokens)
+    keeps_output = ENGINES[deployment.engine].cutlass.keeps_second_output
+    # Where the kernel writes into the engine's workspace, a call allocates only the rank's own share of the output.
+    is_share = keeps_output and input_bytes == output_bytes
     sizes = [
-        _input_bytes(deployment, memory, tokens),
+        input_bytes,
         *memory.quantized_input_bytes(tokens),
         routing_bytes,
         routing_bytes,
-        output_bytes,
+        memory.hidden_bytes(ceil_div(tokens, deployment.senders)) if is_share else output_bytes,
         memory.transient_bytes(kernel_tokens),
     ]
     tensors = [Allocation(size) for size in sizes if size]
     # vLLM's workspace manager keeps room for a second output. On its Triton path, the workspace is that room.
-    if ENGINES[deployment.engine].cutlass.keeps_second_output and memory.name == PLUGIN_BACKEND:
+    if keeps_output and memory.name == PLUGIN_BACKEND:
         tensors.append(Allocation(output_bytes, is_kept=True))
     return tensors
 

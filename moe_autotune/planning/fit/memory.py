@@ -22,11 +22,12 @@ class Memory:
     stage: PipelineStage
     workspace_bytes: int  # the MoE kernel's own scratch
     overhead_bytes: int  # expected
+    usage: Usage  # expected
     # What is left for the KV cache under the highest, the expected and the lowest overhead. Each may be negative.
     least_room_bytes: int
     room_bytes: int
     most_room_bytes: int
-    # Where the cache takes its share first: what is left beside it once a batch runs, expected and at best.
+    # Where the cache takes a fixed share: what is left beside it once a batch runs, as judged and at best.
     spare_bytes: tuple[int, int] | None
     given_cache_bytes: int | None  # where a flag fixes the cache's size
     limits: Limits
@@ -67,9 +68,9 @@ class Memory:
         return int(self.concurrency * self.limits.length)
 
 
-def plan_memory(job: Job, ranks: list[Rank], call: CallPlan | None, free_bytes: int) -> Memory:
-    """`call` is the MoE kernel's, if the engine has one for the job."""
-    memories = [_stage_memory(job, rank, call, free_bytes) for rank in ranks]
+def plan_memory(job: Job, ranks: list[Rank], calls: list[CallPlan], free_bytes: int) -> Memory:
+    """`calls` are those of the MoE kernel, if the engine has one for the job, and of a draft layer's own."""
+    memories = [_stage_memory(job, rank, calls, free_bytes) for rank in ranks]
     return min(memories, key=_spare)
 
 
@@ -78,16 +79,16 @@ def _spare(memory: Memory) -> tuple[float, int]:
     return max(memory.room_bytes, 0) / max(needed_bytes, 1), memory.room_bytes
 
 
-def _stage_memory(job: Job, rank: Rank, call: CallPlan | None, free_bytes: int) -> Memory:
+def _stage_memory(job: Job, rank: Rank, calls: list[CallPlan], free_bytes: int) -> Memory:
     deployment, model, device, stage, limits = job.deployment, job.model, rank.device, rank.stage, rank.limits
-    kept_bytes, call_bytes = call.profile_run_held_bytes if call else (0, 0)
+    kept_bytes = max((call.profile_run_held_bytes[0] for call in calls), default=0)
     expected = Usage(
         device=device,
         free_bytes=free_bytes,
         weights_bytes=stage.weights_bytes,
         kept_bytes=kept_bytes,
-        call_bytes=call_bytes,
-        tuner_bytes=call.tuner_bytes if call else 0,
+        call_bytes=max((call.profile_run_held_bytes[1] for call in calls), default=0),
+        tuner_bytes=sum(call.tuner_bytes for call in calls),
         overhead=job.engine.find_overhead(rank, overhead.EXPECTED),
     )
 
@@ -101,18 +102,22 @@ def _stage_memory(job: Job, rank: Rank, call: CallPlan | None, free_bytes: int) 
     def spare_bytes(usage: Usage) -> int:
         return free_bytes - max(room_bytes(usage), 0) - usage.resident_bytes - usage.tuner_bytes - usage.peak_bytes
 
-    workspace_bytes = call.profile_run_workspace_bytes if call else 0
+    workspace_bytes = max((call.profile_run_workspace_bytes for call in calls), default=0)
+    workspace_bytes += (expected.overhead.num_workspaces - 1) * kept_bytes
     held_bytes = expected.resident_bytes + expected.tuner_bytes + expected.peak_bytes
     cache_gap = _cache_gap(job, limits)
+    has_fixed_share = job.engine.fills_memory_first or deployment.tunes_after_cache
+    judged = expected if job.engine.fills_memory_first else high
     return Memory(
         total_bytes=device.memory_bytes,
         stage=stage,
         workspace_bytes=workspace_bytes,
         overhead_bytes=held_bytes - stage.weights_bytes - workspace_bytes,
+        usage=expected,
         least_room_bytes=room_bytes(high),
         room_bytes=room_bytes(expected),
         most_room_bytes=room_bytes(low),
-        spare_bytes=(spare_bytes(expected), spare_bytes(low)) if job.engine.fills_memory_first else None,
+        spare_bytes=(spare_bytes(judged), spare_bytes(low)) if has_fixed_share else None,
         given_cache_bytes=deployment.kv_cache_memory_bytes,
         limits=limits,
         request=None if cache_gap else _request(job, device, stage, limits),
@@ -123,6 +128,8 @@ def _stage_memory(job: Job, rank: Rank, call: CallPlan | None, free_bytes: int) 
 def _cache_gap(job: Job, limits: Limits) -> str | None:
     if job.model.body.cache_gap:
         return job.model.body.cache_gap
+    if not job.engine.sizes_packed_caches and any(each.is_packed for each in job.model.body.attentions):
+        return f"{job.engine.title}'s layout of this model's cache is not known"
     if not is_known_dtype(job.deployment):
         return f"the cache's dtype, {job.deployment.kv_cache_dtype[:40]}, is not known"
     return None if limits.length else "neither the config nor a flag gives the context's length"

@@ -8,6 +8,7 @@ from moe_autotune.planning.fit.budget import Budget
 from moe_autotune.planning.fit.memory import Memory
 from moe_autotune.planning.fit.verdict import CallPlan, Verdict
 from moe_autotune.planning.job import Job
+from moe_autotune.server.overhead import may_be_older
 
 
 @dataclass(frozen=True)
@@ -112,9 +113,9 @@ def _blocks_for_seqs(job: Job, budget: Budget, memory: Memory, block_bytes: int)
     )
     # The rule holds only where attention lets whole steps be captured, so no estimate may make it certain.
     most_bytes = memory.given_cache_bytes or budget.bytes + budget.context_bytes
-    if most_bytes < needed_bytes:
+    if most_bytes < needed_bytes and not may_be_older(job.deployment):  # old releases lack the rule
         yield Reason("kv_cache", Verdict.DOES_NOT_FIT, f"{need}. The cache cannot pass {format_bytes(most_bytes)}.")
-    elif not memory.given_cache_bytes and memory.least_room_bytes < needed_bytes:
+    elif (memory.given_cache_bytes or memory.least_room_bytes) < needed_bytes:
         outlook = " It will probably refuse to start." if memory.room_bytes < needed_bytes else ""
         yield Reason("kv_cache", Verdict.AT_RISK, f"{need}. {_what_is_left(memory)}{outlook}")
 

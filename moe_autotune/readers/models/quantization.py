@@ -48,10 +48,13 @@ def find_quantization(config: Mapping[str, Any], sibling: Mapping[str, Any], lay
     samples = [_expert_names(config, layers[index]) for index in (0, len(layers) // 2, -1)]
     skipped = [_is_ignored(declared, names) for names in samples]
     found = None if all(skipped) else _declared(config, declared, samples[1])
+    # vLLM looks for the cache's dtype beside the config only if the config itself declares nothing.
+    has_fp8_cache = _asks_for_fp8_cache(declaration(config, {}) or declared)
     if found is None:
         found = _unquantized(config, "The quantization config leaves the routed experts out." if declared else None)
-        return replace(found, checkpoint=Checkpoint(has_fp8_cache=_asks_for_fp8_cache(declared), config=declared))
-    found = replace(found, checkpoint=_checkpoint(found.checkpoint, declared, layers[len(layers) // 2]))
+        return replace(found, checkpoint=Checkpoint(has_fp8_cache=has_fp8_cache, config=declared))
+    checkpoint = _checkpoint(found.checkpoint, declared, layers[len(layers) // 2])
+    found = replace(found, checkpoint=replace(checkpoint, has_fp8_cache=has_fp8_cache))
     if any(skipped):
         note = f"Some layers' experts are left unquantized. The plan is for the {found.precision} ones."
         return replace(found, notes=(*found.notes, note))
@@ -68,7 +71,6 @@ def _checkpoint(experts: Checkpoint, declared: Mapping[str, Any], layer: int) ->
         method="modelopt" if is_modelopt else key_name(declared.get("quant_method", "")),
         is_mixed="quantized_layers" in declared,
         quantizes_shared_experts=not _is_ignored(declared, shared),
-        has_fp8_cache=_asks_for_fp8_cache(declared),
         config=declared,
     )
 

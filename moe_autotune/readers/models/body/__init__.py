@@ -27,8 +27,8 @@ _SHARED_MODULES = (
 )
 _DRAFT_COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 # Keys that announce weights, or a cache, of a kind that is not described here.
-_ODD_WEIGHTS = re.compile(r"^(engram|ngram_|ple_|kv_channels|hidden_size_per_layer_input|swa_kv_lora_rank)")
-_ODD_CACHE = re.compile(r"^(o_lora_rank|index_kpool|num_kv_shared_layers|use_cla$)")
+_ODD_WEIGHTS = re.compile(r"^(engram|ngram_|ple_|kv_channels|hidden_size_per_layer_input)")
+_ODD_CACHE = re.compile(r"^(num_kv_shared_layers|use_cla$)")
 
 
 def read_body(document: Mapping[str, Any], config: Mapping[str, Any], model: Model, moe_layers: Sequence[int]) -> Body:
@@ -69,6 +69,7 @@ class _LayerReader:
             hidden_size=keys.hidden_size,
             vocab_size=embedding.outputs,
             attention_heads=keys.heads,
+            streams=keys.size("hc_mult") or 1,
             layers=tuple(layers),
             draft_layers=self._draft_layers(len(layers)),
             embedding=embedding,

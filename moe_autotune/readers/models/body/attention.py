@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moe_autotune.core.values import count_or_none
+from moe_autotune.core.values import count_or_none, shown
 from moe_autotune.readers.models.body.keys import MOST_SIZE, Keys, UnknownShapeError
 from moe_autotune.readers.models.body.layer_kinds import WINDOW_KEYS, Kind
 from moe_autotune.server.body import Attention, Matrix, Split, State
@@ -24,9 +24,7 @@ def read_attention(keys: Keys, kind: Kind, index: int) -> Mixer:
     if keys.size("o_lora_rank"):
         return _compressed(keys, index)
     if keys.size("kv_lora_rank"):
-        if kind is Kind.SLIDING:
-            raise UnknownShapeError("its layers are of a kind that is not known (latent attention in a window)")
-        return _latent(keys, index)
+        return _latent(keys, kind, index)
     return _grouped_query(keys, kind, index)
 
 
@@ -54,6 +52,7 @@ def _grouped_query(keys: Keys, kind: Kind, index: int) -> Mixer:
     ]
     cache = Attention(
         heads=cached_heads,
+        query_heads=heads,
         head_values=key_size + value_size,
         index_bytes=_block_index_bytes(keys, index),
         window=keys.required(*WINDOW_KEYS) if kind is Kind.SLIDING else None,
@@ -82,11 +81,17 @@ def _block_index_bytes(keys: Keys, index: int) -> int:
     return 2 * sparse.size("sparse_index_dim") if sparse.entry("sparse_attention_freq", index) else 0
 
 
-def _latent(keys: Keys, index: int) -> Mixer:
-    hidden, heads = keys.hidden_size, keys.heads
-    latent, query_rank = keys.size("kv_lora_rank"), keys.size("q_lora_rank")
-    plain, rotary = keys.required("qk_nope_head_dim"), keys.size("qk_rope_head_dim")
-    value_size = keys.required("v_head_dim")
+def _latent(keys: Keys, kind: Kind, index: int) -> Mixer:
+    is_sliding = kind is Kind.SLIDING
+
+    def own(name: str) -> tuple[str, ...]:
+        """Windowed layers may have sizes of their own."""
+        return (f"swa_{name}", name) if is_sliding else (name,)
+
+    hidden, heads = keys.hidden_size, keys.size(*own("num_attention_heads")) or keys.heads
+    latent, query_rank = keys.size(*own("kv_lora_rank")), keys.size(*own("q_lora_rank"))
+    plain, rotary = keys.required(*own("qk_nope_head_dim")), keys.size(*own("qk_rope_head_dim"))
+    value_size = keys.required(*own("v_head_dim"))
     matrices = [
         Matrix("kv_a_proj_with_mqa", latent + rotary, hidden, Split.COPIED),
         Matrix("kv_b_proj", heads * (plain + value_size), latent, Split.OUTPUTS),
@@ -98,7 +103,7 @@ def _latent(keys: Keys, index: int) -> Mixer:
     query_name = "q_b_proj" if query_rank else "q_proj"
     matrices.append(Matrix(query_name, heads * (plain + rotary), query_rank or hidden, Split.OUTPUTS))
 
-    index_size = keys.size("index_head_dim")
+    index_size = 0 if is_sliding else keys.size("index_head_dim")
     has_indexer = bool(index_size) and _has_own_indexer(keys, index)
     if has_indexer:
         index_heads = keys.size("index_n_heads")
@@ -106,10 +111,13 @@ def _latent(keys: Keys, index: int) -> Mixer:
         matrices.append(Matrix("indexer.wk", index_size + index_heads, hidden, Split.COPIED, may_quantize=False))
     cache = Attention(
         heads=1,
+        query_heads=heads,
         head_values=latent + rotary,
         is_latent=True,
         has_top_k=bool(index_size),
         index_bytes=index_size + _INDEX_SCALE_BYTES if has_indexer else 0,
+        index_pool=keys.size("index_kpool") or 1,
+        window=keys.required(*WINDOW_KEYS) if is_sliding else None,
     )
     return Mixer(tuple(matrices), cache, 0 if keys.is_on("mla_use_nope") else rotary)
 
@@ -124,7 +132,7 @@ def _has_own_indexer(keys: Keys, index: int) -> bool:
 
 
 def _compressed(keys: Keys, index: int) -> Mixer:
-    """Its cache is a window, compressed entries and the compressors' states, and is not described."""
+    """Its cache is a window, compressed entries and the compressors' states."""
     hidden, head_size = keys.hidden_size, keys.required("head_dim")
     width, query_rank = keys.heads * head_size, keys.required("q_lora_rank")
     groups = keys.required("o_groups")
@@ -137,11 +145,23 @@ def _compressed(keys: Keys, index: int) -> Mixer:
         Matrix("wo_b", hidden, output_rank, Split.INPUTS),
     ]
     ratio = keys.entry("compress_ratios", index) or _COMPRESS_RATIOS.get(str(keys.entry("layer_types", index)))
+    if ratio and ratio not in _COMPRESS_RATIOS.values():
+        raise UnknownShapeError(f"its layers are of a kind that is not known (compressed by {shown(ratio)})")
     index_size = keys.size("index_head_dim")
     if ratio == 4:  # its blocks overlap, and an indexer picks among them
         matrices.append(Matrix("indexer.wq_b", keys.size("index_n_heads") * index_size, query_rank, Split.COPIED))
     if ratio:
         compressed = 4 * (head_size + index_size) if ratio == 4 else 2 * head_size
         matrices.append(Matrix("compressor", compressed, hidden, Split.COPIED, may_quantize=False))
+    cache = Attention(
+        heads=1,
+        query_heads=keys.heads,
+        head_values=head_size,
+        is_latent=True,
+        has_top_k=True,
+        index_bytes=index_size + _INDEX_SCALE_BYTES if ratio == 4 else 0,
+        compression=ratio or 1,
+        window=keys.required(*WINDOW_KEYS),
+    )
     # There are two rotary tables, in float32.
-    return Mixer(tuple(matrices), None, 4 * keys.size("qk_rope_head_dim"))
+    return Mixer(tuple(matrices), cache, 4 * keys.size("qk_rope_head_dim"))

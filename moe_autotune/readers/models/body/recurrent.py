@@ -4,6 +4,8 @@ from moe_autotune.readers.models.body.attention import Mixer
 from moe_autotune.readers.models.body.keys import Keys, UnknownShapeError
 from moe_autotune.server.body import Matrix, Split, State
 
+_USUAL_SCAN_TOKENS = 256
+
 
 def read_recurrent(keys: Keys) -> Mixer:
     if keys.size("linear_num_value_heads"):
@@ -86,6 +88,7 @@ def _mamba2(keys: Keys) -> Mixer:
         kernel_size=keys.required("conv_kernel", "mamba_d_conv"),
         recurrent_values=width * state_size,
         is_float32=_is_float32(keys),
+        scan_tokens=keys.size("chunk_size", "mamba_chunk_size") or _USUAL_SCAN_TOKENS,
     )
     return Mixer(matrices, state)
 

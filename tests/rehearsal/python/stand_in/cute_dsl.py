@@ -13,6 +13,7 @@ from stand_in.work import launch, luck
 
 _LEAST_US = 2000  # slower than the other kernels' made-up times, so that a comparison has something to advise
 _TACTIC_COUNT = 2
+_QUACK_PARTS = ("activation", "compile_utils", "cute_dsl_utils", "sm90_utils")
 
 
 def attach(cute):
@@ -21,8 +22,9 @@ def attach(cute):
     after_import("flashinfer.fused_moe.cute_dsl.moe_utils", _skip_the_download)
     after_import("flashinfer.fused_moe.cute_dsl.sm90_tuner", _offer_few_tactics)
     # vLLM imports this library of CuTe-DSL kernels wherever it finds the DSL.
-    for name in ("quack", "quack.compile_utils"):
-        sys.modules.setdefault(name, mock.MagicMock(__spec__=ModuleSpec(name, None)))
+    for name in ("quack", *(f"quack.{part}" for part in _QUACK_PARTS)):
+        sys.modules.setdefault(name, mock.MagicMock(__spec__=ModuleSpec(name, None), ParamsBase=object))
+    after_import("vllm.vllm_flash_attn.cute.interface", _only_allocate_attention)
 
 
 class _Compiler:
@@ -46,6 +48,19 @@ def _answer_for_the_hardware(utils):
 
     utils.HardwareInfo.__init__ = lambda *_, **__: None
     utils.HardwareInfo.get_max_active_clusters = most_active_clusters
+
+
+def _only_allocate_attention(interface):
+    """FlashAttention 4, which works out its tiles with that library."""
+
+    def attend(queries, keys, values, *_, out=None, return_lse=False, **__):
+        launch("flash_attention_4")
+        if out is None:
+            out = queries.new_empty(*queries.shape[:-1], values.shape[-1])
+        sums = queries.new_empty(queries.shape[-2], len(queries), dtype=torch.float32) if return_lse else None
+        return out, sums, None, None, None
+
+    interface._flash_attn_fwd = attend
 
 
 def _skip_the_download(moe_utils):

@@ -14,11 +14,17 @@ class IdleModule:
 
     __getitem__ = __getattr__
 
+    def __call__(self, *_, **__):
+        """A CuTe-DSL kernel that FlashInfer would keep in a module of its own."""
+        launch(self._name)
+
     def _call(self, operator):
         """Queries are told from kernels by their names."""
         name = f"{self._name}.{operator}"
         if operator == "init":
             return IdleModule(name)
+        if operator.startswith("plan_with"):
+            return [], 0
         if "size" in operator:
             return 0
         if "valid" in operator or "tactics" in operator:

@@ -5,14 +5,17 @@ import functools
 import numpy as np
 
 from stand_in.imports import after_import
+from stand_in.server import tilelang_kernels
 
 SAMPLED_TOKEN = 7
 
 
 def attach(_vllm):
+    tilelang_kernels.attach()
     after_import("vllm.v1.worker.gpu_worker", _compute_while_loading)
     after_import("vllm.v1.worker.gpu.model_runner", _sample_one_token)
     after_import("vllm.utils.deep_gemm", _idle_deep_gemm)
+    after_import("vllm.v1.sample.ops.topk_topp_triton", _assume_occupancy)
 
 
 def _compute_while_loading(gpu_worker):
@@ -45,6 +48,11 @@ def _sample_one_token(model_runner):
         return output
 
     model_runner.GPUModelRunner.sample_tokens = sample_fixed_token
+
+
+def _assume_occupancy(sampling):
+    """It would ask a compiled kernel for its registers."""
+    sampling.programs_per_sm_cuda = lambda *_: 1
 
 
 def _idle_deep_gemm(wrappers):
