@@ -65,7 +65,9 @@ def tile_text(rows: int, weight_rows: int, depth: int, **features: object) -> st
 
 
 def our_row(name: str, runner: TritonRunner, tactic: Tactic, tokens: int) -> tuple[object, ...]:
-    space, binaries = runner.space, runner.binaries(tactic)
+    space = runner.space
+    with compiling_for(space.device.arch):
+        binaries = runner.layer(tactic).binaries
     schedule = space.schedule(tactic)
     up, moved = schedule.up, our_bytes(space.problem, schedule, traffic(space.problem, tokens))
     features = {"swap": up.swap_ab, "TMA": up.tma, "persistent": up.persistent}

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from moe_autotune.backends.space import Candidates
 from moe_autotune.core.tactic import Tactic
-from moe_autotune.tuning.search import search
+from moe_autotune.tuning.search import Search
 
 Point = tuple[int, ...]
 TOLERANCE = 1.02
@@ -53,7 +53,7 @@ def ours(replay: Replay) -> None:
         return (replay.time(tuple(map(int, tactic.params.values()))) for tactic in tactics)
 
     stage = tuple({str(index): value for index, value in enumerate(point)} for point in replay.points)
-    search(Candidates(Tactic("replay", stage[0]), (stage,)), measure, replay.max_trials)
+    Search(Candidates(Tactic("replay", stage[0]), (stage,)), measure, replay.max_trials).run()
 
 
 def random_search(replay: Replay) -> None:

@@ -10,11 +10,6 @@ from moe_autotune.kernels.weights import Projection, codec_of
 _PER_EXPERT = ("weight", "scale", "global_scale")
 
 
-def quantize_weight(problem: Problem, weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    """One expert's float32 [rows, K] as its slice of a `Projection`'s weight and weight scales."""
-    return codec_of(problem).quantize(weight)
-
-
 def dequantize_weight(
     problem: Problem, projection: Projection, expert: int, rounding: Rounding = DEFAULT_ROUNDING
 ) -> torch.Tensor:

@@ -87,13 +87,13 @@ def tune(
     `sizes` and `allow_varying`.
     """
     require("torch", "filelock")
-    from moe_autotune.tuning.progress import LoggedProgress
+    from moe_autotune.tuning.progress import Progress
 
     options = {key: _plain(settings.pop(key)) for key in _TUNING_KEYS if key in settings}
     job = _read_job(model, settings)
     if device not in (None, "cpu", "cuda"):
         raise InputError(f"device is {device!r:.60}; it must be 'cpu', 'cuda' or None.")
-    progress = LoggedProgress()
+    progress = Progress()
     with open_cluster(device, ray_address, progress.note) as cluster:
         _, result = tune_job(job, options, cluster, Path(output), progress, fresh=fresh)
     return result

@@ -29,9 +29,9 @@ class CacheFile:
     @classmethod
     def load(cls, path: Path) -> "CacheFile":
         """Raises `CacheError`, naming the file, if it is missing, damaged or of a later format."""
-        record = _read_object(path)
-        if record.pop("format", None) != FORMAT:
-            raise _foreign_error(path)
+        record = _read_json(path)
+        if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
+            raise CacheError(f"{path} is not a moe-autotune cache. Give a file that `moe-autotune tune` wrote.")
         version = plain_number(record.pop("version", None))
         if version not in (1, FORMAT_VERSION):
             raise CacheError(
@@ -53,21 +53,12 @@ def damage_error(path: Path, cause: object) -> CacheError:
     return CacheError(f"{path} is damaged: {reason}. Run `moe-autotune tune` again to rebuild it.")
 
 
-def _foreign_error(path: Path) -> CacheError:
-    return CacheError(f"{path} is not a moe-autotune cache. Give a file that `moe-autotune tune` wrote.")
-
-
-def _read_object(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> Any:
     if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
         raise CacheError(f"{path} is a folder. Give a *.cache.json file in it, or use TunedMoE.from_folder.")
     try:
-        text = read_text(path, MAX_CACHE_BYTES)
+        return json.loads(read_text(path, MAX_CACHE_BYTES))
     except InputError as error:
         raise CacheError(str(error)) from None
-    try:
-        record = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise damage_error(path, error) from None
-    if not isinstance(record, dict):
-        raise _foreign_error(path)
-    return record

@@ -1,5 +1,7 @@
 """Where our Triton kernels beat an engine's own. The plugins serve them there, and nowhere else."""
 
+from itertools import pairwise
+
 from moe_autotune.cache.result import Winner
 from moe_autotune.cache.tactic_cache import TacticCache
 from moe_autotune.core.faster import WORTHWHILE, Gain, paired_gain
@@ -31,15 +33,10 @@ def won_tactics(cache: TacticCache, rival: str) -> dict[int, Tactic]:
 def describe_wins(cache: TacticCache, rival: str) -> str:
     """The batch sizes, as in "1 to 64 and 257 to 512 tokens"."""
     won = won_tactics(cache, rival)
-    runs: list[list[int]] = []
-    first = 1
-    for last in cache.backends[OUR_BACKEND].buckets:
-        if last in won and runs and runs[-1][1] == first - 1:
-            runs[-1][1] = last
-        elif last in won:
-            runs.append([first, last])
-        first = last + 1
-    ranges = [f"{low:,}" if low == high else f"{low:,} to {high:,}" for low, high in runs]
+    buckets = cache.backends[OUR_BACKEND].buckets
+    starts = [below + 1 for below, last in pairwise((0, *buckets)) if last in won and below not in won]
+    ends = [last for last, above in pairwise((*buckets, 0)) if last in won and above not in won]
+    ranges = [f"{low:,}" if low == high else f"{low:,} to {high:,}" for low, high in zip(starts, ends, strict=True)]
     return " and ".join(ranges or ["no"]) + " tokens"
 
 

@@ -29,9 +29,6 @@ class Registry(Generic[T]):
         yield from self._ours
         yield from self._outside
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._ours or name in self._outside
-
     def __getitem__(self, name: str) -> type[T]:
         if name in self._ours:
             return pkgutil.resolve_name(self._ours[name])

@@ -205,8 +205,5 @@ def _own_store(folder: Path, cache: TacticCache) -> ManagedStore | None:
 def _plugin_path(folder: Path, cache: TacticCache) -> Path:
     """An export of a version 1 cache keeps that cache's name."""
     earlier = folder / EXPORT_SUBFOLDER / (cache_1_stem(cache.problem, cache.environment) + CACHE_SUFFIX)
-    return (
-        earlier
-        if earlier.exists()
-        else earlier.with_name(file_stem(cache.problem, cache.environment.device) + CACHE_SUFFIX)
-    )
+    current = earlier.with_name(file_stem(cache.problem, cache.environment.device) + CACHE_SUFFIX)
+    return earlier if earlier.exists() else current

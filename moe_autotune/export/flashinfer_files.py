@@ -89,10 +89,6 @@ class ManagedStore:
         name = _sha256(json.dumps(manifest, sort_keys=True, separators=(",", ":")))[:16]
         return cls(root / _SCHEMA / name, manifest)
 
-    @classmethod
-    def load(cls, path: Path) -> "ManagedStore":
-        return cls(path, _read_object(path / _MANIFEST))
-
     def stored_keys(self) -> list[str]:
         return [str(_read_entry(path).get("key")) for path in (self.path / "entries").glob("*.json")]
 
@@ -139,7 +135,7 @@ def find_tuner_files(path: Path) -> list[TunerFile]:
     walk = os.walk(path)
     for folder, subfolders, names in itertools.islice(walk, MAX_FOLDERS):
         if _MANIFEST in names and Path(folder).parent.name == _SCHEMA:
-            found.append(ManagedStore.load(Path(folder)))
+            found.append(ManagedStore(Path(folder), _read_object(Path(folder, _MANIFEST))))
             subfolders.clear()
         for name in names:
             if any(fnmatch(name, engine.tuner_files) for engine in ENGINES.values()):

@@ -27,7 +27,7 @@ class CheckPool:
         weights: ExpertWeights,
         first_expert: int,
         seed: int,
-        rounding: Rounding | Sequence[Rounding] = DEFAULT_ROUNDING,
+        roundings: Sequence[Rounding] = (DEFAULT_ROUNDING,),
     ) -> None:
         self._problem = problem
         self._batch = synthetic_batch(problem, CHECK_TOKENS, weights.gate_up.weight.device, seed)
@@ -35,7 +35,6 @@ class CheckPool:
         ids = self._batch.topk_ids[0]
         ids += first_expert - int(ids[0])
         ids %= problem.num_experts
-        roundings = [rounding] if isinstance(rounding, Rounding) else list(rounding)
         # The device holds one result at a time, so that more roundings need no more of its memory.
         self._loaded = roundings[0]
         self._expected = reference_moe(problem, weights, self._batch, first_expert, self._loaded)

@@ -64,9 +64,10 @@ def measure_roofline(problem: Problem, device: torch.device, room_bytes: int = 2
 
 
 def rate_over_bf16(problem: Problem, device: Device) -> int:
-    """A GPU without FP4 tensor cores widens four-bit weights, and multiplies them in 16 bits."""
+    """Tensor cores double their rate each time that the wider operand halves."""
+    # A GPU without FP4 tensor cores widens four-bit weights, and multiplies them in 16 bits.
     is_widened = problem.format.is_four_bit and device.is_gpu and not device.has_fp4
-    return 1 if is_widened else problem.format.rate_over_bf16
+    return 1 if is_widened else max(16 // problem.format.input_bits, 1)
 
 
 def _gemm_flops_per_s(size: int, dtype: torch.dtype, device: torch.device) -> float:

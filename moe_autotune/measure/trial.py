@@ -1,7 +1,6 @@
 """A trial: one measurement of one tactic in one bucket, or the reason that there is none."""
 
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -46,10 +45,6 @@ class Trial:
 
     @property
     def spread_us(self) -> float:
-        return round(spread(self.samples_us), 4)
-
-
-def spread(values: Sequence[float]) -> float:
-    """The standard deviation, from the median absolute deviation so that one stall does not count."""
-    middle = statistics.median(values)
-    return 1.4826 * statistics.median(abs(value - middle) for value in values)
+        """The standard deviation, from the median absolute deviation so that one stall does not count."""
+        middle_us = statistics.median(self.samples_us)
+        return round(1.4826 * statistics.median(abs(sample_us - middle_us) for sample_us in self.samples_us), 4)

@@ -3,7 +3,7 @@
 import operator
 import os
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -168,12 +168,11 @@ class TunedMoE(nn.Module):
             raise InputError(f"hidden, topk_ids and topk_weights must all be on {self._device}, with the weights.")
 
 
-class _Folder:
+class _Folder(NamedTuple):
     """Takes a cache's place until the weights say which device to find one for."""
 
-    def __init__(self, path: str | os.PathLike[str], problem: Problem) -> None:
-        self.path = path
-        self.problem = problem
+    path: str | os.PathLike[str]
+    problem: Problem
 
 
 def _first_expert(problem: Problem, ep_rank: int | None) -> int:

@@ -162,7 +162,7 @@ def served_layer(problem: Problem, folder: Path, device: str, *, graphs: bool) -
     cache, weights = _tuned_cache(problem, folder, device), synthetic_weights(problem, device)
     runner = make_runner(cache.space(cache.recommended), torch.device(device))
     runner.prepare()
-    pool = CheckPool(problem, weights, first_expert=0, seed=0, rounding=runner.roundings())
+    pool = CheckPool(problem, weights, first_expert=0, seed=0, roundings=runner.roundings())
     layer = TunedMoE(cache, *weights, ep_rank=0, consume=True)
     layer.warm_up()
     sizes = (1, 3, cache.buckets[-1], 2 * layer.piece_tokens + 1)

@@ -1,9 +1,7 @@
 """Runs a sweep: tune each series, then time its sizes as they would be served."""
 
 import contextlib
-import math
 import re
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -21,6 +19,7 @@ from moe_autotune.sweeps.series import Series
 from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import check_deny_rules
+from moe_autotune.tuning.time_budget import TimeBudget
 from moe_autotune.tuning.tuner import Tuner
 
 _TIMING_WORK = 0.5  # beside one unit of progress for tuning
@@ -32,16 +31,16 @@ def run_series(series: Sequence[Series], settings: Settings, tuner: Tuner) -> It
         tuner.progress.note(message)
     left = sum(each.task is not None for each in series)
     tuner.progress.expect(left * (1 + _TIMING_WORK))
-    end_s = time.monotonic() + (settings.time_budget_s or math.inf)
+    budget = TimeBudget.starting_now(settings.time_budget_s)
     for each in series:
         if not each.task:
             yield each.rows
             continue
-        space, routed, now_s = each.task.space, replace(settings, routing=each.routing), time.monotonic()
+        space, routed = each.task.space, replace(settings, routing=each.routing)
         first = each.rows[0]
         tuner.progress.subject = f"{first.model}, {first.layout}, {first.precision}, {first.routing}"
         try:
-            result = tuner.tune(each.task, routed, deadline_s=now_s + (end_s - now_s) / left)
+            result = tuner.tune(each.task, routed, budget.search_deadline_s(left))
         except UnavailableError as error:
             tuner.progress.advance(_TIMING_WORK, measured=False)
             yield tuple(_failed(row, str(error)) if row.status == "planned" else row for row in each.rows)

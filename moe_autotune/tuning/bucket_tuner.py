@@ -17,7 +17,7 @@ from moe_autotune.tuning.build_budget import BuildBudget
 from moe_autotune.tuning.finals import MOST_ROUNDS, finalists, podium, wins_whole_bucket
 from moe_autotune.tuning.journaled_bench import VARIES, JournaledBench, OutOfTimeError
 from moe_autotune.tuning.pruning import Pruner
-from moe_autotune.tuning.search import Allowance, Experience, search
+from moe_autotune.tuning.search import Experience, Search
 from moe_autotune.tuning.settings import Settings
 
 _MOST_DEFAULTS_TRIED = 6
@@ -193,13 +193,14 @@ class BucketTuner:
                 best_us = min(best_us, latency_us)
                 yield latency_us
 
-        max_trials = self._settings.max_trials
+        max_trials = self._settings.max_trials or math.inf
         if not self._settings.searches and any(bucket.candidates.stages):
             self.cut_short.append(tokens)
         allows = functools.partial(self._allows, tokens=tokens)
-        allowance = Allowance(budget.spare(tokens), functools.partial(budget.cost, tokens=tokens))
-        latencies_us = search(bucket.candidates, measure, max_trials, allows, self._experience, allowance)
-        hopeless_us = max(_HOPELESS_US, _HOPELESS_RATIO * best_us) if max_trials else math.inf
+        cost = functools.partial(budget.cost, tokens=tokens)
+        search = Search(bucket.candidates, measure, max_trials, allows, self._experience, budget.spare(tokens), cost)
+        latencies_us = search.run()
+        hopeless_us = max(_HOPELESS_US, _HOPELESS_RATIO * best_us) if max_trials < math.inf else math.inf
         self._excluded.update(tactic for tactic, latency_us in latencies_us.items() if latency_us > hopeless_us)
         return {tactic: latency_us for tactic, latency_us in latencies_us.items() if latency_us <= hopeless_us}
 

@@ -1,7 +1,6 @@
 """Tunes the run of neighbouring buckets that falls to one device, in rising order."""
 
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -120,15 +119,12 @@ class DeviceTuner:
 
     def _tune(self, sizes: tuple[int, ...], bench: JournaledBench, pruner: Pruner) -> list[Winner]:
         job = self._assignment
-        faults = list(self._known_faults)
-        tuner = BucketTuner(job.space, bench, pruner, job.settings, faults)
-        try:
-            # Every default comes first, so that a search never uses the time that a later bucket needs to exist.
-            buckets = self._open_buckets(sizes, bench, pruner, tuner)
-            winners = self._search_buckets(buckets, bench, pruner, tuner)
-        finally:
-            self.faults = faults
-            self.cut_short = tuner.cut_short
+        self.faults = list(self._known_faults)
+        tuner = BucketTuner(job.space, bench, pruner, job.settings, self.faults)
+        self.cut_short = tuner.cut_short
+        # Every default comes first, so that a search never uses the time that a later bucket needs to exist.
+        buckets = self._open_buckets(sizes, bench, pruner, tuner)
+        winners = self._search_buckets(buckets, bench, pruner, tuner)
         roofline = bench.roofline()
         return [self._with_roofline(winner, roofline) for winner in winners]
 
@@ -193,8 +189,6 @@ class DeviceTuner:
     def _search_deadline_s(self, remaining: list[Bucket]) -> float:
         """For the first of the remaining buckets."""
         job = self._assignment
-        if job.deadline_s == math.inf:
-            return math.inf
         costs = [job.cost(bucket.tokens) for bucket in remaining]
         now_s = time.monotonic()
         own_s = (job.deadline_s - now_s) * costs[0] / sum(costs)

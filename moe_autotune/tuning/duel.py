@@ -25,13 +25,6 @@ _BLOCKS_APART = 4  # fewer, because each change of sides then starts a worker
 _CONTEXT_BYTES = GIB  # CUDA's own, in the second worker
 
 
-class Pair(NamedTuple):
-    """One size's samples. Those of equal index had the same routing, and were taken close together."""
-
-    baseline: Trial
-    challenger: Trial
-
-
 class Duel(NamedTuple):
     gains: dict[int, Gain]  # by size
     tactics: list[Tactic]  # the challenger's
@@ -175,22 +168,22 @@ class Duels:
             side.check()
         journal = self._tuner.journal(self._baseline.workload.space.problem)
         keys = {tokens: self._key(challenger, tokens) for tokens in self._sizes}
-        found = {tokens: journal.find(key) or () for tokens, key in keys.items()}
-        if _are_whole(list(found.values())):
+        pairs = {tokens: journal.find(key) or () for tokens, key in keys.items()}
+        if _are_whole(list(pairs.values())):
             for key in keys.values():
                 journal.count_reuse(key)
-            pairs = {tokens: Pair(*trials) for tokens, trials in found.items()}
         else:
             pairs = self._time(sides, is_together=is_together)
             for tokens, pair in pairs.items():
                 journal.add(keys[tokens], pair)
         gains = {}
-        for tokens, pair in pairs.items():
-            baseline_us = self._baseline.served_us(tokens, pair.baseline.samples_us)
-            gains[tokens] = paired_gain(baseline_us, challenger.served_us(tokens, pair.challenger.samples_us))
+        for tokens, (baseline_trial, challenger_trial) in pairs.items():
+            baseline_us = self._baseline.served_us(tokens, baseline_trial.samples_us)
+            gains[tokens] = paired_gain(baseline_us, challenger.served_us(tokens, challenger_trial.samples_us))
         return Duel(gains, list(challenger.tactics.values()), sorted(challenger.varying - self._baseline.varying))
 
-    def _time(self, sides: tuple[_Side, _Side], *, is_together: bool) -> dict[int, Pair]:
+    def _time(self, sides: tuple[_Side, _Side], *, is_together: bool) -> dict[int, tuple[Trial, ...]]:
+        """Each side's samples, by size. Those of equal index had the same routing, and were taken close together."""
         samples_us: dict[tuple[int, int], list[float]] = defaultdict(list)
         for index, tokens in turns(self._sizes, is_together=is_together):
             if not is_together:
@@ -198,7 +191,7 @@ class Duels:
             block = len(samples_us[index, tokens]) // ROUTING_SAMPLES
             samples_us[index, tokens] += sides[index].samples_us(tokens, block)
         trials = {key: Trial(samples_us=tuple(values)) for key, values in samples_us.items()}
-        return {tokens: Pair(trials[0, tokens], trials[1, tokens]) for tokens in self._sizes}
+        return {tokens: (trials[0, tokens], trials[1, tokens]) for tokens in self._sizes}
 
     def _key(self, challenger: _Side, tokens: int) -> dict[str, object]:
         own = challenger.bench.key("duel", tokens, [challenger.tactics[tokens]])

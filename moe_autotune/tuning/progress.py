@@ -8,7 +8,7 @@ _LEAST_PACED = 0.03  # of the work, before the time left is estimated
 
 
 class Progress:
-    """Work is in any unit, so long as `expect` and `advance` agree. Subclasses show it; this one is silent."""
+    """Work is in any unit, so long as `expect` and `advance` agree. Subclasses show it; this one only logs."""
 
     def __init__(self) -> None:
         self._total = self._done = self._unpaced = 0.0
@@ -46,13 +46,7 @@ class Progress:
         """What is being done now."""
 
     def note(self, message: str) -> None:
-        """Something that the user should read."""
-
-
-class LoggedProgress(Progress):
-    """For Python callers: notes go to the logger `moe_autotune`."""
-
-    def note(self, message: str) -> None:
+        """Something that the user should read. Python callers find it in the logger `moe_autotune`."""
         logging.getLogger("moe_autotune").info("%s", message)
 
 

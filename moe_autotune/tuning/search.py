@@ -32,36 +32,15 @@ class Experience:
     failed: set[frozenset[object]] = field(default_factory=set)  # changes that broke a tactic which worked
 
 
-@dataclass(frozen=True)
-class Allowance:
-    """The builds that the surrogate's guesses may cause in one bucket. A stage's leaders are timed at any cost."""
-
-    builds: float = math.inf
-    cost: Callable[[Tactic], int] = lambda tactic: 0  # in builds that nothing measured so far has needed
-
-
-def search(
-    candidates: Candidates,
-    measure: Measure,
-    max_trials: int | None,
-    allows: Callable[[Tactic], bool] = lambda tactic: True,
-    experience: Experience | None = None,
-    allowance: Allowance | None = None,
-) -> dict[Tactic, float]:
-    """The latency of each tactic that ran, in at most `max_trials` timings; None tries every stage whole."""
-    experience = experience or Experience()
-    allowance = allowance or Allowance()
-    return _Search(candidates, measure, max_trials or math.inf, allows, experience, allowance).run()
-
-
 @dataclass
-class _Search:
+class Search:
     candidates: Candidates
     measure: Measure
-    max_trials: float
-    allows: Callable[[Tactic], bool]
-    experience: Experience
-    allowance: Allowance
+    max_trials: float  # infinity tries every stage whole
+    allows: Callable[[Tactic], bool] = lambda tactic: True
+    experience: Experience = field(default_factory=Experience)
+    spare_builds: float = math.inf  # for the surrogate's guesses; a stage's leaders are timed at any cost
+    cost: Callable[[Tactic], int] = lambda tactic: 0  # in builds that nothing measured so far has needed
     latencies_us: dict[Tactic, float] = field(default_factory=dict)  # infinite for failed and dropped tactics
     failed: set[Tactic] = field(default_factory=set)
     trials: int = 0
@@ -69,6 +48,7 @@ class _Search:
     stopped: bool = False
 
     def run(self) -> dict[Tactic, float]:
+        """The latency of each tactic that ran, in at most `max_trials` timings."""
         self._time([self.candidates.default, *self._neighbours()], self.max_trials)
         stages = self.candidates.stages
         for index, stage in enumerate(stages):
@@ -94,7 +74,7 @@ class _Search:
 
     def _share_of_builds(self, stages_left: Sequence[Stage]) -> float:
         long_stages = sum(len(stage) > LEADERS_PER_STAGE for stage in stages_left)
-        return (self.allowance.builds - self.builds) / max(long_stages, 1)
+        return (self.spare_builds - self.builds) / max(long_stages, 1)
 
     def _search_stage(self, stage: Stage, until_trials: float, until_builds: float) -> None:
         base = min(self.latencies_us, key=self.latencies_us.__getitem__, default=self.candidates.default)
@@ -146,7 +126,7 @@ class _Search:
 
     def _affordable(self, ranked: Iterable[Tactic], trials_left: float, builds_left: float) -> list[Tactic]:
         """The next batch. New builds come last, when the surrogate knows most, so few batches wait for the compiler."""
-        cost = self.allowance.cost
+        cost = self.cost
         untried = self._untried(ranked)
         best = list(islice(untried, _BATCH))
         dearest = max(map(cost, best), default=0)

@@ -6,9 +6,9 @@ import torch
 from moe_autotune import InputError, Problem
 from moe_autotune.core.formats.int4.checkpoints import to_awq, to_gptq
 from moe_autotune.core.records import from_record, to_record
-from moe_autotune.kernels.quantization import dequantize_weight, quantize_weight
+from moe_autotune.kernels.quantization import dequantize_weight
 from moe_autotune.kernels.synthetic import synthetic_weights
-from moe_autotune.kernels.weights import Projection, check_weights
+from moe_autotune.kernels.weights import Projection, check_weights, codec_of
 
 SIZES = {"num_experts": 2, "top_k": 1, "hidden_size": 256, "intermediate_size": 24}
 GROUP_SIZES = [32, 128, -1]
@@ -65,7 +65,7 @@ def test_quantizing_moves_no_weight_by_more_than_half_a_step():
     problem = Problem(precision="int4", **SIZES)
     matrix = torch.randn(5, 72, generator=torch.Generator().manual_seed(0))
     matrix[:, 64:] *= 50  # a short last group
-    stored = Projection(**{name: part[None] for name, part in quantize_weight(problem, matrix).items()})
+    stored = Projection(**{name: part[None] for name, part in codec_of(problem).quantize(matrix).items()})
     error = (dequantize_weight(problem, stored, 0) - matrix).abs()
     step = stored.scale[0].float().repeat_interleave(32, 1)[:, :72]
     assert (error <= 0.53 * step).all()  # the scale is itself rounded to bf16

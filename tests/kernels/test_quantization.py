@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from moe_autotune import InputError, Precision, Problem
 from moe_autotune.core.formats.rounding import pack_e2m1, round_to_e2m1, to_e4m3, unpack_e2m1
-from moe_autotune.kernels.quantization import dequantize_weight, quantize_weight, round_input
+from moe_autotune.kernels.quantization import dequantize_weight, round_input
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.kernels.weights import Projection, check_weights
+from moe_autotune.kernels.weights import Projection, check_weights, codec_of
 
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 # Each format with the relative error that rounding a Gaussian matrix to it must stay below.
@@ -61,7 +61,7 @@ def test_e4m3_saturates():
 def test_weights_survive_quantization_in_partial_blocks_too(precision, per_channel, limit):
     problem, matrix = problem_of(precision, per_channel=per_channel), random_matrix(200, 328)
     matrix[128:] *= 50  # so that a scale from the wrong block shows
-    projection = Projection(**{name: tensor[None] for name, tensor in quantize_weight(problem, matrix).items()})
+    projection = Projection(**{name: tensor[None] for name, tensor in codec_of(problem).quantize(matrix).items()})
     error = dequantize_weight(problem, projection, 0) - matrix
     for rows in (slice(128), slice(128, None)):
         assert error[rows].norm() < limit * matrix[rows].norm()

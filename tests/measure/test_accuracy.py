@@ -9,10 +9,10 @@ import torch
 from moe_autotune import InputError, Problem
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.kernel_rounding import WEIGHT_ONLY, Inputs, Rounding, roundings_of
-from moe_autotune.kernels.quantization import dequantize_weight, quantize_weight
+from moe_autotune.kernels.quantization import dequantize_weight
 from moe_autotune.kernels.reference import reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.kernels.weights import Projection
+from moe_autotune.kernels.weights import Projection, codec_of
 from moe_autotune.measure.accuracy import CheckPool
 from tests.engines.vllm_classes import described_classes
 from tests.measure.imitation import Imitation
@@ -58,8 +58,8 @@ def layer_of(precision):
 
 
 @functools.cache
-def pool_of(precision, rounding):
-    return CheckPool(*layer_of(precision), first_expert=0, seed=0, rounding=rounding)
+def pool_of(precision, *roundings):
+    return CheckPool(*layer_of(precision), first_expert=0, seed=0, roundings=roundings)
 
 
 @functools.cache
@@ -104,7 +104,7 @@ def test_a_kernel_passes_under_its_own_rounding(precision, rounding, imitation):
 
 @each_case
 def test_a_dropped_expert_and_a_wrong_scale_are_caught_whatever_rounding_is_tried(precision, rounding, imitation):
-    pool = pool_of(precision, (rounding, *roundings_of("unknown", Precision(precision), e8m0=True)))
+    pool = pool_of(precision, rounding, *roundings_of("unknown", Precision(precision), e8m0=True))
     faults = [(fault, tokens) for fault in (drop_an_expert, double_one_experts_scales) for tokens in SIZES]
     faults.append((scale_up_by_a_tenth, 600))
     if precision != "fp8":  # whose experts have much the same scale
@@ -126,7 +126,7 @@ def test_a_kernel_that_quantizes_otherwise_is_rejected(precision, rounding, imit
 
 @each_case
 def test_a_kernel_that_we_do_not_know_passes_too(precision, rounding, imitation):
-    pool = pool_of(precision, roundings_of("NewExperts", Precision(precision), e8m0=False))
+    pool = pool_of(precision, *roundings_of("NewExperts", Precision(precision), e8m0=False))
     assert pool.mismatch(*imitated(precision, imitation, 600)) is None
 
 
@@ -144,7 +144,7 @@ def test_exactly_one_nvfp4_candidate_follows_each_path_between_the_gemms(keeps):
 
 
 def test_an_output_must_match_one_rounding_throughout():
-    pool = pool_of("nvfp4", (Rounding(), WEIGHT_ONLY))
+    pool = pool_of("nvfp4", Rounding(), WEIGHT_ONLY)
     quantized, rows = imitated("nvfp4", Imitation("nvfp4"), 600)
     unquantized, _ = imitated("nvfp4", Imitation(), 600)
     assert [pool.mismatch(out, rows) for out in (unquantized, quantized, unquantized, quantized)] == [None] * 4
@@ -158,7 +158,7 @@ def test_requantizing_changes_a_checkpoints_weights_but_not_the_synthetic_ones()
     assert torch.equal(dequantize_weight(problem, weights.gate_up, 0, requantized), real)
 
     matrix = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    stored = Projection(**{name: part[None] for name, part in quantize_weight(problem, matrix).items()})
+    stored = Projection(**{name: part[None] for name, part in codec_of(problem).quantize(matrix).items()})
     change = dequantize_weight(problem, stored, 0, requantized) - dequantize_weight(problem, stored, 0)
     assert 0.015 < change.norm() / matrix.norm() < 0.04
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from moe_autotune import Tactic
 from moe_autotune.core.faster import paired_gain
-from moe_autotune.measure.trial import Trial, spread
+from moe_autotune.measure.trial import Trial
 from moe_autotune.tuning.finals import finalists, interleave, podium
 
 DEFAULT, A, B, C = (Tactic("x", {"id": number}) for number in range(4))
@@ -29,7 +29,7 @@ def test_an_equal_challenger_rarely_wins_and_a_better_one_nearly_always():
 def test_one_stall_decides_nothing():
     assert paired_gain([100] * 8, [50] * 7 + [5000]).is_faster()
     assert not paired_gain([100] * 7 + [5000], [100] * 8).is_faster()
-    assert spread([100] * 7 + [5000]) == 0
+    assert Trial(samples_us=(100,) * 7 + (5000,)).spread_us == 0
 
 
 @given(st.permutations([100.0, 100.3, 100.6]), st.permutations([A, B, C]))

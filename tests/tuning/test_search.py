@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from moe_autotune import Tactic
 from moe_autotune.backends.space import Candidates
-from moe_autotune.tuning.search import Allowance, Experience, search
+from moe_autotune.tuning.search import Experience, Search
 
 
 def recording(latency_us):
@@ -35,7 +35,7 @@ def bowl(a, b, c, d):
 
 def test_two_stages_cost_their_sum_and_not_their_product():
     measure, timed = recording(lambda a, b: 100 + abs(a - 17) + abs(b - 9))
-    latencies = search(two_stages(20, 30), measure, max_trials=None)
+    latencies = Search(two_stages(20, 30), measure, max_trials=math.inf).run()
     assert min(latencies, key=latencies.get).params == {"a": 17, "b": 9}
     assert len(timed) <= 50
 
@@ -45,7 +45,7 @@ def test_two_stages_cost_their_sum_and_not_their_product():
 def test_search_starts_with_the_default_repeats_nothing_and_keeps_its_limit(first, second, limit, opaque, generator):
     measure, timed = recording(lambda a, b: generator.choice([math.inf, 1, 2, 3]))
     candidates = two_stages(first, second, opaque)
-    latencies = search(candidates, measure, limit, allows=lambda tactic: tactic.params["b"] != 3)
+    latencies = Search(candidates, measure, limit, allows=lambda tactic: tactic.params["b"] != 3).run()
     assert timed[0] == candidates.default
     assert len(set(timed)) == len(timed) <= limit
     assert all(tactic.params["b"] != 3 and latency < math.inf for tactic, latency in latencies.items())
@@ -56,15 +56,17 @@ def test_the_surrogate_finds_one_optimum_in_1296_within_64_trials():
     found = 0
     for seed in range(5):
         stage = tuple(random.Random(seed).sample(points, len(points)))
-        found += min(search(Candidates(Tactic("x", stage[0]), (stage,)), recording(bowl)[0], 64).values()) == 100
+        found += min(Search(Candidates(Tactic("x", stage[0]), (stage,)), recording(bowl)[0], 64).run().values()) == 100
     assert found >= 4  # random search finds it one time in twenty
 
 
 def test_the_neighbours_winner_comes_next_after_the_default_and_what_failed_there_is_left_out():
     experience = Experience()
-    search(two_stages(6, 6), recording(lambda a, b: math.inf if a == 2 else 50 - a - b)[0], 64, experience=experience)
+    Search(
+        two_stages(6, 6), recording(lambda a, b: math.inf if a == 2 else 50 - a - b)[0], 64, experience=experience
+    ).run()
     measure, timed = recording(lambda a, b: 1)
-    search(two_stages(6, 6), measure, 64, experience=experience)
+    Search(two_stages(6, 6), measure, 64, experience=experience).run()
     assert timed[1].params == {"a": 5, "b": 5}
     assert {tactic.params["a"] for tactic in timed} == {0, 1, 3, 4, 5}
 
@@ -74,8 +76,13 @@ def test_the_surrogate_takes_what_is_built_first_and_keeps_to_its_allowance(buil
     stage = tuple(dict(zip("abcd", values, strict=True)) for values in itertools.product(range(6), repeat=4))
     built = {Tactic("x", params) for params in stage[:13] + stage[::7]}
     measure, timed = recording(bowl)
-    allowance = Allowance(builds, lambda tactic: 0 if tactic in built else 2)
-    search(Candidates(Tactic("x", stage[0]), (stage,)), measure, 64, allowance=allowance)
+    Search(
+        Candidates(Tactic("x", stage[0]), (stage,)),
+        measure,
+        64,
+        spare_builds=builds,
+        cost=lambda tactic: 0 if tactic in built else 2,
+    ).run()
     new = [place for place, tactic in enumerate(timed) if tactic not in built]
     assert len(timed) == 64
     assert builds // 4 <= len(new) <= builds // 2
@@ -84,7 +91,7 @@ def test_the_surrogate_takes_what_is_built_first_and_keeps_to_its_allowance(buil
 
 def test_pruned_candidates_cost_no_trial():
     measure, timed = recording(lambda a, b: None if a % 2 else 1)
-    assert len(search(two_stages(40, 0), measure, 10)) == 10
+    assert len(Search(two_stages(40, 0), measure, 10).run()) == 10
     assert len(timed) > 10
 
 

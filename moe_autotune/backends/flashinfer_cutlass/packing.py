@@ -1,10 +1,9 @@
 """Checkpoint weights as `cutlass_fused_moe` takes them: up rows before gate rows, padded, with swizzled scales."""
 
-from typing import Protocol
-
 import torch
 
 from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_COLUMNS, SCALE_TILE_ROWS
+from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary
 from moe_autotune.backends.flashinfer_cutlass.padding import padded
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK
@@ -30,18 +29,11 @@ _SMALLEST_BLOCK_SCALE = 1e-10
 _POINTER_ALIGNMENT = 16
 
 
-class Interleaver(Protocol):
-    """Gives new tensors in the order that Hopper's kernels for bf16 inputs and MXFP4 weights read."""
-
-    def interleave_weights(self, weights: torch.Tensor) -> torch.Tensor: ...
-    def interleave_scales(self, scales: torch.Tensor) -> torch.Tensor: ...
-
-
 @torch.inference_mode()
 def pack_weights(
-    problem: Problem, weights: ExpertWeights, *, consume: bool = False, interleaver: Interleaver | None = None
+    problem: Problem, weights: ExpertWeights, *, consume: bool = False, interleaver: CutlassLibrary | None = None
 ) -> dict[str, torch.Tensor]:
-    """The call's constant tensors. With `consume`, `weights` are rearranged in place."""
+    """The call's constant tensors. `consume` rearranges `weights` in place; `interleaver` is for MXFP4 on Hopper."""
     packed = {}
     sizes = gemm_sizes(padded(problem)).values()
     for gemm, projection, size, swap in zip(("fc1", "fc2"), weights, sizes, (problem.gated, False), strict=True):
@@ -101,7 +93,7 @@ def _pack_projection(
 
 
 def _pack_mixed_projection(
-    interleaver: Interleaver, projection: Projection, rows: int, depth: int, *, swap: bool, consume: bool
+    interleaver: CutlassLibrary, projection: Projection, rows: int, depth: int, *, swap: bool, consume: bool
 ) -> dict[str, torch.Tensor]:
     weight = _arrange(projection.weight, rows, depth // 2, swap=swap, consume=consume)
     if weight is projection.weight and not consume:

@@ -1,6 +1,6 @@
 """Runs `flashinfer.fused_moe.cutlass_fused_moe` with our tactic and our workspace, never through its profiler."""
 
-from functools import cached_property
+import functools
 
 import torch
 
@@ -20,20 +20,15 @@ from moe_autotune.kernels.weights import Batch, ExpertWeights
 class CutlassRunner(Runner[CutlassSpace]):
     def __init__(self, space: CutlassSpace, device: torch.device) -> None:
         super().__init__(space, device)
-        self._libraries: dict[bool, CutlassLibrary] = {}
+        self._library_that = functools.cache(functools.partial(CutlassLibrary, space, device))
 
-    @cached_property
+    @property
     def _library(self) -> CutlassLibrary:
         """With the longest lists that the problem allows, and so the largest workspace."""
-        return self._library_that(fuses=not self.problem.deterministic)
+        return self._library_that(fuses_finalize=not self.problem.deterministic)
 
     def _library_for(self, tactic: Tactic) -> CutlassLibrary:
-        return self._library_that(fuses=fuses_finalize(self.problem, tactic.params))
-
-    def _library_that(self, *, fuses: bool) -> CutlassLibrary:
-        if fuses not in self._libraries:
-            self._libraries[fuses] = CutlassLibrary(self.space, self.device, fuses)
-        return self._libraries[fuses]
+        return self._library_that(fuses_finalize=fuses_finalize(self.problem, tactic.params))
 
     def prepare(self) -> None:
         _ = self._library

@@ -9,7 +9,7 @@ from moe_autotune.backends.triton.space import TritonSpace
 from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.versions import installed_versions
-from moe_autotune.kernels.triton.binaries import Binary, compiling_for, resources
+from moe_autotune.kernels.triton.binaries import compiling_for, resources
 from moe_autotune.kernels.triton.layer import POINTER_ALIGNMENT_BYTES, Layer
 from moe_autotune.kernels.weights import (
     Batch,
@@ -75,11 +75,6 @@ class TritonRunner(Runner[TritonSpace]):
             layer = self.layer(tactic)
             launch = layer.meta_launches(1)[index]
             return Compiled(*resources(layer.compile(launch)))
-
-    def binaries(self, tactic: Tactic) -> list[Binary]:
-        """The tactic's kernels in launch order, built for `space.device` and contiguous weights."""
-        with compiling_for(self.space.device.arch):
-            return self.layer(tactic).binaries
 
     def layer(self, tactic: Tactic, packed: Packed | None = None, quantized_hidden: bool = False) -> Layer:
         """For weights laid out as `packed`, or else contiguous."""

@@ -136,16 +136,16 @@ class TritonSpace(Space):
         """The schedule, less the fields that are no choice for this problem and device."""
         up, down = self.gemms
         switches = {name: getattr(schedule, name) for name in self._switches}
-        options = {name: getattr(schedule, name) or UNSET for name in self._whole_call_options}
+        late_wait = True if schedule.late_wait and self.device.has_pdl else UNSET
         tilings = {**_tiling_change(up, schedule.up), **_tiling_change(down, schedule.down)}
-        return Tactic(self.name, switches).changed({**tilings, **options})
+        return Tactic(self.name, switches).changed({**tilings, "late_wait": late_wait})
 
     def schedule(self, tactic: Tactic) -> Schedule:
         params: dict[str, Any] = dict(tactic.params)
         up, down = (_tiling(gemm, params) for gemm in self.gemms)
         switches = {name: params[name] for name in self._switches}
-        options = {name: params.get(name, False) for name in self._whole_call_options}
-        return Schedule(up, down, **switches, **options, device_has_pdl=self.device.has_pdl)
+        late_wait = self.device.has_pdl and params.get("late_wait", False)
+        return Schedule(up, down, **switches, late_wait=late_wait, device_has_pdl=self.device.has_pdl)
 
     @cached_property
     def _switches(self) -> tuple[str, ...]:
@@ -158,13 +158,9 @@ class TritonSpace(Space):
         return {**dict.fromkeys(self._switches, (False, True)), **per_gemm}
 
     @cached_property
-    def _whole_call_options(self) -> tuple[str, ...]:
-        return ("late_wait",) if self.device.has_pdl else ()
-
-    @cached_property
     def _options(self) -> dict[str, tuple[int, ...]]:
         per_gemm = {f"{gemm.name}_{name}": values for gemm in self.gemms for name, values in gemm.options.items()}
-        return {**dict.fromkeys(self._whole_call_options, (False, True)), **per_gemm}
+        return {"late_wait": (False, True), **per_gemm} if self.device.has_pdl else per_gemm
 
 
 def _conflict(schedule: Schedule) -> str | None:

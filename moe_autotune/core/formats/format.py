@@ -9,6 +9,7 @@ class Format:
 
     weight_bits: int
     input_bits: int  # of a GEMM's input, as the tensor cores take it
+    float_dtype: str = ""  # torch's name for the type of unquantized weights
     is_fp8: bool = False  # of the weights
     scale_bytes_per_weight: float = 0.0  # a scale for a whole tensor or row counts as nothing
     scale_group: int = 0  # how many neighbours in a row share a scale; 0 where it is the whole row or a block
@@ -28,8 +29,3 @@ class Format:
     @property
     def quantizes_inputs(self) -> bool:
         return self.input_bits < 16
-
-    @property
-    def rate_over_bf16(self) -> int:
-        """Tensor cores double their rate each time that the wider operand halves."""
-        return max(16 // self.input_bits, 1)

@@ -28,10 +28,15 @@ def compiler():
         yield call
 
 
+def binaries_of(runner, tactic):
+    with compiling_for(runner.space.device.arch):
+        return runner.layer(tactic).binaries
+
+
 def build(space, tactic):
     """The tactic's worst figures, and the resources and PTX of its two GEMMs."""
     runner = TritonRunner(space, META)
-    gemms = [binary for binary in runner.binaries(tactic) if binary.name.endswith("_gemm")]
+    gemms = [binary for binary in binaries_of(runner, tactic) if binary.name.endswith("_gemm")]
     return runner.compile(tactic, 1), [(resources(binary), binary.asm["ptx"]) for binary in gemms]
 
 
@@ -155,8 +160,8 @@ def test_transposed_weights_are_pipelined_like_contiguous_ones(compiler, tokens)
 def hash_after(space, first, then):
     """The cache key of a tactic's up GEMM, in a process that met another tactic first."""
     runner = TritonRunner(space, META)
-    runner.binaries(first)
-    return next(binary.hash for binary in runner.binaries(then) if binary.name == "up_gemm")
+    binaries_of(runner, first)
+    return next(binary.hash for binary in binaries_of(runner, then) if binary.name == "up_gemm")
 
 
 def test_a_build_is_found_whichever_kernel_a_process_met_first():
