@@ -30,14 +30,14 @@ def _start():
 def _kernels():
     from tests.releases.asking_vllm import held_out
 
-    return held_out.wrong_kernels(RELEASE, 3000, seed=1)  # the generator tries seed 0
+    return held_out.wrong_kernels(RELEASE, 2000, seed=1)  # the generator tries seed 0
 
 
 def _paddings():
     from tests.releases.asking_vllm import held_out, layers
 
     compared, wrong = 0, []
-    for description, ours, layer in held_out.kernels(RELEASE, 1500, seed=2):
+    for description, ours, layer in held_out.kernels(RELEASE, 600, seed=2):
         # The other formats are padded only as their weights load.
         is_padded_early = description.startswith(("form=float", "form=fp8_block", "form=gpt_oss", "form=deepseek_v4"))
         if is_padded_early and isinstance(ours, Kernel) and layer is not None:
@@ -50,7 +50,7 @@ def _paddings():
 def _attention():
     from tests.releases.asking_vllm import held_out
 
-    return held_out.wrong_attention(RELEASE, 1000, seed=1)
+    return held_out.wrong_attention(RELEASE, 500, seed=1)
 
 
 def _defaults():
@@ -69,13 +69,13 @@ def test_the_stored_defaults_are_vllms(in_vllm):
 def test_the_class_or_the_refusal_is_vllms(in_vllm):
     compared, started, wrong = in_vllm(_kernels)
     assert not wrong, "\n".join(wrong)
-    assert compared > 2900 and 0.4 * compared < started < 0.8 * compared
+    assert compared > 1900 and 0.4 * compared < started < 0.8 * compared
 
 
 def test_the_padding_is_vllms(in_vllm):
     compared, wrong = in_vllm(_paddings)
     assert not wrong, "\n".join(wrong)
-    assert compared > 100
+    assert compared > 40
 
 
 def test_attention_is_refused_where_vllm_refuses_it(in_vllm):

@@ -66,7 +66,7 @@ def test_every_class_that_a_release_tries_has_a_name(version):
 
 @pytest.mark.parametrize(
     ("version", "share", "block_tokens", "tunes"),
-    [("0.33.0", 0.92, 16, True), ("0.34.0", 1.0, 64, True)],
+    [("0.21.0", 0.92, 16, False), ("0.33.0", 0.92, 16, True), ("0.34.0", 1.0, 64, True)],
 )
 def test_the_caches_defaults_are_those_of_the_release(version, share, block_tokens, tunes):
     job = planned(QWEN, version=version).job

@@ -51,9 +51,13 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
     layer = layer_features(deployment, model, problem, device)
     if name := _unchecked_name(deployment, model, layer):
         return _unchecked(name, problem, device)
-    order = _order(rules, layer)
-    if order.startswith("!") or (requested != AUTO and _cannot_pad_blocks(model, problem, order)):
+    # Each exchange was asked about under DP, which moves some classes back. PCP alone does not.
+    is_pcp_alone = deployment.sends_tokens and deployment.data_parallel_size == 1 and not deployment.is_batched
+    order = _order(rules, {**layer, "layout": "pcp_ep"} if is_pcp_alone else layer)
+    if order.startswith("!"):
         return _method_refusal(order[1:], model, problem)
+    if requested != AUTO and _cannot_pad_blocks(model, problem, order):
+        return _method_refusal("shard", model, problem)
     objections = []
     for experts_class, scheme, refused_later in _candidates(order):
         refusals = rules.get(f"refuses {experts_class}", {}) if scheme != "any" else {}
@@ -63,6 +67,8 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
             return _method_refusal(refused_later, model, problem)
         else:
             kernel = _kernel(experts_class, scheme, problem, device)
+            if kernel.name == "humming" and layer["mxfp8_input"] == "yes" and problem.precision is Precision.MXFP4:
+                return _unchecked(UNKNOWN, problem, device)  # it may refuse that input once it has been picked
             return _late_refusal(kernel, layer) or kernel
     return _no_kernel(layer, problem, order, objections)
 

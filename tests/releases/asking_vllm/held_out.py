@@ -84,7 +84,8 @@ def _job(draw, release):
     if "data_parallel_size" in settings and draw.random() < 0.7:
         exchanges = VllmDeployment(release=release).rules["layouts"]
         settings["all2all_backend"] = draw.choice(exchanges[exchanges.index("allgather_reducescatter") :])
-    kernel = "auto" if draw.random() < 0.5 else draw.choice(KERNEL_NAMES)
+    names = [name for name in KERNEL_NAMES if name in VllmDeployment(release=release).rules["kernels"]]
+    kernel = "auto" if draw.random() < 0.5 else draw.choice(names)
     return form, Job(model=model, deployment=VllmDeployment(release=release, moe_backend=kernel, **settings))
 
 

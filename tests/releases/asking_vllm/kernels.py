@@ -92,11 +92,13 @@ class _Recorder:
 
 @functools.cache
 def _runs_on_nvidia(cls):
-    arch = machine.gpu.arch
+    arch, variables = machine.gpu.arch, dict(machine.variables)
+    machine.use_variables({"VLLM_USE_FLASHINFER_MOE_INT4": "1"})  # without it, that kernel denies every GPU
     try:
         return any(machine.use_gpu(each) or cls._supports_current_device() for each in machine.ARCHS)
     finally:
         machine.use_gpu(arch)
+        machine.use_variables(variables)
 
 
 @functools.cache
@@ -116,6 +118,8 @@ def _starts(form, kernel):
         places += [{"arch": "90", "layout": "ep"}, {"arch": "120"}]
     if _has_groups(form):
         places += [{"arch": "90", "group": group, "shard": shard} for group, shard in (("64", "64"), ("128", "64"))]
+    if form == "int4":
+        places += [{"arch": "100", "group": "32", "int4_switch": "yes"}]
     return [usual() | {"form": form, "kernel": kernel} | place for place in places]
 
 

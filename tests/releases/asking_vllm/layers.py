@@ -210,6 +210,8 @@ def pick_method(question, shared=None):
 def class_names(layer):
     """Of its experts class, and that one's parents. A method of an older release that has one kernel stands for it."""
     method = layer.quant_method
+    if not hasattr(method, "experts_cls") and getattr(method, "kernel_backend", None) == "Flashinfer":
+        return ["TrtLlmMxint4ExpertsMonolithic"]  # the class that this branch of Marlin's method later became
     return [cls.__name__ for cls in (getattr(method, "experts_cls", None) or type(method)).__mro__]
 
 

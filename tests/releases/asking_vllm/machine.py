@@ -31,10 +31,14 @@ _MOCKED_IF_ABSENT = (
     *("torchvision", "numba", "sentencepiece"),
 )
 _INSTALLED = ("has_deep_gemm", "has_triton_kernels", "has_humming", "has_deep_ep")
-_HUMMING_GEMMS = enum.StrEnum("GemmType", ("INDEXED", "GROUPED_CONTIGUOUS", "GROUPED_MASKED"))
+# Of Humming, vLLM reads the names of its GEMMs, and patches a class.
+_HUMMING = {
+    "GemmType": enum.StrEnum("GemmType", ("INDEXED", "GROUPED_CONTIGUOUS", "GROUPED_MASKED")),
+    "DeviceInfo": type("DeviceInfo", (), {}),
+}
 
 gpu = SimpleNamespace(arch=90, name="NVIDIA H100", memory_bytes=80 * GIB)
-_variables = {}
+variables = {}
 
 
 class _Mocks:
@@ -48,7 +52,7 @@ class _Mocks:
         return ModuleSpec(name, self, is_package=True) if is_mocked else None
 
     def create_module(self, spec):
-        return mock.MagicMock(__path__=[], __name__=spec.name, __version__="99.0", __file__="", GemmType=_HUMMING_GEMMS)
+        return mock.MagicMock(__path__=[], __name__=spec.name, __version__="99.0", __file__="", **_HUMMING)
 
     def exec_module(self, module):
         pass
@@ -125,10 +129,10 @@ def _caches(modules):
 
 def use_variables(values):
     """These, and none of those that were given before."""
-    if values != _variables:
-        for name in _variables:
+    if values != variables:
+        for name in variables:
             del os.environ[name]
-        _variables.clear()
-        _variables.update(values)
+        variables.clear()
+        variables.update(values)
         os.environ.update(values)
         forget()
