@@ -12,7 +12,7 @@ LOWER_BOUND_TESTS := tests/test_lower_bounds.py tests/report/test_plan_plot.py t
 # what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest-triton test-lower-bounds test-gpu first-gpu rehearse rehearse-servers serve one-rank sglang-pools lint
+.PHONY: demo test test-oldest-triton test-oldest-engines test-lower-bounds test-gpu first-gpu rehearse rehearse-servers serve one-rank sglang-pools lint
 
 # The cap and the time budget keep it under two minutes on two slow cores.
 demo: .venv/core-installed
@@ -25,6 +25,11 @@ test: .venv/tests-installed
 # Triton's compiler and launcher change with each release, so our kernels are also tested on the oldest supported.
 test-oldest-triton: .venv/tests-installed .venv/oldest-triton
 	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(PYTEST) tests/kernels/triton
+
+# The layers, the tuners and the plugin, on the oldest release of each engine that they work on.
+test-oldest-engines: .venv/tests-installed .venv/oldest-engines
+	PYTHONPATH=$(CURDIR)/.venv/oldest-engines $(PYTEST) -m every_release \
+		$(patsubst %,tests/engines/test_%.py,layers engine_runners plugin_layers) $(ARGS)
 
 # The tests that reach each light package, on the lowest release of it that pyproject.toml allows.
 # The newer releases behind them announce pytest plugins that these do not have.
@@ -80,6 +85,12 @@ lint: .venv/tests-installed
 
 .venv/oldest-triton: | .venv/core-installed
 	$(PIP) --no-deps --no-compile --target $@ triton==3.6.0
+
+# These releases import more on a CPU than today's do.
+.venv/oldest-engines: Makefile | .venv/core-installed
+	rm -rf $@
+	$(PIP) --no-warn-conflicts --no-compile --target $@ dill fastapi ipython openai openai-harmony orjson partial-json-parser
+	$(PIP) --no-deps --no-compile --target $@ vllm==0.30.0 sglang==0.5.23
 
 # The oldest matplotlib was built for NumPy 1.
 .venv/lower-bounds: pyproject.toml $(wildcard moe_autotune/core/requirements.py) | .venv/core-installed
