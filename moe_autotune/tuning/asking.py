@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from moe_autotune.core.device import Device
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.layer.questions import Answer, Question
 from moe_autotune.engines.layer.runner import import_layer
 from moe_autotune.engines.layer.space import LayerSpace
+from moe_autotune.engines.plugin.seams import why_unusable
 from moe_autotune.measure.trial import WorkerError
 from moe_autotune.planning.choice.built import BuiltJob
 from moe_autotune.planning.job import Job
@@ -47,6 +49,8 @@ class Asker:
     def ask(self, question: Question) -> Answer:
         try:
             return self._layer_class.answer(question, self._device)
+        except (ImportError, AttributeError, TypeError) as error:
+            return Answer(refusal=why_unusable(ENGINES[question.space.engine], error))
         except Exception as error:  # the server would stop on it too, and the worker has more to answer
             return Answer(refusal=classify(error)[1])
 

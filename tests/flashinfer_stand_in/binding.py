@@ -35,6 +35,7 @@ _RUN_MOE_PARAMETERS = (
     *("tp_size", "tp_rank", "ep_size", "ep_rank", "cluster_size", "cluster_rank", "alltoall", "min_latency"),
     *("profile_ids", "enable_pdl", "activation", "workspace", "nvfp4_4over6_code"),
 )
+_SINCE_0_7 = ("clamped_relu2_limit", "situ_beta", "situ_linear_beta", "nvfp4_4over6_code")  # vLLM 0.30 pins 0.6
 
 
 @dataclass
@@ -135,7 +136,10 @@ class _Runner:
         return size
 
     def run_moe(self, *arguments):
-        call = SimpleNamespace(**dict(zip(_RUN_MOE_PARAMETERS, arguments, strict=True)))
+        names = _RUN_MOE_PARAMETERS
+        if len(arguments) == len(names) - len(_SINCE_0_7):
+            names = [name for name in names if name not in _SINCE_0_7]
+        call = SimpleNamespace(**dict(zip(names, arguments, strict=True)))
         call.precision, call.fused_finalize, call.tokens = self.precision, self.fused_finalize, len(call.input)
         call.experts, call.hidden = call.fc2.shape[:2]
         call.inter = call.fc2.shape[2] * {torch.int64: 16, torch.uint8: 2}.get(self.weight_dtype, 1)

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.rehearsal.advice import advice_for, timed_classes
+from tests.rehearsal.advice import advice_for, timed_classes, tiny_model
+from tests.rehearsal.scenario import ONE_GPU, command_record
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.usefixtures("stand_in_log")]
 
@@ -17,6 +18,12 @@ def test_bf16_on_blackwell_drives_flashinfers_tuner_and_exports_its_entries(tmp_
     entries = json.loads(min(tmp_path.glob("tuned/*/flashinfer_entries/flashinfer_trtllm.json")).read_text())
     assert entries.pop("_metadata")["gpu"].startswith("Stand-in")
     assert len(entries) == 1
+
+
+def test_without_the_cute_dsl_the_baseline_is_the_kernel_that_vllm_then_builds(tmp_path):
+    serve = "vllm", "serve", tiny_model(tmp_path)
+    assert command_record("plan", "--gpu=H100", *serve)["kernel"]["name"] == "flashinfer_cutedsl"
+    assert command_record("tune", "--dry-run", *serve, **ONE_GPU)["compared_kernels"][0] == "triton"
 
 
 def test_awq_on_ampere_has_nothing_to_tune_and_says_to_change_nothing(tmp_path):
