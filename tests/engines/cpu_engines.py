@@ -275,6 +275,8 @@ def stand_in_for_multimodal_packages():
 def _install_sglang():
     importlib.import_module("sglang")
     stand_in_for_multimodal_packages()
+    # Before 1.0, its settings also import every quantization method.
+    sys.modules.setdefault("gguf", mock.MagicMock(__spec__=importlib.machinery.ModuleSpec("gguf", None)))
     layer, tables, sorter = (
         importlib.import_module(f"{_SGLANG}.{name}")
         for name in ("fused_moe", "fused_moe_triton_config", "moe_align_block_size")

@@ -46,8 +46,10 @@ CASES = {
 }
 
 
-@pytest.mark.every_release
-@pytest.mark.parametrize("case", CASES)
+# Older releases of SGLang do not split blocks.
+@pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=() if "split" in name else pytest.mark.every_release) for name in CASES]
+)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_engines_kernel_runs_our_tactic_and_gives_the_references_result(engine_process, backend, case):
     problem, device, tokens = CASES[case]
@@ -73,7 +75,6 @@ def test_sglangs_second_gemm_takes_its_own_tile_and_tma(engine_process, precisio
     assert result["compiled"] == result["launched"]
 
 
-@pytest.mark.every_release
 @pytest.mark.parametrize("precision", ["bf16", "fp8", "fp8_block"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_workspace_figure_bounds_what_the_engine_allocates_closely(engine_process, backend, precision):

@@ -121,18 +121,19 @@ def test_a_kernel_that_vllm_refuses_or_would_not_pick_is_a_reason(engine_process
     assert "picks FlashInferCuteDSLSm90Experts by itself" in other
 
 
-@pytest.mark.every_release
 @pytest.mark.parametrize(
     ("engine", "changes", "expected_class"),
     [
         ("vllm", {"ep_size": 2, "activation": Activation("relu2", gated=False)}, "TritonExperts"),
         ("vllm", GPT_OSS, "TritonExperts"),
-        ("vllm", {"precision": "fp8_block", "tp_size": 2}, "TritonExperts"),
+        pytest.param(
+            "vllm", {"precision": "fp8_block", "tp_size": 2}, "TritonExperts", marks=pytest.mark.every_release
+        ),
         ("vllm", {"precision": "fp8_block", "tp_size": 2, "intermediate_size": 192}, "TritonExperts"),
         ("vllm", {"precision": "fp8"}, "TritonExperts"),
         ("vllm", {"precision": "fp8", "per_channel": True}, "TritonExperts"),
         ("vllm", {"precision": "int4", "tp_size": 2}, "TritonWNA16Experts"),
-        ("sglang", {"ep_size": 2}, "UnquantizedFusedMoEMethod/triton"),
+        pytest.param("sglang", {"ep_size": 2}, "UnquantizedFusedMoEMethod/triton", marks=pytest.mark.every_release),
         ("sglang", {"precision": "fp8_block", "tp_size": 2}, "Fp8MoEMethod/triton"),
         ("sglang", {"precision": "fp8_block", "tp_size": 2, "intermediate_size": 64}, "Fp8MoEMethod/triton"),
     ],

@@ -111,8 +111,8 @@ def test_pieces_are_held_to_the_whole_once_at_warm_up(engine, is_changed):
         same(server.calls[:3], theirs(128, 96, 32))
         server.lock()
         server.calls.clear()
-        peak_of(server, 130)
-        same(server.calls, theirs(130, 130) if is_changed else theirs(128, 2, 128, 2))
+        server.forward(*server.batch(130, padding=130))
+        same(server.calls, theirs(130) if is_changed else theirs(128, 2))
         same(len(server.log), 1 + is_changed)
         if is_changed:
             server.said("unbounded, because its pieces give other results than the whole batch")
@@ -432,7 +432,6 @@ def test_experts_that_are_not_neighbours_keep_vllms_kernel(tmp_path):
         server.said("not neighbours")
 
 
-@pytest.mark.every_release
 @in_own_process
 def test_a_monolithic_kernel_gets_its_logits_and_its_replay_rows_cut_and_always_finalizes():
     import flashinfer

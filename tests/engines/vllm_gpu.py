@@ -36,6 +36,7 @@ def seen_as(arch):
     platform = {
         "_enum": PlatformEnum.CUDA,
         "get_device_capability": classmethod(lambda cls, device_id=0: DeviceCapability(*divmod(arch, 10))),
+        "num_compute_units": classmethod(lambda cls, device_id=0: 132),
         "supports_fp8": classmethod(lambda cls: arch >= 89),
     }
     by_gpu = {
