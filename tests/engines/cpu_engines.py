@@ -127,6 +127,10 @@ def baseline(backend, problem, device, tokens):
     return _runner(backend, problem, device).candidates(tokens).default
 
 
+def later_stages(backend, problem, device, tokens):
+    return _runner(backend, problem, device).candidates(tokens).stages[1:]
+
+
 def table_name(backend, problem, device):
     runner = _runner(backend, problem, device)
     name = (problem.num_local_experts, problem.intermediate_size, runner._lookup_key[-1], runner._block_shape)

@@ -62,6 +62,16 @@ def test_the_engines_kernel_runs_our_tactic_and_gives_the_references_result(engi
 
 
 @pytest.mark.every_release
+@pytest.mark.parametrize(("backend", "precision"), [("vllm_triton", "fp8_block"), ("sglang_triton", "bf16")])
+def test_the_later_stages_offer_only_what_this_release_runs(engine_process, backend, precision):
+    problem = small(precision=precision)
+    for stage in engine_process(cpu_engines.later_stages, backend, problem, H100, 5):
+        tactic = Tactic(backend, {**TILE, **stage[0]})
+        result = engine_process(cpu_engines.run_layer, backend, problem, H100, tactic, 5)
+        assert result["mismatch"] is None
+        assert result["launched"][1]["BLOCK_SIZE_N"] == tactic.params.get("down_BLOCK_SIZE_N", TILE["BLOCK_SIZE_N"])
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp8_block"])
 @pytest.mark.parametrize(("up_tma", "down_tma"), [(True, False), (False, True)])
 def test_sglangs_second_gemm_takes_its_own_tile_and_tma(engine_process, precision, up_tma, down_tma):

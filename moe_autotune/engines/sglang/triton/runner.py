@@ -4,20 +4,23 @@ import importlib
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
 from moe_autotune.backends.runner import Packed
+from moe_autotune.backends.space import Candidates
 from moe_autotune.core.device import Family
 from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.problem import Activation
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import ceil_div, round_up
+from moe_autotune.engines.sglang.releases import RELEASES
 from moe_autotune.engines.sglang.triton.space import SglangTritonSpace
 from moe_autotune.engines.triton.runner import EngineTritonRunner, Launch, meta_tensor, recorded_launches, replaced
-from moe_autotune.engines.triton.space import Config, down_config, up_config
+from moe_autotune.engines.triton.space import DOWN, Config, down_config, up_config
 from moe_autotune.kernels.weights import Batch
 
 _ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2"}
@@ -51,6 +54,14 @@ class SglangTritonRunner(EngineTritonRunner):
             return_down_config=True,
         )
         return up, down
+
+    def candidates(self, tokens: int) -> Candidates:
+        """Before 1.0, its second GEMM takes TMA only with block FP8."""
+        offered, installed = super().candidates(tokens), RELEASES.installed()
+        if self.problem.format.block_scaled or installed is None or installed.rules >= (1, 0):
+            return offered
+        stages = (tuple(row for row in stage if not row.get(DOWN + "USE_TMA")) for stage in offered.stages)
+        return replace(offered, stages=tuple(stages))
 
     def workspace_bytes(self, tokens: int) -> int:
         return 0
