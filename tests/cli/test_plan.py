@@ -107,10 +107,7 @@ def test_an_empty_setting_is_listed(tmp_path):
 def test_a_backend_that_sglang_refuses_decides_nothing():
     text = screen("deepseek-v3 --gpu H200 --engine sglang --tp 8 --memory-budget 2GiB --details")[1]
     assert "AT RISK on SGLang" in text and ". sglang_triton needs" in text
-    assert (
-        "SGLang ignores --moe-runner-backend flashinfer_cutlass" in text
-        and f"--moe-runner-backend {CUTLASS}" not in text
-    )
+    assert f"SGLang ignores --moe-runner-backend {CUTLASS} for this job, and runs triton." in text
     assert "Remove" not in text
 
 

@@ -24,7 +24,7 @@ def page_tokens(deployment: SglangDeployment, model: Model, device: Device) -> i
         return max(default, _USUAL_PAGE)
     backends = {*_named_backends(deployment).values(), _paged_default(deployment, model, device)}
     is_blackwell = device.family is Family.BLACKWELL
-    if "fa4" in backends and is_blackwell and not _is_latent(model):
+    if "fa4" in backends and is_blackwell and not _is_latent(model) and deployment.rules.has("pages_for_fa4"):
         return 128
     if backend := next((name for name in _PAGES if name in backends), None):
         given = deployment.page_size or _USUAL_PAGE

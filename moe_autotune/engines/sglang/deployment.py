@@ -288,5 +288,5 @@ class SglangDeployment(Deployment):
         if self.moe_a2a_backend != "none":
             notes.append(f"{self.moe_a2a_backend} sets EP to --tp-size. Its own buffers are an estimate.")
         if model.body.states and self.has_draft:
-            notes.append("Under speculation SGLang keeps more recurrent states, so its tokens are rough here.")
+            notes.append("Under speculation SGLang may give recurrent states less of the cache, and tokens more.")
         return notes

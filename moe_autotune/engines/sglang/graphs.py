@@ -19,7 +19,7 @@ def has_decode_graphs(deployment: "SglangDeployment") -> bool:
     if backend := deployment.cuda_graph_backend_decode:
         return backend != "disabled"
     is_off = deployment.enforce_eager or deployment.disable_decode_cuda_graph
-    return not is_off and deployment.disaggregation_mode != "prefill"
+    return not (is_off or _only_prefills(deployment))
 
 
 def graph_seqs(deployment: "SglangDeployment", device: Device | None) -> int:
@@ -51,8 +51,7 @@ def prefill_graph_tokens(deployment: "SglangDeployment", model: Model, device: D
 def reserve_mib(deployment: "SglangDeployment", model: Model, device: Device) -> float:
     rules, seqs, ranks = deployment.rules, graph_seqs(deployment, device), deployment.seqs_ranks
     total_mib = 2.0 * seqs if has_decode_graphs(deployment) or rules["reserves_for_no_graphs"] else 0
-    only_prefills = deployment.disaggregation_mode == "prefill" and rules["reserves_by_role"]
-    if ranks > 1 and not only_prefills:
+    if ranks > 1 and not _only_prefills(deployment):
         total_mib += seqs * ranks * (4.5 if seqs > 300 else 3)
     if not _has_prefill_graphs(deployment, model, device):
         return total_mib
@@ -61,6 +60,11 @@ def reserve_mib(deployment: "SglangDeployment", model: Model, device: Device) ->
     if _is_latent(model):
         return total_mib + _LATENT_PREFILL_MIB
     return total_mib + _PREFILL_GRAPH_MIB * _count_prefill_graphs(prefill_graph_tokens(deployment, model, device))
+
+
+def _only_prefills(deployment: "SglangDeployment") -> bool:
+    """Older releases treat such a server like any other."""
+    return deployment.disaggregation_mode == "prefill" and bool(deployment.rules["reserves_by_role"])
 
 
 def _has_prefill_graphs(deployment: "SglangDeployment", model: Model, device: Device | None) -> bool:

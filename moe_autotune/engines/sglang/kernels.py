@@ -128,8 +128,6 @@ def _refusal(name: str, deployment: SglangDeployment, model: Model, problem: Pro
             return refusal(f"needs --ep-size to be 1 or --tp-size ({tp}), not {problem.ep_size}")
     if name == "cutlass" and problem.format.is_fp8 and problem.ep_size > 1:
         return refusal("takes FP8 only with --ep-size 1")
-    if name == UNKNOWN and model.precision is Precision.NVFP4 and not device.has_fp4:
-        name = "marlin"
     if found := _four_bit_refusal(name, deployment, problem, device):
         return found
     return None if _keeps_partial_blocks(name, model, problem) else _block_refusal(name, deployment, problem, device)
@@ -168,11 +166,9 @@ def _keeps_partial_blocks(name: str, model: Model, problem: Problem) -> bool:
 def _block_refusal(name: str, deployment: SglangDeployment, problem: Problem, device: Device) -> Refusal | None:
     refusal = partial(runner_refusal, name)
     shard = problem.intermediate_size
-    if not problem.format.block_scaled or shard % FP8_BLOCK == 0:
+    if not problem.format.block_scaled or shard % FP8_BLOCK == 0 or name in (*TRTLLM_RUNNERS, UNKNOWN):
         return None
     has_finer_blocks = deployment.rules.has("finer_fp8_blocks")
-    if name in TRTLLM_RUNNERS or name == UNKNOWN:
-        return None
     if name == "triton" and has_finer_blocks and fails_on_split_blocks(problem):
         return refusal(f"fails in its first batch on FP8 expert shards of {shard}", "Use a larger --ep-size.")
     refines = name == "triton" or (name == "deep_gemm" and device.has_fp4)

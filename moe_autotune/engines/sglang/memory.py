@@ -31,7 +31,8 @@ def cache_bytes(deployment: Deployment, model: Model, usage: Usage) -> int:
     assert isinstance(deployment, SglangDeployment)
     before_bytes = usage.free_bytes - usage.overhead.context_bytes
     room_bytes = int(before_bytes * deployment.memory_share(model, usage.device)) - usage.weights_bytes
-    if not deployment.max_total_tokens or model.body.cache_gap:
+    is_unsized = model.body.cache_gap or any(each.is_packed for each in model.body.attentions)
+    if is_unsized or not deployment.max_total_tokens:
         return room_bytes
     # That flag cuts the tokens after the states have taken their part.
     layers = model.body.layers + (model.body.draft_layers if deployment.loads_draft_layers else ())

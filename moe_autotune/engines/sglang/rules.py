@@ -16,11 +16,12 @@ from moe_autotune.server.release import NEWEST, Release
 ARCHS = (80, 89, 90, 100, 120)  # the order of each row of facts
 USUAL_CLASS = "MixtralForCausalLM"  # it has no rules of its own
 
-# What shows only once a model loads, each with the first release whose source has it.
+# What was read and not asked, as most of it shows only once a model loads. Each has its first release.
 _SINCE = {
     "nvfp4_marlin": (0, 5, 13),
     "fixed_window_pool": (0, 5, 14),
     "overlap_checks_indexers": (0, 5, 13),
+    "pages_for_fa4": (0, 5, 15),
     "shared_indexer_caches": (0, 5, 18),
     "triton_in_place_of_cutlass": (0, 5, 18),
     "finer_fp8_blocks": (1, 0, 0),

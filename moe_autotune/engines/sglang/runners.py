@@ -39,11 +39,16 @@ def find_runner(deployment: "SglangDeployment", model: Model, device: Device | N
     settled = _settled(deployment, model, device, family)
     if settled not in (AUTO, None):
         return str(settled)
-    if is_recent:
+    if is_recent or (settled == AUTO and a2a == "none" and _has_always_picked_alike(model, family)):
         return _by_layer(model, family, has_own_rules=deployment.rules.asked_class(model) is None)
-    # Older layers pick by other rules for four-bit weights, and beside an exchange.
-    is_plain = not model.precision.facts.is_four_bit or model.checkpoint.method == "mxfp4"
-    return "triton" if settled == AUTO and a2a == "none" and is_plain else UNKNOWN
+    return UNKNOWN
+
+
+def _has_always_picked_alike(model: Model, family: Family) -> bool:
+    """Whether older layers make the same of `auto` as the newest do."""
+    if model.precision is Precision.MXFP4:
+        return model.checkpoint.method == "mxfp4"
+    return not model.precision.facts.is_four_bit or family.value < Family.BLACKWELL.value
 
 
 def _settled(deployment: "SglangDeployment", model: Model, device: Device | None, family: Family) -> str | None:

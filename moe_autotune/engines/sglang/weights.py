@@ -5,6 +5,8 @@ from dataclasses import replace
 from moe_autotune.engines.sglang.deployment import SglangDeployment
 from moe_autotune.engines.sglang.kernels import widens_experts
 from moe_autotune.engines.sglang.share import has_tower
+from moe_autotune.server.body import Matrix
+from moe_autotune.server.model import Model
 from moe_autotune.server.rank import Rank
 from moe_autotune.server.weights import PipelineStage, shards_of
 
@@ -24,11 +26,25 @@ def loaded_stage(rank: Rank) -> PipelineStage:
     other_bytes += model.body.rotary_values * (_ROTARY_BYTES - model.dtype_bytes)
     if not (has_tower(deployment, model) or deployment.language_model_only):
         other_bytes -= model.body.tower_parameters * model.dtype_bytes // deployment.dense_tp_size
-    if (head := model.body.head) and stage.is_last and not deployment.enable_dp_lm_head:
-        # All of --tp-size splits the head, where the embedding follows attention.
-        head_bytes = int(head.outputs * head.inputs * (head.storage.bytes_per_weight if head.storage else 2))
-        other_bytes += head_bytes // deployment.tensor_parallel_size - head_bytes // deployment.dense_tp_size
+    if stage.is_last:
+        other_bytes += _more_table_bytes(deployment, model)
     return replace(stage, expert_bytes=expert_bytes, other_bytes=other_bytes)
+
+
+def _more_table_bytes(deployment: SglangDeployment, model: Model) -> int:
+    """All of --tp-size splits the head, where the embedding follows attention."""
+    head_bytes, embedding_bytes = (_whole_bytes(table, model) for table in (model.body.head, model.body.embedding))
+    head_ranks = deployment.dense_tp_size if deployment.enable_dp_lm_head else deployment.tensor_parallel_size
+    more_bytes = head_bytes // head_ranks - head_bytes // deployment.dense_tp_size
+    if deployment.loads_draft_layers:  # the draft has both tables of its own until the cache has been sized
+        more_bytes += head_bytes // head_ranks + embedding_bytes // deployment.dense_tp_size
+    return more_bytes
+
+
+def _whole_bytes(table: Matrix | None, model: Model) -> int:
+    if table is None:
+        return 0
+    return int(table.outputs * table.inputs * (table.storage.bytes_per_weight if table.storage else model.dtype_bytes))
 
 
 def _absorbed_bytes(rank: Rank) -> int:

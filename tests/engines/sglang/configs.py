@@ -7,7 +7,7 @@ import json
 
 import yaml
 
-from tests.rehearsal.hub import PRESETS, _engine_config
+from tests.rehearsal.hub import PRESETS, engine_config
 
 _ROUTERS = ["*.mlp.gate", "*.router*", "*vis*"]
 _INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
@@ -82,7 +82,7 @@ def checkpoint_config(model):
         preset.setdefault("index_topk", 2048)
     if kind:
         preset["quantization_config"] = KINDS[kind]
-    config = _engine_config({key: value for key, value in preset.items() if value is not None})
+    config = engine_config({key: value for key, value in preset.items() if value is not None})
     if not (outer_type := _OUTER_TYPES.get(config["architectures"][0])):
         return config
     outer = {key: config.pop(key) for key in _OUTER_KEYS if key in config}

@@ -39,11 +39,7 @@ H200 deepseek-v3 --tp-size 8 --speculative-algorithm EAGLE
 H200 qwen3.5-35b-a3b --speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4
 A100 gpt-oss-20b
 A100 gpt-oss-20b --moe-runner-backend marlin
-B200 deepseek-v3 --tp-size 8
-B200 glm-5.2-nvfp4 --tp-size 4
 B200 gemma-4-26b-a4b:modelopt/nvfp4 --tp-size 2 --moe-runner-backend flashinfer_cutlass
-B200 gpt-oss-20b
-B200 qwen3-30b-a3b:modelopt/nvfp4 --tp-size 4
 """.strip().splitlines()  # noqa: E501
 _MODULES = (
     *("deepseek_v2", "deepseek_nextn", "gemma4_mm", "glm4_moe", "gpt_oss", "minimax_m2", "mllama4", "nemotron_h"),

@@ -26,6 +26,7 @@ def test_every_release_has_its_rules(version):
         ("1.0.1", "gpt-oss-120b --gpu H200", "marlin"),
         ("0.5.12", "gpt-oss-120b --gpu H200", "triton_kernel"),
         ("0.5.12", "gpt-oss-120b --gpu H200 --tp-size 2 --ep-size 2", "triton"),
+        ("0.5.12", "mixtral-8x7b --gpu H200 --precision int4", "marlin"),
         ("1.0.1", "nemotron-3-nano-30b-a3b --gpu B200", "flashinfer_trtllm"),
         ("1.0.1", "mixtral-8x7b --gpu B200 --precision nvfp4", "flashinfer_trtllm"),
         ("0.5.12", "mixtral-8x7b --gpu B200 --precision nvfp4", UNKNOWN),
