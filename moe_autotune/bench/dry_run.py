@@ -12,7 +12,6 @@ from moe_autotune.bench import commands
 from moe_autotune.bench.loads import describe_load, rough_load_s
 from moe_autotune.bench.rounds import live_sides
 from moe_autotune.bench.run import Benchmark
-from moe_autotune.core.records import to_record
 from moe_autotune.core.units import format_duration
 from moe_autotune.engines.bench import Drive
 
@@ -37,9 +36,8 @@ def dry_run_record(benchmark: Benchmark) -> dict[str, Any]:
         "added_flags": commands.address_flags(job, "PORT", "KEY"),
         "added_variables": commands.isolating_variables(job, Path("OWN_FOLDER")),
         "clients": [
-            {"load": to_record(each.load), "title": describe_load(each.load), "command": shlex.join(words)}
+            {"load": describe_load(each.load), "command": shlex.join(commands.client_words(job, each))}
             for each in drives
-            for words in [commands.client_words(job, each)]
         ],
         "starts": starts,
         "start_s": round(start_s),
@@ -54,7 +52,7 @@ def dry_run_lines(record: dict[str, Any]) -> Iterator[str]:
     yield f"  {shlex.join(record['added_flags'])}"
     yield visible(f"  {shlex.join(map('='.join, record['added_variables'].items()))}")
     for client in record["clients"]:
-        yield f"Client, {client['title']}:\n  {client['command']}"
+        yield f"Client, {client['load']}:\n  {client['command']}"
     yield (
         f"\n{record['starts']} starts would take about {format_duration(record['duration_s'])} in all, if a server "
         f"starts in {format_duration(record['start_s'])}. A large model, or a first compilation, takes longer."

@@ -32,7 +32,8 @@ def run_rounds(result: Result, take_turn: TakeTurn, note: Callable[[str], object
     last_answers: Sequence[str] = ()
     while len(result.rounds) < result.rounds_wanted and len(live := live_sides(result)) > 1:
         round_index, sides = len(result.rounds), list(result.sides)
-        turns, answers = [], {}
+        turns: list[Turn] = []
+        answers: dict[int, Sequence[str]] = {}
         for index in order(live, round_index):
             label = sides[index].label
             note(f"Round {round_index + 1} of {result.rounds_wanted}: {label}")

@@ -57,7 +57,7 @@ def find_device(job: Job) -> tuple[Device, tuple[str, ...]]:
     if (release := engine.releases.installed()) is None:
         raise InputError(f"{engine.title} is not installed here.", "Run bench in the environment or image that serves.")
     if refusal := engine.tuning_refusal(release):
-        raise InputError(f"{refusal} So does bench.")
+        raise InputError(refusal, "bench needs such a release too.")
     listed = commands.variables_of(job).get("CUDA_VISIBLE_DEVICES")
     entries = [each.strip() for each in listed.split(",")] if listed is not None else list(map(str, range(needed)))
     found = []

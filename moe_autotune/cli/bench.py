@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +15,9 @@ from moe_autotune.core.errors import InputError
 from moe_autotune.core.values import parse_choice, parse_count, parse_duration
 from moe_autotune.engines.catalog import DEFAULT_ENGINE
 from moe_autotune.planning.job import Job
+
+if TYPE_CHECKING:
+    from moe_autotune.bench.record import Result
 
 _MAX_ROUNDS = 100
 _MAX_REQUESTS = 1_000_000
@@ -62,7 +65,10 @@ def bench(job_for: Callable[[str], Job] | None, folder: Path, dry_run: bool, as_
     benchmark = run.prepare(job, device, folder, loads, subject=subject, rounds=rounds, fresh=options["fresh"])
     if dry_run:
         record = dry_run_record(benchmark)
-        print_json(record) if as_json else click.echo("\n".join(dry_run_lines(record)))
+        if as_json:
+            print_json(record)
+        else:
+            click.echo("\n".join(dry_run_lines(record)))
         return
     notes = tuple(dict.fromkeys([*benchmark.result.notes, *warnings]))
     benchmark = replace(benchmark, result=replace(benchmark.result, notes=notes))
@@ -89,7 +95,7 @@ def _sizes(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _report(result: Any, path: Path, as_json: bool) -> None:
+def _report(result: "Result", path: Path, as_json: bool) -> None:
     from moe_autotune.bench.report import print_result
     from moe_autotune.bench.store import result_record
 
