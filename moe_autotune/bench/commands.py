@@ -7,13 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
+
 from moe_autotune.advice.command import stored_command, whole_command, with_changed_command
 from moe_autotune.bench.record import Side
 from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import read_text
 from moe_autotune.core.values import printable
 from moe_autotune.engines.bench import Drive
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.launch import Argument, Launch
+from moe_autotune.readers.files.documents import MAX_YAML_BYTES
+from moe_autotune.readers.files.presets import local_path
 from moe_autotune.readers.launch.command_line import read_arguments
 from moe_autotune.readers.launch.quoting import ASSIGNMENT
 from moe_autotune.server.change import Change
@@ -30,6 +35,7 @@ _CACHE_VARIABLES = {
 }
 _LOOPBACK_VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 STORE_SUBFOLDER = "autotune"
+TUNER_SUBFOLDERS = (STORE_SUBFOLDER, _CACHE_VARIABLES["FLASHINFER_AUTOTUNE_CACHE_DIR"])
 
 
 def require_runnable(job: Job) -> Launch:
@@ -40,7 +46,8 @@ def require_runnable(job: Job) -> Launch:
             "bench needs the whole serve command, or the script that holds it.",
             f"Give it after the folder, as in `moe-autotune bench tuned {job.engine.name} serve MODEL`.",
         )
-    for argument in launch.arguments:
+    configured = _configured(launch)
+    for argument in (*launch.arguments, *configured):
         for pattern, reason in job.engine.bench.refused_flags.items():
             if _matches(argument, pattern):
                 flag = printable(argument.words[0].partition("=")[0])
@@ -56,6 +63,19 @@ def require_runnable(job: Job) -> Launch:
             "Open a shell where the server runs, with the folder of results in reach, and give bench this command "
             f"there:\n  {stored_command(replace(job, launch=plain))}",
         )
+    if job.engine.bench.client_trusts_model and not _has(job, "--trust-remote-code"):
+        raise InputError(
+            f"{title}'s benchmark client runs any code that comes with the model's tokenizer, and your command does "
+            "not allow that.",
+            "If you trust the model's files, add --trust-remote-code.",
+        )
+    overruled = [flag.partition("=")[0] for flag in job.engine.bench.server_flags]
+    for argument in configured:
+        if _matches(argument, job.engine.bench.dropped_flags) and argument.words[0] not in overruled:
+            raise InputError(
+                f"The --config file sets {printable(argument.words[0])}, which bench cannot turn off.",
+                "Give a copy of the file without it.",
+            )
     return launch
 
 
@@ -82,7 +102,8 @@ def isolating_variables(job: Job, folder: Path) -> dict[str, str]:
 
 def address_flags(job: Job, port: object, api_key: str) -> list[str]:
     """They come last, and so overrule a config file too. With a key of our own, the user's is never needed."""
-    return ["--host", HOST, "--port", str(port), f"--api-key={api_key}", *job.engine.bench.server_flags]
+    key = [] if _has(job, job.engine.bench.keyless_flags) else [f"--api-key={api_key}"]
+    return ["--host", HOST, "--port", str(port), *key, *job.engine.bench.server_flags]
 
 
 def without_address(job: Job) -> Job:
@@ -109,7 +130,9 @@ def client_line(job: Job, drive: Drive) -> str:
     """In the server's working folder and with its variables, which the way to its tokenizer may need."""
     launch = job.launch
     assert launch
-    passed_on = [each for each in launch.arguments if _matches(each, job.engine.bench.client_flags)]
+    passed_on = [
+        each for each in (*_configured(launch), *launch.arguments) if _matches(each, job.engine.bench.client_flags)
+    ]
     unproxied = ",".join(filter(None, [HOST, os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
     variables: Mapping[str, str] = {"OPENAI_API_KEY": drive.api_key, "no_proxy": unproxied, "NO_PROXY": unproxied}
     assignments = [*filter(ASSIGNMENT.fullmatch, launch.prefix), *map("=".join, variables.items())]
@@ -120,6 +143,27 @@ def _line(job: Job, launch: Launch) -> str:
     line = whole_command(replace(job, launch=launch))
     assert line is not None
     return line
+
+
+def _configured(launch: Launch) -> list[Argument]:
+    """The flags that its --config file stands for. One that only a container has is left to the refusal of that."""
+    arguments = []
+    for each in (each for each in launch.arguments if each.key == "config" and launch.mounts is None):
+        path = local_path(each.words[-1].removeprefix("--config="), Path())
+        try:
+            settings = yaml.safe_load(read_text(path, MAX_YAML_BYTES))
+        except (InputError, yaml.YAMLError):
+            raise InputError(f"bench cannot read the --config file {path}.", "Give its absolute path.") from None
+        for name, value in settings.items() if isinstance(settings, dict) else ():
+            if value is not None and value is not False:
+                flag = "--" + str(name).replace("_", "-")
+                arguments.append(Argument((flag,) if value is True else (flag, str(value))))
+    return arguments
+
+
+def _has(job: Job, pattern: str) -> bool:
+    assert job.launch
+    return any(_matches(each, pattern) for each in (*job.launch.arguments, *_configured(job.launch)))
 
 
 def _matches(argument: Argument, pattern: str) -> bool:

@@ -10,7 +10,7 @@ from moe_autotune.advice.command import stored_command
 from moe_autotune.advice.phrases import visible
 from moe_autotune.bench import commands
 from moe_autotune.bench.loads import describe_load, rough_load_s
-from moe_autotune.bench.rounds import live_sides
+from moe_autotune.bench.rounds import cold_sides, live_sides
 from moe_autotune.bench.run import Benchmark
 from moe_autotune.core.units import format_duration
 from moe_autotune.engines.bench import Drive
@@ -26,6 +26,7 @@ def dry_run_record(benchmark: Benchmark) -> dict[str, Any]:
     drives = [Drive(load=load, seed=0, url=url, api_key="KEY", result_path=path) for load in result.loads]
     starts = max(result.rounds_wanted - len(result.rounds), 0) * len(live_sides(result))
     start_s = statistics.fmean([turn.start_s for each in result.rounds for turn in each] or [_START_S])
+    loads_s = sum(rough_load_s(load) + _CLIENT_START_S for load in result.loads)
     return {
         "dry_run": True,
         "subject": result.subject.value,
@@ -41,7 +42,7 @@ def dry_run_record(benchmark: Benchmark) -> dict[str, Any]:
         ],
         "starts": starts,
         "start_s": round(start_s),
-        "duration_s": round(starts * (start_s + sum(rough_load_s(load) + _CLIENT_START_S for load in result.loads))),
+        "duration_s": round(starts * (start_s + loads_s) + len(cold_sides(result)) * loads_s),
     }
 
 

@@ -1,5 +1,6 @@
 """What a server's log proves, and why one did not get through its turn."""
 
+import re
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from moe_autotune.readers.log.reader import read_log_text
 from moe_autotune.server.start_log import Phase, StartLog
 
 _OUR_VARIABLES = (CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE)
+_HOST_FAULT = re.compile(r"(?i)no space left|quota exceeded|address already in use|EADDRINUSE|too many open files")
 _KILLED = 128 + signal.SIGKILL
 _LEVEL_HINT = "Check that it logs at the level INFO, and that `moe-autotune verify` passes."
 
@@ -69,6 +71,7 @@ def explain_end(job: Job, process: Process, task: str) -> ServerError:
     if log and (failure := log.failure):
         # Another process may have held the GPU, or the host's memory, for just that moment.
         is_bad_luck = failure.phase is Phase.DEVICES or process.status == _KILLED
+        is_bad_luck |= bool(_HOST_FAULT.search(failure.line))
         return ServerError(
             f"did not {task}. {failure.explanation.rstrip('.')}",
             f"Its log says: {_quoted(job, failure.line)}",

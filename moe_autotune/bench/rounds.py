@@ -6,6 +6,7 @@ from dataclasses import replace
 from moe_autotune.bench.answers import agreement
 from moe_autotune.bench.evidence import ServerError
 from moe_autotune.bench.record import BASELINE, Result, Subject, Turn
+from moe_autotune.bench.verdict import LEAST_ROUNDS
 from moe_autotune.core.errors import MoeAutotuneError
 
 TakeTurn = Callable[[int, int], tuple[Turn, Sequence[str]]]  # from a side and a round, with its greedy answers
@@ -21,10 +22,17 @@ def live_sides(result: Result) -> list[int]:
 
 
 def resumed(result: Result) -> Result:
-    """Sides that failed are tried again, unless others are left to compare."""
+    """Sides that failed are tried again, unless they crashed, or others are left to compare."""
     if len(live_sides(result)) > 1:
         return result
-    return replace(result, sides=tuple(replace(side, failure=None, has_crashed=False) for side in result.sides))
+    sides = (side if side.has_crashed else replace(side, failure=None) for side in result.sides)
+    return replace(result, sides=tuple(sides))
+
+
+def cold_sides(result: Result) -> set[int]:
+    """Those that a run warms up, since their caches begin empty. One round gives no verdict, so it is spared that."""
+    has_work = LEAST_ROUNDS <= result.rounds_wanted > len(result.rounds)
+    return set(live_sides(result)) if has_work else set()
 
 
 def run_rounds(result: Result, take_turn: TakeTurn, note: Callable[[str], object]) -> Iterator[Result]:

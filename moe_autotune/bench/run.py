@@ -11,7 +11,7 @@ from moe_autotune.advice.command import stored_command
 from moe_autotune.advice.withdrawal import lift_withdrawal, withdraw
 from moe_autotune.bench import commands, phrases, report
 from moe_autotune.bench.record import Result, Subject
-from moe_autotune.bench.rounds import live_sides, resumed, run_rounds
+from moe_autotune.bench.rounds import cold_sides, live_sides, resumed, run_rounds
 from moe_autotune.bench.server import OutOfTimeError, Turns
 from moe_autotune.bench.sides import Contest, choose_contest, tested_row
 from moe_autotune.bench.store import SUFFIX, load_result, save_result
@@ -118,6 +118,8 @@ def run(benchmark: Benchmark, *, step_timeout_s: float, budget_s: float, note: N
     result = benchmark.result
     if result.rounds:
         note(f"Rounds kept from an earlier run: {len(result.rounds)}. --fresh would start again.")
+    if any(side.has_crashed for side in result.sides):
+        note("A server that crashed in an earlier run is not started again. --fresh would do so.")
     if benchmark.is_fresh and exists(benchmark.path):
         keep_copy(benchmark.path)
         benchmark.path.unlink()
@@ -132,6 +134,7 @@ def run(benchmark: Benchmark, *, step_timeout_s: float, budget_s: float, note: N
             step_timeout_s=step_timeout_s,
             end_s=time.monotonic() + budget_s,
             note=note,
+            cold_sides=cold_sides(result),
         )
         try:
             for result in run_rounds(benchmark.result, turns.take, note):

@@ -25,6 +25,7 @@ from moe_autotune.engines.bench import Drive, Load
 from moe_autotune.planning.job import Job
 
 _LEAST_POLL_S, _MOST_POLL_S = 0.02, 1.0
+_WARM_UP_SEED = 1_000_000  # beyond those of any round
 _ANSWER_S = 120.0
 _DYING_S = 5.0  # for a server whose engine has crashed to say so
 
@@ -62,17 +63,24 @@ class Turns:
     step_timeout_s: float
     end_s: float  # by the monotonic clock
     note: Callable[[str], object]
+    cold_sides: set[int]  # those whose next start first runs each load unmeasured, to compile its kernels
 
     def take(self, index: int, round_index: int) -> tuple[Turn, Sequence[str]]:
         """With its greedy answers. Raises `ServerError` or `OutOfTimeError`."""
         job, folder = commands.as_side(self.job, self.sides[index]), self.folder / f"side-{index}"
-        _copy_store(job, folder)
+        _reset_tuner(job, folder)
         port, api_key, began_s = _free_port(), secrets.token_hex(16), time.monotonic()
         with running(commands.server_line(job, folder, port, api_key), self.folder) as process:
             server = _Server(process=process, job=job, port=port, api_key=api_key)
             self._wait(server, lambda: server.ask("/health"), "start")
             start_s = time.monotonic() - began_s
             self.note(f"  started in {format_duration(start_s)}")
+            if index in self.cold_sides:
+                self.note("  warming up, once for each load")
+                for seed, load in enumerate(self.loads, _WARM_UP_SEED):
+                    self._drive(server, load, seed)
+                self.cold_sides.remove(index)
+                self.note("  measuring")
             # The sides of a round get the same prompts. No two loads do, or the prefix cache would serve them.
             seeds = range(round_index * MAX_LOADS, (round_index + 1) * MAX_LOADS)
             readings = tuple(self._drive(server, load, seed) for load, seed in zip(self.loads, seeds, strict=False))
@@ -141,8 +149,13 @@ def _greedy_answers(server: _Server) -> list[str]:
         raise ServerError("did not answer a greedy prompt") from None
 
 
-def _copy_store(job: Job, folder: Path) -> None:
-    """A server that is given a store of FlashInfer's tactics starts from it, but must not write to it."""
+def _reset_tuner(job: Job, folder: Path) -> None:
+    """FlashInfer's tuner picks anew at each start, or one lucky pick would repeat, and never show as noise.
+
+    A server that is given a store of tactics starts from a copy of it.
+    """
+    for subfolder in (*commands.TUNER_SUBFOLDERS, *job.engine.bench.tuner_subfolders):
+        shutil.rmtree(folder / subfolder, ignore_errors=True)
     given = commands.variables_of(job).get(job.engine.cutlass.store_variable or "")
     own = folder / commands.STORE_SUBFOLDER
     if given and exists(source := Path(given).expanduser()) and not exists(own):

@@ -9,6 +9,7 @@ from moe_autotune.server.release import Release
 SEVERAL_NODES = "it spans several nodes, and bench can start and stop a server only on this one"
 RAY = "Ray's workers may belong to a cluster, where bench could not stop them"
 SHARED_CACHE = "it shares its KV cache with other servers, which the benchmark would disturb, or gain from"
+SHARED_WEIGHTS = "it shares its weights with other processes"
 NO_TOKENIZER = "the engine's benchmark client needs the tokenizer"
 NO_HTTP = "the engine's benchmark client needs the HTTP server"
 
@@ -24,7 +25,7 @@ class Load:
 
     @property
     def warm_up_requests(self) -> int:
-        """One full batch, so that no kernel is compiled while the clock runs."""
+        """One full batch."""
         return max(self.concurrency, 2)
 
 
@@ -47,5 +48,8 @@ class BenchUse:
     client_flags: str  # a pattern for the server's flags that the client needs too
     dropped_flags: str  # for those that say where and how it listens, or that would silence its log
     refused_flags: Mapping[str, str]  # for those that rule a benchmark out, and why
+    keyless_flags: str = "$^"  # for those under which it takes no API key
+    client_trusts_model: bool = False  # whether the client runs a tokenizer's own code, unasked
+    tuner_subfolders: tuple[str, ...] = ()  # of its own folder, where it saves what FlashInfer's tuner picks
     server_flags: tuple[str, ...] = ()  # that each server gets, beside its address
     variables: Callable[[Path, Mapping[str, str]], dict[str, str]]  # from its own folder, and those that it had

@@ -54,6 +54,10 @@ def serve(words):
         subprocess.run(["setsid", "--fork", sys.executable, "-S", __file__, "idle"], check=True)
     store = [path.name for path in Path(os.environ["VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"]).glob("*")]
     record(kind="server", name=name, words=words, variables=variables(), cwd=str(Path.cwd()), store=store)
+    (tactics := Path(os.environ["VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"], "picked.json")).parent.mkdir(
+        parents=True, exist_ok=True
+    )
+    tactics.touch()
     log_start(words, given, part.get("runs", kernel), part)
     if error := part.get("fails"):
         print(CRASH.format("EngineCore failed to start.", "load_model", error), flush=True)

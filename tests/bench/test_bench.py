@@ -54,7 +54,8 @@ def test_advice_is_measured_in_turns_and_proved_from_the_logs(engine):
     ):
         assert before[name] != after[name] == again[name]
     seeds = [word for event in engine.events("client") for word in event["words"] if word.startswith("--seed")]
-    assert seeds[:3] == seeds[3:6] and len(set(seeds)) == 6
+    assert seeds[:6] == seeds[6:12] and (len(set(seeds)), len(seeds)) == (9, 18), "each side warms up once"
+    assert not any(event["store"] for event in engine.events("server")), "a start found the last one's tactics"
 
     tags, page = parse_page(Path(record["page"]))
     screens = [engine.bench(*SERVE, "--rounds=2").stdout, run_cli("show", engine.tuned).stdout]
@@ -102,6 +103,8 @@ def test_a_withdrawal_takes_the_patch_of_a_script_with_it(engine, tmp_path):
     assert Path(advice.shipment.patch).exists()
     engine.behave(triton={"fails": OUT_OF_MEMORY})
     assert "The advice is withdrawn" in engine.bench(script, *ONE_LOAD).stdout
+    engine.behave()
+    assert "FAILED" in engine.bench(script, *ONE_LOAD).stdout and len(engine.started) == 2, "a resume forgot the crash"
     assert not Path(advice.shipment.patch).exists() and ".patch" not in run_cli("show", engine.tuned).stdout
 
 
@@ -123,6 +126,7 @@ def test_measuring_again_can_clear_the_advice(engine):
         ({"triton": {"tables": ""}}, "did not act on VLLM_TUNED_CONFIG_FOLDER"),
         ({"triton": {"tables": "/elsewhere"}}, "did not act on VLLM_TUNED_CONFIG_FOLDER"),
         ({"triton": {"runs": "marlin"}}, "ran marlin, and not triton"),
+        ({"triton": {"fails": "OSError: [Errno 28] No space left on device"}}, "No space left"),
         ({"triton": {"drops": 1}}, "did not answer every request"),
         ({"triton": {"is_killed": True}}, "the server did not start"),
         ({"baseline": {"tables": "OURS"}}, "acted on VLLM_TUNED_CONFIG_FOLDER too"),
@@ -206,6 +210,25 @@ def test_the_address_and_the_key_are_ours_and_no_secret_is_kept_or_shown(engine,
     assert "--trust-remote-code" in client["words"]
 
 
+def test_a_config_file_is_held_to_the_rules_for_flags(engine, tmp_path):
+    def with_config(text):
+        (path := tmp_path / "vllm.yaml").write_text(text)
+        return engine.bench("--concurrency=1", "--rounds=1", *BOUNDED, "--config", path, "--kv-events-config={}")
+
+    assert "shares its KV cache" in with_config("kv_transfer_config: {kv_role: kv_both}").stderr
+    assert "sets --uds" in with_config("uds: /tmp/u").stderr
+    assert with_config("trust-remote-code: true\nheadless: false\nport: 80").exit_code == 0
+    assert "--trust-remote-code" in engine.events("client")[0]["words"]
+    assert "--kv-events-config={}" not in engine.events("server")[0]["words"]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sglang_gets_no_key_where_it_would_refuse_one(engine, workers):
+    serve = ("sglang", "serve", "--model-path", MODEL, "--trust-remote-code", f"--tokenizer-worker-num={workers}")
+    record = record_of(engine.bench("--dry-run", "--gpu=H100", "--compare=workspace", "--json", *serve))
+    assert ("--api-key=KEY" in record["added_flags"]) is (workers == 1)
+
+
 def test_a_given_store_is_copied_so_that_the_server_cannot_write_to_it(engine, tmp_path):
     (store := tmp_path / "store").mkdir()
     (store / "entries.json").touch()
@@ -251,6 +274,8 @@ def test_a_dry_run_shows_the_commands_and_starts_nothing(engine):
             f"docker run -e HF_TOKEN=a-secret vllm/vllm-openai --model {MODEL}",
             f'HF_TOKEN:?}}" vllm serve --model {MODEL}',
         ),
+        ("BOUNDED --load-format ipc_cache", "shares its weights"),
+        (f"sglang serve --model-path {MODEL}", "add --trust-remote-code"),
         ("sudo SERVE", "Open a shell where the server runs"),
         ("env A=1 srun --gpus 1 SERVE", "Open a shell where the server runs"),
         ("BOUNDED --max-model-len 1024 --input-len 1000 --output-len 100", "context holds 1,024"),

@@ -63,7 +63,7 @@ def test_when_time_runs_out_whole_rounds_are_kept_and_the_same_command_resumes(e
     """Each server takes a minute, and the fourth one hangs."""
 
     def now_s():
-        if len(engine.events("client")) == 3:
+        if len(engine.events("client")) == 5:
             engine.behave(baseline={"hangs": True})
         return 60 * len(engine.started)
 

@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from moe_autotune.engines.bench import NO_HTTP, NO_TOKENIZER, RAY, SEVERAL_NODES, SHARED_CACHE, BenchUse, Drive
+from moe_autotune.engines.bench import (
+    NO_HTTP,
+    NO_TOKENIZER,
+    RAY,
+    SEVERAL_NODES,
+    SHARED_CACHE,
+    SHARED_WEIGHTS,
+    BenchUse,
+    Drive,
+)
 from moe_autotune.server.release import Release
 
 
@@ -41,14 +50,18 @@ def _variables(folder: Path, given: Mapping[str, str]) -> dict[str, str]:
 BENCH = BenchUse(
     client=_client,
     client_flags=r"$^",  # it asks the server for its tokenizer
-    dropped_flags=r"--(ssl-[\w-]+|enable-ssl-refresh|nccl-port|grpc-port|dist-init-addr|log-level)( |$)",
+    dropped_flags=r"--(ssl-[\w-]+|enable-ssl-refresh|(nccl|grpc)-port|dist-init-addr|log-level|kv-events-config)( |$)",
     refused_flags={
         r"--nnodes (?!1$)": SEVERAL_NODES,
         r"--use-ray": RAY,
         r"--disaggregation-mode (?!null)|--enable-lmcache|--hicache-storage-backend ": SHARED_CACHE,
+        r"--load-format ipc.cache|--weight-cache-mode (?!off|none)": SHARED_WEIGHTS,
         r"--skip-tokenizer-init": NO_TOKENIZER,
         r"--(smg-)?grpc-mode": NO_HTTP,
     },
+    keyless_flags=r"--tokenizer-worker-num (?!1$)",
+    client_trusts_model=True,
+    tuner_subfolders=("sglang/flashinfer/autotune",),
     server_flags=("--log-level=info",),
     variables=_variables,
 )
