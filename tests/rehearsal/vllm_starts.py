@@ -1,7 +1,7 @@
 """`python -m tests.rehearsal.vllm_starts [NAME...]` has vLLM fill in `tests/planning/vllm_starts.jsonl` again.
 
-Each row is rank 0 of a model that is cut to a few layers, which changes no peak. To add one, write it without `engine`.
-Run it on the stand-in, as `make one-rank` does. A row takes about 10 CPU-seconds.
+Each row is rank 0 of a model that is cut to a few layers. With two of them MoE layers, that changes no peak.
+To add a row, write it without `engine`. Run this on the stand-in, as `make one-rank` is. A row takes 10 CPU-seconds.
 """
 
 import json

@@ -9,7 +9,7 @@ from moe_autotune.server.kv_cache import has_fp8_cache
 from moe_autotune.server.rank import Rank
 
 _SMALL_BYTES = 96 * MIB  # cuBLAS's workspace on each stream, and the batch's inputs
-_FLASHINFER_BYTES = 394 * MIB
+_FLASHINFER_BYTES, _LATENT_KERNEL_BYTES = 394 * MIB, 128 * MIB
 _FLASHINFER_BYTES_PER_QUERY_VALUE = 16
 _LONG_TOKENS = 256 * 1024
 _INDEX_KEYS_PER_CONTEXT = 8  # as many of the indexer's keys as fit in the room of one 16-bit latent
@@ -30,8 +30,16 @@ def attention_workspace_bytes(rank: Rank) -> int:
     return max(early_workspace_bytes(rank), *gathered, 0)
 
 
+def early_buffer_bytes(rank: Rank) -> int:
+    """Of latent attention's kernels on Blackwell. They are taken while the model is built, and logged as weights."""
+    latents = [each for each in rank.model.body.attentions if each.is_latent and not each.compression]
+    if not latents or rank.device.family is not Family.BLACKWELL:
+        return 0
+    return _LATENT_KERNEL_BYTES + _FLASHINFER_BYTES * any(each.has_top_k for each in latents)
+
+
 def early_workspace_bytes(rank: Rank) -> int:
-    """FlashMLA's part of that. It is taken while the model is built, so the log counts it as weights."""
+    """FlashMLA's part of the workspace, which is logged as weights too."""
     cache = next((each for each in rank.model.body.attentions if each.has_top_k and not each.compression), None)
     if cache is None or rank.device.family is not Family.HOPPER or not has_fp8_cache(rank.deployment, rank.model):
         return 0
@@ -51,16 +59,16 @@ def _penalty_bytes(rank: Rank) -> int:
 
 def _attention_bytes(rank: Rank, cache: Attention) -> int:
     limits, device = rank.limits, rank.device
-    flashinfer_bytes = _FLASHINFER_BYTES if device.has_fp4 else 0
     if cache.compression == _WHOLLY_READ_COMPRESSION:
         return 2 * 4 * limits.batch_tokens * ceil_div(limits.length or 0, cache.compression)
     if cache.is_latent:
-        return context_tokens(rank) * cache.head_values * rank.model.dtype_bytes + flashinfer_bytes
+        kernel_bytes = _LATENT_KERNEL_BYTES if device.has_fp4 else 0
+        return context_tokens(rank) * cache.head_values * rank.model.dtype_bytes + kernel_bytes
     if not _runs_flashinfer(rank):
         return 0
     width = cache.query_heads // rank.deployment.dense_tp_size * cache.head_values // 2
     prefill_bytes = limits.batch_tokens * width * _FLASHINFER_BYTES_PER_QUERY_VALUE
-    trtllm_bytes = flashinfer_bytes  # for decoding
+    trtllm_bytes = _FLASHINFER_BYTES if device.has_fp4 else 0  # for decoding
     return max(_FLASHINFER_BYTES, prefill_bytes if rank.deployment.release.rules >= (0, 26) else 0) + trtllm_bytes
 
 

@@ -7,7 +7,7 @@ from moe_autotune.core.device import Family
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.core.units import MIB, round_up
-from moe_autotune.engines.vllm.buffers import early_workspace_bytes
+from moe_autotune.engines.vllm.buffers import early_buffer_bytes, early_workspace_bytes
 from moe_autotune.server.allocator import SEGMENT_BYTES
 from moe_autotune.server.body import Matrix
 from moe_autotune.server.rank import Rank
@@ -25,10 +25,11 @@ def loaded_stage(rank: Rank) -> PipelineStage:
     is_sparse = any(each.has_top_k and not each.compression for each in rank.model.body.attentions)
     picked_bytes = 4 * _PICKED_TOKENS * rank.limits.batch_tokens if is_sparse else 0
     quantized_layers = sum(layer.has_experts and not layer.has_wide_experts for layer in stage.layers)
+    early_bytes = early_buffer_bytes(rank) + early_workspace_bytes(rank)
     return replace(
         stage,
         expert_bytes=stage.expert_bytes + quantized_layers * _more_expert_bytes(rank),
-        other_bytes=stage.other_bytes + copy_bytes + picked_bytes + early_workspace_bytes(rank),
+        other_bytes=stage.other_bytes + copy_bytes + picked_bytes + early_bytes,
     )
 
 
