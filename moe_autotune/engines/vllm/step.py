@@ -20,7 +20,6 @@ _LOGPROB_TOKENS = 1024  # prompts' logprobs are worked out for this many at a ti
 _VERIFIED_BYTES = GIB
 _INDEXER_PREFILL_BYTES, _BLACKWELL_INDEXER_DECODE_BYTES = 512 * MIB, 2 * GIB  # budgets for its float32 scores
 _SHARDED_QUERY_COPIES, _WHOLE_QUERY_COPIES = 6, 2  # under TP, sparse attention trades heads for tokens and back
-_OWN_SPARSE_ATTENTION = ("deepseek_v32", "glm_moe_dsa")  # the others go through the dense layer, and claim as it does
 _DRAFT_COPIES = 4  # of the hidden states: the model's, the embedding, and each of them normalised
 
 
@@ -160,7 +159,7 @@ class Step:
             return self._mixer_bytes(layer) + self._indexer_bytes(cache)
         projection_bytes = self._absorbed_bytes(layer)
         sparse_bytes = projection_bytes + self._query_bytes(cache) + self._indexer_bytes(cache)
-        if self.rank.model.family in _OWN_SPARSE_ATTENTION and self.rank.deployment.release.rules >= (0, 29):
+        if has_own_sparse_attention(self.rank):
             return sparse_bytes
         context_bytes = context_tokens(self.rank) * self._expanded_width(layer) * self.rank.model.dtype_bytes
         return max(projection_bytes + context_bytes, sparse_bytes * cache.has_top_k)
@@ -173,7 +172,7 @@ class Step:
     def _sparse_bytes(self, cache: Attention) -> int:
         if cache.compression:  # the padded queries and output take the place of the projections' own
             return 2 * (self._query_bytes(cache, PADDED_HEADS) - self._query_bytes(cache))
-        is_sharded = self.rank.deployment.dense_tp_size > 1
+        is_sharded = self.rank.deployment.dense_tp_size > 1 and has_own_sparse_attention(self.rank)
         return (_SHARDED_QUERY_COPIES if is_sharded else _WHOLE_QUERY_COPIES) * self._query_bytes(cache)
 
     def _indexer_bytes(self, cache: Attention) -> int:
@@ -196,6 +195,11 @@ class Step:
         seqs = self.rank.limits.seqs
         runs = seqs + ceil_div(self._tokens - seqs, state.scan_tokens)
         return 2 * runs * 4 * state.recurrent_values // self.rank.deployment.dense_tp_size
+
+
+def has_own_sparse_attention(rank: Rank) -> bool:
+    """Other sparse families go through the dense layer, and claim memory as it does."""
+    return rank.model.family in ("deepseek_v32", "glm_moe_dsa") and rank.deployment.release.rules >= (0, 29)
 
 
 def context_tokens(rank: Rank) -> int:

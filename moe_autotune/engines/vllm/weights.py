@@ -8,8 +8,9 @@ from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.core.units import MIB, round_up
 from moe_autotune.engines.vllm.buffers import early_buffer_bytes, early_workspace_bytes
+from moe_autotune.engines.vllm.step import has_own_sparse_attention
 from moe_autotune.server.allocator import SEGMENT_BYTES
-from moe_autotune.server.body import Matrix
+from moe_autotune.server.body import Attention, Matrix
 from moe_autotune.server.rank import Rank
 from moe_autotune.server.weights import PipelineStage, is_converted, shards_of
 
@@ -22,15 +23,22 @@ def loaded_stage(rank: Rank) -> PipelineStage:
     stage = rank.stage
     matrices = Counter(matrix for layer, times in Counter(stage.layers).items() for matrix in layer.matrices * times)
     copy_bytes = sum(_more_matrix_bytes(rank, matrix) * times for matrix, times in matrices.items())
-    is_sparse = any(each.has_top_k and not each.compression for each in rank.model.body.attentions)
-    picked_bytes = 4 * _PICKED_TOKENS * rank.limits.batch_tokens if is_sparse else 0
     quantized_layers = sum(layer.has_experts and not layer.has_wide_experts for layer in stage.layers)
     early_bytes = early_buffer_bytes(rank) + early_workspace_bytes(rank)
     return replace(
         stage,
         expert_bytes=stage.expert_bytes + quantized_layers * _more_expert_bytes(rank),
-        other_bytes=stage.other_bytes + copy_bytes + picked_bytes + early_bytes,
+        other_bytes=stage.other_bytes + copy_bytes + _picked_bytes(rank) + early_bytes,
     )
+
+
+def _picked_bytes(rank: Rank) -> int:
+    """The tokens that an indexer picks. In the dense layer's sparse form, each indexer also has a list of its own."""
+    caches = (cache for layer in rank.stage.layers for cache in layer.caches if isinstance(cache, Attention))
+    indexers = sum(cache.has_top_k and cache.index_bytes > 0 and not cache.compression for cache in caches)
+    has_own_lists = rank.deployment.release.rules >= (0, 29) and not has_own_sparse_attention(rank)
+    lists = min(indexers, 1) + has_own_lists * indexers
+    return lists * 4 * _PICKED_TOKENS * rank.limits.batch_tokens
 
 
 def _more_matrix_bytes(rank: Rank, matrix: Matrix) -> int:
