@@ -27,6 +27,7 @@ qk_rope_head_dim: 64
 v_head_dim: 256
 index_head_dim: 128
 index_n_heads: 32
+indexer_rope_interleave: true
 index_topk_freq: 4
 index_skip_topk_offset: 3
 

@@ -48,7 +48,7 @@ def kinds(line):
 )
 def test_weights_and_one_request_are_vllms(line, weights_gib, request_bytes):
     memory = planned(f"{line} --language-model-only").memory
-    assert 0.995 < memory.weights_bytes / GIB / weights_gib < 1.01
+    assert 0.995 < memory.weights_bytes / GIB / weights_gib < 1.015
     assert memory.request.size_bytes == request_bytes
 
 

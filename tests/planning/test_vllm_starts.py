@@ -28,6 +28,8 @@ def test_what_torch_allocates_is_worked_out(row, tmp_path):
 
     usage = memory.usage
     assert usage.profiled_bytes == pytest.approx(engine["peak_bytes"], abs=GIB / 2)
+    if engine["kv_cache_bytes"] is None:  # the stand-in cannot run its attention
+        return
     if engine["warm_peak_bytes"]:
         assert usage.peak_bytes == pytest.approx(engine["warm_peak_bytes"], abs=GIB / 2)
 

@@ -46,7 +46,7 @@ def find_overhead(rank: Rank, guess: Guess) -> Overhead:
         num_workspaces=deployment.num_workspaces,
         kept_call_share=graph_share + _pinned_share(rank, deployment),
         forward_bytes=step.beside_experts_bytes,
-        cached_bytes=step.layer_bytes,
+        cached_bytes=step.cached_bytes,
         logit_bytes=step.logprob_bytes,
         profiled_bytes=profiled_bytes,
         other_peak_bytes=max(profiled_bytes, *peaks),

@@ -65,6 +65,12 @@ class Step:
         return max(sizes, default=0)
 
     @property
+    def cached_bytes(self) -> int:
+        """With one more of Mamba-2's two large segments, since smaller tensors split a freed one."""
+        scans = (self._scan_bytes(state) for state in self.rank.model.body.states)
+        return self.layer_bytes + max(scans, default=0) // 2
+
+    @property
     def layer_peak_bytes(self) -> int:
         return self._stream_bytes + self.layer_bytes
 

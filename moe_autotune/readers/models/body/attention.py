@@ -119,7 +119,8 @@ def _latent(keys: Keys, kind: Kind, index: int) -> Mixer:
         index_pool=keys.size("index_kpool") or 1,
         window=keys.required(*WINDOW_KEYS) if is_sliding else None,
     )
-    return Mixer(tuple(matrices), cache, 0 if keys.is_on("mla_use_nope") else rotary)
+    tables = 2 if index_size and not keys.is_on("indexer_rope_interleave") else 1  # an indexer may rotate otherwise
+    return Mixer(tuple(matrices), cache, 0 if keys.is_on("mla_use_nope") else tables * rotary)
 
 
 def _has_own_indexer(keys: Keys, index: int) -> bool:

@@ -23,8 +23,6 @@ class IdleModule:
         name = f"{self._name}.{operator}"
         if operator == "init":
             return IdleModule(name)
-        if operator.startswith("plan_with"):
-            return [], 0
         if "size" in operator:
             return 0
         if "valid" in operator or "tactics" in operator:
