@@ -86,11 +86,9 @@ lint: .venv/tests-installed
 .venv/oldest-triton: | .venv/core-installed
 	$(PIP) --no-deps --no-compile --target $@ triton==3.6.0
 
-# These releases import more on a CPU than today's do.
-.venv/oldest-engines: Makefile | .venv/core-installed
+.venv/oldest-engines: tests/requirements-oldest-engines.txt | .venv/core-installed
 	rm -rf $@
-	$(PIP) --no-warn-conflicts --no-compile --target $@ dill fastapi ipython openai openai-harmony orjson partial-json-parser
-	$(PIP) --no-deps --no-compile --target $@ vllm==0.30.0 sglang==0.5.23
+	$(PIP) --no-deps --no-compile --target $@ --requirement $<
 
 # The oldest matplotlib was built for NumPy 1.
 .venv/lower-bounds: pyproject.toml $(wildcard moe_autotune/core/requirements.py) | .venv/core-installed

@@ -57,7 +57,8 @@ class Asker:
 
 def ask_engine(job: Job, cluster: Cluster) -> Asked:
     device, own = cluster.environment.device, job.deployment.moe_backend
-    if own not in (AUTO, *job.engine.layer.kernels):
+    # Where the layer cannot be built as the server has it, its kernel would not be the server's either.
+    if own not in (AUTO, *job.engine.layer.kernels) or job.deployment.obstacle_to_timing:
         return Asked(job)
     questions = {value: _question(job, value, device) for value in (own, *job.engine.kernel_names)}
     questions[own] = replace(questions[own], arguments=_arguments(job))

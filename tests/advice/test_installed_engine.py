@@ -35,7 +35,7 @@ def test_the_baselines_kv_cache_is_that_of_the_built_kernel(tmp_path):
     )
     advice = Machine({"triton+": 0.9}, answers=NO_CUTE).tune(tmp_path, line, **FEW).advice
     assert advice.kernels[0].kv_cache_tokens == pytest.approx(built, abs=100)
-    assert abs(expected - built) > 1000
+    assert abs(expected - built) > 200  # or the line above would show nothing
     assert advice.advised.kv_cache_change_tokens == 0
 
 

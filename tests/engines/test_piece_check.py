@@ -64,6 +64,17 @@ def test_a_kernel_that_raises_is_a_fault_and_is_not_tried_again():
     assert "division by zero" in fault_of(torch.Tensor.copy_, check)
 
 
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("kernel", [lambda out, _: out.zero_(), lambda *_: None, out_of_memory])
+def test_a_trial_that_shows_nothing_is_no_fault_and_is_made_again(kernel):
+    check = PieceCheck()
+    assert fault_of(kernel, check) is None
+    assert "other results" in fault_of(lambda out, rows: out.copy_(rows.flip(0)), check)
+
+
 def test_nothing_is_tried_or_cut_in_a_capture(monkeypatch):
     check = PieceCheck()
     monkeypatch.setattr(piece_check, "is_capturing", lambda _: True)

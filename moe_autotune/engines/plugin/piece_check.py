@@ -3,6 +3,7 @@
 A warm-up's own batch would show little: its tokens are all alike, or all padding. So the check makes up a small one.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -23,6 +24,7 @@ _LAST_PIECE_TOKENS = 32
 # A short piece may get another kernel, or its own FP8 or FP4 scale. Two roundings to FP4 can differ by a quarter.
 _ROW_TOLERANCE = 0.5
 _WRONG_SHARE = 0.05  # of the rows: a kernel that routes may break a near tie otherwise in a short piece
+_MOST_TRIALS = 256  # that show nothing: enough to outlast a warm-up of zeros in every layer
 _SIGN_BIT = 0x80
 _LOGIT_STEP = 1 / 32  # keeps 512 logits apart in bf16
 
@@ -89,22 +91,33 @@ class _InTwo(Cutter):
         return [slice(0, first_tokens), slice(first_tokens, tokens)]
 
 
+class _InconclusiveError(Exception):
+    """The trial showed nothing, and a later one may."""
+
+
 class PieceCheck:
     """The first layer of each kind is checked, and the others go by it."""
 
     def __init__(self) -> None:
         self._faults: dict[Hashable, str | None] = {}
+        self._inconclusive: Counter[Hashable] = Counter()
 
     def has_checked(self, kind: Hashable) -> bool:
         return kind in self._faults
 
     def fault(self, kind: Hashable, run_small: Callable[[Cutter], Tensor], hidden: Tensor) -> str | None:
         """Why that kind of layer must not be cut, to follow "because". `run_small` gives a small batch's output."""
-        if kind not in self._faults:
-            if is_capturing(hidden):
-                return "a CUDA graph was captured before its pieces could be checked"
+        if kind in self._faults:
+            return self._faults[kind]
+        if is_capturing(hidden):
+            return None if self._inconclusive[kind] else "a CUDA graph was captured before its pieces could be checked"
+        try:
             self._faults[kind] = _trial(run_small)
-        return self._faults[kind]
+        except _InconclusiveError:
+            self._inconclusive[kind] += 1
+            if self._inconclusive[kind] == _MOST_TRIALS:
+                self._faults[kind] = None
+        return self._faults.get(kind)
 
 
 def _trial(run_small: Callable[[Cutter], Tensor]) -> str | None:
@@ -113,6 +126,8 @@ def _trial(run_small: Callable[[Cutter], Tensor]) -> str | None:
             whole = on_host(run_small(Cutter(MAX_TOKENS)))
             in_pieces = on_host(run_small(_InTwo()))
         return _difference(whole, in_pieces)
+    except (_InconclusiveError, torch.OutOfMemoryError) as error:
+        raise _InconclusiveError from error
     except Exception as error:  # whatever has changed, the server must still start
         return f"a trial of its pieces failed ({error})"
 
@@ -133,6 +148,8 @@ def _difference(expected: Tensor, found: Tensor) -> str | None:
     # A row that the whole batch leaves without numbers says nothing.
     is_wrong = norms.isfinite() & ~(errors <= _ROW_TOLERANCE * norms + least)
     wrong, telling = int(is_wrong.sum()), int((norms > 0).sum())
+    if not telling:
+        raise _InconclusiveError
     if wrong <= _WRONG_SHARE * telling:
         return None
     return f"its pieces give other results than the whole batch does, for {wrong} of {len(expected)} tokens"

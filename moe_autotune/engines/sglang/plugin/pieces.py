@@ -108,6 +108,7 @@ class _Pieces:
         self._dispatcher = layer.dispatcher
         self._log = log
         self._is_in_place = layer.moe_runner_config.inplace
+        self._is_triton = kernel.name == "triton"
         self._is_swizzled = kernel.name == "flashinfer_cutlass"  # the scales of tokens that were gathered in FP4
         self._capturer = get_global_experts_capturer
         self._output_pool = find_output_pool()
@@ -146,6 +147,8 @@ class _Pieces:
         local_ids = self._dispatcher.local_expert_mapping  # under EP, for the runners that do not take global ones
         if "topk_ids" in small and local_ids is not None and not self._dispatcher.skip_local_expert_mapping:
             small["topk_ids"] = local_ids[small["topk_ids"]].to(routing.topk_ids.dtype)
+            if self._is_triton:  # a dynamic FP8 scale would be found over other ranks' rows, which nothing writes
+                small["topk_ids"].clamp_(min=0)
         if small.get("num_token_non_padded") is not None:
             small["num_token_non_padded"] = torch.full_like(routing.num_token_non_padded, len(small["hidden_states"]))
         return dispatched._replace(
