@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from moe_autotune.advice.command import stored_command
 from moe_autotune.advice.folder import save_advice
@@ -48,7 +49,7 @@ def withdraw(advice: Advice, row: Row, job: Job, folder: Path, name: str, reason
     why = why_withdrawn(folder, mark.engine, mark.backend, mark.problem, environment) or reason
     withdrawn = replace(row, status=Status.WITHDRAWN, reason=why)
     # All that is optional in the advice says how to follow it.
-    defaults = {each.name: each.default for each in dataclasses.fields(advice) if each.default is None}
+    defaults: dict[str, Any] = {each.name: None for each in dataclasses.fields(advice) if each.default is None}
     kept = replace(
         replace(advice, **defaults),
         decision=Decision.KEEP,

@@ -134,7 +134,7 @@ class Engine:
 
     def parser(self, release: Release, program: tuple[str, ...] = ()) -> Parser:
         """That release's, for a server that is started by `program`: by default, the engine's `serve`."""
-        return _parser(self.flags.parser, self.releases, release, program)
+        return _parser(self.flags.parser, self.releases, release, program)  # type: ignore[arg-type]  # a class hashes
 
     def tuning_refusal(self, release: Release) -> str | None:
         """Why `tune` and the plugins do not work on a release, as one sentence."""

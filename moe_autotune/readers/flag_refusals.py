@@ -24,7 +24,7 @@ def flag_refusals(engine: Engine, release: Release, launch: Launch, config: Conf
     parser = engine.parser(release, launch.program)
     words = [str(word) for argument in launch.arguments for word in argument.words]
     stops = [*parser.stops(words, config), *parser.variable_stops(launch.variables)]
-    refusals = {}
+    refusals: dict[str, Refusal] = {}
     for stop in stops[:_MOST_STOPS]:
         has_choices = stop.problem and parser.rules.get(stop.flag, {}).get("kind") == "word"
         subject = (has_choices and setting_key(stop.flag)) or stop.flag or stop.problem

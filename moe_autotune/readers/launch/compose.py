@@ -52,7 +52,7 @@ def _overridden(path: Path, filler: Filler) -> dict[str, str]:
         return {}
     names = [f"{stem}.override{suffix}" for stem in _STEMS for suffix in _SUFFIXES]
     names = filler.variables["COMPOSE_FILE"].split(":") if "COMPOSE_FILE" in filler.variables else names
-    found = {}
+    found: dict[str, str] = {}
     for other in (local_path(name, path.parent) for name in names):
         if is_file(other) and other != path:
             services = mapping_at(load_yaml(other, may_be_empty=True), "services")

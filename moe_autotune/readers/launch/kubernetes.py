@@ -45,8 +45,11 @@ def manifest_containers(documents: list[Any], pinned: Mapping[str, str], usage: 
 def _resources(documents: list[Any]) -> Iterator[tuple[Place, Resource]]:
     for number, document in enumerate(documents):
         if isinstance(document, dict) and "apiVersion" in document and "kind" in document:
-            items = [((number, "items", index), item) for index, item in enumerate(mappings_at(document, "items"))]
-            yield from items or [((number,), document)]
+            items = mappings_at(document, "items")
+            if not items:
+                yield (number,), document
+            for index, item in enumerate(items):
+                yield (number, "items", index), item
 
 
 def _pods(node: object, place: Place) -> Iterator[tuple[Place, Resource]]:
