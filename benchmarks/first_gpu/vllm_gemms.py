@@ -160,7 +160,7 @@ class VllmGemms:
 
 
 def time_gemms(gemms: VllmGemms, problem: Problem, pool: CheckPool, tokens: int, device: torch.device) -> float:
-    """As `Bench` times a layer: in a graph, with a cold L2, on the same routings."""
+    """As `Meter` times a layer: in a graph, with a cold L2, on the same routings."""
     batch, stopwatch = synthetic_batch(problem, tokens, device), make_stopwatch(device)
     samples_us = []
     for ids in routing_turns(problem, Routing(), tokens, seed=0):

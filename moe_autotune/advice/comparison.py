@@ -19,7 +19,7 @@ from moe_autotune.cache import BackendResult
 from moe_autotune.cache.folder import shape_stem
 from moe_autotune.export.provenance import Export
 from moe_autotune.tuning.duel import Duels, ForfeitError, Terms
-from moe_autotune.tuning.journaled_bench import OutOfTimeError
+from moe_autotune.tuning.journaled_meter import OutOfTimeError
 from moe_autotune.tuning.layer_setup import layer_space
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.time_budget import TimeBudget

@@ -19,7 +19,7 @@ from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import ServerPlan, make_plan
 from moe_autotune.server.families import deep_gemm_costs_accuracy
 from moe_autotune.tuning.duel import Duel
-from moe_autotune.tuning.journaled_bench import OutOfTimeError
+from moe_autotune.tuning.journaled_meter import OutOfTimeError
 from moe_autotune.tuning.layer_setup import server_setup
 
 

@@ -35,7 +35,7 @@ class Roofline:
 def layer_work(problem: Problem, routing: Routing, tokens: int, seed: int) -> Work:
     """Each active expert's weights and each input row read once, and the output written once.
 
-    It is the mean over the routings that the bench takes turns with, on the busiest rank.
+    It is the mean over the routings that the meter takes turns with, on the busiest rank.
     """
     first_expert = problem.first_expert(problem.ep_ranks[0])
     flops, moved_bytes = [], []

@@ -26,7 +26,7 @@ from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.kernels.weights import Batch
 from moe_autotune.measure.accuracy import CheckPool
-from moe_autotune.measure.bench import Bench, Workload
+from moe_autotune.measure.meter import Meter, Workload
 from moe_autotune.measure.roofline import layer_work, measure_roofline
 from moe_autotune.measure.routing import Routing
 from moe_autotune.measure.timing import make_stopwatch
@@ -97,12 +97,12 @@ def triton_compiles(gpu: Device) -> Finding:
 
 def backend_memory(space: Space, device: str) -> Finding:
     """The default tactic's results, as the tuner checks a winner's, and its memory against the plan's figures."""
-    bench = Bench(Workload(space, _MEMORY_TOKENS, Routing(), seed=0), device)
-    default = bench.candidates(_MEMORY_TOKENS).default
-    bench.screen(default, _MEMORY_TOKENS, best_us=None)
+    meter = Meter(Workload(space, _MEMORY_TOKENS, Routing(), seed=0), device)
+    default = meter.candidates(_MEMORY_TOKENS).default
+    meter.screen(default, _MEMORY_TOKENS, best_us=None)
     early_bytes = torch.cuda.max_memory_reserved(device) if device != "cpu" else 0  # `verify` resets the peak
-    bench.verify(bench.candidates(1).default, (1,))
-    sizes = {"workspace": (space.scratch_bytes(_MEMORY_TOKENS), bench.verify(default, (_MEMORY_TOKENS,)))}
+    meter.verify(meter.candidates(1).default, (1,))
+    sizes = {"workspace": (space.scratch_bytes(_MEMORY_TOKENS), meter.verify(default, (_MEMORY_TOKENS,)))}
     if device != "cpu":
         # Reserved and not allocated bytes, since the unused part of a page is gone from the device too.
         held_bytes = max(early_bytes, torch.cuda.max_memory_reserved(device)) - space.problem.weight_bytes
@@ -112,7 +112,7 @@ def backend_memory(space: Space, device: str) -> Finding:
         raise MoeAutotuneError(f"more memory than estimated: {detail}")
     figures = {name: {"estimated_bytes": plan, "measured_bytes": used} for name, (plan, used) in sizes.items()}
     source = f" from {default.params[CLASS]}" if isinstance(space, LayerSpace) else ""
-    return Finding(" ".join([f"right results{source}; {detail}", *bench.notes()]), figures)
+    return Finding(" ".join([f"right results{source}; {detail}", *meter.notes()]), figures)
 
 
 def cuda_memory(space: Space, folder: Path, device: str) -> Finding:
@@ -121,9 +121,9 @@ def cuda_memory(space: Space, folder: Path, device: str) -> Finding:
     cache = _tuned_cache(space.problem, folder, device)
     trials = screened_trials(Journal(folder, space.problem, cache.environment), space.name)
     launched = {tactic: tokens for tactic, tokens, trial in trials if not trial.failure}
-    bench = Bench(Workload(space, cache.buckets[-1], Routing(), seed=0), device)
+    meter = Meter(Workload(space, cache.buckets[-1], Routing(), seed=0), device)
     for tactic, tokens in launched.items():
-        bench.sample(tactic, tokens, turn=0)
+        meter.sample(tactic, tokens, turn=0)
     fall_bytes = probed_bytes - torch.cuda.mem_get_info(device)[0]
     cuda_bytes = fall_bytes - torch.cuda.memory_reserved(device)
     detail = (

@@ -1,4 +1,4 @@
-"""Our kernels and their rivals, each checked and timed on a `Bench` with the same weights and routings."""
+"""Our kernels and their rivals, each checked and timed on a `Meter` with the same weights and routings."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from moe_autotune.core.buckets import bucket_index
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.problem import Problem
-from moe_autotune.measure.bench import Bench, Workload
+from moe_autotune.measure.meter import Meter, Workload
 from moe_autotune.measure.routing import Routing
 from moe_autotune.selftest.grouped_mm import GroupedMmSpace
 
@@ -26,13 +26,13 @@ def time_sizes(
     space: Space, sizes: Sequence[int], device: str, cache: TacticCache | None = None, routing: Routing | None = None
 ) -> dict[int, float]:
     """The median microseconds at each size: of the cache's winners, or else as it ships. Raises `WrongResultError`."""
-    bench = Bench(Workload(space, max(sizes), routing or Routing(), seed=0), device)
+    meter = Meter(Workload(space, max(sizes), routing or Routing(), seed=0), device)
     latencies_us = {}
     for tokens in sizes:
-        tactic = bench.candidates(tokens).default
+        tactic = meter.candidates(tokens).default
         if cache:
             tactic = cache.tactics(space.name)[bucket_index(cache.backends[space.name].buckets, tokens)]
         if reason := space.rejects(tactic, tokens):
             raise UnavailableError(f"{space.name} cannot run {tokens:,} tokens: {reason}")
-        latencies_us[tokens] = statistics.median(bench.screen(tactic, tokens, best_us=None))
+        latencies_us[tokens] = statistics.median(meter.screen(tactic, tokens, best_us=None))
     return latencies_us

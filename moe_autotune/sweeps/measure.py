@@ -11,12 +11,12 @@ from moe_autotune.core.buckets import bucket_index, even_pieces
 from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import format_tokens
-from moe_autotune.measure.bench import Workload
+from moe_autotune.measure.meter import Workload
 from moe_autotune.measure.roofline import layer_work
 from moe_autotune.measure.trial import Failure
 from moe_autotune.report.sweep_results import SweepRow
 from moe_autotune.sweeps.series import Series
-from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench
+from moe_autotune.tuning.journaled_meter import JournaledMeter, MeterError
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import check_deny_rules
 from moe_autotune.tuning.time_budget import TimeBudget
@@ -71,35 +71,35 @@ def _time_rows(
         piece_tokens = result.piece_tokens if space.serves else None
         workload = Workload(space, waiting[-1].tokens, settings.routing, settings.seed, piece_tokens)
         cluster, journal = tuner.cluster, tuner.journal(space.problem)
-        bench = JournaledBench(cluster.slots[0], workload, journal, settings.trial_limit_s, cluster.cpu_threads)
-        with contextlib.closing(bench):
+        meter = JournaledMeter(cluster.slots[0], workload, journal, settings.trial_limit_s, cluster.cpu_threads)
+        with contextlib.closing(meter):
             try:
                 for row in waiting:
                     tuner.progress.status(f"{space.name}: timing {format_tokens(row.tokens)}")
-                    done[row.tokens] = _time_row(row, workload, result, bench)
-            except BenchError as error:
+                    done[row.tokens] = _time_row(row, workload, result, meter)
+            except MeterError as error:
                 # Without its largest size, the arena may fit.
                 lost = waiting[-1:] if error.failure is Failure.OUT_OF_MEMORY else waiting
                 done = {row.tokens: _failed(row, str(error)) for row in lost} | done
     return tuple(done[row.tokens] for row in rows)
 
 
-def _time_row(row: SweepRow, workload: Workload, result: BackendResult, bench: JournaledBench) -> SweepRow:
+def _time_row(row: SweepRow, workload: Workload, result: BackendResult, meter: JournaledMeter) -> SweepRow:
     space, tokens = workload.space, row.tokens
     pieces = even_pieces(tokens, workload.piece_tokens or tokens)
     piece_tokens = max(piece.stop - piece.start for piece in pieces)
     winner = result.winners[bucket_index(result.buckets, piece_tokens)]
     tuned, default = Tactic(space.name, winner.params), Tactic(space.name, winner.default_params)
     if piece_tokens > winner.tokens:
-        default = bench.candidates(piece_tokens).default
+        default = meter.candidates(piece_tokens).default
         if not space.serves or space.rejects(tuned, piece_tokens):  # as an export, or TunedMoE, serves this size
             tuned = default
-    verified = bench.verify(tuned, (tokens,))
-    trials = (verified,) if verified.failure else bench.compare(list(dict.fromkeys([default, tuned])), tokens)
+    verified = meter.verify(tuned, (tokens,))
+    trials = (verified,) if verified.failure else meter.compare(list(dict.fromkeys([default, tuned])), tokens)
     if failed := next((trial for trial in trials if trial.failure), None):
         return _failed(row, f"{failed.failure}: {failed.reason}")
     latency_us, work = trials[-1].latency_us, layer_work(space.problem, workload.routing, tokens, workload.seed)
-    roofline_us = bench.roofline().latency_us(work)
+    roofline_us = meter.roofline().latency_us(work)
     return replace(
         row,
         status="ok",

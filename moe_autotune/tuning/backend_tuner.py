@@ -14,7 +14,7 @@ from moe_autotune.measure.trial import Failure
 from moe_autotune.planning.fit.buckets import BucketPlan
 from moe_autotune.tuning.bucket_tuner import Fault
 from moe_autotune.tuning.device_tuner import Assignment, DeviceTuner
-from moe_autotune.tuning.journaled_bench import BenchError, OutOfTimeError
+from moe_autotune.tuning.journaled_meter import MeterError, OutOfTimeError
 from moe_autotune.workers.cluster import Slot
 
 _NOISY = 0.25
@@ -71,9 +71,9 @@ def _run_on_devices(assignment: Assignment, slots: Sequence[Slot], faults: list[
 
 
 def _broken(tuners: list[DeviceTuner]) -> DeviceTuner | None:
-    """A tuner whose bench failed where another's worked, which points to its device."""
+    """A tuner whose meter failed where another's worked, which points to its device."""
     for index, tuner in enumerate(tuners):
-        if isinstance(tuner.stop, BenchError):
+        if isinstance(tuner.stop, MeterError):
             # Running out of memory is only suspicious if larger buckets found room.
             others = tuners[index + 1 :] if tuner.stop.failure is Failure.OUT_OF_MEMORY else tuners
             if any(other.winners for other in others if other is not tuner):

@@ -1,4 +1,4 @@
-"""Tunes neighbouring buckets on one bench: find a working default, search, hold the finals, verify."""
+"""Tunes neighbouring buckets on one meter: find a working default, search, hold the finals, verify."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from moe_autotune.core.tactic import Tactic
 from moe_autotune.measure.trial import Failure, Trial
 from moe_autotune.tuning.build_budget import BuildBudget
 from moe_autotune.tuning.finals import MOST_ROUNDS, finalists, podium, wins_whole_bucket
-from moe_autotune.tuning.journaled_bench import VARIES, JournaledBench, OutOfTimeError
+from moe_autotune.tuning.journaled_meter import VARIES, JournaledMeter, OutOfTimeError
 from moe_autotune.tuning.pruning import Pruner
 from moe_autotune.tuning.search import Experience, Search
 from moe_autotune.tuning.settings import Settings
@@ -71,11 +71,11 @@ class Bucket:
 
 class BucketTuner:
     def __init__(
-        self, space: Space, bench: JournaledBench, pruner: Pruner, settings: Settings, faults: list[Fault]
+        self, space: Space, meter: JournaledMeter, pruner: Pruner, settings: Settings, faults: list[Fault]
     ) -> None:
         """`faults` holds what is known to have failed, and gains what fails here."""
         self._space = space
-        self._bench = bench
+        self._meter = meter
         self._pruner = pruner
         self._settings = settings
         self._faults = faults
@@ -89,7 +89,7 @@ class BucketTuner:
         allowed = (tactic for tactic in _possible_defaults(candidates) if self._allows(tactic, tokens))
         error = BucketError(tokens, Failure.ERROR, "every tactic is denied, or failed at another size")
         for tactic in itertools.islice(allowed, _MOST_DEFAULTS_TRIED):
-            timed = self._bench.screen(tactic, tokens, None)
+            timed = self._meter.screen(tactic, tokens, None)
             verified = timed if timed.failure else self._verify(tactic, sizes, default=tactic)
             if not verified.failure:
                 winner = self._winner(tactic, timed, verified, tokens)
@@ -101,7 +101,7 @@ class BucketTuner:
         raise error
 
     def tune(self, bucket: Bucket, budget: BuildBudget, deadline_s: float) -> Winner:
-        """The search stops at the deadline. What it found by then goes to the finals, if the bench has time left."""
+        """The search stops at the deadline. What it found by then goes to the finals, if the meter has time left."""
         try:
             latencies_us = self._search(bucket, budget, deadline_s)
             return self._hold_finals(bucket, finalists(latencies_us, bucket.candidates.default), budget)
@@ -114,7 +114,7 @@ class BucketTuner:
         default = bucket.candidates.default
         if not challengers:
             return bucket.winner
-        baseline, *others = self._bench.confirm([default, *challengers], tokens)
+        baseline, *others = self._meter.confirm([default, *challengers], tokens)
         trials = dict(zip(challengers, others, strict=True))
         for tactic, trial in [(default, baseline), *trials.items()]:
             self._record(tactic, tokens, trial)
@@ -132,7 +132,7 @@ class BucketTuner:
         return _as_confirmed(bucket.winner, baseline, paired_gain(baseline.samples_us, baseline.samples_us))
 
     def _verify(self, tactic: Tactic, sizes: tuple[int, ...], default: Tactic) -> Trial:
-        verified = self._bench.verify(tactic, sizes)
+        verified = self._meter.verify(tactic, sizes)
         return verified if verified.failure else self._variation(tactic, sizes[-1], default) or verified
 
     def _variation(self, tactic: Tactic, tokens: int, default: Tactic) -> Trial | None:
@@ -141,12 +141,12 @@ class BucketTuner:
         is_free_to_vary = tactic == default or self._settings.allows_varying
         if must_repeat is False or (must_repeat is None and is_free_to_vary):
             return None
-        trial = self._bench.repeat(tactic, tokens)
+        trial = self._meter.repeat(tactic, tokens)
         if trial.reason != VARIES:
             return trial if trial.failure else None
         if must_repeat:
             return Trial(failure=Failure.WRONG_RESULT, reason=f"at {tokens} tokens, {VARIES}")
-        if self._bench.repeat(default, tokens).reason == VARIES:
+        if self._meter.repeat(default, tokens).reason == VARIES:
             return None
         return Trial(failure=Failure.PRUNED, reason=f"{VARIES}, and the default's does not")
 
@@ -156,11 +156,11 @@ class BucketTuner:
             return True
         default = bucket.candidates.default
         if self._space.engines:  # an engine's table has rows between our buckets
-            own_row = self._bench.candidates(tokens).default
+            own_row = self._meter.candidates(tokens).default
             default = own_row if self._allows(own_row, tokens) else default
         if tactic == default:
             return True
-        baseline, trial = self._bench.confirm([default, tactic], tokens, _LOW_END_ROUNDS)
+        baseline, trial = self._meter.confirm([default, tactic], tokens, _LOW_END_ROUNDS)
         self._record(tactic, bucket.tokens, trial)
         if baseline.failure or trial.failure:
             return False
@@ -173,7 +173,7 @@ class BucketTuner:
 
         def measure(tactics: Sequence[Tactic]) -> Iterator[float | None]:
             nonlocal best_us
-            new = [tactic for tactic in tactics if not self._bench.has_screened(tactic, tokens)]
+            new = [tactic for tactic in tactics if not self._meter.has_screened(tactic, tokens)]
             budget.spend(tactics, tokens)
             self._pruner.prepare(new, tokens)
             for tactic in tactics:
@@ -184,7 +184,7 @@ class BucketTuner:
                     self._record(tactic, tokens, Trial(failure=Failure.PRUNED, reason=reason))
                     yield None
                     continue
-                trial = self._bench.screen(tactic, tokens, best_us)
+                trial = self._meter.screen(tactic, tokens, best_us)
                 is_leader = not trial.failure and trial.latency_us < best_us
                 if is_leader and self._space.must_repeat(tactic) is None:  # or it would steer the rest of the search
                     trial = self._variation(tactic, tokens, default) or trial

@@ -10,13 +10,13 @@ from moe_autotune.backends.space import Space
 from moe_autotune.cache import Winner
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import format_tokens
-from moe_autotune.measure.bench import Workload
+from moe_autotune.measure.meter import Workload
 from moe_autotune.measure.roofline import Roofline, layer_work
 from moe_autotune.measure.trial import Failure
 from moe_autotune.tuning.bucket_tuner import Bucket, BucketError, BucketTuner, Fault
 from moe_autotune.tuning.build_budget import BuildBudget
 from moe_autotune.tuning.journal import Journal
-from moe_autotune.tuning.journaled_bench import BenchError, JournaledBench, OutOfTimeError
+from moe_autotune.tuning.journaled_meter import JournaledMeter, MeterError, OutOfTimeError
 from moe_autotune.tuning.progress import Progress, Share
 from moe_autotune.tuning.pruning import Pruner
 from moe_autotune.tuning.settings import Settings
@@ -71,7 +71,7 @@ class DeviceTuner:
         self._known_faults = faults
         self.faults: list[Fault] = []
         self.winners: list[Winner] = []
-        self.stop: BucketError | BenchError | OutOfTimeError | None = None
+        self.stop: BucketError | MeterError | OutOfTimeError | None = None
         self.cut_short: list[int] = []
         self.notes: list[str] = []
 
@@ -80,12 +80,12 @@ class DeviceTuner:
         buckets = self._buckets
         while buckets:
             try:
-                with self._bench(buckets[-1]) as (bench, pruner):
-                    self.winners = self._tune(buckets, bench, pruner)
+                with self._meter(buckets[-1]) as (meter, pruner):
+                    self.winners = self._tune(buckets, meter, pruner)
                 return
-            except (BucketError, BenchError) as error:
+            except (BucketError, MeterError) as error:
                 # The machine may have been repaired since those failures were journaled.
-                if isinstance(error, BucketError) and bench.forget_failures(error.tokens):
+                if isinstance(error, BucketError) and meter.forget_failures(error.tokens):
                     continue
                 self.stop = error
                 most_tokens = error.tokens - 1 if isinstance(error, BucketError) else 0
@@ -100,36 +100,36 @@ class DeviceTuner:
             self._workers.close()
 
     @contextlib.contextmanager
-    def _bench(self, max_tokens: int) -> Iterator[tuple[JournaledBench, Pruner]]:
+    def _meter(self, max_tokens: int) -> Iterator[tuple[JournaledMeter, Pruner]]:
         job = self._assignment
         settings = job.settings
         workload = Workload(job.space, max_tokens, settings.routing, settings.seed)
         with self._lock:
             if self._closed:
                 raise WorkerClosedError
-            bench = JournaledBench(self.slot, workload, job.journal, settings.trial_limit_s, job.cpu_threads)
-            self._workers.callback(bench.close)
+            meter = JournaledMeter(self.slot, workload, job.journal, settings.trial_limit_s, job.cpu_threads)
+            self._workers.callback(meter.close)
             pruner = Pruner(job.space, self.slot, settings)
             self._workers.callback(pruner.close)
         try:
-            yield bench, pruner
+            yield meter, pruner
         finally:
             with self._lock:
                 self._workers.close()
 
-    def _tune(self, sizes: tuple[int, ...], bench: JournaledBench, pruner: Pruner) -> list[Winner]:
+    def _tune(self, sizes: tuple[int, ...], meter: JournaledMeter, pruner: Pruner) -> list[Winner]:
         job = self._assignment
         self.faults = list(self._known_faults)
-        tuner = BucketTuner(job.space, bench, pruner, job.settings, self.faults)
+        tuner = BucketTuner(job.space, meter, pruner, job.settings, self.faults)
         self.cut_short = tuner.cut_short
         # Every default comes first, so that a search never uses the time that a later bucket needs to exist.
-        buckets = self._open_buckets(sizes, bench, pruner, tuner)
-        winners = self._search_buckets(buckets, bench, pruner, tuner)
-        roofline = bench.roofline()
+        buckets = self._open_buckets(sizes, meter, pruner, tuner)
+        winners = self._search_buckets(buckets, meter, pruner, tuner)
+        roofline = meter.roofline()
         return [self._with_roofline(winner, roofline) for winner in winners]
 
     def _search_buckets(
-        self, buckets: list[Bucket], bench: JournaledBench, pruner: Pruner, tuner: BucketTuner
+        self, buckets: list[Bucket], meter: JournaledMeter, pruner: Pruner, tuner: BucketTuner
     ) -> list[Winner]:
         job = self._assignment
         offered = {bucket.tokens: bucket.candidates for bucket in buckets}
@@ -139,7 +139,7 @@ class DeviceTuner:
         winners = []
         for index, bucket in enumerate(buckets):
             for ahead in buckets[index : index + 2]:
-                if time.monotonic() < job.deadline_s and not _begun(ahead, bench):
+                if time.monotonic() < job.deadline_s and not _begun(ahead, meter):
                     leaders = budget.leaders(ahead.candidates, ahead.tokens)
                     pruner.prepare(leaders, ahead.tokens, later=True)
             with self._step("tuning", bucket.tokens, 1 - job.opening_share):
@@ -155,33 +155,33 @@ class DeviceTuner:
         return replace(winner, roofline_us=roofline.latency_us(work))
 
     def _open_buckets(
-        self, sizes: tuple[int, ...], bench: JournaledBench, pruner: Pruner, tuner: BucketTuner
+        self, sizes: tuple[int, ...], meter: JournaledMeter, pruner: Pruner, tuner: BucketTuner
     ) -> list[Bucket]:
         job = self._assignment
         job.progress.status(f"{job.space.name}: starting on {self.slot.device}")
 
         def compile_ahead(defaults: Iterable[Tactic]) -> None:
             for tokens, default in zip(sizes, defaults, strict=True):
-                if not bench.has_screened(default, tokens):
+                if not meter.has_screened(default, tokens):
                     for size in job.ends(tokens):
                         pruner.prepare([default], size)
 
-        if not job.space.engines:  # while the bench is being built; an engine's default is known only after that
+        if not job.space.engines:  # while the meter is being built; an engine's default is known only after that
             compile_ahead(map(job.space.default, sizes))
-        self.notes = bench.ask("notes")
+        self.notes = meter.ask("notes")
         offered = {}
         if not job.space.measures_candidates:
-            offered = {tokens: bench.candidates(tokens) for tokens in sizes}
+            offered = {tokens: meter.candidates(tokens) for tokens in sizes}
             compile_ahead(candidates.default for candidates in offered.values())
         buckets = []
         try:
             for tokens in sizes:
                 if tokens not in offered:
                     job.progress.status(f"{job.space.name}: starting as the server would at {format_tokens(tokens)}")
-                    offered[tokens] = bench.candidates(tokens)
+                    offered[tokens] = meter.candidates(tokens)
                 with self._step("checking the default at", tokens, job.opening_share):
                     buckets.append(tuner.open_bucket(job.ends(tokens), offered[tokens]))
-                bench.end_s = job.end_s  # only now, or a worker's start could leave nothing to show for it
+                meter.end_s = job.end_s  # only now, or a worker's start could leave nothing to show for it
         except OutOfTimeError as error:
             self.stop = error
         return buckets
@@ -204,9 +204,9 @@ class DeviceTuner:
         job.share.finish_step((doing, tokens), share * job.cost(tokens), measured=measured)
 
 
-def _begun(bucket: Bucket, bench: JournaledBench) -> bool:
+def _begun(bucket: Bucket, meter: JournaledMeter) -> bool:
     """Whether an earlier run searched this bucket, so that compiling for it again would be wasted."""
     default = bucket.candidates.default
     changes = [change for stage in bucket.candidates.stages for change in stage[:2]]
     challengers = {default.changed(change) for change in changes} - {default}
-    return any(bench.has_screened(tactic, bucket.tokens) for tactic in challengers)
+    return any(meter.has_screened(tactic, bucket.tokens) for tactic in challengers)

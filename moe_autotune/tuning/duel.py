@@ -12,11 +12,11 @@ from moe_autotune.core.errors import MoeAutotuneError
 from moe_autotune.core.faster import Gain, paired_gain
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import GIB, format_tokens
-from moe_autotune.measure.bench import Workload
+from moe_autotune.measure.meter import Workload
 from moe_autotune.measure.trial import Failure, Trial
 from moe_autotune.planning.fit.buckets import ROUTING_SAMPLES, tuning_bytes
 from moe_autotune.tuning.finals import MOST_ROUNDS
-from moe_autotune.tuning.journaled_bench import VARIES, BenchError, JournaledBench
+from moe_autotune.tuning.journaled_meter import VARIES, JournaledMeter, MeterError
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tuner import Tuner
 
@@ -61,22 +61,22 @@ class _Side:
         self._terms = terms
         self._tuner = tuner
         self._is_baseline = is_baseline
-        self._bench: JournaledBench | None = None
+        self._meter: JournaledMeter | None = None
 
     @property
-    def bench(self) -> JournaledBench:
+    def meter(self) -> JournaledMeter:
         """Its worker starts with the first answer that the journal lacks."""
-        if self._bench is None:
+        if self._meter is None:
             cluster, journal = self._tuner.cluster, self._tuner.journal(self.workload.space.problem)
             limit_s = self._terms.settings.trial_limit_s
-            self._bench = JournaledBench(cluster.slots[0], self.workload, journal, limit_s, cluster.cpu_threads)
-            self._bench.end_s = self._terms.end_s
-        return self._bench
+            self._meter = JournaledMeter(cluster.slots[0], self.workload, journal, limit_s, cluster.cpu_threads)
+            self._meter.end_s = self._terms.end_s
+        return self._meter
 
     def rest(self) -> None:
-        if self._bench:
-            self._bench.close()
-        self._bench = None
+        if self._meter:
+            self._meter.close()
+        self._meter = None
 
     def check(self) -> None:
         """Find what the server would run at each size, and hold that to the reference."""
@@ -85,16 +85,16 @@ class _Side:
                 continue
             try:
                 self.tactics[tokens] = self._checked_tactic(tokens)
-            except BenchError as error:
+            except MeterError as error:
                 raise self._forfeit(str(error), is_certain=False) from None
 
     def samples_us(self, tokens: int, block: int) -> list[float]:
         first = ROUTING_SAMPLES + MOST_ROUNDS + block * ROUTING_SAMPLES  # beyond those that the search and finals saw
-        self.bench.require_time()
+        self.meter.require_time()
         try:
             turns = range(first, first + ROUTING_SAMPLES)
-            return [self.bench.ask("sample", self.tactics[tokens], tokens, turn) for turn in turns]
-        except BenchError as error:
+            return [self.meter.ask("sample", self.tactics[tokens], tokens, turn) for turn in turns]
+        except MeterError as error:
             raise self._forfeit(str(error), is_certain=False) from None
 
     def served_us(self, tokens: int, device_us: Iterable[float]) -> list[float]:
@@ -103,21 +103,21 @@ class _Side:
         return list(map(max, device_us, itertools.cycle(host_us)))
 
     def _checked_tactic(self, tokens: int) -> Tactic:
-        bench = self.bench
-        candidates = bench.candidates(tokens)
+        meter = self.meter
+        candidates = meter.candidates(tokens)
         tactic = candidates.default
-        self._passed(lambda: bench.verify(tactic, (tokens,)), tokens)
+        self._passed(lambda: meter.verify(tactic, (tokens,)), tokens)
         if candidates.doubt:
             raise self._forfeit(f"at {format_tokens(tokens)}, {candidates.doubt}", is_certain=False)
-        if self._passed(lambda: bench.repeat(tactic, tokens), tokens).reason == VARIES:
+        if self._passed(lambda: meter.repeat(tactic, tokens), tokens).reason == VARIES:
             self.varying.add(tokens)
         if tokens in self._terms.eager_sizes:
-            self._host_us[tokens] = self._passed(lambda: bench.host_times(tactic, tokens), tokens).samples_us
+            self._host_us[tokens] = self._passed(lambda: meter.host_times(tactic, tokens), tokens).samples_us
         return tactic
 
     def _passed(self, measure: Callable[[], Trial], tokens: int) -> Trial:
         trial = measure()
-        if trial.failure and self.bench.forget_failures(tokens):  # the machine may have been repaired
+        if trial.failure and self.meter.forget_failures(tokens):  # the machine may have been repaired
             trial = measure()
         if trial.failure:
             is_certain = trial.failure is not Failure.OUT_OF_MEMORY
@@ -194,8 +194,8 @@ class Duels:
         return {tokens: (trials[0, tokens], trials[1, tokens]) for tokens in self._sizes}
 
     def _key(self, challenger: _Side, tokens: int) -> dict[str, object]:
-        own = challenger.bench.key("duel", tokens, [challenger.tactics[tokens]])
-        against = self._baseline.bench.key("duel", tokens, [self._baseline.tactics[tokens]])
+        own = challenger.meter.key("duel", tokens, [challenger.tactics[tokens]])
+        against = self._baseline.meter.key("duel", tokens, [self._baseline.tactics[tokens]])
         return {**own, "against": against, "routings": "fresh"}  # lines without this had the search's four
 
 

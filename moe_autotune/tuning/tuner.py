@@ -15,7 +15,7 @@ from moe_autotune.core.tactic import Tactic
 from moe_autotune.tuning.backend_tuner import tune_backend
 from moe_autotune.tuning.device_tuner import Assignment
 from moe_autotune.tuning.journal import Journal
-from moe_autotune.tuning.journaled_bench import VARIES, OutOfTimeError
+from moe_autotune.tuning.journaled_meter import VARIES, OutOfTimeError
 from moe_autotune.tuning.progress import Progress, Share
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task, check_deny_rules

@@ -18,7 +18,7 @@ from moe_autotune.workers.cluster import Cluster, Slot, probe_cluster
 from moe_autotune.workers.worker import ProcessWorker, WorkerClosedError
 
 _CONNECT_S, _ACTOR_START_S = 10, 180
-_CALLS_AT_ONCE = 64  # a bench and its compilers, with room for the calls that close them
+_CALLS_AT_ONCE = 64  # a meter and its compilers, with room for the calls that close them
 
 
 class DeviceActor:

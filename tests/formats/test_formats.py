@@ -10,11 +10,11 @@ from moe_autotune import TacticCache
 from moe_autotune.advice.record import Advice
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.records import to_record
-from moe_autotune.measure.bench import Workload
+from moe_autotune.measure.meter import Workload
 from moe_autotune.measure.routing import Routing
 from moe_autotune.report.sweep_results import read_latencies
 from moe_autotune.tuning.journal import Journal
-from moe_autotune.tuning.journaled_bench import JournaledBench
+from moe_autotune.tuning.journaled_meter import JournaledMeter
 from moe_autotune.workers.cluster import Slot
 from tests.support import run_cli
 
@@ -63,8 +63,8 @@ def test_a_journal_is_found_by_its_name_and_answers_the_tuner(tmp_path, folder, 
     assert all(holds(to_record(journal.find(line["key"])), line["trials"]) for line in lines)
 
     no_worker = Slot("cpu", lambda build: None)
-    bench = JournaledBench(no_worker, Workload(cache.space("cpu"), 2, Routing(), seed=0), journal, 120, cpu_threads=1)
-    assert bench.verify(cache.lookup(2), (2,)).peak_bytes == cache.backends["cpu"].winners[1].peak_bytes
+    meter = JournaledMeter(no_worker, Workload(cache.space("cpu"), 2, Routing(), seed=0), journal, 120, cpu_threads=1)
+    assert meter.verify(cache.lookup(2), (2,)).peak_bytes == cache.backends["cpu"].winners[1].peak_bytes
 
 
 @pytest.mark.parametrize("name", ["results.json", "results.csv"])

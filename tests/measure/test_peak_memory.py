@@ -6,7 +6,7 @@ import torch
 
 from moe_autotune.backends import make_space
 from moe_autotune.core.units import MIB
-from moe_autotune.measure.bench import Bench, Workload
+from moe_autotune.measure.meter import Meter, Workload
 from moe_autotune.measure.peak_memory import peak_bytes
 from moe_autotune.measure.routing import Routing
 from moe_autotune.workers.worker import ProcessWorker
@@ -39,7 +39,7 @@ def test_three_cold_starts_give_one_figure_within_the_estimate():
     space, figures = make_space("cpu", TINY, CPU), set()
     for _ in range(3):
         with contextlib.closing(
-            ProcessWorker(functools.partial(Bench, Workload(space, 64, Routing(), 0), "cpu"))
+            ProcessWorker(functools.partial(Meter, Workload(space, 64, Routing(), 0), "cpu"))
         ) as worker:
             figures.add(tuple(worker.call("verify", tactic, (33, 64)) for tactic in space.listing(64)))
     (figure,) = figures

@@ -1,4 +1,4 @@
-"""A bench that follows a script, in this process, so that the tuner's decisions can be tested exactly."""
+"""A meter that follows a script, in this process, so that the tuner's decisions can be tested exactly."""
 
 import contextlib
 import functools
@@ -64,7 +64,7 @@ class Script:
         return [*self.count("screen"), *verified]
 
     def build_what_ran(self, space):
-        """A real bench compiles for itself whatever the pool has not."""
+        """A real meter compiles for itself whatever the pool has not."""
         worker = self.make_compiler(functools.partial(make_runner, space, torch.device("meta")))
         with contextlib.closing(worker):
             for tactic, tokens in self.launched():

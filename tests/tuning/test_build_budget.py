@@ -20,7 +20,7 @@ def tune(folder, space, cap):
 
 
 def built(script, space):
-    """One key for each compilation, whether the pool or the bench would have made it."""
+    """One key for each compilation, whether the pool or the meter would have made it."""
     keys = [space.builds(tactic, tokens)[index] for tactic, tokens, index in script.builds]
     launched = {key for tactic, tokens in script.launched() for key in space.builds(tactic, tokens)}
     return keys + list(launched - set(keys))

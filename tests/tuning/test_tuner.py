@@ -1,4 +1,4 @@
-"""The tuner's decisions, on a scripted bench."""
+"""The tuner's decisions, on a scripted meter."""
 
 import dataclasses
 import itertools

@@ -10,7 +10,7 @@ from moe_autotune.core.formats.kernel_rounding import WEIGHT_ONLY
 from moe_autotune.export.flashinfer_export import CutlassExporter
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.measure.bench import Bench, Workload
+from moe_autotune.measure.meter import Meter, Workload
 from moe_autotune.measure.peak_memory import peak_bytes
 from moe_autotune.measure.routing import Routing
 from moe_autotune.runtime import TunedMoE
@@ -57,11 +57,11 @@ def test_the_stand_in_exposes_weights_or_scales_that_are_not_interleaved(monkeyp
     assert "relative error" in layer_error(problem_of("mxfp4"))
 
 
-def test_the_bench_checks_it_without_quantizing_inputs():
+def test_the_meter_checks_it_without_quantizing_inputs():
     space = make_space(BACKEND, problem_of("mxfp4", **GPT_OSS), H100)
     with standing_in(H100):
-        bench = Bench(Workload(space, 300, Routing(), seed=0), "cpu")
-        assert bench.verify(space.default(300), (300,)) >= space.call_memory().workspace_bytes(300)
+        meter = Meter(Workload(space, 300, Routing(), seed=0), "cpu")
+        assert meter.verify(space.default(300), (300,)) >= space.call_memory().workspace_bytes(300)
     assert space.staging_bytes(300) == {} and space.call_memory().quantized_input_bytes(300) == []
 
 

@@ -1,4 +1,4 @@
-"""One device's bench, reached through the journal so that nothing is measured twice."""
+"""One device's meter, reached through the journal so that nothing is measured twice."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from typing import Any
 from moe_autotune.backends.space import Candidates
 from moe_autotune.core.errors import MoeAutotuneError
 from moe_autotune.core.tactic import Tactic
-from moe_autotune.measure.bench import Bench, Workload
+from moe_autotune.measure.meter import Meter, Workload
 from moe_autotune.measure.roofline import Roofline
 from moe_autotune.measure.trial import Failure, Trial, WorkerError
 from moe_autotune.planning.fit.buckets import ROUTING_SAMPLES
@@ -21,8 +21,8 @@ from moe_autotune.workers.outside_signals import tells_of_outside_signal
 VARIES = "its output differs from run to run"
 
 
-class BenchError(MoeAutotuneError):
-    """The bench itself failed, through no tactic's fault."""
+class MeterError(MoeAutotuneError):
+    """The meter itself failed, through no tactic's fault."""
 
     def __init__(self, cause: WorkerError) -> None:
         super().__init__(str(cause))
@@ -36,9 +36,9 @@ class OutOfTimeError(MoeAutotuneError):
         super().__init__("the time budget ran out")
 
 
-class JournaledBench:
+class JournaledMeter:
     def __init__(self, slot: Slot, workload: Workload, journal: Journal, limit_s: float, cpu_threads: int) -> None:
-        self._worker = slot.make_worker(functools.partial(Bench, workload, slot.device))
+        self._worker = slot.make_worker(functools.partial(Meter, workload, slot.device))
         self._workload, self._journal = workload, journal
         self._limit_s = limit_s + workload.space.build_allowance_s()
         self.end_s = math.inf  # on the monotonic clock; no measurement starts after it
@@ -59,11 +59,11 @@ class JournaledBench:
             raise OutOfTimeError
 
     def ask(self, method: str, *args: Any) -> Any:
-        """A method of the bench that runs no tactic."""
+        """A method of the meter that runs no tactic."""
         try:
             return self._call(method, *args)
         except WorkerError as error:
-            raise BenchError(error) from None
+            raise MeterError(error) from None
 
     def candidates(self, tokens: int) -> Candidates:
         """Journaled where finding them is a measurement, so that a rerun starts from the same default."""
@@ -147,7 +147,7 @@ class JournaledBench:
         return self._journaled(self.key(step, tokens, [tactic]), run)[0]
 
     def key(self, step: str, tokens: int | tuple[int, ...], tactics: Sequence[Tactic]) -> dict[str, Any]:
-        """What the journal knows a measurement on this bench by."""
+        """What the journal knows a measurement on this meter by."""
         sizes = (tokens,) if isinstance(tokens, int) else tokens
         piece_tokens = self._workload.piece_tokens
         pieces = {"piece_tokens": piece_tokens} if piece_tokens and piece_tokens < max(sizes) else {}
@@ -186,7 +186,7 @@ class JournaledBench:
         while True:
             try:
                 return self._call_once(method, *args)
-            except (WorkerError, BenchError) as error:
+            except (WorkerError, MeterError) as error:
                 if error.failure in met or error.failure not in (Failure.OUT_OF_MEMORY, Failure.HANG):
                     raise
                 met.add(error.failure)
@@ -195,12 +195,12 @@ class JournaledBench:
         try:
             self._worker.start()
         except WorkerError as error:
-            raise BenchError(error) from None
+            raise MeterError(error) from None
         try:
             return self._worker.call(method, *args, limit_s=self._limit_s)
         except WorkerError as error:
             if error.failure is Failure.UNAVAILABLE:
-                raise BenchError(error) from None
+                raise MeterError(error) from None
             raise
 
 

@@ -10,7 +10,7 @@ import torch
 from moe_autotune.backends import make_space
 from moe_autotune.backends.cpu.runner import CpuRunner
 from moe_autotune.core.errors import MoeAutotuneError, UnavailableError
-from moe_autotune.measure.bench import Bench, Workload
+from moe_autotune.measure.meter import Meter, Workload
 from moe_autotune.measure.peak_memory import peak_bytes
 from moe_autotune.measure.routing import Routing
 from moe_autotune.measure.timing import Stopwatch, make_stopwatch
@@ -19,9 +19,9 @@ from moe_autotune.planning.fit.buckets import tuning_bytes
 from tests.support import CPU, TINY
 
 
-def bench_for(problem=TINY, tokens=300, **options):
+def meter_for(problem=TINY, tokens=300, **options):
     space = make_space("cpu", problem, CPU)
-    return Bench(Workload(space, tokens, Routing(), seed=0, **options), "cpu"), space.default(1)
+    return Meter(Workload(space, tokens, Routing(), seed=0, **options), "cpu"), space.default(1)
 
 
 def spoil(monkeypatch, change):
@@ -50,11 +50,11 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_verification_catches(monkeypatch, fault):
-    bench, tactic = bench_for()
-    assert bench.verify(tactic, (257, 300)) > 0
+    meter, tactic = meter_for()
+    assert meter.verify(tactic, (257, 300)) > 0
     spoil(monkeypatch, FAULTS[fault])
     with pytest.raises(WrongResultError):
-        bench.verify(tactic, (257, 300))
+        meter.verify(tactic, (257, 300))
 
 
 @pytest.mark.parametrize("left_in", ["output", "workspace"])
@@ -67,7 +67,7 @@ def test_a_tactic_cannot_pass_on_what_the_one_before_left_behind(monkeypatch, le
         if left_in == "workspace":
             out.copy_(workspace[: result.nbytes].view(result.dtype).view_as(out))
 
-    bench, tactic = bench_for(tokens=1)
+    meter, tactic = meter_for(tokens=1)
     run, results, ways = CpuRunner.run, [], [honest]
 
     def two_faced(self, tactic, packed, batch, out, workspace, first_expert):
@@ -77,42 +77,42 @@ def test_a_tactic_cannot_pass_on_what_the_one_before_left_behind(monkeypatch, le
         ways[-1](out, results[0], workspace)
 
     monkeypatch.setattr(CpuRunner, "run", two_faced)
-    bench.screen(tactic, 1, None)
+    meter.screen(tactic, 1, None)
     ways.append(lazy)
     with pytest.raises(WrongResultError, match="NaN"):
-        bench.screen(tactic, 1, None)
+        meter.screen(tactic, 1, None)
 
 
 def test_zeros_cannot_pass_where_one_token_would_rarely_reach_this_rank(monkeypatch):
-    bench, tactic = bench_for(dataclasses.replace(TINY, num_experts=256, ep_size=64, num_local_experts=4), tokens=1)
+    meter, tactic = meter_for(dataclasses.replace(TINY, num_experts=256, ep_size=64, num_local_experts=4), tokens=1)
     spoil(monkeypatch, FAULTS["all zeros"])
     with pytest.raises(WrongResultError):
-        bench.screen(tactic, 1, None)
+        meter.screen(tactic, 1, None)
 
 
 def test_a_replay_that_ignores_new_inputs_is_caught(monkeypatch):
-    bench, tactic = bench_for()
+    meter, tactic = meter_for()
     monkeypatch.setattr(
-        Stopwatch, "capture", lambda self, call: functools.partial(bench._out.copy_, bench._out.clone())
+        Stopwatch, "capture", lambda self, call: functools.partial(meter._out.copy_, meter._out.clone())
     )
     with pytest.raises(WrongResultError):
-        bench.verify(tactic, (8,))
+        meter.verify(tactic, (8,))
 
 
 def test_deterministic_mode_refuses_results_that_vary_within_tolerance(monkeypatch):
     spoil(monkeypatch, lambda out, result, calls, _: out.copy_(result)[0, :1].view(torch.int16).add_(calls % 2))
-    bench, tactic = bench_for()
-    bench.verify(tactic, (8,))
+    meter, tactic = meter_for()
+    meter.verify(tactic, (8,))
     with pytest.raises(WrongResultError, match="two runs differ"):
-        bench_for(dataclasses.replace(TINY, deterministic=True))[0].verify(tactic, (8,))
+        meter_for(dataclasses.replace(TINY, deterministic=True))[0].verify(tactic, (8,))
 
 
 @pytest.mark.parametrize(("odd_call", "repeats"), [(None, True), (1, False), (19, False)])
 def test_one_replay_in_twenty_that_differs_by_one_bit_is_seen(monkeypatch, odd_call, repeats):
-    bench, tactic = bench_for()
-    monkeypatch.setattr("moe_autotune.measure.bench._REPEATING_S", 60)
+    meter, tactic = meter_for()
+    monkeypatch.setattr("moe_autotune.measure.meter._REPEATING_S", 60)
     spoil(monkeypatch, lambda out, result, calls, _: out.copy_(result)[3, :1].view(torch.int16).add_(calls == odd_call))
-    assert bench.repeats(tactic, 8) == repeats
+    assert meter.repeats(tactic, 8) == repeats
 
 
 @pytest.mark.gpu
@@ -124,20 +124,20 @@ def test_the_hosts_time_leaves_out_the_devices():
 
 def test_a_node_that_cannot_see_the_export_does_not_time_the_defaults_in_its_place(tmp_path):
     with pytest.raises(UnavailableError, match="all nodes share"):
-        bench_for(export_folder=tmp_path / "on another node")
+        meter_for(export_folder=tmp_path / "on another node")
 
 
 def test_nothing_runs_beyond_the_arena():
-    bench, tactic = bench_for(tokens=8)
+    meter, tactic = meter_for(tokens=8)
     with pytest.raises(MoeAutotuneError, match="do not fit an arena made for 8"):
-        bench.screen(tactic, 9, None)
+        meter.screen(tactic, 9, None)
 
 
 def test_the_arena_is_allocated_once_and_each_turn_has_a_routing_of_its_own(monkeypatch):
-    (bench, tactic), seen = bench_for(), []
+    (meter, tactic), seen = meter_for(), []
     monkeypatch.setattr(CpuRunner, "run", lambda *call: seen.append((call[3].topk_ids.tolist(), call[5].data_ptr())))
     for tokens, turn in itertools.product((8, 300), [*range(8)] * 2):
-        bench.sample(tactic, tokens, turn)
+        meter.sample(tactic, tokens, turn)
     routings = [str(ids) for ids, _ in seen[:16]]
     assert len(set(routings)) == 8 and routings[:8] == routings[8:]
     assert len({address for _, address in seen}) == 1
@@ -145,9 +145,9 @@ def test_the_arena_is_allocated_once_and_each_turn_has_a_routing_of_its_own(monk
 
 @pytest.mark.parametrize(("best_us", "samples"), [(None, 16), (95.0, 16), (50.0, 4)])
 def test_clear_losers_are_dropped_after_few_repeats(monkeypatch, best_us, samples):
-    bench, tactic = bench_for()
+    meter, tactic = meter_for()
     monkeypatch.setattr(Stopwatch, "time_us", lambda self, call: 100.0)
-    assert len(bench.screen(tactic, 4, best_us)) == samples
+    assert len(meter.screen(tactic, 4, best_us)) == samples
 
 
 @pytest.mark.parametrize("piece_tokens", [None, 256])
@@ -156,9 +156,9 @@ def test_tuning_stays_within_the_planned_memory(piece_tokens):
     space = make_space("cpu", problem, CPU)
 
     def tune():
-        bench, _ = bench_for(problem, 2048, piece_tokens=piece_tokens)
+        meter, _ = meter_for(problem, 2048, piece_tokens=piece_tokens)
         for tactic in space.listing(2048):
-            bench.screen(tactic, 2048, 1.0)
+            meter.screen(tactic, 2048, 1.0)
 
     planned_bytes = tuning_bytes(space, 2048, piece_tokens)
     assert planned_bytes / 2 < peak_bytes(tune, torch.device("cpu")) - problem.weight_bytes <= planned_bytes

@@ -1,4 +1,4 @@
-"""The bench: one backend's weights and arena inside a worker, and the measurements taken on them."""
+"""The meter: one backend's weights and arena inside a worker, and the measurements taken on them."""
 
 import functools
 import statistics
@@ -34,7 +34,7 @@ _REPEATING_S = 0.25  # a slower call is repeated less often
 
 @dataclass(frozen=True)
 class Workload:
-    """What a bench is built for."""
+    """What a meter is built for."""
 
     space: Space
     max_tokens: int
@@ -44,7 +44,7 @@ class Workload:
     export_folder: Path | None = None  # that the space's variables name
 
 
-class Bench:
+class Meter:
     def __init__(self, workload: Workload, device: str) -> None:
         """The backend's one-off build, which has no time limit. Then everything is allocated."""
         folder = workload.export_folder
