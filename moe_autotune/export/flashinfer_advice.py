@@ -74,6 +74,5 @@ def _for_plugin(engine: Engine, written: Written) -> tuple[Change, list[str]]:
     is_on_one_gpu = all(cache.problem.tp_size == cache.problem.ep_size == 1 for cache in written.caches)
     if store_variable and written.has_store and is_on_one_gpu and not written.is_unfused:
         variables[store_variable] = str(written.folder / STORE_NAME)
-        advice.append("On one GPU the store alone delivers the tactics, though not the smaller workspace.")
     advice.append(f"Never put {FILE_NAME} in place of {title}'s own file: it would then tune no other operator.")
     return Change(settings={"uses_plugin": True}, variables=variables), advice
