@@ -1,22 +1,19 @@
 """The advice as data: what `--json` prints, and what is kept beside the caches."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
 from moe_autotune.core.environment import Environment
-from moe_autotune.core.errors import CacheError, InputError
-from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.errors import InputError
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.records import NOT_RECORDED, from_record, to_record
+from moe_autotune.core.stored_format import StoredFormat
 
 ADVICE_SUFFIX = ".advice.json"
-FORMAT = "moe-autotune advice"
-FORMAT_VERSION = 2  # version 1 lacks only fields that have defaults
+FORMAT = StoredFormat("moe-autotune advice", 2, "advice", "Run `moe-autotune tune` again.")
 
 
 class Phase(StrEnum):
@@ -125,23 +122,13 @@ class Advice:
         return advice_text(self)
 
     def save(self, path: Path) -> None:
-        record = {"format": FORMAT, "version": FORMAT_VERSION, **self.to_dict()}
-        write_atomically(path, json.dumps(record, indent=1, allow_nan=False) + "\n")
+        FORMAT.save(path, self.to_dict())
 
     @classmethod
     def load(cls, path: Path) -> "Advice":
         """Raises `CacheError`, naming the file."""
-        try:
-            record = json.loads(read_text(path, MAX_CACHE_BYTES))
-            if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
-                raise InputError("it holds no advice")
-            if (version := record.pop("version", None)) not in (1, FORMAT_VERSION):
-                raise InputError(
-                    f"it has format version {version!r:.20}, and this release reads up to {FORMAT_VERSION}"
-                )
+        with FORMAT.reading(path) as record:
             advice = from_record(cls, record)
             if not advice.kernels:
                 raise InputError("it lists no kernels")
-        except (ValueError, RecursionError) as error:
-            raise CacheError(f"Cannot use {path}: {str(error).rstrip('.')}. Run `moe-autotune tune` again.") from None
         return advice

@@ -1,6 +1,5 @@
 """A result's file. Its name follows from all that the timings depend on, so the same command finds it again."""
 
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,24 +8,24 @@ from typing import Any
 from moe_autotune.bench.phrases import summary
 from moe_autotune.bench.record import Result
 from moe_autotune.bench.verdict import LEAST_ROUNDS, Figure, Judgement, judge_all
-from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
-from moe_autotune.core.errors import CacheError, InputError
+from moe_autotune.core.errors import InputError
 from moe_autotune.core.faster import Gain
-from moe_autotune.core.files import read_text, write_atomically
 from moe_autotune.core.records import from_record, to_record
+from moe_autotune.core.stored_format import StoredFormat
 
 SUFFIX = ".bench.json"
-FORMAT = "moe-autotune bench"
-FORMAT_VERSION = 1
+FORMAT = StoredFormat("moe-autotune bench", 1, "benchmark", "Run `moe-autotune bench` again, with --fresh.")
 _CONCLUSIONS = ("verdict", "summary", "is_made_up", "comparisons")  # for readers; we work them out again
 
 
 def result_record(result: Result) -> dict[str, Any]:
     """What `--json` prints, and the file holds."""
+    return FORMAT.record(_fields(result))
+
+
+def _fields(result: Result) -> dict[str, Any]:
     judgements = judge_all(result)
     return {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
         "verdict": judgements[0].verdict.value if judgements else None,
         "summary": summary(result),
         "is_made_up": result.is_made_up,
@@ -36,22 +35,14 @@ def result_record(result: Result) -> dict[str, Any]:
 
 
 def save_result(result: Result, path: Path) -> None:
-    write_atomically(path, json.dumps(result_record(result), indent=1, allow_nan=False) + "\n")
+    FORMAT.save(path, _fields(result))
 
 
 def load_result(path: Path) -> Result:
     """Raises `CacheError`, naming the file."""
-    try:
-        record = json.loads(read_text(path, MAX_CACHE_BYTES))
-        if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
-            raise InputError("it holds no benchmark")
-        if (version := record.pop("version", None)) != FORMAT_VERSION:
-            raise InputError(f"it has format version {version!r:.20}, and this release reads {FORMAT_VERSION}")
+    with FORMAT.reading(path) as record:
         result = from_record(Result, {key: value for key, value in record.items() if key not in _CONCLUSIONS})
         _check(result)
-    except (ValueError, RecursionError) as error:
-        reason = str(error).rstrip(".")
-        raise CacheError(f"Cannot use {path}: {reason}. Run `moe-autotune bench` again, with --fresh.") from None
     return result
 
 

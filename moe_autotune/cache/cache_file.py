@@ -12,11 +12,10 @@ from moe_autotune.core.errors import CacheError, InputError
 from moe_autotune.core.files import read_text
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.records import from_record, plain_number, to_record
-from moe_autotune.core.units import MIB
+from moe_autotune.core.stored_format import MAX_STORED_BYTES
 
 FORMAT = "moe-autotune cache"
 FORMAT_VERSION = 2  # adds only optional fields to version 1
-MAX_CACHE_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +56,7 @@ def _read_json(path: Path) -> Any:
     if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
         raise CacheError(f"{path} is a folder. Give a *.cache.json file in it, or use TunedMoE.from_folder.")
     try:
-        return json.loads(read_text(path, MAX_CACHE_BYTES))
+        return json.loads(read_text(path, MAX_STORED_BYTES))
     except InputError as error:
         raise CacheError(str(error)) from None
     except (ValueError, RecursionError) as error:

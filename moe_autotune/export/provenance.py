@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from moe_autotune.cache import TacticCache
-from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
-from moe_autotune.core.errors import CacheError, InputError
-from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.errors import InputError
+from moe_autotune.core.files import read_text
 from moe_autotune.core.records import RECORDED_IF_SET, from_record, to_record
+from moe_autotune.core.stored_format import MAX_STORED_BYTES, StoredFormat
 from moe_autotune.server.change import Change
 
 PROVENANCE_NAME = "moe-autotune-export.json"
-FORMAT = "moe-autotune export"
-FORMAT_VERSION = 2  # version 1 lacks only `is_trimmed`
+FORMAT = StoredFormat("moe-autotune export", 2, "record of an export", "Delete it and export again.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,24 +55,12 @@ class Provenance:
     @classmethod
     def load(cls, folder: Path) -> "Provenance":
         """Read a folder's record. Raises `CacheError`, naming the file, if it is damaged."""
-        path = folder / PROVENANCE_NAME
-        text = read_text(path, MAX_CACHE_BYTES)
-        try:
-            record = json.loads(text)
-            if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
-                raise InputError("it is not the record of an export")
-            if (version := record.pop("version", None)) not in (1, FORMAT_VERSION):
-                raise InputError(
-                    f"it has format version {version!r:.20}, and this release reads up to {FORMAT_VERSION}"
-                )
+        with FORMAT.reading(folder / PROVENANCE_NAME) as record:
             return from_record(cls, record)
-        except (ValueError, RecursionError) as error:
-            reason = str(error).rstrip(".")
-            raise CacheError(f"Cannot use {path}: {reason}. Delete it and export again.") from None
 
     def save(self, folder: Path) -> None:
-        record = {"format": FORMAT, "version": FORMAT_VERSION if self.is_trimmed else 1, **to_record(self)}
-        write_atomically(folder / PROVENANCE_NAME, json.dumps(record, indent=1, allow_nan=False) + "\n")
+        written = FORMAT if self.is_trimmed else FORMAT._replace(version=1)  # which lacks only `is_trimmed`
+        written.save(folder / PROVENANCE_NAME, to_record(self))
 
 
 def check_inside(name: str) -> None:
@@ -89,7 +76,7 @@ def text_digest(text: str) -> str:
 
 def content_digest(path: Path) -> str:
     """A digest of a JSON file's values and their order, whatever its layout. Raises `InputError`."""
-    read_text(path, MAX_CACHE_BYTES)  # refuses a missing or oversized file
+    read_text(path, MAX_STORED_BYTES)  # refuses a missing or oversized file
     try:
         # As strictly as the engines read it: they raise on a byte order mark.
         return text_digest(path.read_text(encoding="utf-8"))

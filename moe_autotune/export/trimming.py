@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
 from moe_autotune.core.files import exists, read_text
+from moe_autotune.core.stored_format import MAX_STORED_BYTES
 from moe_autotune.export.flashinfer_advice import FILE_NAME, STORE_NAME
 from moe_autotune.export.provenance import PROVENANCE_NAME, Export, Provenance
 from moe_autotune.export.table_folder import TableFolder
@@ -25,7 +25,7 @@ def write_trimmed(export: Export, source: Path, folder: Path, job: Job) -> Prove
     copies = [name for name in whole.files if PurePath(name).parts[0] in tables] if hides_tables else []
     copies = [name for name in copies if needs_all or PurePath(name).name in twins]
 
-    texts = {name: read_text(source / name, MAX_CACHE_BYTES) for name in (*own, *copies)}
+    texts = {name: read_text(source / name, MAX_STORED_BYTES) for name in (*own, *copies)}
     files = TableFolder(folder, texts, Provenance.load(folder).files if exists(folder / PROVENANCE_NAME) else {})
     caches = tuple(cache for cache in whole.caches if cache.recommended == export.backend)
     record = Provenance(engine=whole.engine, caches=caches, files=files.digests, is_trimmed=not needs_all)

@@ -1,23 +1,19 @@
 """The mark that `bench` leaves beside results with which a whole server was slower, or crashed."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
 from moe_autotune.cache.selection import Results
 from moe_autotune.core.environment import Environment
-from moe_autotune.core.errors import CacheError, InputError
-from moe_autotune.core.files import read_text, write_atomically
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.records import from_record, to_record
+from moe_autotune.core.stored_format import StoredFormat
 from moe_autotune.core.values import printable
 from moe_autotune.planning.job import all_shares
 
 SUFFIX = ".withdrawn.json"
-FORMAT = "moe-autotune withdrawal"
-FORMAT_VERSION = 1
+FORMAT = StoredFormat("moe-autotune withdrawal", 1, "withdrawal", "Delete it, and run `moe-autotune bench` again.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,22 +28,13 @@ class Withdrawal:
     reason: str  # to follow "the whole server"
 
     def save(self, path: Path) -> None:
-        record = {"format": FORMAT, "version": FORMAT_VERSION, **to_record(self)}
-        write_atomically(path, json.dumps(record, indent=1) + "\n")
+        FORMAT.save(path, to_record(self))
 
     @classmethod
     def load(cls, path: Path) -> "Withdrawal":
         """Raises `CacheError`, naming the file."""
-        try:
-            record = json.loads(read_text(path, MAX_CACHE_BYTES))
-            if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
-                raise InputError("it holds no withdrawal")
-            if (version := record.pop("version", None)) != FORMAT_VERSION:
-                raise InputError(f"it has format version {version!r:.20}, and this release reads {FORMAT_VERSION}")
+        with FORMAT.reading(path) as record:
             return from_record(cls, record)
-        except (ValueError, RecursionError) as error:
-            reason = str(error).rstrip(".")
-            raise CacheError(f"Cannot use {path}: {reason}. Delete it, and run `moe-autotune bench` again.") from None
 
 
 def why_withdrawn(

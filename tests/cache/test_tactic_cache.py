@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_autotune import Activation, CacheError, Tactic, TacticCache
-from moe_autotune.cache.cache_file import MAX_CACHE_BYTES
 from moe_autotune.cache.selection import problem_differences, staleness
 from moe_autotune.core.buckets import bucket_index
 from moe_autotune.core.environment import Environment
+from moe_autotune.core.stored_format import MAX_STORED_BYTES
 from tests.support import CPU, H100, TINY, made_up_cache
 
 GEMMS = ("loop", "native", "upcast")
@@ -64,7 +64,7 @@ def test_numbers_that_another_tool_respelt_read_the_same(path, respell):
         (lambda text: text.replace('"cpu": {', '"tpu": {').replace('"cpu"', '"tpu"'), "Unknown backend"),
         (lambda text: text.replace('"tokens": 4,', '"tokens": 1,'), "must rise"),
         (lambda text: text.replace('"latency_us": 11.0', '"latency_us": NaN'), r"winners\[0\].latency_us"),
-        (lambda text: text + " " * MAX_CACHE_BYTES, "larger than the limit"),
+        (lambda text: text + " " * MAX_STORED_BYTES, "larger than the limit"),
     ],
 )
 def test_a_damaged_cache_is_an_error_that_names_the_file(path, damage, words):
