@@ -1,7 +1,7 @@
 """An engine: all that differs between vLLM and SGLang. Other code asks this record, and never compares names."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,6 +80,7 @@ class Flags:
     implied: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that any of those settings turn on
     counterparts: Mapping[str, str] = field(default_factory=dict)  # what to give in place of another engine's setting
     variables: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # switches that environment variables set
+    from_variable_names: Callable[[Iterable[str], Release], dict[str, Any]] = lambda names, release: {}  # more fields
     spellings: Mapping[str, str] = field(default_factory=dict)  # its flag for a setting, where that is not vLLM's
     parser: type[Parser]
     moved: Mapping[str, tuple[str, ...]]  # what may stand for a flag that a release lacks, where no alias of ours does

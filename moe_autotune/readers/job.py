@@ -188,8 +188,7 @@ def _deployment(user: UserValues, engine: Engine) -> Deployment:
         values[switch] = any(map(user.get, keys))
     _refuse_foreign_settings(user, engine)
     values |= _from_variables(user, engine)
-    if "variable_names" in known:
-        values["variable_names"] = tuple(user.variables)
+    values |= engine.flags.from_variable_names(user.variables, release)
     values |= engine.flags.derived({key: each.value for key, each in user.values.items()})
     if user.get("max_model_len") == FIT_LENGTH:
         values |= {"max_model_len": None, "fits_model_len": True}

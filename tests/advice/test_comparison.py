@@ -179,7 +179,7 @@ def test_the_kv_cache_is_the_planners_and_a_worse_plan_is_never_advised(tmp_path
         return moe_autotune.plan(line, gpu="H100").to_dict()
 
     speeds = {"triton+": 0.5, "flashinfer_cutlass+": 2}
-    line = "vllm serve qwen3-30b-a3b --max-num-batched-tokens 65536 --max-model-len 4096"
+    line = "vllm serve qwen3-30b-a3b --max-num-batched-tokens 64K --max-model-len 4096 --gpu-memory-utilization 0.95"
     advice = Machine(speeds).tune(tmp_path, line, tune_max_num_tokens=16).advice
     before, after = plan(line)["memory"], plan(advice.command)["memory"]
     change = after["kv_cache_tokens"] - before["kv_cache_tokens"]

@@ -67,7 +67,7 @@ def test_without_graphs_a_kernel_that_spares_the_host_wins_though_its_graph_is_s
 
 
 def test_a_small_gain_does_not_buy_a_large_part_of_the_kv_cache(tmp_path):
-    line = "vllm serve qwen3-30b-a3b --max-num-batched-tokens 65536 --max-model-len 4096"
+    line = "vllm serve qwen3-30b-a3b --max-num-batched-tokens 64K --max-model-len 4096 --no-enable-extensible-kv-cache"
     advice = Machine({"triton+": 0.97}).tune(tmp_path, line, tune_max_num_tokens=2).advice
     triton = row(advice, "triton, tuned")
     assert (advice.decision, triton.status, triton.verdict) == ("keep", Status.MIXED, "fits")
@@ -136,7 +136,7 @@ def test_the_time_budget_holds_in_a_comparison_and_a_short_one_is_warned_of_firs
     assert time.monotonic() <= budget_s + 16  # the longest trial is one bucket's finals
     warnings = [index for index, note in enumerate(machine.notes) if "too short for a comparison" in note]
     assert bool(warnings) == (budget_s < 400)
-    assert all("accepts" in machine.notes[index - 1] for index in warnings), "it follows the line-up"
+    assert all("will be compared with" in machine.notes[index - 1] for index in warnings), "it follows the line-up"
     assert advice.decision == ("change" if budget_s >= 400 else "unknown")
     assert "cut short" in str(advice) or budget_s >= 400
     assert not machine.alive

@@ -28,14 +28,14 @@ def test_the_baseline_is_what_the_engine_builds_and_the_expected_kernel_keeps_it
 
 
 def test_the_baselines_kv_cache_is_that_of_the_built_kernel(tmp_path):
-    line = "vllm serve qwen3-30b-a3b --max-num-batched-tokens 65536 --max-model-len 4096"
+    line = "vllm serve qwen3-30b-a3b --max-num-batched-tokens 64K --max-model-len 4096 --no-enable-extensible-kv-cache"
     expected, built = (
         moe_autotune.plan(line + flag, gpu="H100").to_dict()["memory"]["kv_cache_tokens"]
         for flag in ("", " --moe-backend triton")
     )
     advice = Machine({"triton+": 0.9}, answers=NO_CUTE).tune(tmp_path, line, **FEW).advice
     assert advice.kernels[0].kv_cache_tokens == pytest.approx(built, abs=100)
-    assert abs(expected - built) > 200  # or the line above would show nothing
+    assert abs(expected - built) > 1000  # or the line above would show nothing
     assert advice.advised.kv_cache_change_tokens == 0
 
 

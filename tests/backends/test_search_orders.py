@@ -1,6 +1,7 @@
 """A short search sees only the first candidates, so they must be those that suit the batch."""
 
 import statistics
+from dataclasses import replace
 
 import pytest
 
@@ -14,7 +15,7 @@ MIXTRAL = Problem(num_experts=8, top_k=2, hidden_size=4096, intermediate_size=14
 
 
 def first_cutlass_kernels(device, tokens):
-    gemm1, gemm2 = stage_kernels(MIXTRAL, device.arch)
+    gemm1, gemm2 = stage_kernels(replace(MIXTRAL, deterministic=True), device.arch)  # without fused finalize
     by_id = gemm1 + gemm2
     stages = make_space("flashinfer_cutlass", MIXTRAL, device).candidates(tokens).stages
     return [by_id[tactic_id] for stage in stages for change in stage[:4] for tactic_id in change.values()]

@@ -51,7 +51,7 @@ def test_not_even_in_a_serve_command(line, message):
 
 @pytest.mark.parametrize("line", ["vllm serve %s", "'vllm serve %s'"])
 def test_the_engines_own_flags_pass_in_a_serve_command(line):
-    result = run("plan --gpu H200 " + line % "qwen3-30b-a3b --seed 0 --device=cuda")
+    result = run("plan --gpu H200 " + line % "qwen3-30b-a3b --seed 0 --device-ids=0")
     assert result.exit_code == 0, result.output
 
 

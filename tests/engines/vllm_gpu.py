@@ -51,6 +51,8 @@ def seen_as(arch):
             for name, answer in {**dict.fromkeys(installed, True), **by_gpu}.items():
                 if hasattr(module, name):
                     stack.enter_context(mock.patch.object(module, name, lambda answer=answer: answer))
+        has_mxfp4 = mock.Mock(return_value=100 <= arch < 110)
+        stack.enter_context(mock.patch("vllm._custom_ops.mxfp4_experts_quant_supported", has_mxfp4, create=True))
         stack.enter_context(mock.patch.dict(sys.modules, _humming_types()))
         yield
 

@@ -107,9 +107,10 @@ def test_a_model_from_its_shape_alone():
             {"num_speculative_tokens": 3, "speculative_method": "mtp"},
         ),
         ("--kernel-config.moe_backend triton", {"moe_backend": "triton"}),
-        ("-O0", {"enable_flashinfer_autotune": False, "cudagraph_mode": "none"}),
+        ("-O0", {"enable_flashinfer_autotune": False, "cudagraph_mode": "none", "optimization_level": 0}),
         ("-cc.cudagraph_mode PIECEWISE", {"cudagraph_mode": "piecewise"}),
-        ("-O3 --enable-chunked-prefill --no-enable-chunked-prefill", {"enable_chunked_prefill": False}),
+        ("-O3", {"optimization_level": 3}),
+        ("--enable-chunked-prefill --no-enable-chunked-prefill", {"enable_chunked_prefill": False}),
         ("--enable-chunked-prefill --disable-chunked-prefill", {"enable_chunked_prefill": False}),
         ("--disable-hybrid-kv-cache-manager --enable-hybrid-kv-cache-manager", {}),
         ("--disable-flashinfer-autotune", {"enable_flashinfer_autotune": False}),
@@ -222,7 +223,8 @@ def test_the_all2all_backends_are_the_engines_own():
     sglang = engine_source("sglang", "srt/arg_groups/fields/*.py")
     sglang = re.search(r" moe_a2a_backend:.*?choices=\[(.*?)\]", sglang, re.DOTALL)
     assert set(re.findall(r'"(\w+)"', vllm[1])) == set(ALL2ALL_BACKENDS)
-    assert set(re.findall(r'"(\w+)"', sglang[1])) == set(A2A_BACKENDS)
+    only_older = {"flashinfer", "ascend_tp"}
+    assert set(re.findall(r'"(\w+)"', sglang[1])) == set(A2A_BACKENDS) - only_older
 
 
 ENGINE_SETTINGS = (

@@ -1,7 +1,7 @@
 """How vLLM shards a MoE layer and gathers tokens for it (its `config/parallel.py` and `engine/arg_utils.py`)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from moe_autotune.core.device import Device, Family
 from moe_autotune.core.environment import ALLOCATOR_VARIABLES
@@ -56,7 +56,7 @@ class VllmDeployment(Deployment):
     moe_input_quantization: str | None = None  # --quantization-config.moe.activation
     use_deep_gemm: bool | None = None  # VLLM_USE_DEEP_GEMM and VLLM_MOE_USE_DEEP_GEMM, where either is set
     use_flashinfer_int4: bool = False  # VLLM_USE_FLASHINFER_MOE_INT4
-    variable_names: tuple[str, ...] = field(default=(), repr=False)  # of all that were given
+    steering_variables: tuple[str, ...] = ()  # those given that change the kernel in ways that we do not follow
     attention_backend: str | None = None
     quantization: str | None = None
     enable_dbo: bool = False
@@ -345,7 +345,11 @@ class VllmDeployment(Deployment):
             by_flag("-dcp", "decode_context_parallel_size", 1, "each TP rank caches whole requests"),
             by_flag("--all2all-backend", "all2all_backend", ALL_GATHER, "every rank gets every token"),
             by_flag("--attention-backend", "attention_backend", "auto", "vLLM picks the attention kernel"),
-            by_flag("--quantization", "quantization", "None", "vLLM reads the method from the checkpoint"),
+            Change(
+                settings={"quantization": "none"},
+                flags={"quantization": ("--quantization", "None")},  # as its parser spells no value
+                effect="vLLM reads the method from the checkpoint",
+            ),
             by_flag("--no-enable-dbo", "enable_dbo", False, "batches run whole"),
             by_flag("--ubatch-size", "ubatch_size", 0, "batches run whole"),
             by_flag("--no-enable-eplb", "enable_eplb", False, "experts stay where they were loaded"),

@@ -1,6 +1,6 @@
 """vLLM's own flags and variables, and the words that start it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ from moe_autotune.core.values import parse_bytes, parse_count, parse_mapping, pa
 from moe_autotune.engines.engine import Flags
 from moe_autotune.engines.vllm.deployment import ALL2ALL_BACKENDS
 from moe_autotune.engines.vllm.parser import VllmParser
+from moe_autotune.engines.vllm.rules import rules_of
+from moe_autotune.server.release import Release
 
 KERNEL_FLAG = "--moe-backend"
 
@@ -30,6 +32,11 @@ def _derived(given: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(experts, Mapping) and experts.get("activation"):
         fields["moe_input_quantization"] = parse_word(experts["activation"], "--quantization-config.moe.activation")
     return fields
+
+
+def _from_variable_names(names: Iterable[str], release: Release) -> dict[str, Any]:
+    rules = rules_of(release)
+    return {"steering_variables": tuple(sorted(name for name in names if f"variable {name}" in rules))}
 
 
 _SETTINGS = (
@@ -77,6 +84,7 @@ FLAGS = Flags(
     },
     parts_read={"compilation_config": ("cudagraph_mode",), "quantization_config": ("moe",)},
     derived=_derived,
+    from_variable_names=_from_variable_names,
     pairs_switches=True,
     variable_prefixes=("VLLM",),
     verified_variables=(

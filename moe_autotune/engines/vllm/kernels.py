@@ -86,7 +86,7 @@ def _unchecked_name(deployment: VllmDeployment, model: Model, layer: Features) -
         and layer["activation"] in rules["activations"]
         and int(layer["group"]) in INT4_GROUPS
         and effect_of_flag(deployment.quantization, model, deployment.release) != "other"
-        and not any(form in rules.get(f"variable {name}", ()) for name in deployment.variable_names)
+        and not any(form in rules.get(f"variable {name}", ()) for name in deployment.steering_variables)
     )
     return None if is_asked else UNKNOWN
 

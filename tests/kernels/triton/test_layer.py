@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpreterBuilder
 
@@ -79,7 +79,18 @@ def _problems(draw):
     )
 
 
-@settings(max_examples=20)
+def has_rounding_tie(problem, hidden):
+    """Whether an input lies halfway between two FP8 values. The reference divides by its scale and the kernels multiply
+    by the reciprocal, so they may pick either, and all of that token's later roundings then differ."""
+    if not (problem.per_channel or problem.format.block_scaled):
+        return False
+    groups = hidden.float().split(128 if problem.format.block_scaled else problem.hidden_size, dim=1)
+    scaled = torch.cat([group * 448 / group.abs().amax(1, keepdim=True) for group in groups], dim=1)
+    below, above = ((scaled * factor).to(torch.float8_e4m3fn).float() for factor in (1 - 2e-7, 1 + 2e-7))
+    return not torch.equal(below, above)
+
+
+@settings(max_examples=20, phases=[Phase.generate])  # shrinking in the interpreter takes five minutes
 @given(_problems(), st.sampled_from([3, 1, 20]), st.randoms(use_true_random=False))
 def test_any_offered_tactic_matches_the_reference(problem, tokens, random):
     space = TritonSpace(problem, TWO_SMS)
@@ -88,6 +99,7 @@ def test_any_offered_tactic_matches_the_reference(problem, tokens, random):
         tactic = tactic.changed(random.choice(stage))
     assume(not space.rejects(tactic, tokens))
     weights, batch = synthetic_weights(problem), synthetic_batch(problem, tokens)
+    assume(not has_rounding_tie(problem, batch.hidden))
     assert_matches(problem, run_guarded(space, tactic, weights, batch, 0), weights, batch)
 
 
