@@ -1,7 +1,7 @@
 """How vLLM shards a MoE layer and gathers tokens for it (its `config/parallel.py` and `engine/arg_utils.py`)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moe_autotune.core.device import Device, Family
 from moe_autotune.core.environment import ALLOCATOR_VARIABLES
@@ -328,10 +328,15 @@ class VllmDeployment(Deployment):
         if has_ep or self.enable_expert_parallel:
             steps.append(by_flag("-ep" if has_ep else "--no-enable-expert-parallel", "enable_expert_parallel", has_ep))
         if self.enable_eplb and not has_ep:
-            steps.append(by_flag("--no-enable-eplb", "enable_eplb", False))
-        if self.num_redundant_experts and not has_ep:
-            steps.append(by_flag("--eplb-config.num_redundant_experts", "num_redundant_experts", 0))
+            steps.append(self._without_eplb)
         return combined(steps) if steps else by_flag(*sizes[0])
+
+    @property
+    def _without_eplb(self) -> Change:
+        change = by_flag("--no-enable-eplb", "enable_eplb", False)
+        if self.num_redundant_experts:
+            change |= by_flag("--eplb-config.num_redundant_experts", "num_redundant_experts", 0)
+        return change
 
     def may_share_contexts(self, body: Body) -> bool:
         is_plain_latent = body.attentions and all(each.is_latent and not each.has_top_k for each in body.attentions)
@@ -352,7 +357,7 @@ class VllmDeployment(Deployment):
             ),
             by_flag("--no-enable-dbo", "enable_dbo", False, "batches run whole"),
             by_flag("--ubatch-size", "ubatch_size", 0, "batches run whole"),
-            by_flag("--no-enable-eplb", "enable_eplb", False, "experts stay where they were loaded"),
+            replace(self._without_eplb, effect="experts stay where they were loaded"),
         ]
         return [each for each in changes if self._has_cumem_flag or "enable_cumem_allocator" not in each.settings]
 
