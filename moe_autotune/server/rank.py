@@ -1,6 +1,7 @@
 """One GPU of a server, as an engine's rules for memory need to see it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from moe_autotune.core.device import Device
 from moe_autotune.server.deployment import Deployment, Limits
@@ -17,6 +18,6 @@ class Rank:
     kernel: Kernel | None  # None where the engine refuses the MoE layer
     stage: PipelineStage
 
-    @property
+    @cached_property
     def limits(self) -> Limits:
         return self.deployment.limits(self.model, self.device)

@@ -54,7 +54,11 @@ class Planner:
 
     @cached_property
     def _caches(self) -> Counter[Attention | State]:
-        return Counter(cache for layer, times in Counter(self.layers).items() for cache in layer.caches * times)
+        caches: Counter[Attention | State] = Counter()
+        for layer, times in Counter(self.layers).items():
+            for cache in layer.caches:
+                caches[cache] += times
+        return caches
 
     @cached_property
     def _rates(self) -> dict[Attention, int]:

@@ -21,8 +21,8 @@ _PICKED_TOKENS = 2048  # for each query; the most that any sparse attention read
 
 def loaded_stage(rank: Rank) -> PipelineStage:
     stage = rank.stage
-    matrices = Counter(matrix for layer, times in Counter(stage.layers).items() for matrix in layer.matrices * times)
-    copy_bytes = sum(_more_matrix_bytes(rank, matrix) * times for matrix, times in matrices.items())
+    layers = Counter(stage.layers).items()
+    copy_bytes = sum(_more_matrix_bytes(rank, matrix) * times for layer, times in layers for matrix in layer.matrices)
     quantized_layers = sum(layer.has_experts and not layer.has_wide_experts for layer in stage.layers)
     early_bytes = early_buffer_bytes(rank) + early_workspace_bytes(rank)
     return replace(
