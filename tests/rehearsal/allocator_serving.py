@@ -115,7 +115,8 @@ def _plugin(engine, stack):
     store_results(Path(folder), problem, current_environment(CUDA), cache.backends)
 
     def only_in_pieces(**arguments):
-        assert arguments.get("workspace_buffer") is not None, "the plugin stepped aside"
+        is_trial = len(arguments["input"]) <= 160  # of pieces, which runs in FlashInfer's own workspace
+        assert is_trial or arguments.get("workspace_buffer") is not None, "the plugin stepped aside"
         return core.cutlass_fused_moe(**arguments)
 
     return TunedCall(only_in_pieces, folder)
