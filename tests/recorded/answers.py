@@ -32,7 +32,8 @@ def advice_answer(line, script, settings, folder):
         shown = [row[key] for key in ("status", "reason", "environment", "flags", "kv_cache_change_tokens")]
         parts[row["label"]] = [*shown, row["gain"] and round(row["gain"], 4)]
     # The export's name holds a digest of what is installed.
-    return _block(f"tune {line}", parts).replace(record["export"] or str(folder), "EXPORT")
+    block = _block(f"tune {line}", parts).replace(record["export"] or str(folder), "EXPORT")
+    return block.replace(str(folder), "FOLDER")
 
 
 def _digest(value):

@@ -13,14 +13,16 @@ def call_tensors(deployment: Deployment, memory: CallMemory, tokens: int, kernel
     routing_bytes = 4 * tokens * memory.problem.top_k  # the ids, and as much for their weights
     input_bytes = _input_bytes(deployment, memory, tokens)
     keeps_output = ENGINES[deployment.engine].cutlass.keeps_second_output
-    # Where the kernel writes into the engine's workspace, a call allocates only the rank's own share of the output.
+    # Where the kernel writes into the engine's workspace, a call has only the rank's own rows, in and out.
     is_share = keeps_output and input_bytes == output_bytes
+    own_bytes = memory.hidden_bytes(ceil_div(tokens, deployment.senders))
+    outputs = [own_bytes] * min(deployment.senders, 2) if is_share else [output_bytes]
     sizes = [
         input_bytes,
         *memory.quantized_input_bytes(tokens),
         routing_bytes,
         routing_bytes,
-        memory.hidden_bytes(ceil_div(tokens, deployment.senders)) if is_share else output_bytes,
+        *outputs,
         memory.transient_bytes(kernel_tokens),
     ]
     tensors = [Allocation(size) for size in sizes if size]
