@@ -9,6 +9,7 @@ from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import ceil_div
+from moe_autotune.server.scratch import two_buffers
 
 AUTO = "auto"  # as a value of the engine's kernel flag
 UNKNOWN = "unknown"  # as a kernel's name, where the release's rules do not cover the job
@@ -61,6 +62,19 @@ class Kernel:
     def workspace_bytes(self, tokens: int) -> int:
         """Its scratch memory for one call, without the call's input and output."""
         return self.memory.workspace_bytes(tokens)
+
+
+def unchecked_kernel(name: str, problem: Problem, device: Device) -> Kernel:
+    """One that is known only by name, and so is taken to be among the neediest."""
+    return Kernel(
+        name=name,
+        problem=problem,
+        device=device,
+        hidden_size=problem.hidden_size,
+        intermediate_size=problem.intermediate_size,
+        scratch=two_buffers,
+        checked=False,
+    )
 
 
 @dataclass(frozen=True)

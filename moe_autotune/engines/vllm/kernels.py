@@ -16,9 +16,8 @@ from moe_autotune.engines.vllm.experts import KERNEL_NAMES, TUNED_BY, family_of
 from moe_autotune.engines.vllm.forms import effect_of_flag
 from moe_autotune.engines.vllm.layer_facts import INT4_GROUPS, layer_features
 from moe_autotune.engines.vllm.rules import Features, decide, refused_aspect
-from moe_autotune.server import scratch
 from moe_autotune.server.deployment import Deployment
-from moe_autotune.server.kernel import AUTO, UNKNOWN, Kernel, Refusal
+from moe_autotune.server.kernel import AUTO, UNKNOWN, Kernel, Refusal, unchecked_kernel
 from moe_autotune.server.model import Model
 
 _FOR_OTHER_GPUS = ("aiter", "flydsl", "rdna", "xpu", "cpu", "zen")
@@ -50,7 +49,7 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
         return Refusal(f"vLLM has no --moe-backend {requested[:60]} for NVIDIA GPUs.", hint)
     layer = layer_features(deployment, model, problem, device)
     if name := _unchecked_name(deployment, model, layer):
-        return _unchecked(name, problem, device)
+        return unchecked_kernel(name, problem, device)
     # Each exchange was asked about under DP, which moves some classes back. PCP alone does not.
     is_pcp_alone = deployment.sends_tokens and deployment.data_parallel_size == 1 and not deployment.is_batched
     order = _order(rules, {**layer, "layout": "pcp_ep"} if is_pcp_alone else layer)
@@ -68,7 +67,7 @@ def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: 
         else:
             kernel = _kernel(experts_class, scheme, problem, device)
             if kernel.name == "humming" and layer["mxfp8_input"] == "yes" and problem.precision is Precision.MXFP4:
-                return _unchecked(UNKNOWN, problem, device)  # it may refuse that input once it has been picked
+                return unchecked_kernel(UNKNOWN, problem, device)  # it may refuse that input once it has been picked
             return _late_refusal(kernel, layer) or kernel
     return _no_kernel(layer, problem, order, objections)
 
@@ -146,7 +145,7 @@ def _kernel(experts_class: str, scheme: str, problem: Problem, device: Device) -
     family = family_of(experts_class)
     if family is None:
         name = "emulation" if "Emulation" in experts_class else UNKNOWN
-        return replace(_unchecked(name, problem, device), experts_class=experts_class)
+        return replace(unchecked_kernel(name, problem, device), experts_class=experts_class)
     block = FP8_BLOCK if problem.format.block_scaled else None
     if block and scheme.startswith(_REFINED):
         block = math.gcd(FP8_BLOCK, problem.intermediate_size, problem.hidden_size)
@@ -164,18 +163,6 @@ def _kernel(experts_class: str, scheme: str, problem: Problem, device: Device) -
         keeps_workspace=family.keeps_workspace,
         is_monolithic="Monolithic" in experts_class,
         is_batched="Batched" in experts_class,
-    )
-
-
-def _unchecked(name: str, problem: Problem, device: Device) -> Kernel:
-    return Kernel(
-        name=name,
-        problem=problem,
-        device=device,
-        hidden_size=problem.hidden_size,
-        intermediate_size=problem.intermediate_size,
-        scratch=scratch.two_buffers,
-        checked=False,
     )
 
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, fields
 
 from moe_autotune.core.device import Device
 from moe_autotune.planning.job import Job
-from moe_autotune.server import scratch
-from moe_autotune.server.kernel import Kernel, Refusal
+from moe_autotune.server.kernel import Kernel, Refusal, unchecked_kernel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,17 +25,7 @@ class BuiltJob(Job):
         named = expected_kernel(self.deployed(moe_backend=name), device)
         if isinstance(named, Kernel) and named.name == name:
             return named
-        # Our rules do not know this kernel for this layer, so it is taken to be among the neediest.
-        problem = self.problems(device)[0]
-        return Kernel(
-            name=name,
-            problem=problem,
-            device=device,
-            hidden_size=problem.hidden_size,
-            intermediate_size=problem.intermediate_size,
-            scratch=scratch.two_buffers,
-            checked=False,
-        )
+        return unchecked_kernel(name, self.problems(device)[0], device)
 
 
 def expected_kernel(job: Job, device: Device) -> Kernel | Refusal:
