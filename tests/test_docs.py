@@ -14,11 +14,12 @@ from moe_autotune.cache.store import store_results
 from moe_autotune.readers.job import read_job
 from moe_autotune.sweeps.sweep_file import read_sweep
 from tests.advice.machine import Machine
+from tests.readers.log.samples import sample
 from tests.support import H100, made_up_cache, run_cli
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
-README, DEPLOY = ROOT / "README.md", DOCS / "deploy.md"
+README, DEPLOY, TUNING = ROOT / "README.md", DOCS / "deploy.md", DOCS / "tuning.md"
 PAGES = [README, *sorted(DOCS.rglob("*.md"))]
 
 
@@ -71,6 +72,7 @@ def test_the_plans_run_on_the_pages_own_files(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     for block in blocks(DOCS / name, "yaml"):
         Path(block.split()[1]).write_text(block)
+    Path("server.log").write_text(sample("vllm_started"))
     plans = commands(DOCS / name, ("moe-autotune plan", "moe-autotune layouts"))
     assert plans
     for command in plans:
@@ -114,8 +116,8 @@ def test_the_room_under_an_allocator_option_is_what_plan_says(option):
 
 
 def test_the_recipe_for_one_kernel_runs_as_far_as_a_cpu_can(tmp_path):
-    (tune,) = commands(DEPLOY, "moe-autotune tune $SERVE --backend")
-    (export,) = commands(DEPLOY, "moe-autotune export")
+    (tune,) = commands(TUNING, "moe-autotune tune $SERVE --backend")
+    (export,) = commands(TUNING, "moe-autotune export")
     (problem,) = read_job({"server_args": SERVE}, tmp_path).problems()
     with contextlib.chdir(tmp_path):
         refusal = run_cli(*tune[1:], "--device", "cpu").stderr
@@ -126,7 +128,7 @@ def test_the_recipe_for_one_kernel_runs_as_far_as_a_cpu_can(tmp_path):
 
 
 def test_the_python_snippets_run_one_after_another(tmp_path):
-    (show,) = commands(DOCS / "tuning.md", "moe-autotune show")
+    (show,) = commands(TUNING, "moe-autotune show")
     with contextlib.chdir(tmp_path):
         for snippet in blocks(DOCS / "python.md", "python"):
             exec(snippet, names := {})

@@ -172,7 +172,7 @@ def test_verify_says_whether_the_server_loaded_our_table(tmp_path):
 
 
 def test_the_manuals_screen_is_the_real_one():
-    (example,) = blocks(DOCS / "logs.md", "text")
+    (example,) = blocks(DOCS / "plan.md", "text")
     screen = CliRunner().invoke(cli, ["plan", "-", "--gpu", "H100"], input=sample("vllm_workspace")).output
     assert shows(example, screen), screen
 
