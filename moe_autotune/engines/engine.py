@@ -1,7 +1,7 @@
 """An engine: all that differs between vLLM and SGLang. Other code asks this record, and never compares names."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,6 @@ from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.engines.log_format import LogFormat
 from moe_autotune.engines.parser import Parser
 from moe_autotune.engines.releases import Releases
-from moe_autotune.server.body import ModelLayer
 from moe_autotune.server.change import Change, by_flag
 from moe_autotune.server.deployment import Deployment, Limits
 from moe_autotune.server.kernel import Kernel, Refusal
@@ -107,8 +106,8 @@ class Engine:
     count_nodes: Callable[[Deployment, Mapping[str, str]], int | None]  # given the flags; None if they do not say
     loaded_stage: Callable[[Rank], PipelineStage]  # its weights once loaded, from those that the checkpoint holds
     find_overhead: Callable[[Rank, Guess], Overhead]
-    cache_bytes: Callable[[Deployment, Model, Usage], int]  # what is left for the KV cache on one GPU
-    size_request: Callable[[Deployment, Model, Device, Sequence[ModelLayer], Limits], Request]
+    cache_bytes: Callable[[Rank, Usage], int]  # what is left for the KV cache on one GPU
+    size_request: Callable[[Rank, Limits, Usage], Request]
     defers_finalize: Callable[[Deployment, Model, Kernel], bool]  # whether a later kernel may sum a token's experts
     overwrites_shared_input: Callable[[Deployment, Model, Kernel], bool]  # while a shared expert may be reading it
     marlin_adds_atomically: Callable[[Problem, Device], bool]

@@ -8,6 +8,7 @@ import pytest
 from moe_autotune.core.units import GIB
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.job import read_job
+from moe_autotune.server.rank import Rank
 from tests.rehearsal.vllm_starts import read_rows, write_config
 
 STAND_IN_CONTEXT_BYTES = GIB // 2  # all that the stand-in takes outside torch
@@ -34,7 +35,8 @@ def test_what_torch_allocates_is_worked_out(row, tmp_path):
         assert usage.peak_bytes == pytest.approx(engine["warm_peak_bytes"], abs=GIB / 2)
 
     seen = replace(usage.overhead, context_bytes=STAND_IN_CONTEXT_BYTES, unseen_bytes=0)
-    cache_bytes = job.engine.cache_bytes(job.deployment, job.model, replace(usage, overhead=seen))
+    rank = Rank(deployment=job.deployment, model=job.model, device=plan.device, kernel=plan.kernel, stage=memory.stage)
+    cache_bytes = job.engine.cache_bytes(rank, replace(usage, overhead=seen))
     assert -GIB < cache_bytes - engine["kv_cache_bytes"] < GIB / 2
     assert memory.least_room_bytes < engine["kv_cache_bytes"]
 

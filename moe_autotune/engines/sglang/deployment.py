@@ -53,6 +53,7 @@ class SglangDeployment(Deployment):
     disable_multimodal: bool = False
     speculates_across_stages: bool = False
     speculative_num_draft_tokens: int | None = None
+    speculative_eagle_topk: int = 1
     page_size: int | None = None
     max_total_tokens: int | None = None
     disable_radix_cache: bool = False
@@ -287,6 +288,4 @@ class SglangDeployment(Deployment):
             )
         if self.moe_a2a_backend != "none":
             notes.append(f"{self.moe_a2a_backend} sets EP to --tp-size. Its own buffers are an estimate.")
-        if model.body.states and self.has_draft:
-            notes.append("Under speculation SGLang may give recurrent states less of the cache, and tokens more.")
         return notes

@@ -19,11 +19,13 @@ USUAL_CLASS = "MixtralForCausalLM"  # it has no rules of its own
 # What was read and not asked, as most of it shows only once a model loads. Each has its first release.
 _SINCE = {
     "nvfp4_marlin": (0, 5, 13),
+    "drafts_in_state_pool": (0, 5, 13),
     "fixed_window_pool": (0, 5, 14),
     "overlap_checks_indexers": (0, 5, 13),
     "pages_for_fa4": (0, 5, 15),
     "shared_indexer_caches": (0, 5, 18),
     "triton_in_place_of_cutlass": (0, 5, 18),
+    "prefill_without_drafts": (0, 5, 22),
     "finer_fp8_blocks": (1, 0, 0),
     "compact_draft_states": (1, 0, 0),
 }

@@ -31,6 +31,7 @@ SETTINGS = (
     Setting("enable_multimodal", parse_switch),
     Setting("disable_multimodal", parse_switch),
     Setting("speculative_num_draft_tokens", parse_count, "N"),
+    Setting("speculative_eagle_topk", parse_count, "N"),
     Setting("lora_paths", is_given, "PATH..."),
     Setting("lora_backend", parse_word, "NAME"),
     # The cache's pools

@@ -1,22 +1,19 @@
 """How vLLM sizes its KV cache (its `v1/worker/extensible_kv_cache.py`), and what a request takes of it."""
 
-from collections.abc import Sequence
-
-from moe_autotune.core.device import Device
 from moe_autotune.core.units import GIB, ceil_div
 from moe_autotune.engines.vllm.blocks import Planner
 from moe_autotune.engines.vllm.deployment import VllmDeployment
-from moe_autotune.server.body import ModelLayer, State
-from moe_autotune.server.deployment import Deployment, Limits
+from moe_autotune.server.body import State
+from moe_autotune.server.deployment import Limits
 from moe_autotune.server.kv_cache import Request, Usage
-from moe_autotune.server.model import Model
 from moe_autotune.server.rank import Rank
 
 _LEAST_MARGIN_BYTES, _MARGIN_SHARE = GIB, 0.75  # what the extensible cache keeps free: the second, of a step's peak
 
 
-def cache_bytes(deployment: Deployment, model: Model, usage: Usage) -> int:
+def cache_bytes(rank: Rank, usage: Usage) -> int:
     """What is left for the cache. It may be negative."""
+    deployment, model = rank.deployment, rank.model
     assert isinstance(deployment, VllmDeployment)
     if deployment.kv_cache_memory_bytes:  # the utilisation then limits nothing
         return usage.free_bytes - usage.resident_bytes - usage.tuner_bytes - usage.peak_bytes
@@ -30,12 +27,11 @@ def cache_bytes(deployment: Deployment, model: Model, usage: Usage) -> int:
     return allowed_bytes - usage.resident_bytes - usage.tuner_bytes - usage.reserve_bytes
 
 
-def size_request(
-    deployment: Deployment, model: Model, device: Device, layers: Sequence[ModelLayer], limits: Limits
-) -> Request:
-    """For one request of the full length."""
+def size_request(rank: Rank, limits: Limits, usage: Usage) -> Request:
+    """For one request of the full length, whatever the cache's size."""
+    deployment, layers = rank.deployment, rank.stage.layers
     assert isinstance(deployment, VllmDeployment)
-    pool = Planner(deployment, model, device, layers, limits).pool()
+    pool = Planner(deployment, rank.model, rank.device, layers, limits).pool()
     blocks = sum(group.blocks for group in pool.groups)
     return Request(
         size_bytes=blocks * pool.block_bytes,

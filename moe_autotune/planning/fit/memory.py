@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from moe_autotune.core.device import Device
 from moe_autotune.planning.fit.verdict import CallPlan
 from moe_autotune.planning.job import Job
 from moe_autotune.server import overhead
@@ -80,7 +79,7 @@ def _spare(memory: Memory) -> tuple[float, int]:
 
 
 def _stage_memory(job: Job, rank: Rank, calls: list[CallPlan], free_bytes: int) -> Memory:
-    deployment, model, device, stage, limits = job.deployment, job.model, rank.device, rank.stage, rank.limits
+    deployment, device, stage, limits = job.deployment, rank.device, rank.stage, rank.limits
     kept_bytes = max((call.profile_run_held_bytes[0] for call in calls), default=0)
     expected = Usage(
         device=device,
@@ -97,7 +96,7 @@ def _stage_memory(job: Job, rank: Rank, calls: list[CallPlan], free_bytes: int) 
     )
 
     def room_bytes(usage: Usage) -> int:
-        return job.engine.cache_bytes(deployment, model, usage)
+        return job.engine.cache_bytes(rank, usage)
 
     def spare_bytes(usage: Usage) -> int:
         return free_bytes - max(room_bytes(usage), 0) - usage.resident_bytes - usage.tuner_bytes - usage.peak_bytes
@@ -120,7 +119,7 @@ def _stage_memory(job: Job, rank: Rank, calls: list[CallPlan], free_bytes: int) 
         spare_bytes=(spare_bytes(judged), spare_bytes(low)) if has_fixed_share else None,
         given_cache_bytes=deployment.kv_cache_memory_bytes,
         limits=limits,
-        request=None if cache_gap else _request(job, device, stage, limits),
+        request=None if cache_gap else _request(job, rank, expected),
         cache_gap=cache_gap,
     )
 
@@ -135,10 +134,10 @@ def _cache_gap(job: Job, limits: Limits) -> str | None:
     return None if limits.length else "neither the config nor a flag gives the context's length"
 
 
-def _request(job: Job, device: Device, stage: PipelineStage, limits: Limits) -> Request:
-    request = job.engine.size_request(job.deployment, job.model, device, stage.layers, limits)
+def _request(job: Job, rank: Rank, usage: Usage) -> Request:
+    request = job.engine.size_request(rank, rank.limits, usage)
     if not job.deployment.fits_model_len:
         return request
-    short = replace(limits, length=min(limits.length or 0, _LEAST_FITTED_TOKENS))
-    shortest = job.engine.size_request(job.deployment, job.model, device, stage.layers, short)
+    short = replace(rank.limits, length=min(rank.limits.length or 0, _LEAST_FITTED_TOKENS))
+    shortest = job.engine.size_request(rank, short, usage)
     return replace(request, least_cache_bytes=shortest.least_cache_bytes)

@@ -37,6 +37,11 @@ H200 qwen3-30b-a3b-fp8 --moe-runner-backend flashinfer_cutlass --max-total-token
 H200 gpt-oss-20b --disable-radix-cache --max-running-requests 64 --moe-runner-backend triton
 H200 deepseek-v3 --tp-size 8 --speculative-algorithm EAGLE
 H200 qwen3.5-35b-a3b --speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4
+H200 qwen3.5-35b-a3b --speculative-algorithm NEXTN --tp-size 4
+H200 qwen3.5-35b-a3b --speculative-algorithm NEXTN --max-running-requests 256
+H200 qwen3.5-35b-a3b --speculative-algorithm NEXTN --tp-size 4 --speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6
+H200 qwen3.5-35b-a3b --speculative-algorithm NEXTN --disable-radix-cache --max-running-requests 200
+H200 qwen3.5-35b-a3b --speculative-algorithm NEXTN --max-total-tokens 200000
 A100 gpt-oss-20b
 A100 gpt-oss-20b --moe-runner-backend marlin
 B200 gemma-4-26b-a4b:modelopt/nvfp4 --tp-size 2 --moe-runner-backend flashinfer_cutlass

@@ -73,7 +73,6 @@ def test_a_rank_has_the_weights_and_pools_that_we_plan(command, folder):
     slack_bytes = rank["weights_bytes"] - plan.memory.weights_bytes
     free_bytes -= int(slack_bytes / job.deployment.memory_share(job.model, job.gpu))
     memory = make_plan(job, job.gpu, free_bytes).memory
-    least_share = 0.65 if job.deployment.has_draft and job.model.body.states else 0.98  # as a note owns up to
-    assert least_share <= memory.kv_cache_tokens / rank["kv_cache_tokens"] <= 1.02
+    assert memory.kv_cache_tokens == pytest.approx(rank["kv_cache_tokens"], rel=0.02)
     if not job.deployment.has_draft:  # whose layers have a pool of their own
         assert memory.kv_cache_bytes == pytest.approx(rank["kv_cache_bytes"] + rank["states_bytes"], rel=0.02)

@@ -78,3 +78,11 @@ def test_layouts_are_spelled_as_the_release_takes_them(version, flags, spelling)
 def test_the_last_pipeline_stage_takes_the_leftover_layer():
     stage = on("1.0.1", "deepseek-v3 --gpu H200 --tp-size 8 --pp-size 2").memory.stage
     assert (stage.is_last, len(stage.layers)) == (True, 31)
+
+
+def test_before_0_5_13_the_drafts_of_all_requests_come_off_the_cache_first():
+    """That release asks for 256 x 4 states of 61.4 MiB, which is more than an H200 has left."""
+    line = "qwen3.5-35b-a3b --gpu H200 --speculative-algorithm NEXTN --max-running-requests 256"
+    old, new = on("0.5.12", line), on("0.5.13", line)
+    assert old.memory.request.pool_bytes == 256 * 4 * 64_389_120
+    assert (old.verdict, new.memory.request.pool_bytes) == ("does_not_fit", 0)
