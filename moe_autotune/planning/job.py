@@ -50,6 +50,10 @@ class Job:
     def gpu_refusal(self) -> Refusal | None:
         return self.launch.gpus.refusal(self.deployment.num_gpus) if self.launch and self.launch.gpus else None
 
+    def leaves_out(self, beginnings: tuple[str, ...]) -> list[str]:
+        """The unread flags and variables whose names, with dashes between their words, begin in one of those ways."""
+        return [name for name in self.ignored if name.lstrip("-").replace("_", "-").startswith(beginnings)]
+
     def deployed(self, **changes: Any) -> "Job":
         """This job with some of the engine's settings changed."""
         return replace(self, deployment=replace(self.deployment, **changes))

@@ -79,8 +79,8 @@ def _short_cache(plan: ServerPlan) -> Iterator[str]:
 
 
 def _unread_memory(plan: ServerPlan) -> Iterator[str]:
-    for name in plan.job.ignored if not plan.budget.is_given else ():
-        if name.lstrip("-").replace("_", "-").startswith(_MOVE_MEMORY):
+    if not plan.budget.is_given:
+        for name in plan.job.leaves_out(_MOVE_MEMORY):
             yield f"The plan leaves out {name}, which changes where memory goes."
 
 

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from moe_autotune.core.device import Device
+from moe_autotune.core.errors import InputError
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import ceil_div
 from moe_autotune.planning.fit.budget import Budget, serving_budget
-from moe_autotune.planning.fit.draft import draft_call
 from moe_autotune.planning.fit.memory import Memory, plan_memory
-from moe_autotune.planning.fit.reasons import Reason, memory_reasons, workspace_reasons
+from moe_autotune.planning.fit.reasons import Reason, by_release, gap, memory_reasons, workspace_reasons
 from moe_autotune.planning.fit.verdict import CallPlan, Verdict
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.nearest_release import by_release
 from moe_autotune.planning.tuning_plan import TuningPlan
+from moe_autotune.server.change import Change, combined
 from moe_autotune.server.deployment import Tokens
 from moe_autotune.server.kernel import UNKNOWN, Kernel, KernelChoice, Refusal
 from moe_autotune.server.rank import Rank
@@ -34,6 +34,21 @@ class ServerPlan:
         """The plan of a changed job, in the same circumstances."""
         return make_plan(job, self.device, self.free_bytes)
 
+    def changed(self, *steps: Change) -> "ServerPlan | None":
+        """None if the engine has no such layout."""
+        try:
+            return self.replanned(self.job.changed(combined(steps)))
+        except InputError:
+            return None
+
+    def is_cured_by(self, *steps: Change) -> bool:
+        changed = self.changed(*steps)
+        return changed is not None and changed.is_sure
+
+    @property
+    def memory_share(self) -> float:
+        return self.job.deployment.memory_share(self.job.model, self.device)
+
     @cached_property
     def _kernel_or_refusal(self) -> Kernel | Refusal:
         return self.job.kernel(self.device)
@@ -48,12 +63,16 @@ class ServerPlan:
         return self.job.kernels(self.device)
 
     @cached_property
-    def refusals(self) -> list[str]:
-        """Why the engine would not start, whatever the memory."""
+    def _refusals_by_rule(self) -> list[str]:
         job, layer = self.job, self._kernel_or_refusal
         engines_own = job.engine.find_refusals(job.deployment, job.model, self.device)
         found = [*job.flag_refusals.values(), job.gpu_refusal, *engines_own, layer]
         return [each.reason for each in found if isinstance(each, Refusal)]
+
+    @property
+    def refusals(self) -> list[str]:
+        """Why the engine would not start, whatever the memory."""
+        return self._refusals_by_rule
 
     @cached_property
     def _ranks(self) -> list[Rank]:
@@ -84,20 +103,27 @@ class ServerPlan:
         )
 
     @cached_property
-    def memory(self) -> Memory:
+    def estimate(self) -> Memory:
+        """By arithmetic alone."""
         free_bytes = self.device.memory_bytes - self.device.host_bytes if self.free_bytes is None else self.free_bytes
-        calls = [self.call, draft_call(self.job, self.device, self.budget)]
-        return plan_memory(self.job, self._ranks, list(filter(None, calls)), free_bytes)
+        return plan_memory(self.job, self._ranks, self.call, self.budget.bytes, free_bytes)
+
+    @property
+    def memory(self) -> Memory:
+        return self.estimate
 
     @cached_property
     def reasons(self) -> list[Reason]:
         """Why the verdict is not `fits`."""
+        return self._find_reasons()
+
+    def _find_reasons(self) -> list[Reason]:
         reasons = [Reason("refused", Verdict.DOES_NOT_FIT, text) for text in self.refusals]
         if self.kernel and self.kernel.risk:
             reasons.append(Reason("refused", Verdict.AT_RISK, self.kernel.risk))
         if self.kernel and self.kernel.name == UNKNOWN:
             text = "This release's MoE kernel for such a job is not known, so its padding and workspace are a guess."
-            reasons.append(Reason("workspace", Verdict.AT_RISK, text, is_gap=True))
+            reasons.append(gap("workspace", text))
         if self.budget.is_given:
             reasons += workspace_reasons(self.call)
         else:
@@ -107,6 +133,11 @@ class ServerPlan:
     @property
     def verdict(self) -> Verdict:
         return max((reason.verdict for reason in self.reasons), key=list(Verdict).index, default=Verdict.FITS)
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether it fits, as far as it can be sized. No change of ours closes a gap, such as LoRA's adapters."""
+        return all(reason.is_gap for reason in self.reasons)
 
     @cached_property
     def tuning(self) -> TuningPlan:

@@ -1,13 +1,20 @@
-"""Whether an engine loads the plugin that our variables need. `plan`, the advice and `verify` all ask here."""
+"""Whether our plugin would load, and act on its variables. `plan`, the advice and `verify` all ask here."""
 
 from collections.abc import Mapping
 
+from moe_autotune.backends.call_memory import CallMemory
+from moe_autotune.core.device import Family
 from moe_autotune.core.variables import CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
 from moe_autotune.engines.engine import Engine
+from moe_autotune.planning.job import Job
+from moe_autotune.server import pieces
 from moe_autotune.server.release import Release
 
 _PLUGIN = "moe_autotune"  # as pyproject.toml names its entry points
 _OUR_VARIABLES = (WORKSPACE_VARIABLE, CACHE_VARIABLE, KERNELS_VARIABLE, ENTRIES_VARIABLE)
+# The plugins see these habits in the layer itself. A plan has only the model's class, and the flags, to go by.
+_SUMS_EXPERTS_ITSELF = ("MuseSpark", "Ergo")
+_OFFLOAD_FLAGS = ("kt-weight-path", "enable-paged-experts")
 
 
 def left_out(engine: Engine, release: Release, variables: Mapping[str, str], variable: str) -> str | None:
@@ -36,3 +43,24 @@ def with_plugins(engine: Engine, variables: Mapping[str, str], added: Mapping[st
         return dict(added)
     listed = together[engine.plugins_variable]
     return {**added, engine.plugins_variable: f"{listed},{_PLUGIN}" if listed else _PLUGIN}
+
+
+def obstacle_to_pieces(job: Job, kernel: CallMemory, is_batched: bool) -> str | None:
+    """Why the plugin would leave that kernel's workspace as it is, to follow "because"."""
+    if reason := left_out(job.engine, job.deployment.release, job.variables, WORKSPACE_VARIABLE):
+        return reason
+    if job.model.architecture.startswith(_SUMS_EXPERTS_ITSELF):
+        return pieces.SUMS_EXPERTS_ITSELF
+    if job.leaves_out(_OFFLOAD_FLAGS):
+        return pieces.OFFLOADS_EXPERTS
+    if _reserves_workspace(job, kernel):
+        return pieces.RESERVES_WORKSPACE
+    exchange, has_lora = job.deployment.exchange, job.deployment.has_lora
+    context = pieces.KernelContext(kernel=kernel.name, exchange=exchange, is_batched=is_batched, has_lora=has_lora)
+    return pieces.obstacle(context)
+
+
+def _reserves_workspace(job: Job, kernel: CallMemory) -> bool:
+    """MXFP4 experts in an FP8 or ModelOpt checkpoint go through another class, which allocates in each call."""
+    is_trtllm = kernel.name == "flashinfer_mxfp4" and kernel.device.family is Family.BLACKWELL
+    return is_trtllm and job.model.checkpoint.method not in ("fp8", "modelopt")

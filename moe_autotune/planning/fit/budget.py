@@ -53,7 +53,7 @@ def usable_for_tuning(device: Device, free_bytes: int) -> int:
     return max(free_bytes - CUDA_ALLOWANCE_BYTES, 0) if device.kind == "cuda" else free_bytes
 
 
-def serving_budget(job: Job, device: Device, stage: PipelineStage, free_bytes: int | None = None) -> Budget:
+def serving_budget(job: Job, device: Device, stage: PipelineStage, free_bytes: int | None) -> Budget:
     """The budget beside the heaviest stage's weights. `free_bytes` is what the live device has before they load."""
     if job.memory_budget_bytes is not None:
         return _given(job.memory_budget_bytes)

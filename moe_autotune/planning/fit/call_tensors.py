@@ -6,6 +6,8 @@ from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.server.allocator import Allocation
 from moe_autotune.server.deployment import PLUGIN_BACKEND, Deployment
 
+_FP8_BYTES_PER_128_VALUES = 132  # with their scale
+
 
 def call_tensors(deployment: Deployment, memory: CallMemory, tokens: int, kernel_tokens: int) -> list[Allocation]:
     """For a call of `tokens`, of which the kernel takes `kernel_tokens` at a time."""
@@ -44,3 +46,16 @@ def _input_bytes(deployment: Deployment, memory: CallMemory, tokens: int) -> int
     if is_cutlass and not deployment.plugin_backend:
         return 0
     return memory.hidden_bytes(ceil_div(tokens, deployment.senders))
+
+
+def piece_tensors(memory: CallMemory, tokens: int, piece_tokens: int, keeps_workspace: bool) -> list[Allocation]:
+    """What a call that is cut holds beside a piece's workspace, and one that is whole does not."""
+    if not keeps_workspace:  # most such kernels allocate their output too, which is then copied
+        return [Allocation(memory.hidden_bytes(piece_tokens))]
+    # vLLM can no longer lay the output over the workspace.
+    tensors = [Allocation(memory.hidden_bytes(tokens), is_kept=True)]
+    if memory.problem.format.is_fp8 and not memory.quantized_input_bytes(tokens):
+        # The workspace's figure then holds the quantized input, but only a piece's.
+        values = (tokens - piece_tokens) * memory.problem.hidden_size
+        tensors.append(Allocation(ceil_div(values, 128) * _FP8_BYTES_PER_128_VALUES))
+    return tensors

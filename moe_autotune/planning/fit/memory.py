@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+from moe_autotune.core.device import Device
+from moe_autotune.core.formats import Precision
 from moe_autotune.planning.fit.verdict import CallPlan
 from moe_autotune.planning.job import Job
 from moe_autotune.server import overhead
+from moe_autotune.server.checkpoint import Checkpoint
 from moe_autotune.server.deployment import Limits
+from moe_autotune.server.kernel import AUTO, Kernel
 from moe_autotune.server.kv_cache import Request, Usage, is_known_dtype
 from moe_autotune.server.rank import Rank
 from moe_autotune.server.weights import PipelineStage
@@ -67,10 +71,25 @@ class Memory:
         return int(self.concurrency * self.limits.length)
 
 
-def plan_memory(job: Job, ranks: list[Rank], calls: list[CallPlan], free_bytes: int) -> Memory:
-    """`calls` are those of the MoE kernel, if the engine has one for the job, and of a draft layer's own."""
+def plan_memory(job: Job, ranks: list[Rank], call: CallPlan | None, budget_bytes: int, free_bytes: int) -> Memory:
+    """`call` is that of the MoE kernel, if the engine has one for the job."""
+    calls = list(filter(None, [call, _draft_call(job, ranks[0].device, budget_bytes)]))
     memories = [_stage_memory(job, rank, calls, free_bytes) for rank in ranks]
     return min(memories, key=_spare)
+
+
+def _draft_call(job: Job, device: Device, budget_bytes: int) -> CallPlan | None:
+    """Of a draft layer that a quantized checkpoint leaves in 16 bits. Any other shares the model's workspace."""
+    is_wide = any(layer.has_wide_experts for layer in job.model.body.draft_layers)
+    if not (job.deployment.loads_draft_layers and is_wide):
+        return None
+    model = replace(job.model, precision=Precision.BF16, per_channel=False, checkpoint=Checkpoint())
+    # A kernel that does not take 16 bits can only be the model's, so the draft must have been given another.
+    for name in (job.deployment.moe_backend, AUTO):
+        draft = replace(job.deployed(moe_backend=name), model=model)
+        if isinstance(kernel := draft.kernel(device), Kernel):
+            return CallPlan(draft, kernel.memory, budget_bytes, None, kernel.keeps_workspace, kernel.checked)
+    return None
 
 
 def _spare(memory: Memory) -> tuple[float, int]:

@@ -1,7 +1,7 @@
 """Why a start is not sure to succeed, in a deployer's words."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moe_autotune.core.units import format_bytes, format_tokens
 from moe_autotune.planning.fit.budget import Budget
@@ -13,10 +13,32 @@ from moe_autotune.server.overhead import may_be_older
 
 @dataclass(frozen=True)
 class Reason:
-    kind: str  # refused, weights, workspace or kv_cache
+    kind: str  # refused, release, weights, workspace or kv_cache; from a log, also other
     verdict: Verdict
     text: str
     is_gap: bool = False  # whether it is only that something cannot be sized
+
+
+def gap(kind: str, text: str) -> Reason:
+    """A risk that comes only from what cannot be sized or known."""
+    return Reason(kind, Verdict.AT_RISK, text, is_gap=True)
+
+
+def by_release(job: Job, reasons: list[Reason]) -> list[Reason]:
+    """Of a release whose facts we lack, nothing is sure but that there are too few GPUs."""
+    release, title = job.deployment.release, job.engine.title
+    if release.is_known:
+        return reasons
+    text = f"We do not know the rules of {release.version}, so the plan follows those of {title} {release.nearest}."
+    return [gap("release", text), *(_doubted(job, each) for each in reasons)]
+
+
+def _doubted(job: Job, reason: Reason) -> Reason:
+    lacks_gpus = reason.kind == "weights" or (job.gpu_refusal and reason.text == job.gpu_refusal.reason)
+    if lacks_gpus or reason.verdict is not Verdict.DOES_NOT_FIT:
+        return reason
+    text = f"On {job.deployment.release.nearest} it would not start. {reason.text}"
+    return replace(reason, verdict=Verdict.AT_RISK, text=text)
 
 
 def memory_reasons(job: Job, budget: Budget, call: CallPlan | None, memory: Memory) -> list[Reason]:
@@ -38,22 +60,17 @@ def _weights(budget: Budget, memory: Memory) -> Iterator[Reason]:
 
 
 def gap_reasons(job: Job, memory: Memory) -> Iterator[Reason]:
-    for name in job.ignored:
-        if name.lstrip("-").replace("_", "-").startswith(job.engine.flags.unsized):
-            text = f"The plan leaves out {name}, which divides the model otherwise, so a GPU may hold more."
-            yield Reason("weights", Verdict.AT_RISK, text, is_gap=True)
+    for name in job.leaves_out(job.engine.flags.unsized):
+        yield gap("weights", f"The plan leaves out {name}, which divides the model otherwise, so a GPU may hold more.")
     if job.deployment.has_lora:
-        text = "The plan leaves out LoRA's adapters, which on the experts can take gigabytes each."
-        yield Reason("weights", Verdict.AT_RISK, text, is_gap=True)
+        yield gap("weights", "The plan leaves out LoRA's adapters, which on the experts can take gigabytes each.")
     if job.deployment.may_load_whole_draft_model:
-        text = "The plan leaves out the draft model, which may be a whole model of any size."
-        yield Reason("weights", Verdict.AT_RISK, text, is_gap=True)
+        yield gap("weights", "The plan leaves out the draft model, which may be a whole model of any size.")
     if not memory.stage.is_sized:
-        text = f"The weights, and so the KV cache, cannot be sized, because {job.model.body.weights_gap}."
-        yield Reason("weights", Verdict.AT_RISK, text, is_gap=True)
+        cause = job.model.body.weights_gap
+        yield gap("weights", f"The weights, and so the KV cache, cannot be sized, because {cause}.")
     elif memory.cache_gap:
-        text = f"What a request needs of the KV cache cannot be sized, because {memory.cache_gap}."
-        yield Reason("kv_cache", Verdict.AT_RISK, text, is_gap=True)
+        yield gap("kv_cache", f"What a request needs of the KV cache cannot be sized, because {memory.cache_gap}.")
 
 
 def workspace_reasons(call: CallPlan | None) -> Iterator[Reason]:

@@ -10,10 +10,10 @@ from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.backends.space import Space
 from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
 from moe_autotune.core.units import ceil_div
-from moe_autotune.planning.fit.bounded import job_obstacle, piece_tensors
 from moe_autotune.planning.fit.buckets import plan_buckets
-from moe_autotune.planning.fit.call_tensors import call_tensors
+from moe_autotune.planning.fit.call_tensors import call_tensors, piece_tensors
 from moe_autotune.planning.job import Job
+from moe_autotune.planning.plugins import obstacle_to_pieces
 from moe_autotune.server.allocator import SEGMENT_BYTES, Allocation
 from moe_autotune.server.deployment import Tokens
 from moe_autotune.server.pieces import PIECE_MULTIPLE, piece_tokens
@@ -55,7 +55,7 @@ class CallPlan:
         """Why MOE_AUTOTUNE_WORKSPACE would do nothing, to follow "because"."""
         if not self.is_checked:
             return "it is not known whether this kernel can run in pieces"
-        return job_obstacle(self.job, self.memory, self.tokens.per_expert)
+        return obstacle_to_pieces(self.job, self.memory, self.tokens.per_expert)
 
     @cached_property
     def bound_tokens(self) -> int:
@@ -233,11 +233,10 @@ class CallPlan:
 
         A cap that is raised on a derived budget must also give `fits` in what the KV cache leaves.
         """
-        deployment = replace(self.job.deployment, enable_flashinfer_autotune=True)
+        job = self.job.deployed(enable_flashinfer_autotune=True)
 
         def leaves_room(cap: int) -> bool:
-            job = replace(self.job, deployment=deployment, tune_max_num_tokens=cap)
-            capped = replace(self, job=job)
+            capped = replace(self, job=replace(job, tune_max_num_tokens=cap))
             if capped.late_bytes and replace(capped, budget_bytes=capped.late_bytes).verdict is not Verdict.FITS:
                 return False
             return capped.verdict is not Verdict.DOES_NOT_FIT

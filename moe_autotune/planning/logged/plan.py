@@ -1,13 +1,12 @@
 """The plan of a logged server, or of one that differs from it by some flags, on the same kind of GPU."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.units import GIB, format_bytes
 from moe_autotune.planning.fit.memory import Memory
-from moe_autotune.planning.fit.reasons import Reason
+from moe_autotune.planning.fit.reasons import Reason, gap
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.logged import measured
@@ -21,7 +20,6 @@ MEMORY_CAUSES = (Cause.WEIGHTS, Cause.WORKSPACE, Cause.KV_CACHE)
 _UNSEEN = "Our arithmetic does not show what stopped the logged start, so only a start will tell if this cures it."
 
 
-@dataclass(frozen=True, kw_only=True)
 class LoggedPlan(ServerPlan):
     """What the log shows overrules the arithmetic, for as long as the changed flags leave it valid."""
 
@@ -53,34 +51,29 @@ class LoggedPlan(ServerPlan):
     def _is_same_release(self) -> bool:
         return self.job.deployment.release.nearest == self.logged.job.deployment.release.nearest
 
-    @cached_property
-    def estimate(self) -> Memory:
-        """By arithmetic alone."""
-        return _inherited(self, "memory")
+    def _keeps(self, *settings: str) -> bool:
+        new, old = self.job.deployment, self.logged.job.deployment
+        return all(getattr(new, key) == getattr(old, key) for key in settings)
 
     @cached_property
     def holds_weights(self) -> bool:
         """Whether each GPU has the weights that it had."""
-        logged = self.logged
-        is_same_split = self.job.deployment.num_gpus == logged.job.deployment.num_gpus
-        is_same_size = self.estimate.stage.weights_bytes == logged.estimate.stage.weights_bytes
-        return self._is_same_model and is_same_split and is_same_size
+        is_same_size = self.estimate.stage.weights_bytes == self.logged.estimate.stage.weights_bytes
+        return self._is_same_model and self._keeps("num_gpus") and is_same_size
 
     @property
     def holds_overhead(self) -> bool:
         """Whether the logged KV cache says how much is left beside the weights."""
         is_measured = self.log.kv_cache_bytes is not None and not self.logged.estimate.given_cache_bytes
-        is_same_exchange = self.job.deployment.exchange == self.logged.job.deployment.exchange
-        return is_measured and self.holds_weights and self._is_same_release and is_same_exchange
+        return is_measured and self.holds_weights and self._is_same_release and self._keeps("exchange")
 
     @property
     def _holds_token_size(self) -> bool:
         """Engines count the tokens of windows and recurrent states in ways of their own."""
-        body, new, old = self.job.model.body, self.job.deployment, self.logged.job.deployment
+        body = self.job.model.body
         is_plain = not body.states and not any(each.window or each.chunk for each in body.attentions)
-        is_same = all(getattr(new, key) == getattr(old, key) for key in ("kv_cache_dtype", "dense_tp_size"))
-        rates = [each.request and each.limits.length for each in (self.estimate, self.logged.estimate)]
-        return is_plain and is_same and all(rates) and self.holds_weights and not new.fits_model_len
+        is_same = self.holds_weights and self._keeps("kv_cache_dtype", "dense_tp_size")
+        return is_plain and is_same and not self.job.deployment.fits_model_len
 
     @cached_property
     def memory(self) -> Memory:
@@ -96,20 +89,16 @@ class LoggedPlan(ServerPlan):
         return memory
 
     @cached_property
-    def _foreseen_refusals(self) -> list[str]:
-        return _inherited(self, "refusals")
-
-    @cached_property
     def refusals(self) -> list[str]:
         """Less those that the logged server got past, as it may by a variable that no log shows."""
         got_past = self.log.is_started or self.log.cause in MEMORY_CAUSES
-        disproved = self.logged._foreseen_refusals if got_past else []
-        return [text for text in self._foreseen_refusals if text not in disproved]
+        disproved = self.logged._refusals_by_rule if got_past else []
+        return [text for text in self._refusals_by_rule if text not in disproved]
 
     @cached_property
     def foreseen(self) -> list[Reason]:
         """The reasons that follow from the measured memory, whatever became of the start."""
-        reasons: list[Reason] = _inherited(self, "reasons")
+        reasons = self._find_reasons()
         is_weighed = self.holds_overhead and self.log.weights_bytes
         return [each for each in reasons if not (is_weighed and each.is_gap and each.kind == Cause.WEIGHTS)]
 
@@ -147,13 +136,12 @@ class LoggedPlan(ServerPlan):
                 reasons.append(Reason(reason.kind, Verdict.AT_RISK, text))
         return reasons
 
-    def _asks_no_more(self, gap: Reason) -> bool:
+    def _asks_no_more(self, reason: Reason) -> bool:
         """For a request that we cannot size: whether it is no longer than it was, in no smaller a cache."""
         new, old = self.memory, self.logged.memory
         is_shorter = (new.limits.length or 0) <= (old.limits.length or 0)
-        is_same_dtype = self.job.deployment.kv_cache_dtype == self.logged.job.deployment.kv_cache_dtype
         is_as_large = self.holds_overhead and new.room_bytes >= old.room_bytes
-        return gap.kind == Cause.KV_CACHE and is_shorter and is_same_dtype and is_as_large
+        return reason.kind == Cause.KV_CACHE and is_shorter and self._keeps("kv_cache_dtype") and is_as_large
 
     def _after_a_failure(self, failure: Failure) -> list[Reason]:
         """Whether the change reaches what stopped the logged start."""
@@ -163,9 +151,9 @@ class LoggedPlan(ServerPlan):
         if failure.limit and kind is Cause.REFUSED:
             return [Reason(kind, Verdict.DOES_NOT_FIT, failure.explanation)]
         if kind not in MEMORY_CAUSES:
-            return [] if self.is_failure_foreseen else [Reason(kind, Verdict.AT_RISK, _UNSEEN, is_gap=True)]
+            return [] if self.is_failure_foreseen else [gap(kind, _UNSEEN)]
         gain_bytes = self._gain_bytes(failure)
-        is_same_allocator = self.job.deployment.allocator == self.logged.job.deployment.allocator
+        is_same_allocator = self._keeps("allocator")
         if self.is_failure_foreseen and (gain_bytes > failure.short_bytes or not failure.asked_bytes):
             return []
         if gain_bytes <= failure.short_bytes and is_same_allocator and self._is_same_release:
@@ -182,7 +170,7 @@ class LoggedPlan(ServerPlan):
     def _is_within_limit(self, failure: Failure) -> bool:
         if (limit := failure.limit) is None:
             return False
-        limits, share = self.estimate.limits, self.job.deployment.memory_share(self.job.model, self.device)
+        limits, share = self.estimate.limits, self.memory_share
         values = {"max_model_len": limits.length, "max_num_seqs": limits.seqs, "gpu_memory_utilization": share}
         value = values[limit.setting]
         return value is not None and (value <= limit.value if limit.is_most else value >= limit.value)
@@ -210,7 +198,7 @@ def plan_with_log(job: Job, device: Device, free_bytes: int | None = None) -> Se
     plan = make_plan(job, device, free_bytes)
     if job.logged is None or not job.logged.was_on(device):
         return plan
-    return LoggedPlan(**{each.name: getattr(plan, each.name) for each in fields(plan)})
+    return LoggedPlan(**vars(plan))
 
 
 @lru_cache(maxsize=32)
@@ -218,11 +206,6 @@ def _as_logged(start: LoggedStart, device: Device) -> LoggedPlan:
     plan = plan_with_log(replace(start.job, logged=start, gpu=device), device)
     assert isinstance(plan, LoggedPlan)
     return plan
-
-
-def _inherited(plan: LoggedPlan, name: str) -> Any:
-    """Not by `super()`, which would cache that value in the place of ours."""
-    return getattr(ServerPlan, name).func(plan)
 
 
 def _essence(model: Model) -> object:

@@ -4,55 +4,39 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from moe_autotune.core.errors import InputError
 from moe_autotune.planning.logged.plan import MEMORY_CAUSES, LoggedPlan
 from moe_autotune.planning.plan import ServerPlan, make_plan
 from moe_autotune.planning.what_if import changes
-from moe_autotune.planning.what_if.layouts import is_sure
-from moe_autotune.planning.what_if.remedies import Remedy, find_remedies
+from moe_autotune.planning.what_if.remedies import MOST_REMEDIES, Remedy, find_remedies, mildest_cure
 from moe_autotune.server.change import Change, by_flag
 from moe_autotune.server.start_log import Cause, Failure, Phase
 
-_MOST_REMEDIES = 5
 _SHARE_STEPS = (2, 4, 6, 10, 15)  # in percent
 
 
 def remedies_for(plan: ServerPlan) -> list[Remedy]:
     """As `find_remedies`. Those that the arithmetic cannot vouch for are marked as tries."""
-    if not (isinstance(plan, LoggedPlan) and plan.log.cause and (failure := plan.log.failure)) or is_sure(plan):
+    if not (isinstance(plan, LoggedPlan) and plan.log.cause and (failure := plan.log.failure)) or plan.is_sure:
         return find_remedies(plan)
+    sure = _remedies(mildest_cure(plan, _within_limit(plan, failure)), is_sure=True)
+    usual = _remedies(_usual_cures(plan, failure), is_sure=False)
     if plan.is_failure_foreseen:
-        found = find_remedies(plan) or _first_enough(plan, _within_limit(plan, failure))
-        return found or _tries(_usual_cures(plan, failure))
-    found = _first_enough(plan, _within_limit(plan, failure))
+        return find_remedies(plan) or sure or usual
     if failure.cause in MEMORY_CAUSES:
-        planned = [*_first_enough(plan, _smaller_shares(plan, failure)), *find_remedies(plan)]
+        tries = _remedies(mildest_cure(plan, _smaller_shares(plan, failure)), is_sure=False)
+        planned = find_remedies(plan)
     else:  # the arithmetic may still see what would stop the next start
+        tries = [] if sure else usual
         planned = find_remedies(make_plan(plan.job, plan.device))
-        planned = [*_tries(_usual_cures(plan, failure) if not found else ()), *planned]
-    found += [replace(remedy, is_sure=False) for remedy in planned]
+    tries += [replace(remedy, is_sure=False) for remedy in planned]
     by_change: dict[str, Remedy] = {}
-    for remedy in found or _tries(_usual_cures(plan, failure)):
+    for remedy in [*sure, *tries] or usual:
         by_change.setdefault(remedy.change, remedy)
-    return list(by_change.values())[:_MOST_REMEDIES]
+    return list(by_change.values())[:MOST_REMEDIES]
 
 
-def _first_enough(plan: LoggedPlan, candidates: Iterable[Change]) -> list[Remedy]:
-    def is_enough(change: Change) -> bool:
-        try:
-            return is_sure(plan.replanned(plan.job.changed(change)))
-        except InputError:
-            return False
-
-    return [Remedy(change.text, change.effect) for change in islice(filter(is_enough, candidates), 1)]
-
-
-def _tries(candidates: Iterable[Change]) -> list[Remedy]:
-    return [Remedy(change.text, change.effect, is_sure=False) for change in candidates]
-
-
-def _setting(plan: LoggedPlan, setting: str, value: object, effect: str) -> Change:
-    return by_flag(plan.job.engine.flags.spelling(setting), setting, value, effect)
+def _remedies(cures: Iterable[Change], *, is_sure: bool) -> list[Remedy]:
+    return [Remedy(change.text, change.effect, is_sure=is_sure) for change in cures]
 
 
 def _within_limit(plan: LoggedPlan, failure: Failure) -> Iterator[Change]:
@@ -65,16 +49,18 @@ def _within_limit(plan: LoggedPlan, failure: Failure) -> Iterator[Change]:
         yield from (each for each in changes.fewer_seqs(plan) if each.settings[limit.setting] <= limit.value)
     elif not limit.is_most:
         yield from changes.other_static_shares(plan)
-    yield _setting(plan, limit.setting, limit.value, f"the bound that {plan.job.engine.title}'s error gives")
+    yield changes.setting(plan, limit.setting, limit.value, f"the bound that {plan.job.engine.title}'s error gives")
 
 
 def _smaller_shares(plan: LoggedPlan, failure: Failure) -> Iterator[Change]:
     """For memory that ran out once the KV cache had taken its part, or as it did."""
     if not (failure.is_after_cache or (failure.cause is Cause.KV_CACHE and failure.asked_bytes)):
         return
-    percent = round(100 * plan.job.deployment.memory_share(plan.job.model, plan.device))
-    for step in (each for each in _SHARE_STEPS if each < percent):
-        yield _setting(plan, "gpu_memory_utilization", (percent - step) / 100, "a smaller KV cache leaves more room")
+    percent = round(100 * plan.memory_share)
+    effect = "a smaller KV cache leaves more room"
+    for step in _SHARE_STEPS:
+        if step < percent:
+            yield changes.setting(plan, "gpu_memory_utilization", (percent - step) / 100, effect)
 
 
 def _usual_cures(plan: LoggedPlan, failure: Failure) -> list[Change]:

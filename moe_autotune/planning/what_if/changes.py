@@ -19,8 +19,8 @@ _LEAST_SEQS, _LEAST_BATCH_TOKENS, _LEAST_LENGTH = 16, 1024, 4096
 _SHARES = (0.9, 0.92, 0.95)
 
 
-def _flag(plan: ServerPlan, setting: str, value: object, effect: str) -> Change:
-    return by_flag(plan.job.engine.flags.spelling(setting), setting, value, effect)
+def setting(plan: ServerPlan, key: str, value: object, effect: str) -> Change:
+    return by_flag(plan.job.engine.flags.spelling(key), key, value, effect)
 
 
 def _round_numbers_below(number: int, least: int) -> list[int]:
@@ -77,7 +77,7 @@ def lower_caps(plan: ServerPlan) -> Iterator[Change]:
                 "--tune-max-num-tokens is our flag, so keep it out of the serve command: lower the engine's cap "
                 "where it was raised, and its tuner keeps a smaller buffer"
             )
-            yield _flag(plan, "tune_max_num_tokens", cap, effect)
+            yield setting(plan, "tune_max_num_tokens", cap, effect)
 
 
 def no_engine_tuner(plan: ServerPlan) -> Iterator[Change]:
@@ -88,7 +88,7 @@ def no_engine_tuner(plan: ServerPlan) -> Iterator[Change]:
 
 def default_kernel(plan: ServerPlan) -> Iterator[Change]:
     if plan.job.deployment.moe_backend != AUTO and (default := plan.kernels.default):
-        yield _flag(plan, "moe_backend", AUTO, f"{plan.job.engine.title} then picks {default.name}, its own default")
+        yield setting(plan, "moe_backend", AUTO, f"{plan.job.engine.title} then picks {default.name}, its own default")
 
 
 def leaner_kernels(plan: ServerPlan) -> Iterator[Change]:
@@ -105,27 +105,26 @@ def leaner_kernels(plan: ServerPlan) -> Iterator[Change]:
             f"that kernel's workspace is {format_bytes(after_bytes)}, not {format_bytes(before_bytes)}, but it may be "
             f"slower than {kernel.name}: `moe-autotune tune` times both"
         )
-        yield _flag(plan, "moe_backend", other.name, effect)
+        yield setting(plan, "moe_backend", other.name, effect)
 
 
 def larger_shares(plan: ServerPlan) -> Iterator[Change]:
-    current = plan.job.deployment.memory_share(plan.job.model, plan.device)
     if plan.budget.is_given or plan.job.engine.fills_memory_first:
         return
     for share in _SHARES:
-        if share > current:
-            yield _flag(plan, "gpu_memory_utilization", share, "the server takes more of each GPU")
+        if share > plan.memory_share:
+            yield setting(plan, "gpu_memory_utilization", share, "the server takes more of each GPU")
 
 
 def other_static_shares(plan: ServerPlan) -> Iterator[Change]:
     """Where the share is for weights and cache alone, it may be too small for them or too large for the rest."""
     if plan.budget.is_given or not plan.job.engine.fills_memory_first:
         return
-    current = round(100 * plan.job.deployment.memory_share(plan.job.model, plan.device))
+    current = round(100 * plan.memory_share)
     for percent in (current + step for step in (-2, 2, -4, 4, -6, -10, -15)):
         if 0 < percent <= 93:
             effect = "the KV cache grows" if percent > current else "a smaller KV cache leaves batches more room"
-            yield _flag(plan, "gpu_memory_utilization", percent / 100, effect)
+            yield setting(plan, "gpu_memory_utilization", percent / 100, effect)
 
 
 def usual_static_share(plan: ServerPlan) -> Iterator[Change]:
@@ -133,14 +132,15 @@ def usual_static_share(plan: ServerPlan) -> Iterator[Change]:
     if job.engine.fills_memory_first and job.deployment.gpu_memory_utilization:
         usual = job.deployed(gpu_memory_utilization=None).deployment.memory_share(job.model, plan.device)
         if usual > 0:
-            yield _flag(plan, "gpu_memory_utilization", usual, f"{job.engine.title}'s own choice of share")
+            yield setting(plan, "gpu_memory_utilization", usual, f"{job.engine.title}'s own choice of share")
 
 
 def fewer_seqs(plan: ServerPlan) -> Iterator[Change]:
-    limits = plan.job.deployment.limits(plan.job.model, plan.device)
-    for each in _round_numbers_below(limits.seqs, _LEAST_SEQS) if not plan.budget.is_given else ():
+    if plan.budget.is_given:
+        return
+    for each in _round_numbers_below(plan.estimate.limits.seqs, _LEAST_SEQS):
         seqs = each * plan.job.deployment.seqs_ranks
-        yield _flag(plan, "max_num_seqs", seqs, f"at most {seqs:,} requests run at once")
+        yield setting(plan, "max_num_seqs", seqs, f"at most {seqs:,} requests run at once")
 
 
 def smaller_batches(plan: ServerPlan) -> Iterator[Change]:
@@ -160,15 +160,15 @@ def _batch_limit(plan: ServerPlan, limit: int) -> Change:
 
 
 def shorter_contexts(plan: ServerPlan) -> Iterator[Change]:
-    length = plan.job.deployment.limits(plan.job.model, plan.device).length
+    length = plan.estimate.limits.length
     if length and not plan.budget.is_given:
         for shorter in _round_numbers_below(length, _LEAST_LENGTH):
-            yield _flag(plan, "max_model_len", shorter, f"requests of over {shorter:,} tokens are turned away")
+            yield setting(plan, "max_model_len", shorter, f"requests of over {shorter:,} tokens are turned away")
 
 
 def fp8_cache(plan: ServerPlan) -> Iterator[Change]:
     if plan.device.has_tma and not has_fp8_cache(plan.job.deployment, plan.job.model):
-        yield _flag(plan, "kv_cache_dtype", "fp8_e4m3", "each token takes less cache, at some cost in accuracy")
+        yield setting(plan, "kv_cache_dtype", "fp8_e4m3", "each token takes less cache, at some cost in accuracy")
 
 
 def context_parallel(plan: ServerPlan) -> Iterator[Change]:
@@ -177,7 +177,7 @@ def context_parallel(plan: ServerPlan) -> Iterator[Change]:
         for ranks in (2, 4, 8):
             if deployment.tensor_parallel_size % ranks == 0:
                 effect = f"{ranks} GPUs share each request's cache instead of copying it, and talk more"
-                yield _flag(plan, "decode_context_parallel_size", ranks, effect)
+                yield setting(plan, "decode_context_parallel_size", ranks, effect)
 
 
 def repairs(plan: ServerPlan) -> Iterator[Change]:
@@ -186,10 +186,10 @@ def repairs(plan: ServerPlan) -> Iterator[Change]:
     yield from default_kernel(plan)
     yield from job.deployment.repairs()
     yield from split_limits(plan)
-    yield _flag(plan, "kv_cache_dtype", "bfloat16", "the KV cache stays in 16 bits")
+    yield setting(plan, "kv_cache_dtype", "bfloat16", "the KV cache stays in 16 bits")
     if model.max_model_len:
-        yield _flag(plan, "max_model_len", model.max_model_len, "the longest context that the config allows")
+        yield setting(plan, "max_model_len", model.max_model_len, "the longest context that the config allows")
     if limit := job.deployment.max_num_batched_tokens:
         yield replace(job.deployment.limited_to(limit), effect="the scheduler's limits then agree")
     for kernel in plan.kernels.alternatives if plan.kernels.default is None else ():
-        yield _flag(plan, "moe_backend", kernel.name, "that kernel takes this shard")
+        yield setting(plan, "moe_backend", kernel.name, "that kernel takes this shard")

@@ -1,10 +1,9 @@
-"""The ways to divide a model among some GPUs, their order, and the fewest GPUs that will do."""
+"""The ways to divide a model among some GPUs, and their order."""
 
 from dataclasses import dataclass, replace
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import InputError
-from moe_autotune.core.units import ceil_div
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.logged.plan import plan_with_log
@@ -53,6 +52,15 @@ class PlannedLayout:
             return None
         return min(int(memory.concurrency), memory.limits.seqs) * self.num_caches
 
+    @property
+    def rank(self) -> tuple[object, ...]:
+        """The lower, the better, as `RANKING` says."""
+        plan = self.plan
+        verdict = list(Verdict).index(plan.verdict), not plan.is_sure, bool(plan.refusals)
+        # Where a request cannot be sized, the cache's bytes still order the layouts.
+        cache_bytes = plan.memory.room_bytes * self.num_caches
+        return *verdict, *_drawbacks(plan.job), -(self.kv_cache_tokens or 0), -cache_bytes
+
     def holds(self, concurrency: int | None) -> bool:
         return (self.concurrency or 0) >= (concurrency or 0)
 
@@ -77,53 +85,6 @@ def _drawbacks(job: Job) -> tuple[bool, int]:
 
 
 def rank_layouts(job: Job, device: Device, num_gpus: int, concurrency: int | None = None) -> list[PlannedLayout]:
-    """Best first, as `RANKING` says, but with those that hold `concurrency` requests ahead of the rest."""
+    """Best first, but with those that hold `concurrency` requests ahead of the rest."""
     layouts = [PlannedLayout(change.text, plan_with_log(each, device)) for each, change in layouts_of(job, num_gpus)]
-    return sorted(layouts, key=lambda layout: (not layout.holds(concurrency), _rank(layout)))
-
-
-def _rank(layout: PlannedLayout) -> tuple[object, ...]:
-    plan = layout.plan
-    # Where a request cannot be sized, the cache's bytes still order the layouts.
-    cache_bytes = plan.memory.room_bytes * layout.num_caches
-    cache_size = layout.kv_cache_tokens or 0, cache_bytes
-    verdict = list(Verdict).index(plan.verdict), not is_sure(plan), bool(plan.refusals)
-    return *verdict, *_drawbacks(plan.job), *(-size for size in cache_size)
-
-
-def is_sure(plan: ServerPlan) -> bool:
-    """Whether it fits, as far as it can be sized. No change of ours closes a gap, such as LoRA's adapters."""
-    return all(reason.is_gap for reason in plan.reasons)
-
-
-def fewer_gpus(job: Job, device: Device, most: int) -> PlannedLayout | None:
-    """The best layout that fits on the fewest GPUs of which `most` is a multiple, if that is fewer."""
-    for num_gpus in range(1, most):
-        best = rank_layouts(job, device, num_gpus)[:1] if most % num_gpus == 0 else []
-        if best and best[0].plan.verdict is Verdict.FITS:
-            return best[0]
-    return None
-
-
-def fewest_gpus(job: Job, device: Device, concurrency: int | None) -> list[PlannedLayout]:
-    """The ways to hold that many requests on the fewest GPUs, best first. Empty if no server is sure to start."""
-    found: list[PlannedLayout] = []
-    for size in SERVER_SIZES:
-        if any(layout.num_gpus < size for layout in found):
-            break
-        most_stages = max(MOST_STAGES, size // NODE_GPUS)
-        for layout in rank_layouts(job, device, size):
-            is_shallow = layout.plan.job.deployment.pipeline_parallel_size <= most_stages
-            if is_shallow and is_sure(layout.plan) and (enough := _repeated(layout, concurrency)):
-                found.append(enough)
-    fewest = min((layout.num_gpus for layout in found), default=0)
-    return sorted((layout for layout in found if layout.num_gpus == fewest), key=_rank)
-
-
-def _repeated(layout: PlannedLayout, concurrency: int | None) -> PlannedLayout | None:
-    """As many such servers as hold those requests, if one holds any."""
-    if concurrency is None:
-        return layout
-    if not layout.concurrency:
-        return None
-    return replace(layout, num_servers=ceil_div(concurrency, layout.concurrency))
+    return sorted(layouts, key=lambda layout: (not layout.holds(concurrency), layout.rank))

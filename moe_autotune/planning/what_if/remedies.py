@@ -1,20 +1,20 @@
 """What to change when a plan does not fit. Each remedy is planned in its turn, and offered only if it is enough."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
-from moe_autotune.core.errors import InputError
 from moe_autotune.core.units import MIB, format_bytes
 from moe_autotune.core.variables import CACHE_VARIABLE
 from moe_autotune.planning.plan import ServerPlan
 from moe_autotune.planning.plugins import with_plugins
 from moe_autotune.planning.what_if import changes
-from moe_autotune.planning.what_if.layouts import MOST_STAGES, SERVER_SIZES, is_sure, layouts_of
+from moe_autotune.planning.what_if.layouts import MOST_STAGES, SERVER_SIZES, layouts_of
 from moe_autotune.server.change import Change, combined
 from moe_autotune.server.deployment import PLUGIN_BACKEND
 
-_MOST_REMEDIES = 5
+MOST_REMEDIES = 5
 _MOST_COMBINED_LAYOUTS = 6
 _CHECKED_BY_PARSER = ("kv_cache_dtype", "moe_backend")  # against its list of choices
 
@@ -44,20 +44,18 @@ class Remedy:
 
 def find_remedies(plan: ServerPlan) -> list[Remedy]:
     """The ways to `fits`: single changes if any will do, or else several at once, or else more GPUs."""
-    if is_sure(plan) or not _can_be_sized(plan):
+    if plan.is_sure or not _can_be_sized(plan):
         return []
-    found = list(chain(_single_changes(plan), _plugin(plan)))
-    if not found and _is_curable(plan):
-        found = list(islice(_several_changes(plan), 1)) or list(islice(_several_on_more_gpus(plan), 1))
-        # Those give up much at once, so also say how many GPUs would spare that.
-        found += islice(_more_gpus(plan), 1)
+    found = [*_single_changes(plan), _plugin(plan)]
+    if not any(found) and _is_curable(plan):
+        # Several changes give up much at once, so also say how many GPUs would spare that.
+        found = [_several_changes(plan), _more_gpus(plan)]
     by_outcome: dict[str, Remedy] = {}
-    for steps in found:
-        changed = _changed(plan, steps)
-        assert changed is not None
+    for steps in filter(None, found):
+        changed = plan.replanned(plan.job.changed(combined(steps)))
         outcome = repr((changed.job.deployment, changed.job.tune_max_num_tokens))
         by_outcome.setdefault(outcome, _remedy(plan, changed, steps))
-    return list(by_outcome.values())[:_MOST_REMEDIES]
+    return list(by_outcome.values())[:MOST_REMEDIES]
 
 
 def _is_curable(plan: ServerPlan) -> bool:
@@ -68,19 +66,6 @@ def _is_curable(plan: ServerPlan) -> bool:
 def _can_be_sized(plan: ServerPlan) -> bool:
     """No change makes `fits` of a model whose weights or cache are unknown."""
     return plan.budget.is_given or (plan.memory.stage.is_sized and plan.memory.request is not None)
-
-
-def _changed(plan: ServerPlan, steps: Iterable[Change]) -> ServerPlan | None:
-    """None if the engine has no such layout."""
-    try:
-        return plan.replanned(plan.job.changed(combined(steps)))
-    except InputError:
-        return None
-
-
-def _fits(plan: ServerPlan, steps: Iterable[Change]) -> bool:
-    changed = _changed(plan, steps)
-    return changed is not None and is_sure(changed)
 
 
 def _remedy(plan: ServerPlan, changed: ServerPlan, steps: Sequence[Change]) -> Remedy:
@@ -107,17 +92,23 @@ def round_tokens(tokens: int) -> int:
     return round(tokens, min(3 - len(str(tokens)), 0))
 
 
+def mildest_cure(plan: ServerPlan, candidates: Iterable[Change]) -> list[Change]:
+    """The first that is enough by itself, if any is."""
+    return list(islice(filter(plan.is_cured_by, candidates), 1))
+
+
 def _single_changes(plan: ServerPlan) -> Iterator[list[Change]]:
     """The mildest change of each kind that is enough."""
     if plan.refusals:
-        repairs = list(changes.repairs(plan))
-        kinds = [[each for each in repairs if each.settings.keys() == repair.settings.keys()] for repair in repairs]
+        repairs = defaultdict(list)
+        for repair in changes.repairs(plan):
+            repairs[frozenset(repair.settings)].append(repair)
+        kinds = list(repairs.values())
     else:
         kinds = [list(kind(plan)) for kind in _ALONE]
     if plan.refusals or plan.budget.shortfall_bytes:
         kinds.append(_other_layouts(plan, plan.job.deployment.num_gpus))
-    for kind in kinds:
-        yield from islice(([change] for change in kind if _fits(plan, [change])), 1)
+    return (mildest_cure(plan, kind) for kind in kinds)
 
 
 def _other_layouts(plan: ServerPlan, num_gpus: int) -> list[Change]:
@@ -135,11 +126,11 @@ def _other_layouts(plan: ServerPlan, num_gpus: int) -> list[Change]:
 
 def _repaired(plan: ServerPlan, first: Sequence[Change]) -> list[Change] | None:
     """Those changes, and then the repairs that each lift a refusal. None if one remains."""
-    steps, current = list(first), _changed(plan, first)
+    steps, current = list(first), plan.changed(*first)
     if current is None:
         return None
     for repair in changes.repairs(current) if current.refusals else ():
-        changed = _changed(plan, [*steps, repair])
+        changed = plan.changed(*steps, repair)
         if changed and len(changed.refusals) < len(current.refusals):
             steps, current = [*steps, repair], changed
     return None if current.refusals else steps
@@ -148,14 +139,14 @@ def _repaired(plan: ServerPlan, first: Sequence[Change]) -> list[Change] | None:
 def _completed(plan: ServerPlan, first: Sequence[Change]) -> list[Change] | None:
     """Those changes with the fewest and mildest others that give `fits`, if any do."""
     base = _repaired(plan, first)
-    start = None if base is None else _changed(plan, base)
+    start = None if base is None else plan.changed(*base)
     if base is None or start is None:
         return None
     kinds = [ladder for kind in _TOGETHER if (ladder := list(kind(start)))]
     chosen = {index: ladder[-1] for index, ladder in enumerate(kinds)}
 
     def fits(choice: dict[int, Change]) -> bool:
-        return _fits(plan, [*base, *choice.values()])
+        return plan.is_cured_by(*base, *choice.values())
 
     if not fits(chosen):
         return None
@@ -169,13 +160,21 @@ def _completed(plan: ServerPlan, first: Sequence[Change]) -> list[Change] | None
     return [*base, *chosen.values()]
 
 
-def _several_changes(plan: ServerPlan) -> Iterator[list[Change]]:
-    """Several changes on the same GPUs: in the same layout if that can be made to fit."""
-    starts: list[list[Change]] = [[], *([change] for change in changes.default_kernel(plan))]
-    starts += [[layout] for layout in _other_layouts(plan, plan.job.deployment.num_gpus)]
-    for start in starts[:_MOST_COMBINED_LAYOUTS]:
-        if steps := _completed(plan, start):
-            yield steps
+def _several_changes(plan: ServerPlan) -> list[Change] | None:
+    completed = (_completed(plan, first) for first in _first_steps(plan))
+    return next(filter(None, completed), None)
+
+
+def _first_steps(plan: ServerPlan) -> Iterator[list[Change]]:
+    """From which several changes may lead to `fits`: the same layout, then others of the same GPUs, then of more."""
+    others = [*changes.default_kernel(plan), *_other_layouts(plan, plan.job.deployment.num_gpus)]
+    yield []
+    yield from ([change] for change in others[: _MOST_COMBINED_LAYOUTS - 1])
+    for layouts in _larger_layouts(plan):
+        # A larger share of the GPU may make room for the weights of the most usual layouts. Others must have it.
+        roomy = (layout for layout in layouts[2:] if _holds_weights(plan, layout))
+        for layout in islice(chain(layouts[:2], roomy), _MOST_COMBINED_LAYOUTS):
+            yield [layout]
 
 
 def _larger_layouts(plan: ServerPlan) -> Iterator[list[Change]]:
@@ -188,47 +187,37 @@ def _larger_layouts(plan: ServerPlan) -> Iterator[list[Change]]:
             yield _other_layouts(plan, num_gpus)
 
 
-def _more_gpus(plan: ServerPlan) -> Iterator[list[Change]]:
+def _more_gpus(plan: ServerPlan) -> list[Change]:
     """With no other change, and no deep pipeline."""
-    for layout in chain.from_iterable(_larger_layouts(plan)):
-        if plan.job.deployment.changed(layout).pipeline_parallel_size <= MOST_STAGES and _fits(plan, [layout]):
-            yield [layout]
+    layouts = chain.from_iterable(_larger_layouts(plan))
+    shallow = (each for each in layouts if plan.job.deployment.changed(each).pipeline_parallel_size <= MOST_STAGES)
+    return mildest_cure(plan, shallow)
 
 
 def _holds_weights(plan: ServerPlan, layout: Change) -> bool:
-    changed = _changed(plan, [layout])
+    changed = plan.changed(layout)
     return changed is not None and not changed.budget.shortfall_bytes
 
 
-def _several_on_more_gpus(plan: ServerPlan) -> Iterator[list[Change]]:
-    for layouts in _larger_layouts(plan):
-        # A larger share of the GPU may make room for the weights of the most usual layouts. Others must have it.
-        roomy = (layout for layout in layouts[2:] if _holds_weights(plan, layout))
-        for layout in islice(chain(layouts[:2], roomy), _MOST_COMBINED_LAYOUTS):
-            if steps := _completed(plan, [layout]):
-                yield steps
-
-
-def _plugin(plan: ServerPlan) -> Iterator[list[Change]]:
+def _plugin(plan: ServerPlan) -> list[Change] | None:
     """Only for the kernel that the engine runs anyway."""
+    job, engine = plan.job, plan.job.engine
     runs_cutlass = plan.kernel is not None and plan.kernel.backend == PLUGIN_BACKEND
-    if not (plan.job.engine.has_cutlass_plugin and runs_cutlass) or plan.tuning.engine_refusal(PLUGIN_BACKEND):
-        return
-    if plan.job.engine.tuning_refusal(plan.job.deployment.release):
-        return
-    served = plan.replanned(plan.job.deployed(uses_plugin=True))
+    if not (engine.has_cutlass_plugin and runs_cutlass) or plan.tuning.engine_refusal(PLUGIN_BACKEND):
+        return None
+    if engine.tuning_refusal(job.deployment.release):
+        return None
+    served = plan.replanned(job.deployed(uses_plugin=True))
     # Pieces shrink the workspace but not the input and output, whose segments may need an allocator option too.
     options = chain(changes.expandable_segments(served), changes.split_limits(served))
     for first in ([], *([option] for option in options)):
-        changed = _changed(served, first)
-        if changed and changed.call and is_sure(changed):
+        changed = served.changed(*first)
+        if changed and changed.call and changed.is_sure:
             tune = "moe-autotune tune -o DIR"
             if changed.call.piece_budget_bytes:
                 tune += f" --memory-budget {changed.call.piece_budget_bytes // MIB}MiB"
             workspace = format_bytes(changed.call.profile_run_workspace_bytes)
-            effect = (
-                f"after `{tune}`, our {plan.job.engine.title} plugin runs the same batches in pieces, in {workspace}"
-            )
-            variables = with_plugins(plan.job.engine, plan.job.variables, {CACHE_VARIABLE: "DIR"})
-            yield [*first, Change(settings={"uses_plugin": True}, variables=variables, effect=effect)]
-            return
+            effect = f"after `{tune}`, our {engine.title} plugin runs the same batches in pieces, in {workspace}"
+            variables = with_plugins(engine, job.variables, {CACHE_VARIABLE: "DIR"})
+            return [*first, Change(settings={"uses_plugin": True}, variables=variables, effect=effect)]
+    return None
