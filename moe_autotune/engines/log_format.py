@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from moe_autotune.core.units import GIB
 from moe_autotune.server.change import Change
 from moe_autotune.server.deployment import Deployment
-from moe_autotune.server.start_log import Cause, Limit, Phase
+from moe_autotune.server.start_log import Cause, Figures, Limit, Phase
 
 NUMBER = r"-?\d{1,9}(?:\.\d{1,9})?"
 COUNT = r"\d[\d,]{0,15}"
@@ -30,7 +30,7 @@ class Facts:
     def __init__(self) -> None:
         self._found: dict[str, list[tuple[str, str]]] = defaultdict(list)
 
-    def add(self, groups: Mapping[str, str | None], process: str) -> None:
+    def add(self, groups: Mapping[str, str | None], process: str = "") -> None:
         for name, value in groups.items():
             if value is not None:
                 self._found[name].append((process, value))
@@ -69,14 +69,6 @@ class KnownError(NamedTuple):
     limit: Callable[[Mapping[str, str]], Limit | None] = lambda groups: None
     change: Change | None = None
     phase: Phase | None = None  # in which it is raised, if only in one
-
-
-class Figures(NamedTuple):
-    kernel: str | None
-    weights_bytes: int | None
-    kv_cache_bytes: int | None
-    kv_cache_tokens: int | None
-    is_cache_estimate: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from moe_autotune.report.phrases import result_heading, result_notes, winner_cel
 from moe_autotune.report.standing import Standings, standing_lines
 
 
-def cache_page(caches: Sequence[tuple[TacticCache, Standings]], first_parts: Iterable[str] = ()) -> str:
+def cache_page(caches: Sequence[tuple[TacticCache, Standings]], first_parts: Iterable[str]) -> str:
     """`first_parts` are HTML already."""
     cache_parts = (part for each in caches for part in _cache_parts(*each))
     return page("Tuned MoE tactics", [*first_parts, *cache_parts])

@@ -15,6 +15,7 @@ from moe_autotune.report.phrases import WORD_COLUMNS, params_text, result_headin
 from moe_autotune.report.standing import Standings, standing_lines
 
 _MOST_PARAMS_IN_FULL = 3
+_BRIEF = "Winners are given by how they differ from the default; `show --json` has them whole."
 
 
 def print_cache(
@@ -31,10 +32,9 @@ def print_cache(
         brief = len(result.winners[0].params) > _MOST_PARAMS_IN_FULL
         screen.print(f"\n{result_heading(cache, name)}", style="bold")
         screen.print(screen_table([winner_cells(winner, brief=brief) for winner in result.winners]))
-        lines = (
-            ["Winners are given by how they differ from the default; `show --json` has them whole."] if brief else []
-        )
-        for line in [*lines, *result_notes(name, result), *_rejection_lines(result.rejections, rejections)]:
+        if brief:
+            screen.print(_BRIEF, soft_wrap=True)
+        for line in [*result_notes(name, result), *_rejection_lines(result.rejections, rejections)]:
             screen.print(line, soft_wrap=True)
     screen.print()
 

@@ -1,7 +1,7 @@
 """Ranked layouts as tables, and as the object that `layouts --json` prints."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import click
@@ -11,13 +11,12 @@ from moe_autotune.core.units import format_bytes, format_tokens
 from moe_autotune.planning.what_if.layouts import RANKING, PlannedLayout
 from moe_autotune.planning.what_if.remedies import round_tokens
 from moe_autotune.planning.what_if.sizing import Sizing
-from moe_autotune.report.phrases import VERDICT_COLOURS, VERDICT_WORDS
+from moe_autotune.report.phrases import VERDICT_COLOURS, VERDICT_WORDS, table_lines
 from moe_autotune.report.plan_record import reason_records
 
 _MOST_ROWS, _LEAST_ROWS = 16, 3  # of all tables together, and of each
 _WIDTH = 110
 _HEADINGS = ("Flags", "Verdict", "Kernel", "Servers", "Weights per GPU", "KV cache tokens", "Requests")
-_NUM_WORDS = 3  # the columns that are not figures
 _MEMORY_ALONE = (
     "This judges memory alone: a layout that holds the requests may serve them slowly. To model throughput and "
     "latency, see NVIDIA's AIConfigurator (github.com/ai-dynamo/aiconfigurator)."
@@ -55,13 +54,14 @@ def layouts_screen(sizings: Sequence[Sizing]) -> str:
     blocks = []
     for sizing in sizings:
         blocks.append(click.style(_wrapped([_heading(sizing)]), bold=True))
-        blocks.append(_table(sizing.layouts[:most_rows]))
-        blocks.append(_wrapped(list(_remarks(sizing, most_rows))))
-    blocks.append(_wrapped(list(_footer(sizings[0]))))
+        rows = [_HEADINGS, *map(_cells, sizing.layouts[:most_rows])]
+        blocks.append("\n".join(table_lines(rows, num_words=3, gap="  ")))
+        blocks.append(_wrapped(_remarks(sizing, most_rows)))
+    blocks.append(_wrapped(_footer(sizings[0])))
     return "\n\n".join(filter(None, blocks))
 
 
-def _wrapped(paragraphs: Sequence[str]) -> str:
+def _wrapped(paragraphs: Iterable[str]) -> str:
     return "\n".join(textwrap.fill(text, _WIDTH, break_on_hyphens=False) for text in paragraphs)
 
 
@@ -101,19 +101,6 @@ def _footer(sizing: Sizing) -> Iterator[str]:
     yield "For a layout's memory and remedies, add its flags to `moe-autotune plan`."
 
 
-def _table(layouts: Sequence[PlannedLayout]) -> str:
-    rows = [_HEADINGS, *map(_cells, layouts)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row, layout in zip(rows, [None, *layouts], strict=True):
-        words = [cell.ljust(width) for cell, width in zip(row[:_NUM_WORDS], widths, strict=False)]
-        figures = [cell.rjust(width) for cell, width in zip(row[_NUM_WORDS:], widths[_NUM_WORDS:], strict=True)]
-        if layout:
-            words[1] = click.style(words[1], fg=VERDICT_COLOURS[layout.plan.verdict])
-        lines.append("  ".join([*words, *figures]))
-    return "\n".join([click.style(lines[0], bold=True), *lines[1:]])
-
-
 def _cells(layout: PlannedLayout) -> tuple[str, ...]:
     plan, tokens = layout.plan, layout.kv_cache_tokens
     verdict = VERDICT_WORDS[plan.verdict]
@@ -122,7 +109,7 @@ def _cells(layout: PlannedLayout) -> tuple[str, ...]:
     weights_bytes = plan.memory.weights_bytes
     return (
         layout.flags,
-        verdict,
+        click.style(verdict, fg=VERDICT_COLOURS[plan.verdict]),
         plan.kernel.name if plan.kernel else "-",
         str(layout.num_servers),
         format_bytes(weights_bytes) if weights_bytes else "-",

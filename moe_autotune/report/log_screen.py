@@ -78,8 +78,9 @@ def _figures(log: StartLog, unaided: ServerPlan | None) -> Iterator[str]:
         planned = memory and memory.weights_bytes and format_bytes(memory.weights_bytes)
         yield f"Weights: {format_bytes(log.weights_bytes)}" + beside(planned)
     if cache := _cache(log.kv_cache_bytes, log.kv_cache_tokens):
-        tokens = memory and log.kv_cache_tokens and memory.kv_cache_tokens and round_tokens(memory.kv_cache_tokens)
-        yield f"KV cache: {cache}" + beside(memory and _cache(memory.kv_cache_bytes, tokens or None))
+        tokens = memory.kv_cache_tokens if memory and log.kv_cache_tokens else None
+        planned = memory and _cache(memory.kv_cache_bytes, round_tokens(tokens) if tokens else None)
+        yield f"KV cache: {cache}" + beside(planned)
 
 
 def _cache(size_bytes: int | None, tokens: int | None) -> str:

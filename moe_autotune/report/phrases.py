@@ -3,6 +3,8 @@
 import statistics
 from collections.abc import Sequence
 
+import click
+
 from moe_autotune.backends import find_backend
 from moe_autotune.cache import BackendResult, TacticCache, Winner
 from moe_autotune.core.tactic import Params
@@ -20,6 +22,18 @@ VERDICT_COLOURS = {Verdict.FITS: "green", Verdict.AT_RISK: "yellow", Verdict.DOE
 def listed(words: Sequence[str], conjunction: str) -> str:
     """As in "a, b or c"."""
     return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def table_lines(rows: Sequence[Sequence[str]], *, num_words: int, gap: str) -> list[str]:
+    """The first row is the heading. The first `num_words` columns align left, and the figures after them right."""
+    widths = [max(len(click.unstyle(cell)) for cell in column) for column in zip(*rows, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        padding = " " * (widths[column] - len(click.unstyle(cell)))
+        return cell + padding if column < num_words else padding + cell
+
+    heading, *lines = (gap.join(padded(*each) for each in enumerate(row)) for row in rows)
+    return [click.style(heading, bold=True), *lines]
 
 
 def params_text(params: Params, default: Params | None = None) -> str:

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
-import click
-
 from moe_autotune.core.buckets import MAX_TOKENS
 from moe_autotune.core.units import format_bytes
 from moe_autotune.planning.fit.buckets import LIMITS
 from moe_autotune.planning.fit.verdict import CallPlan
 from moe_autotune.planning.plan import ServerPlan
-from moe_autotune.report.phrases import VERDICT_WORDS
+from moe_autotune.report.phrases import VERDICT_WORDS, table_lines
 
 
 def budget_lines(plan: ServerPlan) -> Iterator[str]:
@@ -22,6 +20,8 @@ def budget_lines(plan: ServerPlan) -> Iterator[str]:
 
 def backend_table(plan: ServerPlan) -> list[str]:
     backends, title = plan.tuning.supported, plan.job.engine.title
+    if not backends or plan.budget.shortfall_bytes:
+        return []
     calls = list(map(plan.call_with, backends))
 
     def of_calls(cell: Callable[[CallPlan], str]) -> list[str]:
@@ -51,21 +51,8 @@ def backend_table(plan: ServerPlan) -> list[str]:
         "  largest safe batch limit": of_calls(lambda call: safe(call.safe_max_num_batched_tokens)),
         "  largest safe cap": of_calls(lambda one: safe(one.safe_tune_max_num_tokens, one.tuner_bytes, reach)),
     }
-    if not backends or plan.budget.shortfall_bytes:
-        return []
-    return _aligned(
-        {"Backends": list(backends), **{f"  {label}": cells for label, cells in rows.items() if any(cells)}}
-    )
-
-
-def _aligned(rows: dict[str, list[str]]) -> list[str]:
-    label_width = max(map(len, rows))
-    widths = [max(map(len, column)) + 3 for column in zip(*rows.values(), strict=True)]
-    heading, *lines = (
-        label.ljust(label_width) + "".join((cell or "-").rjust(n) for cell, n in zip(cells, widths, strict=True))
-        for label, cells in rows.items()
-    )
-    return [click.style(heading, bold=True), *lines]
+    filled = [[f"  {label}", *(cell or "-" for cell in cells)] for label, cells in rows.items() if any(cells)]
+    return table_lines([["Backends", *backends], *filled], num_words=1, gap="   ")
 
 
 def bucket_lines(plan: ServerPlan) -> Iterator[str]:

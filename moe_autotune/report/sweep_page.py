@@ -63,7 +63,9 @@ def timed_cells(row: SweepRow) -> dict[str, str]:
 
 
 def _group_parts(title: str, rows: list[SweepRow]) -> Iterator[str]:
-    backends = {name: [row for row in rows if row.backend == name] for name in dict.fromkeys(r.backend for r in rows)}
+    backends = defaultdict(list)
+    for row in rows:
+        backends[row.backend].append(row)
     points = {
         name: [Point(r.tokens, r.latency_us or 0, r.default_latency_us or 0, r.roofline_us) for r in own]
         for name, own in backends.items()

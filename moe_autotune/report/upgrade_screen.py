@@ -43,7 +43,7 @@ def upgrade_screen(upgrade: Upgrade, remedies: Sequence[Remedy], width: int) -> 
     sections = {
         "Upgrade": [f"{heading}, for {job.model.name} on {job.deployment.num_gpus} x {upgrade.after.device.name}."],
         "Verdict": [verdict, *(reason.text for reason in upgrade.new_reasons)],
-        "Kernel": _kernel(upgrade, old["kernel"], new["kernel"]),
+        "Kernel": _kernel(upgrade),
         "KV cache": [_from_to(_cache(old), _cache(new))],
         "Flags": upgrade.broken_flags or [_no_broken_flags(upgrade)],
     }
@@ -55,11 +55,9 @@ def _from_to(old: str, new: str) -> str:
     return f"Unchanged: {new}." if old == new else f"From {old} to {new}."
 
 
-def _kernel(upgrade: Upgrade, old: str | None, new: str | None) -> Iterator[str]:
-    names = [
-        name or ("unknown" if plan.kernel else "none") for name, plan in ((old, upgrade.before), (new, upgrade.after))
-    ]
-    yield "Unknown on both." if names == ["unknown"] * 2 else _from_to(*names)
+def _kernel(upgrade: Upgrade) -> Iterator[str]:
+    old, new = (plan.kernel.name if plan.kernel else "none" for plan in (upgrade.before, upgrade.after))
+    yield "Unknown on both." if old == new == UNKNOWN else _from_to(old, new)
     if kept := upgrade.kept_kernel:
         flag = upgrade.after.job.engine.kernel_flag
         yield f"That can change speed and output. {flag} {kept} keeps the earlier one, and `tune` times both."

@@ -1,7 +1,7 @@
 """What a server's log says of one start. Of its text, this holds only the settings that we read and one error."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -91,8 +91,19 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StartLog:
-    """Sizes are per GPU, on the rank that has least to spare. What the log does not say is None."""
+class Figures:
+    """Sizes are per GPU, on the rank that has least to spare."""
+
+    kernel: str | None  # as the engine's kernel flag calls it, or else as logged
+    weights_bytes: int | None
+    kv_cache_bytes: int | None  # it may be negative
+    kv_cache_tokens: int | None
+    is_cache_estimate: bool = False  # whether the warm-up had still to take its part of that size
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartLog(Figures):
+    """What the log does not say is None."""
 
     engine: str
     version: str | None
@@ -100,22 +111,20 @@ class StartLog:
     settings: Mapping[str, Any]  # those that we read, by the engine's names for them
     unread: tuple[str, ...]  # the names of its other arguments that were given
     has_all_settings: bool  # False where the line of arguments is missing or cut
-    is_started: bool
     failure: Failure | None  # of the start, or else the first one while serving
     phase: Phase  # the last that it reached
     gpu_name: str | None
     gpu_bytes: int | None
-    kernel: str | None  # as the engine's kernel flag calls it, or else as logged
-    weights_bytes: int | None
-    kv_cache_bytes: int | None  # it may be negative
-    kv_cache_tokens: int | None
-    is_cache_estimate: bool  # whether the warm-up had still to take its part of that size
     has_dummy_weights: bool
     tuning: Tuning | None
     # The variables that it shows at work, ours and the one for tables, each with the files that it names.
-    loaded: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    missing_tables: tuple[str, ...] = ()  # the names of those that the engine looked for in vain
-    plugin_warnings: tuple[str, ...] = ()  # cleared as `Failure.line` is
+    loaded: Mapping[str, tuple[str, ...]]
+    missing_tables: tuple[str, ...]  # the names of those that the engine looked for in vain
+    plugin_warnings: tuple[str, ...]  # cleared as `Failure.line` is
+
+    @property
+    def is_started(self) -> bool:
+        return self.phase is Phase.SERVING
 
     @property
     def outcome(self) -> Outcome:

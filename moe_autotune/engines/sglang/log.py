@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from moe_autotune.engines.log_format import COUNT, NUMBER, Arguments, Facts, Figures, KnownError, Line, LogFormat
+from moe_autotune.core.values import printable
+from moe_autotune.engines.log_format import COUNT, NUMBER, Arguments, Facts, KnownError, Line, LogFormat
 from moe_autotune.server.change import Change
 from moe_autotune.server.deployment import Deployment
-from moe_autotune.server.start_log import Cause, Limit, Phase
+from moe_autotune.server.start_log import Cause, Figures, Limit, Phase
 
 _POOL = rf"KV size: (?P<pool>{NUMBER}) GB|K size: (?P<keys>{NUMBER}) GB, V size: (?P<values>{NUMBER}) GB"
 _STATES = rf"conv_state size: (?P<convolutions>{NUMBER}) ?GB, ssm_state size: (?P<states>{NUMBER}) ?GB"
@@ -48,14 +49,19 @@ def _given(arguments: Arguments, summary: Arguments, facts: Facts) -> dict[str, 
 def _figures(facts: Facts, arguments: Arguments) -> Figures:
     pools = ("late_pool",) if facts.first("late_pool") else ("pool", "keys", "values")
     has_pools = any(map(facts.first, pools))
-    runner = arguments.get("moe_runner_backend")
-    looks_for_table = facts.first("table") or facts.first("missing_table")
     return Figures(
-        kernel=facts.first("kernel") or (runner if isinstance(runner, str) else "triton" if looks_for_table else None),
+        kernel=facts.first("kernel") or _kernel(facts, arguments.get("moe_runner_backend")),
         weights_bytes=max(facts.totals_bytes("weights"), default=None),
         kv_cache_bytes=min(facts.totals_bytes(*pools, "convolutions", "states")) if has_pools else None,
         kv_cache_tokens=min(facts.counts("tokens"), default=None),
     )
+
+
+def _kernel(facts: Facts, runner: object) -> str | None:
+    """Where no line names it."""
+    if isinstance(runner, str):
+        return printable(runner)
+    return "triton" if facts.first("table") or facts.first("missing_table") else None
 
 
 def _least_share(groups: Mapping[str, str]) -> Limit:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from moe_autotune.engines.log_format import COUNT, NUMBER, Arguments, Facts, Figures, KnownError, Line, LogFormat
+from moe_autotune.engines.log_format import COUNT, NUMBER, Arguments, Facts, KnownError, Line, LogFormat
 from moe_autotune.server.change import Change, by_flag
-from moe_autotune.server.start_log import Cause, Limit, Phase
+from moe_autotune.server.start_log import Cause, Figures, Limit, Phase
 
 _VERSION = r"(?P<version>\d+\.\d+[\w.+-]{0,60})"
 _LINES = (

@@ -1,8 +1,8 @@
 """Finds the error that ended a server, among harmless tracebacks and the errors that only followed from it."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 from moe_autotune.core.units import GIB, KIB, MIB, format_bytes
 from moe_autotune.engines.engine import Engine
@@ -93,12 +93,16 @@ class _Chain:
     functions: set[str] = field(default_factory=set)
     errors: list[str] = field(default_factory=list)
 
+    @property
+    def memory_error(self) -> str | None:
+        return next(filter(_OUT_OF_MEMORY.search, self.errors), None)
+
 
 class Failures:
     """Takes a log's messages in order. The processes' lines may be interleaved."""
 
-    def __init__(self, engine: Engine, facts: Facts, *, is_cut: bool) -> None:
-        self._engine, self._facts, self._is_cut = engine, facts, is_cut
+    def __init__(self, engine: Engine, facts: Facts, secrets: Collection[str], *, is_cut: bool) -> None:
+        self._engine, self._facts, self._secrets, self._is_cut = engine, facts, secrets, is_cut
         self._chains: list[_Chain] = []
         self._latest: dict[str, _Chain] = {}
         self._announced: set[str] = set()  # the processes that have said that they are failing
@@ -132,20 +136,20 @@ class Failures:
         elif _DEATH.search(own) and message.level != "INFO" and "resource_tracker" not in text:
             self._chains.append(_Chain(phase, is_fatal=True, announcement=text))
 
-    def first(self, secrets: Iterable[str]) -> Failure | None:
+    def first(self) -> Failure | None:
         """The first that is no echo of another. In a log that was cut, an error may lack its traceback."""
         chains = [chain for chain in self._chains if chain.errors and not chain.is_warning]
         echoes = [chain for chain in chains if self._is_echo(chain)]
         causes = [chain for chain in chains if chain.is_fatal and chain not in echoes]
-        causes = causes or [chain for chain in chains if self._known(chain) or self._memory_error(chain)]
+        causes = causes or [chain for chain in chains if self._known(chain) or chain.memory_error]
         if causes:
-            return self._explained(causes[0], secrets)
+            return self._explained(causes[0])
         signs = [chain for chain in self._chains if chain.announcement] + echoes
         if not signs:
             return None
-        line = quotable(signs[0].errors[-1] if signs[0].errors else signs[0].announcement, secrets)
+        line = signs[0].errors[-1] if signs[0].errors else signs[0].announcement
         what = "one of its processes ended, and this log does not show why"
-        if re.search(r"Killed|-9\b|died unexpectedly", line):
+        if re.search(r"Killed|-9\b|died unexpectedly", quotable(line, self._secrets)):
             what += "; often the host has run out of memory"
         return self._failure(signs[0], Cause.OTHER, what, line)
 
@@ -169,7 +173,7 @@ class Failures:
         chain.is_fatal |= is_outermost or function in self._engine.log.fatal_frames
 
     def _is_echo(self, chain: _Chain) -> bool:
-        if self._memory_error(chain) or self._known(chain):
+        if chain.memory_error or self._known(chain):
             return False
         return bool(re.search(f"{self._engine.log.echoes}|{_PEER_IS_GONE}", chain.errors[-1]))
 
@@ -181,59 +185,50 @@ class Failures:
                     return known, match
         return None
 
-    def _memory_error(self, chain: _Chain) -> str | None:
-        return next(filter(_OUT_OF_MEMORY.search, chain.errors), None)
-
     def _phase(self, chain: _Chain) -> Phase:
         frames = self._engine.log.frames
         return next((phase for name, phase in frames.items() if name in chain.functions), chain.phase)
 
-    def _explained(self, chain: _Chain, secrets: Iterable[str]) -> Failure:
-        if error := self._memory_error(chain):
-            return self._out_of_memory(chain, error, quotable(error, secrets))
+    def _explained(self, chain: _Chain) -> Failure:
+        if error := chain.memory_error:
+            return self._out_of_memory(chain, error)
         if found := self._known(chain):
             known, match = found
             groups = match.groupdict()
-            self._facts.add(groups, "")
-            if phase := known.phase or (Phase.KV_CACHE if known.cause is Cause.KV_CACHE else None):
-                chain.phase = phase
-            what, line = known.what.format(**groups), quotable(match.string, secrets)
+            self._facts.add(groups)
+            chain.phase = Phase.KV_CACHE if known.cause is Cause.KV_CACHE else known.phase or chain.phase
+            failure = self._failure(chain, known.cause, known.what.format(**groups), match.string)
             short_bytes = round((float(groups.get("needed", 0)) - float(groups.get("left", 0))) * GIB)
-            details = {"limit": known.limit(groups), "change": known.change, "short_bytes": short_bytes}
-            return self._failure(chain, known.cause, what, line, **details)
+            return replace(failure, limit=known.limit(groups), change=known.change, short_bytes=short_bytes)
         error = chain.errors[-1]
         is_checking = self._phase(chain) is Phase.SETTINGS or any(_BUILDING in name for name in chain.functions)
         if _REFUSING.search(error) or (is_checking and _CHECK.match(error)):
-            what = "it refuses these settings for this model and GPU"
-            return self._failure(chain, Cause.REFUSED, what, quotable(error, secrets))
-        what = "it met an error that we cannot explain"
-        return self._failure(chain, Cause.OTHER, what, quotable(error, secrets))
+            return self._failure(chain, Cause.REFUSED, "it refuses these settings for this model and GPU", error)
+        return self._failure(chain, Cause.OTHER, "it met an error that we cannot explain", error)
 
-    def _out_of_memory(self, chain: _Chain, error: str, line: str) -> Failure:
+    def _out_of_memory(self, chain: _Chain, error: str) -> Failure:
         phase = self._phase(chain)
-        cause = _SHORT_OF.get(phase, Cause.WORKSPACE)
         if phase in (Phase.SETTINGS, Phase.DEVICES) and chain.functions:
             what = "a GPU was full before the model, so another process holds it"
-            return self._failure(chain, Cause.OTHER, what, line)
+            return self._failure(chain, Cause.OTHER, what, error)
         asked_bytes, free_bytes = _size(f"Tried to allocate {_SIZE}", error), _size(f"of which {_SIZE} is free", error)
         if total_bytes := _size(f"total capacity of {_SIZE}", error):
-            self._facts.add({"gpu_gib": str(total_bytes / GIB)}, "")
+            self._facts.add({"gpu_gib": str(total_bytes / GIB)})
         what = "a GPU ran out of memory" + (" in the MoE layer" if chain.is_in_experts else "")
         if asked_bytes and " is free" in error:
             what += f", with {format_bytes(free_bytes)} free when {format_bytes(asked_bytes)} was asked for"
-        short_bytes = max(asked_bytes - free_bytes, 0)
-        return self._failure(chain, cause, what, line, asked_bytes=asked_bytes, short_bytes=short_bytes)
+        failure = self._failure(chain, _SHORT_OF.get(phase, Cause.WORKSPACE), what, error)
+        return replace(failure, asked_bytes=asked_bytes, short_bytes=max(asked_bytes - free_bytes, 0))
 
-    def _failure(self, chain: _Chain, cause: Cause, what: str, line: str, **details: object) -> Failure:
+    def _failure(self, chain: _Chain, cause: Cause, what: str, line: str) -> Failure:
         phase = self._phase(chain)
         return Failure(
             cause=cause,
             phase=phase,
             explanation=f"{self._engine.title} stopped {phase.words}: {what}.",
-            line=line,
+            line=quotable(line, self._secrets),
             is_after_cache=chain.is_after_cache,
             is_in_experts=chain.is_in_experts,
-            **details,  # type: ignore[arg-type]
         )
 
 

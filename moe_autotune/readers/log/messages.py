@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from moe_autotune.engines.log_format import LogFormat
@@ -33,8 +33,22 @@ def service_of(line: str) -> str:
     return (found["service"] or found["pod"] or "") if found else ""
 
 
-def messages(line: str, log_format: LogFormat, process: str | None = None, level: str = "") -> Iterator[Message]:
-    """One for a plain line. A line of JSON may hold a whole traceback, or another line of JSON."""
+def messages(
+    lines: Iterable[str], log_format: LogFormat, process: str | None = None, level: str = ""
+) -> Iterator[Message]:
+    """One for each plain line. A line of JSON may hold a whole traceback, or another line of JSON."""
+    for line in lines:
+        message = _unwrapped(Message(line, process, level), log_format)
+        if not (record := _record(message.text)):
+            yield message if message.text.isascii() else message._replace(text=message.text.translate(_QUOTES))
+            continue
+        writer = f"{record['processName']} {record.get('process')}" if "processName" in record else message.process
+        inner = (line for key in _JSON_TEXTS for line in str(record.get(key) or "").splitlines())
+        yield from messages(inner, log_format, writer, str(record.get("levelname", message.level)))
+
+
+def _unwrapped(message: Message, log_format: LogFormat) -> Message:
+    line, process, level = message
     text = _COLOUR.sub("", line).rstrip(f" \t{_BOX}")
     collector = _COLLECTOR.match(text)
     text = text[collector.end() :] if collector else text
@@ -45,14 +59,7 @@ def messages(line: str, log_format: LogFormat, process: str | None = None, level
         groups, start = prefix.groupdict(), prefix.end()
         process = process if groups["process"] is None else groups["process"]
         level = groups.get("level") or level
-    text = text[start:]
-    if not (record := _record(text)):
-        yield Message(text if text.isascii() else text.translate(_QUOTES), process, level)
-        return
-    process = f"{record['processName']} {record.get('process')}" if "processName" in record else process
-    for key in _JSON_TEXTS:
-        for inner in str(record.get(key) or "").splitlines():
-            yield from messages(inner, log_format, process, str(record.get("levelname", level)))
+    return Message(text[start:], process, level)
 
 
 def _record(text: str) -> dict[str, object] | None:

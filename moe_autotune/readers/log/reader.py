@@ -5,7 +5,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any, TextIO
 
@@ -23,7 +22,7 @@ from moe_autotune.readers.log.quoting import quotable, secrets_in
 from moe_autotune.readers.log.starts import Start, last_starts
 from moe_autotune.readers.log.tuned import TUNING_LINES, find_tuning, loaded_variables
 from moe_autotune.readers.settings import BOTH_ENGINES, PARTS_READ, UNREAD_CONTENT, find_setting
-from moe_autotune.server.start_log import Outcome, Phase, StartLog
+from moe_autotune.server.start_log import Failure, Outcome, Phase, StartLog
 
 _MOST_WRAPPED_LINES = 1000
 _MOST_WARNINGS = 5
@@ -44,8 +43,8 @@ def read_log(stream: TextIO, name: str, choice: str = "") -> StartLog:
     return log
 
 
-def read_log_text(text: str, name: str = "The log") -> StartLog:
-    return read_log(io.StringIO(text, newline=None), name)
+def read_log_text(text: str) -> StartLog:
+    return read_log(io.StringIO(text, newline=None), "The log")
 
 
 def read_log_bytes(stream: io.BufferedReader, name: str, choice: str = "") -> StartLog:
@@ -64,41 +63,34 @@ def _keywords(engines: Iterable[Engine]) -> list[str]:
 def _read_start(start: Start, name: str) -> StartLog:
     lines = start.lines()
     engine = start.engine or _engine_of(start.head + "\n".join(lines), name)
-    facts, failures, phase = _follow(start, lines, engine)
     arguments, is_whole = _opening_arguments(start, engine)
+    secrets = set(secrets_in(arguments))
+    facts, failure, phase = _follow(start, lines, engine, secrets)
     summary = {} if is_whole else _summary(lines, engine)
     given = {key: value for key, value in engine.log.given(arguments, summary, facts).items() if value is not None}
-    secrets = set(secrets_in(arguments))
-    failure = failures.first(secrets)  # its figures are facts too
     figures = engine.log.figures(facts, given)
     settings, unread = _settings(given, engine)
     tables = [*facts.texts("table"), *facts.texts("missing_table")]
     gpu_name = re.search(r"device_name=([\w-]+)", " ".join(tables))
+    missing_tables = dict.fromkeys(printable(PurePosixPath(path).name) for path in facts.texts("missing_table"))
     warnings = dict.fromkeys(quotable(text, secrets) for text in facts.texts("plugin_warning"))
     return StartLog(
+        **vars(figures),
         engine=engine.name,
         version=facts.first("version"),
         likely_version=_version_with(arguments, engine) if is_whole and engine.log.lists_defaults else None,
         settings=settings,
         unread=unread,
         has_all_settings=is_whole,
-        is_started=phase is Phase.SERVING,
         failure=failure,
         phase=failure.phase if failure and phase is not Phase.SERVING else phase,
         gpu_name=gpu_name[1].replace("_", " ") if gpu_name else None,
         gpu_bytes=min(facts.sizes_bytes("gpu_gib"), default=None),
-        kernel=printable(figures.kernel) if figures.kernel else None,
-        weights_bytes=figures.weights_bytes,
-        kv_cache_bytes=figures.kv_cache_bytes,
-        kv_cache_tokens=figures.kv_cache_tokens,
-        is_cache_estimate=figures.is_cache_estimate,
         has_dummy_weights=given.get("load_format") == "dummy",
         tuning=find_tuning(facts, engine, figures.kernel),
         loaded=loaded_variables(facts, engine),
-        missing_tables=tuple(
-            dict.fromkeys(printable(PurePosixPath(each).name) for each in facts.texts("missing_table"))
-        ),
-        plugin_warnings=tuple(islice(warnings, _MOST_WARNINGS)),
+        missing_tables=tuple(missing_tables),
+        plugin_warnings=tuple(warnings)[:_MOST_WARNINGS],
     )
 
 
@@ -114,25 +106,22 @@ def _engine_of(text: str, name: str) -> Engine:
     return ENGINES[max(counts, key=counts.__getitem__)]
 
 
-def _follow(start: Start, lines: list[str], engine: Engine) -> tuple[Facts, Failures, Phase]:
+def _follow(start: Start, lines: list[str], engine: Engine, secrets: set[str]) -> tuple[Facts, Failure | None, Phase]:
     facts, process = Facts(), ""
     phase = Phase.SETTINGS if start.engine else Phase.UNKNOWN
-    failures = Failures(engine, facts, is_cut=start.engine is None)
-    for line in reversed(start.own(start.before.splitlines())):
-        for message in messages(line, engine.log):
-            for _, groups in _matches(message.text, engine.log.lines):
-                facts.add({"version": groups.get("version")}, "")
-    for line in lines:
-        for message in messages(line, engine.log):
-            process = process if message.process is None else message.process
-            found = list(_matches(message.text, (*engine.log.lines, *TUNING_LINES)))
-            for kind, groups in found:
-                facts.add({**groups, "process": process}, process)
-                if kind.begins and phase is not Phase.SERVING:
-                    phase = kind.begins
-                    failures.forget(keeps_fatal=phase is not Phase.SERVING)
-            failures.take(message, process, phase)
-    return facts, failures, phase
+    failures = Failures(engine, facts, secrets, is_cut=start.engine is None)
+    for message in messages(reversed(start.own(start.before.splitlines())), engine.log):
+        for _, groups in _matches(message.text, engine.log.lines):
+            facts.add({"version": groups.get("version")})
+    for message in messages(lines, engine.log):
+        process = process if message.process is None else message.process
+        for kind, groups in _matches(message.text, (*engine.log.lines, *TUNING_LINES)):
+            facts.add({**groups, "process": process}, process)
+            if kind.begins and phase is not Phase.SERVING:
+                phase = kind.begins
+                failures.forget(keeps_fatal=phase is not Phase.SERVING)
+        failures.take(message, process, phase)
+    return facts, failures.first(), phase
 
 
 def _matches(text: str, kinds: Iterable[Line]) -> Iterator[tuple[Line, Mapping[str, str | None]]]:
@@ -148,11 +137,11 @@ def _opening_arguments(start: Start, engine: Engine) -> tuple[dict[str, Any], bo
     if start.engine is None:
         return {}, False
     first, *later = start.own(start.head.split("\n", _MOST_WRAPPED_LINES)[:_MOST_WRAPPED_LINES])
-    text = "".join(message.text for message in messages(first, engine.log))
+    text = "".join(message.text for message in messages([first], engine.log))
     arguments, is_whole = _arguments_after(engine.log.opening, text)
     if is_whole:
         return arguments, True
-    for message in (message for line in later for message in messages(line, engine.log)):
+    for message in messages(later, engine.log):
         if message.process is not None or message.level:
             break
         text += message.text
@@ -162,8 +151,10 @@ def _opening_arguments(start: Start, engine: Engine) -> tuple[dict[str, Any], bo
 def _summary(lines: list[str], engine: Engine) -> dict[str, Any]:
     if (kind := engine.log.summary) is None:
         return {}
-    texts = (message.text for line in lines if kind.words in line for message in messages(line, engine.log))
-    return next(filter(None, (_arguments_after(kind, text)[0] for text in texts)), {})
+    for message in messages((line for line in lines if kind.words in line), engine.log):
+        if arguments := _arguments_after(kind, message.text)[0]:
+            return arguments
+    return {}
 
 
 def _arguments_after(kind: Line, text: str) -> tuple[dict[str, Any], bool]:
