@@ -10,8 +10,8 @@ from moe_autotune.server.model import Model
 
 
 class Quirks:
-    def __init__(self, model_type: str) -> None:
-        family = model_type.removesuffix("_text")  # a multimodal model's language model
+    def __init__(self, model_type: object) -> None:
+        family = str(model_type).removesuffix("_text")  # a multimodal model's language model
 
         def among(*patterns: str) -> bool:
             return any(fnmatchcase(family, pattern) for pattern in patterns)

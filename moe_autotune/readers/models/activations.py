@@ -38,7 +38,7 @@ def parse_activation(value: object, name: str) -> Activation:
 
 def find_activation(config: Mapping[str, Any]) -> tuple[Activation, str, list[str]]:
     """The activation, the key that gave it, and notes on anything assumed."""
-    quirks, notes = Quirks(str(config.get("model_type"))), []
+    quirks, notes = Quirks(config.get("model_type")), []
     key = "model_type" if quirks.activation else next((key for key in _KEYS if key in config), None)
     if key is None:
         key, name = "assumed", "relu2" if quirks.is_ungated else "swiglu"
@@ -66,13 +66,11 @@ def _with_constants(swiglu: Activation, config: Mapping[str, Any]) -> Activation
     if "swiglu_beta" in config:
         swiglu = replace(swiglu, beta=parse_number(config["swiglu_beta"], "swiglu_beta"))
     if "swiglu_limit" in config:
-        unlimited = config["swiglu_limit"] == float("inf")
-        swiglu = replace(
-            swiglu, limit=None if unlimited else parse_number(config["swiglu_limit"], "swiglu_limit") or None
-        )
+        limit = 0 if config["swiglu_limit"] == float("inf") else parse_number(config["swiglu_limit"], "swiglu_limit")
+        swiglu = replace(swiglu, limit=limit or None)
     return swiglu
 
 
 def has_expert_biases(config: Mapping[str, Any]) -> bool:
-    quirks = Quirks(str(config.get("model_type")))
+    quirks = Quirks(config.get("model_type"))
     return quirks.has_expert_biases or (quirks.heeds_mlp_bias and config.get("mlp_bias") is True)

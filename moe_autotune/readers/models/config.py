@@ -79,10 +79,12 @@ def resolve_model(
 ) -> Model:
     """The model in a config, beside its `hf_quant_config.json`. `given` holds `Model` fields that overrule both."""
     config = _language_model(document)
-    fields, sources, notes = dict(given), {field: flag_name(field) for field in given}, list[str]()
-    for field, (value, key) in _shape(config, given).items():
-        fields[field], sources[field] = value, key
+    fields = dict(given)
+    sources = {field: flag_name(field) for field in given}
+    notes = []
+    _read_shape(config, fields, sources)
     layers, sources["num_moe_layers"] = _layers(config, given)
+    fields["num_moe_layers"] = len(layers)
     if sources["num_moe_layers"] == "assumed":
         notes.append("No layer count is given, so one MoE layer is assumed. Give --num-moe-layers.")
     if "activation" not in given:
@@ -90,9 +92,9 @@ def resolve_model(
         notes += activation_notes
     if "precision" not in given:
         found = find_quantization(config, sibling, layers)
-        fields = {"precision": found.precision, "per_channel": found.per_channel, **fields}
+        fields["precision"], sources["precision"] = found.precision, found.source
+        fields.setdefault("per_channel", found.per_channel)
         fields["checkpoint"] = found.checkpoint
-        sources["precision"] = found.source
         notes += found.notes
     else:
         fields["checkpoint"] = Checkpoint(config=declaration(config, sibling))
@@ -100,7 +102,7 @@ def resolve_model(
         notes.append("Some tokens go to zero-compute experts, so the routed experts see fewer rows than planned.")
     architectures = document.get("architectures") or config.get("architectures")
     model = Model(
-        **{**fields, "num_moe_layers": len(layers)},
+        **fields,
         name=printable(name),
         has_bias=has_expert_biases(config),
         architecture=printable(str(architectures[0])) if isinstance(architectures, list) and architectures else "",
@@ -117,21 +119,18 @@ def resolve_model(
     return replace(model, body=read_body(document, config, model, layers))
 
 
-def _shape(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, tuple[int, str]]:
-    """Each dimension's value, and the key or flag that gave it."""
-    if _EXPERTS.field not in given:
+def _read_shape(config: Mapping[str, Any], fields: dict[str, Any], sources: dict[str, str]) -> None:
+    """Adds each dimension that no flag gave, and the key that gives it."""
+    if _EXPERTS.field not in fields:
         _require_experts(config)
-    shape = {
-        one.field: (given[one.field], flag_name(one.field)) if one.field in given else _read(one, config)
-        for one in _DIMENSIONS
-    }
-    (top_k, top_k_source), (num_experts, experts_source) = shape["top_k"], shape["num_experts"]
-    if top_k > num_experts:
+    for dimension in _DIMENSIONS:
+        if dimension.field not in fields:
+            fields[dimension.field], sources[dimension.field] = _read(dimension, config)
+    if fields["top_k"] > fields["num_experts"]:
         raise InputError(
-            f"top-k ({top_k_source}) is {top_k}, but there are only {num_experts} experts ({experts_source}). "
-            "Mend the config, or give --top-k or --num-experts."
+            f"top-k ({sources['top_k']}) is {fields['top_k']}, but there are only {fields['num_experts']} experts "
+            f"({sources['num_experts']}). Mend the config, or give --top-k or --num-experts."
         )
-    return shape
 
 
 def _layers(config: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[list[int], str]:
@@ -185,12 +184,11 @@ def _read(dimension: _Dimension, config: Mapping[str, Any]) -> tuple[int, str]:
         raise InputError(
             f"No key gives {dimension.meaning}, such as {(*dimension.fallbacks, *dimension.keys)[0]}. {fix}"
         )
-    # A list has a value for each layer or modality.
-    found = {
-        (key, parse_count(item, key, most=dimension.most)): None
-        for key in keys
-        for item in (config[key][:4096] if isinstance(config[key], list) and config[key] else [config[key]])
-    }
+    found = {}
+    for key in keys:
+        is_list = isinstance(config[key], list) and config[key]  # with a value for each layer or modality
+        for item in config[key][:4096] if is_list else [config[key]]:
+            found[key, parse_count(item, key, most=dimension.most)] = True
     if len({value for _, value in found}) > 1:
         readings = " and ".join(f"{key} has {value}" for key, value in list(found)[:4])
         raise InputError(f"It is ambiguous about {dimension.meaning}: {readings}. {fix}")

@@ -26,8 +26,9 @@ _ONLINE_METHODS = {
     "mxfp4": Precision.MXFP4,
 }
 _IGNORE_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers", "exclude")
-PREFIXES = ("", "model.", "backbone.", "model.language_model.", "language_model.model.")
+_PREFIXES = ("", "model.", "backbone.", "model.language_model.", "language_model.model.")
 _CONTAINERS = ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe.", "")
+_SHARED_EXPERTS = [f"{container}shared_expert{plural}.down_proj" for container in _CONTAINERS for plural in ("", "s")]
 _REGEX_SECONDS = 0.5  # of processor time; real lists take milliseconds
 
 
@@ -45,34 +46,27 @@ class Quantization:
 def find_quantization(config: Mapping[str, Any], sibling: Mapping[str, Any], layers: Sequence[int]) -> Quantization:
     """`sibling` is the `hf_quant_config.json` beside the config, if any, and `layers` are the MoE layers."""
     declared = declaration(config, sibling)
-    samples = [_expert_names(config, layers[index]) for index in (0, len(layers) // 2, -1)]
-    skipped = [_is_ignored(declared, names) for names in samples]
-    found = None if all(skipped) else _declared(config, declared, samples[1])
+    ignored, middle_layer = ignored_modules(declared), layers[len(layers) // 2]
+    skipped = [matches(ignored, _expert_names(config, layer)) for layer in (layers[0], middle_layer, layers[-1])]
+    found = None if all(skipped) else _declared(config, declared, _expert_names(config, middle_layer))
     # vLLM looks for the cache's dtype beside the config only if the config itself declares nothing.
     has_fp8_cache = _asks_for_fp8_cache(declaration(config, {}) or declared)
     if found is None:
-        found = _unquantized(config, "The quantization config leaves the routed experts out." if declared else None)
+        found = _unquantized(config, ("The quantization config leaves the routed experts out.",) if declared else ())
         return replace(found, checkpoint=Checkpoint(has_fp8_cache=has_fp8_cache, config=declared))
-    checkpoint = _checkpoint(found.checkpoint, declared, layers[len(layers) // 2])
-    found = replace(found, checkpoint=replace(checkpoint, has_fp8_cache=has_fp8_cache))
     if any(skipped):
         note = f"Some layers' experts are left unquantized. The plan is for the {found.precision} ones."
-        return replace(found, notes=(*found.notes, note))
-    return found
-
-
-def _checkpoint(experts: Checkpoint, declared: Mapping[str, Any], layer: int) -> Checkpoint:
-    """What the experts' own entry said, with what the whole declaration says."""
+        found = replace(found, notes=(*found.notes, note))
     is_modelopt = "quant_algo" in declared and "quant_method" not in declared
-    stems = [f"{prefix}layers.{layer}.{container}" for prefix in PREFIXES for container in _CONTAINERS]
-    shared = [f"{stem}{name}.down_proj" for stem in stems for name in ("shared_expert", "shared_experts")]
-    return replace(
-        experts,
+    checkpoint = replace(
+        found.checkpoint,
         method="modelopt" if is_modelopt else key_name(declared.get("quant_method", "")),
         is_mixed="quantized_layers" in declared,
-        quantizes_shared_experts=not _is_ignored(declared, shared),
+        quantizes_shared_experts=not matches(ignored, full_names(f"layers.{middle_layer}", _SHARED_EXPERTS)),
+        has_fp8_cache=has_fp8_cache,
         config=declared,
     )
+    return replace(found, checkpoint=checkpoint)
 
 
 def _asks_for_fp8_cache(declared: Mapping[str, Any]) -> bool:
@@ -96,10 +90,6 @@ def ignored_modules(declared: Mapping[str, Any]) -> list[str]:
     return patterns + skipped_by_gptq
 
 
-def _is_ignored(declared: Mapping[str, Any], names: Sequence[str]) -> bool:
-    return matches(ignored_modules(declared), names)
-
-
 def config_groups(declared: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Compressed-tensors' schemes, each with its `targets`."""
     return [_section(group) for group in _section(declared.get("config_groups")).values()]
@@ -118,8 +108,7 @@ def online_quantization(method: str, name: str) -> Quantization:
     return Quantization(_ONLINE_METHODS[method], name, per_channel, checkpoint=checkpoint)
 
 
-def _unquantized(config: Mapping[str, Any], note: str | None) -> Quantization:
-    notes = (note,) if note else ()
+def _unquantized(config: Mapping[str, Any], notes: tuple[str, ...]) -> Quantization:
     key = next((key for key in ("dtype", "torch_dtype") if key in config), None)
     if key is None:
         return Quantization(Precision.BF16, "assumed", notes=(*notes, "No dtype is given, so bf16 is assumed."))
@@ -250,7 +239,12 @@ def expert_modules(config: Mapping[str, Any]) -> list[str]:
 
 
 def _expert_names(config: Mapping[str, Any], layer: int) -> list[str]:
-    return [f"{prefix}layers.{layer}.{name}" for prefix in PREFIXES for name in expert_modules(config)]
+    return full_names(f"layers.{layer}", expert_modules(config))
+
+
+def full_names(layer_name: str, modules: Sequence[str]) -> list[str]:
+    """What checkpoints may call those modules of a layer."""
+    return [f"{prefix}{layer_name}.{module}" for prefix in _PREFIXES for module in modules]
 
 
 def matches(patterns: Sequence[str], names: Sequence[str]) -> bool:

@@ -12,7 +12,7 @@ _NORMALIZE_KEYS = ("norm_topk_prob", "moe_renormalize", "route_norm")
 
 
 def find_router(config: Mapping[str, Any]) -> Router:
-    quirks = Quirks(str(config.get("model_type")))
+    quirks = Quirks(config.get("model_type"))
     if quirks.has_llama4_router:
         return Router.LLAMA4
     if quirks.has_own_router:

@@ -35,8 +35,7 @@ def read_body(document: Mapping[str, Any], config: Mapping[str, Any], model: Mod
     """`config` is the language model's part of `document`, and `model` holds its routed experts."""
     keys = Keys(config)
     try:
-        reader = _LayerReader(keys, model, moe_layers)
-        body = reader.body(document)
+        body = _LayerReader(keys, model, moe_layers).body(document)
     except UnknownShapeError as error:
         heads, vocab_size = keys.size("num_attention_heads"), keys.size("vocab_size")
         return Body(attention_heads=heads, vocab_size=vocab_size, weights_gap=str(error), cache_gap=str(error))
@@ -52,7 +51,7 @@ def _odd_key(keys: Keys, pattern: re.Pattern[str]) -> str | None:
 class _LayerReader:
     def __init__(self, keys: Keys, model: Model, moe_layers: Sequence[int]) -> None:
         self.keys, self.model, self.moe_layers = keys, model, set(moe_layers)
-        self.storages = Storages(model.checkpoint.config, model)
+        self.storages = Storages(model)
         self.rotary_sizes: set[int] = set()
         self._alike: dict[object, ModelLayer] = {}
 
@@ -95,8 +94,8 @@ class _LayerReader:
             parts.append((_MLP_MODULES, feed_forward.around_experts(keys, model)))
         matrices = tuple(self._stored(matrix, modules, index, stem) for modules, part in parts for matrix in part)
         caches = (mixer.cache,) * (1 + is_doubled) if mixer.cache else ()
-        is_wide = has_experts and self.storages.ignores(index, expert_modules(keys.config), stem=stem)
-        contents = (matrices, caches, has_experts, is_wide and model.precision.quantized)
+        is_ignored = has_experts and self.storages.ignored.has_module(stem, index, expert_modules(keys.config))
+        contents = (matrices, caches, has_experts, is_ignored and model.precision.quantized)
         return self._alike.setdefault(contents, ModelLayer(*contents))
 
     def _mixer(self, kind: Kind, index: int) -> Mixer:
@@ -110,7 +109,7 @@ class _LayerReader:
         if not matrix.may_quantize or not self.model.checkpoint.config:
             return matrix
         names = [f"{module}.{matrix.name}" for module in modules]
-        return replace(matrix, storage=self.storages.of_module(index, names, stem=stem))
+        return replace(matrix, storage=self.storages.of_module(stem, index, names))
 
     def _draft_layers(self, count: int) -> tuple[ModelLayer, ...]:
         keys = self.keys

@@ -18,7 +18,7 @@ class Keys:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config
-        self.quirks = Quirks(str(config.get("model_type")))
+        self.quirks = Quirks(config.get("model_type"))
 
     def size(self, *names: str) -> int:
         """The first that is given, or else 0."""
