@@ -32,7 +32,8 @@ class Usage:
     free_bytes: int  # before the server starts
     weights_bytes: int
     kept_bytes: int  # of the MoE layers' memory: allocated once
-    call_bytes: int  # allocated by each call
+    call_bytes: int  # allocated by each call of the profile run
+    step_call_bytes: int  # by each call of a real step, whose batch PCP splits
     tuner_bytes: int  # left allocated by the engine's own tuner
     overhead: Overhead
 
@@ -52,14 +53,6 @@ class Usage:
     def profiled_bytes(self) -> int:
         """The same, for the profile run."""
         return max(self.call_bytes + self.overhead.forward_bytes, self.overhead.profiled_bytes)
-
-    @property
-    def reserve_bytes(self) -> int:
-        """What the allocator takes from the GPU for one step. It keeps the segments that the step has freed."""
-        overhead = self.overhead
-        # The logits can reuse the call's segments only if those are much larger.
-        large_bytes = max(self.call_bytes, min(self.call_bytes, overhead.logit_bytes) + overhead.logit_bytes)
-        return max(overhead.forward_bytes + overhead.cached_bytes + large_bytes, self.peak_bytes)
 
 
 def has_fp8_cache(deployment: Deployment, model: Model) -> bool:

@@ -49,7 +49,7 @@ class Overhead:
     num_workspaces: int = 1  # overlapping batches have one each
     kept_call_share: float = 0  # of what a MoE call allocates, how much stays reserved after it
     forward_bytes: int  # held during a forward pass, beside the MoE call
-    cached_bytes: int = 0  # freed before the MoE call, in segments that are too small for it
+    step_bytes: int = 0  # the same in a real step, with what that has freed in segments too small for the call
     logit_bytes: int = 0  # allocated after the last layer
     other_peak_bytes: int  # the most that is held at any other time, as while sampling
     profiled_bytes: int = 0  # as much of that as the engine's profile run reaches

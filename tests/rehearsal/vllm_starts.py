@@ -1,7 +1,8 @@
 """`python -m tests.rehearsal.vllm_starts [NAME...]` has vLLM fill in `tests/planning/vllm_starts.jsonl` again.
 
 Each row is rank 0 of a model that is cut to a few layers. With two of them MoE layers, that changes no peak.
-To add a row, write it without `engine`. Run this on the stand-in, as `make one-rank` is. A row takes 10 CPU-seconds.
+To add a row, write it without `engine`, and with any `variables`. Run this on the stand-in, as `make one-rank` is.
+A row takes 10 CPU-seconds.
 """
 
 import json
@@ -44,6 +45,7 @@ def _play(folder, names):
         if child := os.fork():
             os.waitpid(child, 0)
             continue
+        os.environ.update(row.get("variables", {}))
         vllm_rank.main(model / "rank.json", [str(model), *shlex.split(row["flags"]), *NO_CHECKPOINT])
         os._exit(0)
 

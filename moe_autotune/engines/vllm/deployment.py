@@ -268,13 +268,13 @@ class VllmDeployment(Deployment):
         if batch % multiple:
             text += f", rounded up to a multiple of TP{tp} for sequence parallelism,"
         return Tokens(
-            serving=round_up(self._largest_share(batch, seqs), multiple) * pcp * dp,
+            serving=round_up(self.largest_share(batch, seqs), multiple) * pcp * dp,
             profile_run=round_up(batch, multiple) * pcp * dp,
             batch_limit=limit,
             explanation=text + "".join(f" x {name}{size}" for name, size in (("DP", dp), ("PCP", pcp)) if size > 1),
         )
 
-    def _largest_share(self, batch: int, seqs: int) -> int:
+    def largest_share(self, batch: int, seqs: int) -> int:
         """The most tokens of a real batch on one PCP rank. Dummy batches are not split at all."""
         pcp = self.prefill_context_parallel_size
         if pcp == 1 or self.decode_context_parallel_size > 1:

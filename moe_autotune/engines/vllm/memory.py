@@ -24,7 +24,15 @@ def cache_bytes(rank: Rank, usage: Usage) -> int:
         return allowed_bytes - usage.resident_bytes - usage.profiled_bytes
     margin_bytes = max(_LEAST_MARGIN_BYTES, int(_MARGIN_SHARE * usage.peak_bytes))
     allowed_bytes = min(allowed_bytes, usage.free_bytes - margin_bytes)
-    return allowed_bytes - usage.resident_bytes - usage.tuner_bytes - usage.reserve_bytes
+    return allowed_bytes - usage.resident_bytes - usage.tuner_bytes - max(usage.peak_bytes, growth_bytes(usage))
+
+
+def growth_bytes(usage: Usage) -> int:
+    """What the allocator takes from the GPU for one real step. It keeps the segments that the step has freed."""
+    call_bytes, logit_bytes = usage.step_call_bytes, usage.overhead.logit_bytes
+    # The logits can reuse the call's segments only if those are much larger.
+    large_bytes = max(call_bytes, min(call_bytes, logit_bytes) + logit_bytes)
+    return usage.overhead.step_bytes + large_bytes
 
 
 def size_request(rank: Rank, limits: Limits, usage: Usage) -> Request:

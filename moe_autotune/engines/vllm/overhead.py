@@ -31,22 +31,25 @@ _OLDER_LOGIT_COPIES = 5  # a sampler that sorts holds 9.5 in all, and today's 4.
 def find_overhead(rank: Rank, guess: Guess) -> Overhead:
     deployment = rank.deployment
     assert isinstance(deployment, VllmDeployment)
-    step = Step(rank)
+    limits = rank.limits
+    step = Step(rank, limits.batch_tokens)
+    # PCP splits a real batch until it is sampled, but never the profile run's.
+    real_step = Step(rank, deployment.largest_share(limits.batch_tokens, limits.seqs))
     profiled_bytes = max(step.profile_peak_bytes, _encoder_bytes(rank, guess))
     if not (0, 29) <= deployment.release.rules < (0, 33):  # those profile only the plainest sampling
         profiled_bytes = max(profiled_bytes, step.sampler_bytes)
-    peaks = (step.sampler_bytes, step.layer_peak_bytes, step.logprob_peak_bytes, step.context_peak_bytes)
-    graph_share = _graph_tokens(rank) / rank.limits.batch_tokens
+    peaks = (step.sampler_bytes, real_step.layer_peak_bytes, step.logprob_peak_bytes, step.context_peak_bytes)
+    graph_share = _graph_tokens(rank) / limits.batch_tokens
     graph_pool_bytes = int(graph_share * (step.beside_experts_bytes + step.layer_bytes))
     return Overhead(
         context_bytes=_pick(_CONTEXT[_link(rank)], guess),
-        unseen_bytes=_unseen_bytes(rank, guess),
+        unseen_bytes=_unseen_bytes(rank, guess, step.logit_bytes),
         resident_bytes=buffer_bytes(rank) + block_table_bytes(rank) + graph_pool_bytes - early_workspace_bytes(rank),
         workspace_bytes=max(attention_workspace_bytes(rank), _output_bytes(rank)),
         num_workspaces=deployment.num_workspaces,
         kept_call_share=graph_share + _pinned_share(rank, deployment),
         forward_bytes=step.beside_experts_bytes,
-        cached_bytes=step.cached_bytes,
+        step_bytes=real_step.reserved_bytes,
         logit_bytes=step.logprob_bytes,
         profiled_bytes=profiled_bytes,
         other_peak_bytes=max(profiled_bytes, *peaks),
@@ -70,12 +73,12 @@ def _graph_tokens(rank: Rank) -> int:
     return deployment.graph_tokens(rank.model, rank.device, is_decode=False) // deployment.data_parallel_size
 
 
-def _unseen_bytes(rank: Rank, guess: Guess) -> int:
+def _unseen_bytes(rank: Rank, guess: Guess, logit_bytes: int) -> int:
     deployment, link = rank.deployment, _link(rank)
     graph_share = min(_graph_tokens(rank) / _FULL_GRAPH_TOKENS, 1)
     is_draft_described = deployment.loads_draft_layers and bool(rank.model.body.draft_layers)
     parts = [
-        ((0, 0, _OLDER_LOGIT_COPIES * Step(rank).logit_bytes / GIB), may_be_older(deployment)),
+        ((0, 0, _OLDER_LOGIT_COPIES * logit_bytes / GIB), may_be_older(deployment)),
         ((0, 1, 2), _split_sum_bytes(rank) / GIB),
         (_LOADED[link], 1),
         (_UNTRACED, 1),

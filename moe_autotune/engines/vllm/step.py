@@ -25,17 +25,14 @@ _DRAFT_COPIES = 4  # of the hidden states: the model's, the embedding, and each 
 
 @dataclass(frozen=True)
 class Step:
-    """The largest one, on one rank."""
+    """On one rank."""
 
     rank: Rank
-
-    @cached_property
-    def _tokens(self) -> int:
-        return self.rank.limits.batch_tokens
+    tokens: int  # that its layers see
 
     def _bytes(self, width: float) -> int:
         """Of a tensor with a row for each token."""
-        return int(self._tokens * width * self.rank.model.dtype_bytes)
+        return int(self.tokens * width * self.rank.model.dtype_bytes)
 
     @cached_property
     def _hidden_bytes(self) -> int:
@@ -65,10 +62,17 @@ class Step:
         return max(sizes, default=0)
 
     @property
-    def cached_bytes(self) -> int:
-        """With one more of Mamba-2's two large segments, since smaller tensors split a freed one."""
-        scans = (self._scan_bytes(state) for state in self.rank.model.body.states)
-        return self.layer_bytes + max(scans, default=0) // 2
+    def reserved_bytes(self) -> int:
+        """What it takes from the allocator beside the MoE call, which cannot reuse such small segments."""
+        # Smaller tensors split a freed segment, so Mamba-2 needs a third beside its two large ones.
+        scan_bytes = max((self._scan_bytes(state) for state in self.rank.model.body.states), default=0)
+        reserved_bytes = self.beside_experts_bytes + self.layer_bytes + scan_bytes // 2
+        batch_tokens = self.rank.limits.batch_tokens
+        if self.tokens == batch_tokens:
+            return reserved_bytes
+        # Nor does a share of a batch free segments for an indexer's scores, or for gathering and ordering the whole.
+        indexer_bytes = max(map(self._indexer_bytes, self.rank.model.body.attentions), default=0)
+        return reserved_bytes + indexer_bytes + 2 * self._hidden_bytes * batch_tokens // self.tokens
 
     @property
     def layer_peak_bytes(self) -> int:
@@ -107,10 +111,10 @@ class Step:
     def logprob_bytes(self) -> int:
         """For a piece of a prompt, or to verify every sequence's draft, a float32 piece at a time."""
         drafts = self.rank.deployment.num_speculative_tokens
-        drafted = min(self.rank.limits.seqs * (1 + drafts), self._tokens) if drafts else 0
+        drafted = min(self.rank.limits.seqs * (1 + drafts), self.tokens) if drafts else 0
         verified_bytes = self._plain_logit_bytes(drafted)
         verified_bytes += min(2 * verified_bytes, _VERIFIED_BYTES)
-        return max(self._gathered_logit_bytes(max(min(self._tokens, _LOGPROB_TOKENS), drafted)), verified_bytes)
+        return max(self._gathered_logit_bytes(max(min(self.tokens, _LOGPROB_TOKENS), drafted)), verified_bytes)
 
     def _plain_logit_bytes(self, rows: int) -> int:
         model = self.rank.model
@@ -199,7 +203,7 @@ class Step:
         if not state.scan_tokens:
             return 0
         seqs = self.rank.limits.seqs
-        runs = seqs + ceil_div(self._tokens - seqs, state.scan_tokens)
+        runs = seqs + ceil_div(self.tokens - seqs, state.scan_tokens)
         return 2 * runs * 4 * state.recurrent_values // self.rank.deployment.dense_tp_size
 
 

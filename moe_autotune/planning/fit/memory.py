@@ -106,6 +106,7 @@ def _stage_memory(job: Job, rank: Rank, calls: list[CallPlan], free_bytes: int) 
         weights_bytes=stage.weights_bytes,
         kept_bytes=kept_bytes,
         call_bytes=max((call.profile_run_held_bytes[1] for call in calls), default=0),
+        step_call_bytes=max((call.held_bytes(call.tokens.serving)[1] for call in calls), default=0),
         tuner_bytes=sum(call.tuner_bytes for call in calls),
         overhead=job.engine.find_overhead(rank, overhead.EXPECTED),
     )

@@ -134,12 +134,15 @@ class CallPlan:
 
     @cached_property
     def profile_run_held_bytes(self) -> tuple[int, int]:
-        """What the call allocates once and keeps, and what it holds only while it runs."""
-        tensors = self._tensors(self.tokens.profile_run)
+        return self.held_bytes(self.tokens.profile_run)
+
+    def held_bytes(self, tokens: int) -> tuple[int, int]:
+        """What a call allocates once and keeps, and what it holds only while it runs."""
+        tensors, workspace_bytes = self._tensors(tokens), self.workspace_bytes(tokens)
         kept_bytes = sum(each.size_bytes for each in tensors if each.is_kept)
         if self.in_pieces or self.keeps_workspace:
-            kept_bytes += self.profile_run_workspace_bytes
-        return kept_bytes, self.profile_run_workspace_bytes + self.profile_run_tensor_bytes - kept_bytes
+            kept_bytes += workspace_bytes
+        return kept_bytes, workspace_bytes + sum(each.size_bytes for each in tensors) - kept_bytes
 
     @cached_property
     def profile_run_least_bytes(self) -> int:
