@@ -23,8 +23,9 @@ test: .venv/tests-installed
 	$(PYTEST) $(ARGS)
 
 # Triton's compiler and launcher change with each release, so our kernels are also tested on the oldest supported.
+# Their arithmetic does not, so the interpreter runs only the drawn tactics again.
 test-oldest-triton: .venv/tests-installed .venv/oldest-triton
-	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(PYTEST) tests/kernels/triton
+	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(PYTEST) tests/kernels/triton -k "not on_awkward_routings"
 
 # The layers, the tuners and the plugin, on the oldest release of each engine that they work on.
 test-oldest-engines: .venv/tests-installed .venv/oldest-engines

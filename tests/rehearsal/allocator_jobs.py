@@ -32,6 +32,7 @@ SERVERS = {
 }
 TUNED = ("triton", "vllm_triton", CUTLASS, "sglang_triton")
 CONTROL_SHARE = 0.3
+MOST_PIECES = 32  # of one call: more would only repeat the same allocations, for minutes
 
 
 def draw_plan(random, backend, flags, most_weight_bytes):
@@ -72,14 +73,17 @@ def tuning_jobs(random, backends):
 
 
 def serving_jobs(random, servers):
-    """Each at the batch limit that `plan` advises for a drawn budget."""
+    """Each at the batch limit that `plan` advises for a drawn budget, or within `MOST_PIECES`."""
     for options, server in itertools.cycle(itertools.product(ALLOCATORS, servers)):
         backend, limit = CUTLASS if server == "plugin" else server, 0
         while not limit:
             budget_mib = int(2 ** random.uniform(9.5, 15))
             flags = f"PYTORCH_CUDA_ALLOC_CONF={options} {SERVERS[server]} --memory-budget {budget_mib}MiB"
             line, plan = draw_plan(random, backend, flags, 8 * GIB)
-            limit = plan.call_with(backend).safe_max_num_batched_tokens
+            call = plan.call_with(backend)
+            limit = call.safe_max_num_batched_tokens
+        if call.in_pieces:
+            limit = min(limit, max(1, MOST_PIECES * call.piece_tokens // plan.job.deployment.senders))
         line += f" --max-num-batched-tokens {limit}"
         engine = plan_line(line).call_with(backend)
         assert engine.verdict is Verdict.FITS, line

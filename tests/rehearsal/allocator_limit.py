@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import gc
 import importlib
-import os
 import sys
 from types import ModuleType, SimpleNamespace
 from unittest import mock
@@ -47,17 +46,6 @@ def runs_out(work):
     try:
         work()
     except torch.OutOfMemoryError:
-        if os.environ.get("DBG"):
-            import traceback
-
-            traceback.print_exc(limit=-4)
-            for s in torch.cuda.memory_snapshot():
-                print(
-                    "  SEG",
-                    s["stream"],
-                    s["total_size"] >> 20,
-                    [(b["size"] >> 20) * (1 if b["state"] != "inactive" else -1) for b in s["blocks"]][:14],
-                )
         return True
     return False
 
