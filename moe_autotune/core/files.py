@@ -23,7 +23,7 @@ def read_text(path: Path, max_bytes: int, *, keeps_line_ends: bool = False) -> s
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", "Check the path.") from None
+        raise read_error(path, error) from None
     return decode_text(data, path, max_bytes, keeps_line_ends=keeps_line_ends)
 
 
@@ -67,6 +67,10 @@ def keep_copy(path: Path) -> Path:
     except OSError as error:
         raise write_error(copy, error) from None
     return copy
+
+
+def read_error(path: object, error: OSError | ValueError) -> InputError:
+    return InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", "Check the path.")
 
 
 def write_error(path: Path, error: OSError) -> InputError:

@@ -28,5 +28,10 @@ def format_duration(duration_s: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
+def counted(number: int, noun: str) -> str:
+    """As in "1 round" and "1,024 rounds"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def format_tokens(tokens: int) -> str:
-    return "1 token" if tokens == 1 else f"{tokens:,} tokens"
+    return counted(tokens, "token")
