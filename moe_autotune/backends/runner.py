@@ -61,7 +61,10 @@ class Runner(ABC, Generic[SpaceT]):
         """For a runner that is only timed: write the output, if `run` left it elsewhere. This is not timed."""
 
     def notes(self, tokens: int) -> list[str]:
-        """What the user should hear once about running up to `tokens`, such as an estimate that proved wrong."""
+        """What the user should hear once about running up to `tokens`, such as an estimate that proved wrong.
+
+        Not asked where the space `measures_candidates`.
+        """
         return []
 
     def build(self, tactic: Tactic, tokens: int, index: int) -> Compiled:

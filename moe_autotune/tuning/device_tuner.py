@@ -168,9 +168,9 @@ class DeviceTuner:
 
         if not job.space.engines:  # while the meter is being built; an engine's default is known only after that
             compile_ahead(map(job.space.default, sizes))
-        self.notes = meter.ask("notes")
         offered = {}
-        if not job.space.measures_candidates:
+        if not job.space.measures_candidates:  # else the journal may have every answer, and no worker need start
+            self.notes = meter.ask("notes")
             offered = {tokens: meter.candidates(tokens) for tokens in sizes}
             compile_ahead(candidates.default for candidates in offered.values())
         buckets = []

@@ -1,8 +1,11 @@
-"""Duels: two of an engine's layers, each in a worker of its own, timed in turns so that drift hits both alike."""
+"""Duels: two of an engine's layers, each in a worker of its own, timed in turns so that drift hits both alike.
 
+A duel is journaled in rounds. Each is a fair comparison by itself, so the next run can add to those of the last.
+"""
+
+import contextlib
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -16,13 +19,19 @@ from moe_autotune.measure.meter import Workload
 from moe_autotune.measure.trial import Failure, Trial
 from moe_autotune.planning.fit.buckets import ROUTING_SAMPLES, tuning_bytes
 from moe_autotune.tuning.finals import MOST_ROUNDS
+from moe_autotune.tuning.journal import Journal
 from moe_autotune.tuning.journaled_meter import VARIES, JournaledMeter, MeterError
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tuner import Tuner
 
-_BLOCKS_TOGETHER = 8  # each times a few fresh routings, on both sides
-_BLOCKS_APART = 4  # fewer, because each change of sides then starts a worker
+# The sides, 0 for the baseline, lead in turn, which cancels a steady drift. Each turn times a few fresh routings.
+_TURNS = (1, 0, 0, 1)
+_TURNS_TOGETHER = 4 * _TURNS  # where a change of sides starts no worker
+_ROUND_SAMPLES = _TURNS.count(0) * ROUTING_SAMPLES  # of one side at one size, in the shortest round
+_LEAST_SAMPLES = 2 * _ROUND_SAMPLES
 _CONTEXT_BYTES = GIB  # CUDA's own, in the second worker
+
+_Samples = tuple[list[float], list[float]]  # each side's, in microseconds; those of equal index had the same routing
 
 
 class Duel(NamedTuple):
@@ -78,24 +87,22 @@ class _Side:
             self._meter.close()
         self._meter = None
 
+    def start(self) -> None:
+        with self._forfeiting():
+            self.meter.start()
+
     def check(self) -> None:
         """Find what the server would run at each size, and hold that to the reference."""
-        for tokens in self._terms.sizes:
-            if tokens in self.tactics:
-                continue
-            try:
-                self.tactics[tokens] = self._checked_tactic(tokens)
-            except MeterError as error:
-                raise self._forfeit(str(error), is_certain=False) from None
+        with self._forfeiting():
+            for tokens in self._terms.sizes:
+                if tokens not in self.tactics:
+                    self.tactics[tokens] = self._checked_tactic(tokens)
 
-    def samples_us(self, tokens: int, block: int) -> list[float]:
-        first = ROUTING_SAMPLES + MOST_ROUNDS + block * ROUTING_SAMPLES  # beyond those that the search and finals saw
-        self.meter.require_time()
-        try:
-            turns = range(first, first + ROUTING_SAMPLES)
+    def samples_us(self, tokens: int, taken: int) -> list[float]:
+        first = ROUTING_SAMPLES + MOST_ROUNDS + taken  # beyond the routings that the search and finals saw
+        turns = range(first, first + ROUTING_SAMPLES)
+        with self._forfeiting():
             return [self.meter.ask("sample", self.tactics[tokens], tokens, turn) for turn in turns]
-        except MeterError as error:
-            raise self._forfeit(str(error), is_certain=False) from None
 
     def served_us(self, tokens: int, device_us: Iterable[float]) -> list[float]:
         """Outside a graph the host prepares one call while the device runs the last, so the slower sets the pace."""
@@ -123,6 +130,13 @@ class _Side:
             is_certain = trial.failure is not Failure.OUT_OF_MEMORY
             raise self._forfeit(f"{trial.failure}: {trial.reason}", is_certain=is_certain)
         return trial
+
+    @contextlib.contextmanager
+    def _forfeiting(self) -> Iterator[None]:
+        try:
+            yield
+        except MeterError as error:
+            raise self._forfeit(str(error), is_certain=False) from None
 
     def _forfeit(self, reason: str, *, is_certain: bool) -> ForfeitError:
         return ForfeitError(reason, by_baseline=self._is_baseline, is_certain=is_certain)
@@ -166,32 +180,25 @@ class Duels:
             if not is_together:
                 other.rest()
             side.check()
-        journal = self._tuner.journal(self._baseline.workload.space.problem)
-        keys = {tokens: self._key(challenger, tokens) for tokens in self._sizes}
-        pairs = {tokens: journal.find(key) or () for tokens, key in keys.items()}
-        if _are_whole(list(pairs.values())):
-            for key in keys.values():
-                journal.count_reuse(key)
-        else:
-            pairs = self._time(sides, is_together=is_together)
-            for tokens, pair in pairs.items():
-                journal.add(keys[tokens], pair)
         gains = {}
-        for tokens, (baseline_trial, challenger_trial) in pairs.items():
-            baseline_us = self._baseline.served_us(tokens, baseline_trial.samples_us)
-            gains[tokens] = paired_gain(baseline_us, challenger.served_us(tokens, challenger_trial.samples_us))
+        for tokens, (baseline_us, challenger_us) in self._samples(sides, is_together=is_together).items():
+            served_us = self._baseline.served_us(tokens, baseline_us)
+            gains[tokens] = paired_gain(served_us, challenger.served_us(tokens, challenger_us))
         return Duel(gains, list(challenger.tactics.values()), sorted(challenger.varying - self._baseline.varying))
 
-    def _time(self, sides: tuple[_Side, _Side], *, is_together: bool) -> dict[int, tuple[Trial, ...]]:
-        """Each side's samples, by size. Those of equal index had the same routing, and were taken close together."""
-        samples_us: dict[tuple[int, int], list[float]] = defaultdict(list)
-        for index, tokens in turns(self._sizes, is_together=is_together):
-            if not is_together:
-                sides[1 - index].rest()
-            block = len(samples_us[index, tokens]) // ROUTING_SAMPLES
-            samples_us[index, tokens] += sides[index].samples_us(tokens, block)
-        trials = {key: Trial(samples_us=tuple(values)) for key, values in samples_us.items()}
-        return {tokens: (trials[0, tokens], trials[1, tokens]) for tokens in self._sizes}
+    def _samples(self, sides: tuple[_Side, _Side], *, is_together: bool) -> dict[int, _Samples]:
+        """By size: those that the journal has, and as many more rounds as they need."""
+        baseline, challenger = sides
+        journal = self._tuner.journal(baseline.workload.space.problem)
+        keys = {tokens: self._key(challenger, tokens) for tokens in self._sizes}
+        samples = {tokens: _recalled(journal, key) for tokens, key in keys.items()}
+        while unfinished := [tokens for tokens in self._sizes if len(samples[tokens][0]) < _LEAST_SAMPLES]:
+            baseline.meter.require_time()  # only between rounds, or a short budget might never see one end
+            sizes = unfinished[:1] if is_together else unfinished
+            _time_round(sides, {tokens: samples[tokens] for tokens in sizes}, is_together=is_together)
+            for tokens in sizes:
+                journal.add(keys[tokens], tuple(Trial(samples_us=tuple(each)) for each in samples[tokens]))
+        return samples
 
     def _key(self, challenger: _Side, tokens: int) -> dict[str, object]:
         own = challenger.meter.key("duel", tokens, [challenger.tactics[tokens]])
@@ -199,18 +206,23 @@ class Duels:
         return {**own, "against": against, "routings": "fresh"}  # lines without this had the search's four
 
 
-def turns(sizes: Sequence[int], *, is_together: bool) -> list[tuple[int, int]]:
-    """Which side, 0 or 1, is timed at which size, in order. They lead in turn, which cancels a steady drift."""
-    blocks = _BLOCKS_TOGETHER if is_together else _BLOCKS_APART
-    order = [side for block in range(blocks) for side in ((0, 1) if block % 2 else (1, 0))]
-    if is_together:
-        return [(side, tokens) for tokens in sizes for side in order]
-    return [(side, tokens) for side in order for tokens in sizes]
+def _time_round(sides: tuple[_Side, _Side], samples: dict[int, _Samples], *, is_together: bool) -> None:
+    """Add to the samples of each size."""
+    if is_together:  # so that no worker's start comes between two samples of a pair
+        for side in sides:
+            side.start()
+    for index in _TURNS_TOGETHER if is_together else _TURNS:
+        if not is_together:
+            sides[1 - index].rest()
+        for tokens, pair in samples.items():
+            pair[index].extend(sides[index].samples_us(tokens, taken=len(pair[index])))
 
 
-def _are_whole(lines: list[tuple[Trial, ...]]) -> bool:
-    """Whether the journal, which somebody may have edited, has equally many samples for every side and size."""
-    samples = [trial.samples_us for line in lines for trial in line]
-    if any(len(line) != 2 for line in lines) or len(set(map(len, samples))) != 1:
-        return False
-    return all(each and min(each) > 0 for each in samples)
+def _recalled(journal: Journal, key: dict[str, object]) -> _Samples:
+    """Nothing, unless the line, which somebody may have edited, has whole rounds of both sides."""
+    match [list(trial.samples_us) for trial in journal.find(key) or ()]:
+        case [baseline_us, challenger_us] if len(baseline_us) == len(challenger_us) > 0:
+            if len(baseline_us) % _ROUND_SAMPLES == 0 and min(baseline_us + challenger_us) > 0:
+                journal.count_reuse(key)
+                return baseline_us, challenger_us
+    return [], []

@@ -51,6 +51,12 @@ class JournaledMeter:
             **workload.space.conditions(),
         }
 
+    def start(self) -> None:
+        try:
+            self._worker.start()
+        except WorkerError as error:
+            raise MeterError(error) from None
+
     def close(self) -> None:
         self._worker.close()
 
@@ -192,10 +198,7 @@ class JournaledMeter:
                 met.add(error.failure)
 
     def _call_once(self, method: str, *args: Any) -> Any:
-        try:
-            self._worker.start()
-        except WorkerError as error:
-            raise MeterError(error) from None
+        self.start()
         try:
             return self._worker.call(method, *args, limit_s=self._limit_s)
         except WorkerError as error:

@@ -128,7 +128,7 @@ def test_a_skipped_tuner_is_said_and_nothing_is_ruled_out(tmp_path):
     assert "vllm_triton" in advice.notes[0] and "no compiler" in advice.notes[0]
 
 
-@pytest.mark.parametrize("budget_s", [1, 20, 150, 400])
+@pytest.mark.parametrize("budget_s", [1, 20, 120, 400])
 def test_the_time_budget_holds_in_a_comparison_and_a_short_one_is_warned_of_first(tmp_path, monkeypatch, budget_s):
     machine = Machine({"triton": 0.5})
     monkeypatch.setattr(time, "monotonic", lambda: machine.samples / 4)  # a screening takes a second

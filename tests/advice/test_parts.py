@@ -1,4 +1,4 @@
-"""The command's text, the sizes, and the order of a duel."""
+"""The command's text, and the sizes."""
 
 import shlex
 import subprocess
@@ -11,7 +11,6 @@ from moe_autotune.advice.command import shell_line
 from moe_autotune.advice.sizes import Wanted, choose_sizes, read_sizes
 from moe_autotune.core.buckets import bucket_ladder
 from moe_autotune.core.errors import InputError
-from moe_autotune.tuning.duel import turns
 
 
 def test_a_shell_reads_the_line_back_as_the_same_words():
@@ -40,12 +39,3 @@ def test_every_bucket_is_timed_and_each_one_asked_for_matters(cap, asked, dp_siz
     assert tuple(size.tokens for size in sizes) == buckets
     serving = {min(bucket for bucket in buckets if bucket >= tokens) for tokens in asked}
     assert {size.tokens for size in sizes if size.matters} == (serving or {size.tokens for size in sizes})
-
-
-@pytest.mark.parametrize("is_together", [True, False])
-def test_a_steady_drift_falls_on_both_sides_alike(is_together):
-    order = turns([1, 16, 128], is_together=is_together)
-    for tokens in (1, 16, 128):
-        times = [[step for step, turn in enumerate(order) if turn == (side, tokens)] for side in (0, 1)]
-        assert sum(times[0]) == sum(times[1])
-        assert len(times[0]) == len(times[1]) >= 4
