@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +27,18 @@ _LONG_NUMBER = re.compile(r"[+-]?\d[\d_.:]{200,}")
 def load_yaml(path: Path, *, may_be_empty: bool = False) -> dict[str, Any]:
     """The mapping in a YAML file."""
     documents = parse_yaml(read_text(path, MAX_YAML_BYTES), path)
-    return only_mapping(documents or [{}] * may_be_empty, path)
+    return {} if may_be_empty and not documents else only_mapping(documents, path)
 
 
 def parse_yaml(text: str, where: object) -> list[Any]:
     """Each document in the text that is not empty."""
     text = text.replace("\xa0", " ")  # web pages put in no-break spaces
     try:
-        _check_events(yaml.parse(text, Loader), where)
-        return [document for document in yaml.load_all(text, Loader) if document is not None]
+        _check_depth(text, where)
+        roots = list(yaml.compose_all(text, Loader))
+        _check_nodes(roots, where)
+        documents = map(Loader("").construct_document, roots)
+        return [document for document in documents if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{where} is not valid YAML{line}: {printable(str(error.problem))}. Mend it there.") from None
@@ -98,47 +102,37 @@ def _too_deep(where: object) -> InputError:
     return InputError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels. Is it the right file?")
 
 
-class _Collection:
-    """A list or mapping that the parser is inside."""
-
-    def __init__(self, anchor: str | None, values_before: int, is_mapping: bool) -> None:
-        self.anchor, self.values_before = anchor, values_before
-        self.keys: set[str] | None = set() if is_mapping else None
-        self.children = 0
-
-    def repeats_key(self, event: yaml.NodeEvent) -> bool:
-        """Count the next child, and say whether it is a key that came before."""
-        self.children += 1
-        if self.keys is None or not self.children % 2 or not isinstance(event, yaml.ScalarEvent):
-            return False
-        repeated = event.value in self.keys
-        self.keys.add(event.value)
-        return repeated
-
-
-def _check_events(events: Iterable[Any], where: object) -> None:
-    """Refuse deep nesting, alias bombs and repeated keys from the parser's events, before anything is built."""
-    open_collections: list[_Collection] = []
-    anchored_values: dict[str | None, int] = {}
-    values = 0
-    for event in events:
-        if isinstance(event, yaml.CollectionEndEvent):
-            closed = open_collections.pop()
-            anchored_values[closed.anchor] = values - closed.values_before
-        if not isinstance(event, yaml.NodeEvent):
-            continue
-        if (tag := getattr(event, "tag", None)) in ("!reset", "!override"):
-            raise InputError(f"{where} has {tag}, so Compose merges it with another file. {ASK_COMPOSE}")
-        if open_collections and open_collections[-1].repeats_key(event):
-            line = event.start_mark.line + 1  # type: ignore[union-attr]
-            raise InputError(f"{where} gives {shown(vars(event)['value'])} a second time at line {line}. Keep one.")
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append(_Collection(event.anchor, values, isinstance(event, yaml.MappingStartEvent)))
-            anchored_values[event.anchor] = MAX_YAML_VALUES  # an alias inside its own anchor never ends
-        elif isinstance(event, yaml.ScalarEvent) and _LONG_NUMBER.fullmatch(event.value):
-            raise InputError(f"{where} holds a number of over 200 digits. Is it the right file?")
-        values += anchored_values.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(open_collections) > MAX_DEPTH:
+def _check_depth(text: str, where: object) -> None:
+    """From the parser's events, since making nodes of them recurses in C."""
+    depth = 0
+    for event in yaml.parse(text, Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
             raise _too_deep(where)
-        if values > MAX_YAML_VALUES:
+
+
+def _check_nodes(roots: list[yaml.Node], where: object) -> None:
+    """Refuse alias bombs and repeated keys before anything is built."""
+    nodes = list(roots)
+    for node in nodes:  # the list grows, with what an alias stands for each time that it is used
+        if node.tag in ("!reset", "!override"):
+            raise InputError(f"{where} has {node.tag}, so Compose merges it with another file. {ASK_COMPOSE}")
+        if isinstance(node, yaml.MappingNode):
+            _check_keys(node, where)
+            nodes += chain.from_iterable(node.value)
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        elif _LONG_NUMBER.fullmatch(node.value):
+            raise InputError(f"{where} holds a number of over 200 digits. Is it the right file?")
+        if len(nodes) > MAX_YAML_VALUES:
             raise InputError(f"{where} holds over {MAX_YAML_VALUES:,} values, the limit, with its aliases expanded.")
+
+
+def _check_keys(mapping: yaml.MappingNode, where: object) -> None:
+    seen = set()
+    for key in (key for key, _ in mapping.value if isinstance(key, yaml.ScalarNode)):
+        if key.value in seen:
+            line = key.start_mark.line + 1
+            raise InputError(f"{where} gives {shown(key.value)} a second time at line {line}. Keep one.")
+        seen.add(key.value)
