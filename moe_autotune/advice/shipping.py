@@ -90,7 +90,7 @@ class _Shipper:
 
     def _config_map(self, reading: Reading) -> ConfigMap | None:
         """Written, if the file is a manifest."""
-        place = reading.commands[reading.chosen(self.file.choice)[0]].place
+        place = reading.commands[reading.chosen(self.file.choice)[0]].site.place
         if not (self.record and reading.documents and "containers" in place):
             return None
         config_map = ConfigMap(self.record.files)
@@ -111,7 +111,7 @@ class _Shipper:
         """The words that make `verify` read the patched file as `tune` read it."""
         choice = self.file.choice
         if choice and patcher.reading.documents is None:  # a line's number, which the patch has moved
-            choice = patcher.reading.commands[patcher.original.chosen(choice)[0]].names[0]
+            choice = patcher.reading.commands[patcher.original.chosen(choice)[0]].site.names[0]
         yield self.file.name + (f"#{choice}" if choice else "")
         yield from [f"--engine={self.file.engine}"] if self.file.engine else []
         own_places = [Path(self.file.name).parent.absolute(), *(self.launch.mounts or {}).values()]

@@ -3,21 +3,19 @@
 import argparse
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
 from moe_autotune.core.errors import suggestion
 from moe_autotune.core.values import printable
-from moe_autotune.engines.releases import Facts, is_flag_fact
+from moe_autotune.engines.releases import Facts, flag_rules
 from moe_autotune.engines.value_kinds import json_object, takes, wanted
 
 _PLAIN_FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=\S*)?")
 _UNSETTLED = re.compile(r"\$|\{\{|^<.*>$")  # a variable or a placeholder, whose value we cannot know
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(NamedTuple):
     """What a parser stops on. It quotes no value, since one may be a secret."""
 
     flag: str
@@ -54,6 +52,7 @@ class Parser:
 
     def __init__(self, facts: Facts, program: Sequence[str] = ()) -> None:
         self.facts = facts
+        self.rules = flag_rules(facts)
         self.is_serve = not program or program[-1] == "serve"  # and not a module that Python runs
         self.module = "" if self.is_serve else program[-1]
 
@@ -71,10 +70,6 @@ class Parser:
     def overridden(self, flags: Sequence[str]) -> set[int]:
         """The positions of those of a line's flags that others wipe out, though they are not repeated after it."""
         return set()
-
-    @cached_property
-    def rules(self) -> dict[str, Facts]:
-        return flag_rules(self.facts)
 
     def has(self, flag: str) -> bool:
         """Whether it takes that very spelling."""
@@ -165,19 +160,15 @@ class Parser:
 
     def _key_stops(self, path: str, content: object) -> Iterator[Stop]:
         keys = self.facts.get(f"{path}.")
-        for key, inner in content.items() if keys and isinstance(content, dict) else ():
-            if keys and key not in keys:
+        if not (keys and isinstance(content, dict)):
+            return
+        for key, inner in content.items():
+            if key not in keys:
                 hint = suggestion(key.replace("-", "_"), keys)
                 fix = hint if hint.endswith("?") else "Remove it."
                 yield Stop(path.partition(".")[0], f"{path} has no key {printable(key[:60])}. {fix}")
             else:
                 yield from self._key_stops(f"{path}.{key}", inner)
-
-
-def flag_rules(facts: Facts) -> dict[str, Facts]:
-    """Each spelling's rule, with the flag's first spelling as its `name`."""
-    flags = {name: {**rule, "name": name} for name, rule in facts.items() if is_flag_fact(name)}
-    return {spelling: rule for name, rule in flags.items() for spelling in (name, *rule.get("also", ()))}
 
 
 def _is_one_flag(word: str) -> bool:

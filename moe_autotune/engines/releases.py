@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -43,10 +42,10 @@ class Releases:
 
     def having(self, flag: str) -> list[str]:
         """The versions whose parser takes that very spelling."""
-        return _history(self.folder / "flags.json").get(flag, [])
+        return [version for version in self.versions if flag in _spellings(self.folder, version)]
 
     def has_flag(self, release: Release, flag: str) -> bool:
-        return (release.nearest or self.versions[-1]) in self.having(flag)
+        return flag in _spellings(self.folder, release.nearest or self.versions[-1])
 
     def has_variable(self, release: Release, name: str) -> bool:
         """Whether it is among those that the release parses at its start."""
@@ -54,7 +53,7 @@ class Releases:
 
     def has_had(self, start: str) -> bool:
         """Whether any release has a flag that starts so."""
-        return any(flag.startswith(start) for flag in _history(self.folder / "flags.json"))
+        return any(flag.startswith(start) for version in self.versions for flag in _spellings(self.folder, version))
 
     def choices(self, release: Release, flag: str) -> tuple[str, ...] | None:
         """The only values that its parser takes for a flag, by its first spelling. None if it has no such list."""
@@ -92,7 +91,7 @@ class Releases:
             return self.named(given)
         if reported := self._reported(logged or "", "log"):
             return reported
-        if tagged := self._version_in(image or ""):
+        if tagged := self.version_in(image or ""):
             return self.named(tagged, "image")
         return self.installed() or self.named(self.versions[-1], "assumed")
 
@@ -108,10 +107,7 @@ class Releases:
         """Whether `tune` and the plugins work on it, or for one newer than we know, may."""
         return release.rules >= self.oldest_tuned
 
-    def is_image(self, word: str) -> bool:
-        return self._version_in(word) is not None
-
-    def _version_in(self, image: str) -> str | None:
+    def version_in(self, image: str) -> str | None:
         """`latest` and nightlies name none, and anybody else's image has versions of its own."""
         repository, _, tag = image.partition("@")[0].rpartition(":")
         is_makers = re.fullmatch(rf"(?:.+/)?(?:{self.repository})", repository)
@@ -138,19 +134,16 @@ def _changes(path: Path) -> dict[str, Any]:
 
 
 @functools.cache
-def _history(path: Path) -> dict[str, list[str]]:
-    """Each spelling of a flag, with the versions that take it."""
-    history: dict[str, list[str]] = {}
-    spellings: dict[str, list[str]] = {}
-    for version, change in _changes(path).items():
-        for name, rule in change.get("set", {}).items():
-            if is_flag_fact(name):
-                spellings[name] = [] if rule.get("removed") else [name, *rule.get("also", ())]
-        for name in change.get("drop", ()):
-            spellings.pop(name, None)
-        for spelling in chain.from_iterable(spellings.values()):
-            history.setdefault(spelling, []).append(version)
-    return history
+def _spellings(folder: Path, version: str) -> set[str]:
+    """Of the flags that one release takes."""
+    rules = flag_rules(read_facts(folder / "flags.json", version))
+    return {flag for flag, rule in rules.items() if not rule.get("removed")}
+
+
+def flag_rules(facts: Facts) -> dict[str, Facts]:
+    """Each spelling's rule, with the flag's first spelling as its `name`."""
+    flags = {name: {**rule, "name": name} for name, rule in facts.items() if is_flag_fact(name)}
+    return {spelling: rule for name, rule in flags.items() for spelling in (name, *rule.get("also", ()))}
 
 
 def is_flag_fact(name: str) -> bool:

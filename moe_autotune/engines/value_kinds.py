@@ -48,6 +48,14 @@ def json_object(text: str) -> dict[str, Any]:
     return found
 
 
+def decoded(value: object) -> object:
+    """What a text holds as JSON. Any other value stays as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
 def _nothing(text: str) -> object:
     raise ValueError(text)
 

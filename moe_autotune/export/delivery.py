@@ -13,7 +13,7 @@ from moe_autotune.export.mounting import config_map_doubt, config_map_fault, con
 from moe_autotune.export.stored import Stored
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plugins import left_out, way_to_load
-from moe_autotune.readers.launch.serve_command import Mounts
+from moe_autotune.readers.launch.serve_command import Site
 
 _OFF = ("", "0", "false", "no", "off")
 
@@ -79,5 +79,5 @@ def _named_folder(variable: str, variables: Mapping[str, str], job: Job) -> Path
     folder = Path(os.path.expanduser(value))  # noqa: PTH111 - unlike Path.expanduser, it never raises
     if job.launch is None or job.launch.mounts is None:
         return folder
-    mounted = Mounts(host_paths=job.launch.mounts).host_path(value)
+    mounted = Site(mounts=job.launch.mounts).host_path(value)
     return next((each for each in (mounted, folder) if each and exists(each)), mounted)

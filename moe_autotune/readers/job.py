@@ -66,7 +66,7 @@ def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
         launch=launch,
         serve_words=serve_words(launch) if launch else (),
         flag_refusals=_flag_refusals(user, engine, deployment.release, launch),
-        surprises=tuple(user.surprises),
+        surprises=tuple(user.reading.surprises) if user.reading else (),
         spellings={key: each.spelling for key, each in user.values.items()},
     )
     job.problems()  # a layout that cannot be is bad input, whatever the job is used for
@@ -99,10 +99,11 @@ def _launch(user: UserValues, engine: Engine, release: Release, base_dir: Path) 
     """The serve command, with the engine's settings and the variables that were given beside it."""
     if (launch := user.launch) is None:
         return None
+    filled_in = user.substituted - user.variables.keys()
     assignments = [
         f"{name}={value}"
         for name, value in user.all_variables.items()
-        if launch.variables.get(name) != value and (name in user.variables or name not in user.substituted)
+        if launch.variables.get(name) != value and name not in filled_in
     ]
     settings = {setting.key for setting in (*BOTH_ENGINES, *engine.flags.settings)} - {"hf_config_path"}
     spelled = partial(engine_argument, engine, engine.parser(release, launch.program))
@@ -118,10 +119,10 @@ def _launch(user: UserValues, engine: Engine, release: Release, base_dir: Path) 
 
 def _flag_refusals(user: UserValues, engine: Engine, release: Release, launch: Launch | None) -> dict[str, Refusal]:
     """What was given beside the command is read leniently, and takes the place of the command's own words."""
-    if launch is None or user.launch is None:
+    if not (launch and user.launch and user.reading):
         return {}
     typed = tuple(each for each in user.launch.arguments if each in launch.arguments)
-    return flag_refusals(engine, release, replace(launch, arguments=typed), user.engine_config)
+    return flag_refusals(engine, release, replace(launch, arguments=typed), user.reading.config)
 
 
 def _is_plain(key: str, value: Value) -> bool:
@@ -187,7 +188,7 @@ def _deployment(user: UserValues, engine: Engine) -> Deployment:
     for switch, keys in engine.flags.implied.items():
         values[switch] = any(map(user.get, keys))
     _refuse_foreign_settings(user, engine)
-    values |= _from_variables(user, engine)
+    values |= _variable_switches(user, engine)
     values |= engine.flags.from_variable_names(user.variables, release)
     values |= engine.flags.derived({key: each.value for key, each in user.values.items()})
     if user.get("max_model_len") == FIT_LENGTH:
@@ -197,7 +198,7 @@ def _deployment(user: UserValues, engine: Engine) -> Deployment:
     return engine.deployment(release=release, **values)
 
 
-def _from_variables(user: UserValues, engine: Engine) -> dict[str, bool]:
+def _variable_switches(user: UserValues, engine: Engine) -> dict[str, bool]:
     """The switches that the engine's environment variables set. One that is off overrules one that is on."""
     switches = {}
     for switch, names in engine.flags.variables.items():

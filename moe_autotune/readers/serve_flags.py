@@ -11,6 +11,7 @@ from moe_autotune.engines.engine import Engine
 from moe_autotune.engines.parser import Config, Parser
 from moe_autotune.engines.value_kinds import plain_count
 from moe_autotune.planning.launch import Argument
+from moe_autotune.readers.files.sources import Source
 from moe_autotune.readers.launch.command_line import GivenCommand, is_flag, read_flags
 from moe_autotune.readers.settings import find_any_setting, setting_key
 from moe_autotune.readers.spelling import replacement
@@ -24,6 +25,7 @@ class EngineReading:
     engine: Engine
     release: Release
     parser: Parser
+    config: Config | None = None  # what the command's own --config names
     passed: set[str] = field(default_factory=set)  # names that are no settings of ours, and no typos either
     surprises: list[str] = field(default_factory=list)  # where it does not do what the user seems to mean
 
@@ -47,13 +49,14 @@ class EngineReading:
         keyed = tuple(old._replace(key=new.key) if new.words else old for old, new in zip(typed, meant, strict=True))
         return command._replace(launch=replace(command.launch, arguments=keyed))
 
-    def of_config(self, config: Config) -> dict[str, Any]:
+    def of_config(self, source: Source) -> dict[str, Any]:
         """The settings in the engine's --config file."""
+        self.config = Config(source.name, source.settings)
         settings = {}
-        for key, value in config.values.items():
+        for key, value in self.config.values.items():
             if value is False and not self.parser.config_words(key, value):
                 if self.parser.has(f"--no-{key.replace('_', '-')}") and find_any_setting(key):
-                    self._surprise(f"ignores `{key}: false` in {config.name}. Give --no-{key} as a flag")
+                    self._surprise(f"ignores `{key}: false` in {source.name}. Give --no-{key} as a flag")
                 continue
             if words := self._in_full(Argument((f"--{key}", str(value)))).words:
                 name = words[0].removeprefix("--")

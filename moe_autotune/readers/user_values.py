@@ -14,10 +14,8 @@ from moe_autotune.core.values import builtin, key_name, parse_mapping, parse_swi
 from moe_autotune.core.variables import CACHE_VARIABLE, WORKSPACE_VARIABLE
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.engine import Engine
-from moe_autotune.engines.parser import Config
 from moe_autotune.planning.launch import Launch
 from moe_autotune.readers.allocator import parse_allocator
-from moe_autotune.readers.files.documents import only_mapping
 from moe_autotune.readers.files.sources import Source, open_config, open_in_place_of_model
 from moe_autotune.readers.launch.command_line import (
     SERVE_COMMAND,
@@ -29,7 +27,7 @@ from moe_autotune.readers.launch.command_line import (
 from moe_autotune.readers.launch.privacy import VERIFIED_VARIABLES, is_kept_variable
 from moe_autotune.readers.log.settings import log_settings
 from moe_autotune.readers.serve_flags import EngineReading
-from moe_autotune.readers.settings import GROUPS, find_negated_switch, find_setting, refuse_typo, setting_key
+from moe_autotune.readers.settings import GROUPS, find_any_setting, find_setting, refuse_typo, setting_key
 from moe_autotune.server.release import Release
 from moe_autotune.server.workspace_bound import parse_bound
 
@@ -37,8 +35,6 @@ MAX_NESTING = 6  # files and lines that name one another
 MAX_KEYS = 1000
 _RELEASE_KEYS = ("engine_version", "logged_version", "container_image")
 _FOR_A_SHELL = re.compile(r"[$~`;&|\n]")
-
-Documents = list[Any] | None  # None for a script
 
 
 @dataclass(frozen=True)
@@ -82,8 +78,7 @@ class UserValues:
     all_variables: dict[str, str] = field(default_factory=dict)  # under their names as typed
     launch: Launch | None = None
     beside_launch: dict[str, Value] = field(default_factory=dict)  # the settings that overrule the serve command
-    engine_config: Config | None = None  # what the serve command's own --config names
-    surprises: list[str] = field(default_factory=list)  # as in `EngineReading`
+    reading: EngineReading | None = None  # of that command
     substituted: set[str] = field(default_factory=set)  # the variables that a script or manifest filled in
     log: tuple[Source, dict[str, Value]] | None = None  # a server's log, and the settings that it gave
 
@@ -114,8 +109,9 @@ class UserValues:
         self.substituted |= other.substituted
         self.log = other.log or self.log
         if other.launch:
-            self.launch, self.beside_launch = other.launch, other.beside_launch
-            self.engine_config, self.surprises = other.engine_config, other.surprises
+            self.launch = other.launch
+            self.beside_launch = other.beside_launch
+            self.reading = other.reading
 
 
 def gather(settings: Mapping[str, Any], origin: Origin, passed: Container[str] = ()) -> UserValues:
@@ -134,15 +130,16 @@ def gather(settings: Mapping[str, Any], origin: Origin, passed: Container[str] =
     user = UserValues()
     origin = replace(origin, outer=(*origin.outer, own, user))
     if reading and is_config_engines:
-        user.overrule(_from_engine_config(*sources.pop(0), reading, user, origin))
-    for source, documents in sources:
-        user.overrule(_from_source(source, documents, own, origin))
+        source = sources.pop(0)
+        user.overrule(gather(reading.of_config(source), origin.inner(source), reading.passed))
+    for source in sources:
+        user.overrule(_from_source(source, own, origin))
     if line := own.values.pop("server_args", None):
         user.overrule(_from_line(line, origin))
     if variables := own.values.pop("env", None):
         user.overrule(_from_variables(variables))
     if command and reading:
-        user.surprises = reading.surprises
+        user.reading = reading
         user.launch = replace(command.launch, setup=None) if has_config_beside else command.launch
         user.beside_launch = {key: each for key, each in own.values.items() if each.spelling in command.flags_beside}
     elif user.launch:
@@ -169,14 +166,6 @@ def _engine_reading(settings: Mapping[str, Any], origin: Origin, program: tuple[
     return EngineReading(engine, release, engine.parser(release, program))
 
 
-def _from_engine_config(
-    source: Source, documents: Documents, reading: EngineReading, user: UserValues, origin: Origin
-) -> UserValues:
-    values = only_mapping(documents or [], source.name)
-    user.engine_config = Config(source.name, {str(key): builtin(value) for key, value in values.items()})
-    return gather(reading.of_config(user.engine_config), origin.inner(source), reading.passed)
-
-
 def _is_config(flag: str) -> bool:
     return setting_key(flag) == "config"
 
@@ -198,7 +187,7 @@ def _parse(settings: Mapping[str, Any], origin: Origin, passed: Container[str] =
         if "." in key and find_setting(key.partition(".")[0]):
             key, _, inner = key.partition(".")
             value = {inner: value}
-        if not (setting := find_setting(key) or find_negated_switch(key)):
+        if not (setting := find_any_setting(key)):
             if key not in passed:
                 _check_unknown(key, value, origin)
             user.ignored.append(key)
@@ -218,49 +207,41 @@ def _check_unknown(key: str, value: object, origin: Origin) -> None:
             raise InputError(f"{printable(inner)} is under {key}{origin.where}. Settings belong at the top level.")
 
 
-def _take_sources(settings: dict[str, Any], origin: Origin) -> list[tuple[Source, Documents]]:
+def _take_sources(settings: dict[str, Any], origin: Origin) -> list[Source]:
     """Take out the config, and then the file that stands where a model is expected, if it holds more than a model."""
     sources = []
     keys = {name: setting.key for name in settings if (setting := find_setting(name))}
     for name in (name for name, key in keys.items() if key == "config" and settings[name] is not None):
-        value = settings.pop(name)
-        if not isinstance(value, Source):
-            value = open_config(parse_text(value, name + origin.where), origin.base_dir)
-        sources.append((value, value.documents()))
+        source = settings.pop(name)
+        if not isinstance(source, Source):
+            source = open_config(parse_text(source, name + origin.where), origin.base_dir)
+        sources.append(source)
     for name in (name for name, key in keys.items() if key == "model"):
         source = settings[name]
         if isinstance(source, str | PathLike):
             source = open_in_place_of_model(str(source), origin.base_dir)
         if not isinstance(source, Source):
             continue
-        documents = source.documents()
-        if not _is_model(documents, source):
-            sources.append((source, documents))
+        if not source.has_settings or any(map(_is_of_a_job, source.settings)):
+            sources.append(source)
             del settings[name]
-        elif documents and not source.path:
-            settings[name] = documents[0]
+        elif not source.path:
+            settings[name] = source.settings
     return sources
 
 
-def _is_model(documents: Documents, source: Source) -> bool:
-    if documents is None or _has_containers(documents):
-        return False
-    settings = map(find_setting, only_mapping(documents, source.name))
-    return not {setting.key for setting in settings if setting} & {"model", "server_args", "config", "gpu"}
+def _is_of_a_job(key: str) -> bool:
+    setting = find_setting(key)
+    return setting is not None and setting.key in ("model", "server_args", "config", "gpu")
 
 
-def _has_containers(documents: list[Any]) -> bool:
-    mappings = (document for document in documents if isinstance(document, dict))
-    return any("apiVersion" in mapping or isinstance(mapping.get("services"), dict) for mapping in mappings)
-
-
-def _from_source(source: Source, documents: Documents, own: UserValues, origin: Origin) -> UserValues:
+def _from_source(source: Source, own: UserValues, origin: Origin) -> UserValues:
     origin = origin.inner(source)
     if source.log:
         user = gather(log_settings(source.log, origin.base_dir), origin)
         return replace(user, ignored=[*user.ignored, *source.log.unread], log=(source, dict(user.values)))
-    if documents is not None and not _has_containers(documents):
-        return gather(only_mapping(documents, source.name), origin)
+    if source.has_settings:
+        return gather(source.settings, origin)
     # Here, because most plans need no reader of scripts.
     from moe_autotune.readers.launch.choice import command_settings, find_commands, several_servers
     from moe_autotune.readers.launch.search import Search
@@ -268,7 +249,7 @@ def _from_source(source: Source, documents: Documents, own: UserValues, origin: 
     variables = own.values.get("env")
     pinned = {name: _variable_text(value) for name, value in _variables(variables).items()} if variables else {}
     search = Search(origin.base_dir, pinned, own.get("engine"))
-    commands = find_commands(source, documents, search)
+    commands = find_commands(source, search)
     user, *others = (gather(command_settings(command, source, own.values), origin) for command in commands)
     if any(other.essence != user.essence for other in others):
         raise several_servers(source, commands)
@@ -305,16 +286,16 @@ def _from_variables(variables: Value) -> UserValues:
         user.all_variables[typed] = text
         if is_kept_variable(name, text):
             user.variables[name] = text
+        found: dict[str, object] = {}
         if name == allocator_variable:
-            is_on, options = parse_allocator(value, name)
-            user.values["expandable_segments"] = Value(is_on, typed, typed, variables.base_dir)
-            user.values["allocator_options"] = Value(options, typed, typed, variables.base_dir)
+            found["expandable_segments"], found["allocator_options"] = parse_allocator(value, name)
         elif name == CACHE_VARIABLE:
-            user.values["uses_plugin"] = Value(bool(value), typed, typed, variables.base_dir)
+            found["uses_plugin"] = bool(value)
         elif name == WORKSPACE_VARIABLE:
-            user.values["workspace_bound"] = Value(parse_bound(text), typed, typed, variables.base_dir)
+            found["workspace_bound"] = parse_bound(text)
         elif name not in VERIFIED_VARIABLES:
             user.ignored.append(printable(typed))
+        user.values |= {key: Value(each, typed, typed, variables.base_dir) for key, each in found.items()}
     return user
 
 

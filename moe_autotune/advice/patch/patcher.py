@@ -40,7 +40,8 @@ class Patcher:
     def __post_init__(self) -> None:
         self.reading = self.original
         self._chosen = self.original.chosen(self.file.choice)
-        names = [name for each in self.original.commands for name in (*each.names, each.image.partition("@")[0])]
+        sites = [each.site for each in self.original.commands]
+        names = [name for site in sites for name in (*site.names, site.image.partition("@")[0])]
         self._publicity = Publicity(self.original.launches, names)
 
     def diff(self, change: Change, folder: Path | None, config_map: ConfigMap | None) -> str:
@@ -48,7 +49,8 @@ class Patcher:
         saved = self._saved_text()
         for index in self._chosen:
             is_mounted = folder is not None and self.original.launches[index].mounts is not None
-            if is_mounted and not (self.original.commands[index].place or self.original.commands[index].image):
+            site = self.original.commands[index].site
+            if is_mounted and not (site.place or site.image):
                 raise NoPatchError("we cannot tell how the folder would reach that server")
             for name, value in change.variables.items():
                 self._set_variable(index, name, MOUNT_PATH if is_mounted and value == str(folder) else value)
@@ -95,14 +97,14 @@ class Patcher:
         if earlier := command.launch.variables.get(name):
             lines = [span for span in command_edits.line_spans(text, (0, len(text))) if name in text[slice(*span)]]
             yield from command_edits.with_replaced(text, lines, earlier, shlex.quote(value))
-        if "containers" in command.place:
+        if "containers" in command.site.place:
             entry = {"name": name, "value": value}
-            yield from YamlText(text).with_item((*command.place, "env"), entry, name.__eq__)
-        elif command.place:
-            place, tree = (*command.place, "environment"), YamlText(text)
+            yield from YamlText(text).with_item((*command.site.place, "env"), entry, name.__eq__)
+        elif command.site.place:
+            place, tree = (*command.site.place, "environment"), YamlText(text)
             yield from tree.with_item(place, f"{name}={value}", lambda item: item.partition("=")[0] == name)
             yield from tree.with_entry((*place, name), value)
-        elif command.image:
+        elif command.site.image:
             yield from command_edits.with_docker_option(text, f"-e {assignment}")
         else:
             yield from command_edits.with_assignment(text, self._lines(index), assignment, command.words[0])
@@ -116,10 +118,10 @@ class Patcher:
         def is_mounted(after: Launch, before: Launch) -> bool:
             return _server(after) == _server(replace(before, mounts={**(before.mounts or {}), MOUNT_PATH: folder}))
 
-        if command.place:
+        if command.site.place:
             beside = Path(self.file.name).parent.resolve()
             source = f"./{folder.relative_to(beside)}" if folder.is_relative_to(beside) else folder
-            place, volume = (*command.place, "volumes"), f"{source}:{MOUNT_PATH}:ro"
+            place, volume = (*command.site.place, "volumes"), f"{source}:{MOUNT_PATH}:ro"
             edits = YamlText(self.reading.text).with_item(place, volume, lambda item: MOUNT_PATH in item.split(":"))
         elif MOUNT_PATH in (mounts := command.launch.mounts or {}):
             lines = command_edits.line_spans(self.reading.text, (0, len(self.reading.text)))
@@ -134,7 +136,7 @@ class Patcher:
             volume = ConfigMapVolume(config_map.name, config_map.keys, None)
             return _server(after) == _server(replace(before, config_maps={**before.config_maps, MOUNT_PATH: volume}))
 
-        place = self.reading.commands[index].place
+        place = self.reading.commands[index].site.place
         edits = (
             whole
             for half in YamlText(self.reading.text).with_item(
@@ -147,11 +149,11 @@ class Patcher:
     def _lines(self, index: int) -> list[command_edits.Span]:
         """Those that may hold the command."""
         text, command = self.reading.text, self.reading.commands[index]
-        if command.place:
+        if command.site.place:
             tree = YamlText(text)
-            spans = filter(None, (tree.span((*command.place, key)) for key in ("entrypoint", "command", "args")))
+            spans = filter(None, (tree.span((*command.site.place, key)) for key in ("entrypoint", "command", "args")))
             return [line for span in spans for line in command_edits.line_spans(text, span)]
-        return command_edits.command_lines(text, int(command.names[0]), command.words)
+        return command_edits.command_lines(text, int(command.site.names[0]), command.words)
 
     def _edit(self, index: int, subject: str, goal: Goal, texts: Iterable[str]) -> None:
         before, is_secret = self.reading, False

@@ -8,7 +8,6 @@ from typing import Any
 from moe_autotune.planning.launch import Launch, ServeFile
 from moe_autotune.readers.files.sources import Source
 from moe_autotune.readers.launch.choice import find_commands, is_chosen
-from moe_autotune.readers.launch.command_line import SERVE_COMMAND, read_words
 from moe_autotune.readers.launch.search import Search
 from moe_autotune.readers.launch.serve_command import ServeCommand
 
@@ -29,13 +28,13 @@ class Reading:
     def of(cls, file: ServeFile, text: str) -> "Reading":
         """Raises `InputError`."""
         source = Source(file.name, text, file.path)
+        if source.documents is not None:
+            source = replace(source, choice=file.choice)
         search = Search(file.path.parent if file.path else Path(), file.pinned, file.engine)
-        documents = source.documents()
-        find_commands(replace(source, choice="" if documents is None else file.choice), documents, search)
+        find_commands(source, search)
         commands = search.findings.commands
-        given = [read_words(each.words, is_pasted=True)[0][SERVE_COMMAND].launch.arguments for each in commands]
-        launches = [replace(each.launch, arguments=own) for each, own in zip(commands, given, strict=True)]
-        return cls(text, commands, launches, search.findings.others, documents, frozenset(search.usage.names))
+        launches = [replace(each.launch, arguments=each.arguments()) for each in commands]
+        return cls(text, commands, launches, search.findings.others, source.documents, frozenset(search.usage.names))
 
     def chosen(self, choice: str) -> list[int]:
         return [index for index, command in enumerate(self.commands) if is_chosen(command, choice)]
@@ -44,7 +43,7 @@ class Reading:
         """Whether all is as it was, but for one server's command and for at most one item of some lists."""
         if self.other_commands != before.other_commands or len(self.commands) != len(before.commands):
             return False
-        place = before.commands[index].place
+        place = before.commands[index].site.place
         if not place:
             return True
         (rest, lists), (rest_before, lists_before) = self._taken_apart(place), before._taken_apart(place)

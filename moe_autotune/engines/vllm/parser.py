@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from moe_autotune.engines.parser import Config, Parser, Stop, split_config
+from moe_autotune.engines.value_kinds import decoded
 
 _MAX_DEPTH = 32
 _API_SERVER = re.compile(r"vllm\.entrypoints\.(openai\.api_server|launchers\.api_server(\.\w+)?)")
@@ -87,12 +88,5 @@ def _with_json_for_dots(words: Sequence[str]) -> list[str]:
                 if not isinstance(inner.get(step), dict):
                     inner[step] = {}
                 inner = inner[step]
-            inner[key] = _decoded(text if equals else pending.pop())
+            inner[key] = decoded(text if equals else pending.pop())
     return [*plain, *(word for flag, content in objects.items() for word in (flag, json.dumps(content)))]
-
-
-def _decoded(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text

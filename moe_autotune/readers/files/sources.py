@@ -4,13 +4,14 @@ import os
 import re
 import sys
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.files import decode_text, exists
 from moe_autotune.core.units import format_bytes
-from moe_autotune.readers.files.documents import MAX_JSON_BYTES, MAX_YAML_BYTES, parse_json, parse_yaml
+from moe_autotune.readers.files.documents import MAX_JSON_BYTES, MAX_YAML_BYTES, only_mapping, parse_json, parse_yaml
 from moe_autotune.readers.files.presets import find_preset, is_file, local_path
 from moe_autotune.readers.log.opening import HEAD_BYTES, is_log, read_rest
 from moe_autotune.server.start_log import StartLog
@@ -45,6 +46,7 @@ class Source:
     def is_json(self) -> bool:
         return self._suffix not in _YAML_SUFFIXES and (self._suffix == ".json" or self._first_line.startswith("{"))
 
+    @cached_property
     def documents(self) -> list[Any] | None:
         """What it holds as YAML or JSON; None for a script or a log."""
         if self.log:
@@ -59,6 +61,20 @@ class Source:
         if _HELM.search(self.text) and "apiVersion" in self.text:
             raise InputError(f"{self.name} is a Helm template. Give the output of `helm template`.")
         return parse_yaml(self.text, self.name)
+
+    @property
+    def mappings(self) -> list[dict[str, Any]]:
+        return [document for document in self.documents or () if isinstance(document, dict)]
+
+    @property
+    def has_settings(self) -> bool:
+        """Whether it is a job or a model, and no log, script, manifest or Compose file."""
+        has_containers = any("apiVersion" in each or isinstance(each.get("services"), dict) for each in self.mappings)
+        return self.documents is not None and not has_containers
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return only_mapping(self.documents or [], self.name)
 
 
 def read_standard_input(choice: str = "") -> Source:

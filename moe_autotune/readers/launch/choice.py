@@ -17,10 +17,9 @@ from moe_autotune.planning.launch import Launch, ServeFile
 from moe_autotune.readers.files.sources import Source
 from moe_autotune.readers.launch.command_line import SERVE_COMMAND, GivenCommand, is_flag, read_words
 from moe_autotune.readers.launch.marks import PLAIN_MARK
-from moe_autotune.readers.launch.privacy import is_planned_variable
+from moe_autotune.readers.launch.privacy import PLANNED_VARIABLES
 from moe_autotune.readers.launch.search import Search
-from moe_autotune.readers.launch.serve_command import ServeCommand
-from moe_autotune.readers.launch.starts import is_written, require_unix_lines
+from moe_autotune.readers.launch.serve_command import ServeCommand, require_unix_lines
 from moe_autotune.readers.settings import UNREAD_CONTENT, find_setting
 
 MAX_COMMANDS = 64
@@ -34,9 +33,9 @@ _BROKEN_WORDS = {
 _OR_THE_LOG = "or give the server's log"
 
 
-def find_commands(source: Source, documents: list[Any] | None, search: Search) -> list[ServeCommand]:
+def find_commands(source: Source, search: Search) -> list[ServeCommand]:
     """The serve commands that the source's `choice` allows: at least one."""
-    if documents is None:
+    if (documents := source.documents) is None:
         require_unix_lines(source.saved_text, source.name)
     try:
         if documents is None:
@@ -57,8 +56,9 @@ def find_commands(source: Source, documents: list[Any] | None, search: Search) -
         raise InputError(f"{source.name} has no server named {shown(source.choice)}. {_choices(source, commands)}")
     if len(chosen) > MAX_COMMANDS:
         raise InputError(f"{source.name} starts over {MAX_COMMANDS} servers, the limit. {_choices(source, commands)}")
-    for command in (command for command in chosen if command.obstacle):
-        raise InputError(f"In {source.name}, {command.obstacle}")
+    for command in chosen:
+        if command.site.obstacle:
+            raise InputError(f"In {source.name}, {command.site.obstacle}")
     file = ServeFile(source.name, source.path, source.text, source.choice, search.pinned, search.engine)
     return [replace(command, launch=replace(command.launch, file=file)) for command in chosen]
 
@@ -87,9 +87,10 @@ def command_settings(command: ServeCommand, source: Source, overruled: Container
             if setting.key in ("model", "config") and isinstance(value, str) and not PLAIN_MARK.search(value):
                 settings[name] = _model(value, command) if setting.key == "model" else _config(value, command, source)
     variables = command.launch.variables
-    given = command.launch.file.pinned if command.launch.file else {}
-    open_variables = [name for name in variables if is_planned_variable(name) and name not in given]
-    needed |= {value: f"gives {name}" for name, value in variables.items() if name in open_variables}
+    pinned = command.launch.file.pinned if command.launch.file else {}
+    for name, value in variables.items():
+        if name in PLANNED_VARIABLES and name not in pinned:
+            needed[value] = f"gives {name}"
     _require_known(needed, command.literals, source.name)
     if loose:
         raise InputError(f"In {source.name}, the serve command has {shown(loose[0])} with no flag before it.")
@@ -97,8 +98,8 @@ def command_settings(command: ServeCommand, source: Source, overruled: Container
         raise InputError(
             f"In {source.name}, {printable(name)}= comes after the program, as an argument. Put it before."
         )
-    if command.image:
-        settings["container_image"] = command.image
+    if command.site.image:
+        settings["container_image"] = command.site.image
     settings["env"] = dict(variables)
     settings[SERVE_COMMAND] = GivenCommand(replace(command.launch, arguments=settings[SERVE_COMMAND].launch.arguments))
     return settings
@@ -110,7 +111,7 @@ def as_a_shell_runs(line: str, launch: Launch) -> Launch:
     with contextlib.suppress(InputError, RecursionError):
         search.read_script(line)
         for command in search.findings.commands[:1]:
-            arguments = read_words(command.words, is_pasted=True)[0][SERVE_COMMAND].launch.arguments
+            arguments = command.arguments()
             if len(arguments) == len(launch.arguments):  # or else it spans lines, with no backslashes
                 return replace(command.launch, arguments=arguments, variables=launch.variables)
     return replace(launch, setup=None)
@@ -118,15 +119,14 @@ def as_a_shell_runs(line: str, launch: Launch) -> Launch:
 
 def _model(name: str, command: ServeCommand) -> str:
     """Its folder as we can reach it, if it is one."""
-    path = posixpath.join(command.folder or "", name)
-    found = Path(path) if command.launch.mounts is None else command.mounts.host_path(path)
+    found = command.site.our_path(posixpath.join(command.folder or "", name))
     is_given_whole = name.startswith("/") and not exists(Path(name))
     return str(found) if found and found.is_absolute() and (exists(found) or is_given_whole) else name
 
 
 def _config(name: str, command: ServeCommand, source: Source) -> Source | str:
     path = posixpath.normpath(posixpath.join(command.folder or "", name))
-    if is_written(name, command.written):
+    if command.site.is_written(name):
         raise InputError(
             f"In {source.name}, an earlier command may change {printable(name)}. "
             f"Give the serve command alone, with that file as it is then, {_OR_THE_LOG}."
@@ -136,16 +136,16 @@ def _config(name: str, command: ServeCommand, source: Source) -> Source | str:
             f"In {source.name}, we cannot tell which folder {printable(name)} is in. "
             f"Give the serve command alone, with that file's path, {_OR_THE_LOG}."
         )
-    if path in command.mounts.texts:
-        return Source(name, command.mounts.texts[path])
-    return name if name.startswith("~") else str(command.mounts.host_path(path) or path)
+    if path in command.site.config_map_texts:
+        return Source(name, command.site.config_map_texts[path])
+    return name if name.startswith("~") else str(command.site.host_path(path) or path)
 
 
 def _require_whole_words(words: Sequence[str], source: Source) -> None:
     for previous, word in pairwise(words):
         may_be_a_value = is_flag(previous) and (word.startswith("-") or (word.isspace() and previous.endswith("-str")))
-        for pattern, fix in () if may_be_a_value else _BROKEN_WORDS.items():
-            if re.fullmatch(pattern, word, re.DOTALL):
+        for pattern, fix in _BROKEN_WORDS.items():
+            if not may_be_a_value and re.fullmatch(pattern, word, re.DOTALL):
                 start = re.sub(r"(?s)(\S)([\s=]).*", r"\1\2...", word)  # the rest may be a secret
                 raise InputError(f"In {source.name}, the server would get {shown(start)} as one word. {fix}")
 
@@ -168,24 +168,26 @@ def _require_known(needed: dict[str, str], literals: frozenset[str], file_name: 
             fix = f"In Kubernetes, write $({mark[1]}). Elsewhere, mend its quotes or dollar signs"
             raise InputError(f"In {file_name}, {mark[0]} {role}, and reaches the server unexpanded. {fix}.")
         if not mark[1] or mark[1].isdigit():
+            expansion = f"${mark[1]}" if mark[1] and not mark[2] else "an expansion"
             raise InputError(
-                f"In {file_name}, {'$' + mark[1] if mark[1] and not mark[2] else 'an expansion'} {role}, and only "
-                f"running it would tell how. Give that setting as a flag, write it out, {_OR_THE_LOG}."
+                f"In {file_name}, {expansion} {role}, and only running it would tell how. "
+                f"Give that setting as a flag, write it out, {_OR_THE_LOG}."
             )
-    (mark, role), names = gaps[0], dict.fromkeys(mark[1] for mark, _ in gaps)
+    first, role = gaps[0]
+    wanted = dict.fromkeys(f"{mark[1]}=VALUE" for mark, _ in gaps)
+    which = "it" if len(wanted) == 1 else "it and the others"
     raise InputError(
-        f"In {file_name}, ${mark[1]} {role}, and the file does not settle its value. Give "
-        f"{'it' if len(names) == 1 else 'it and the others'} among the arguments, as "
-        f"{' '.join(f'{name}=VALUE' for name in names)}, {_OR_THE_LOG}."
+        f"In {file_name}, ${first[1]} {role}, and the file does not settle its value. "
+        f"Give {which} among the arguments, as {' '.join(wanted)}, {_OR_THE_LOG}."
     )
 
 
 def is_chosen(command: ServeCommand, choice: str) -> bool:
-    return not choice or set(choice.split("/")) <= set(command.names)
+    return not choice or set(choice.split("/")) <= set(command.site.names)
 
 
 def _choices(source: Source, commands: list[ServeCommand]) -> str:
-    labels = list(dict.fromkeys("/".join(filter(None, command.names)) for command in commands))
+    labels = list(dict.fromkeys("/".join(filter(None, command.site.names)) for command in commands))
     if len(labels) == 1 and not source.choice:
         return "They come from one place, so give the variables that decide, or the serve command alone."
     file_name = source.name if source.path else "-"

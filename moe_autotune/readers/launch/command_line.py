@@ -1,20 +1,19 @@
 """Flags, or a whole line that starts a server, as the mapping of settings that a YAML file would give."""
 
-import json
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.setting import Setting
 from moe_autotune.core.values import SWITCH_WORDS, key_name, printable, shown
 from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.value_kinds import decoded
 from moe_autotune.planning.launch import Argument, Launch, Word
 from moe_autotune.readers.files.documents import MAX_DEPTH
 from moe_autotune.readers.launch.prefix import inherited_names, mounted_folders, reaching_variables
-from moe_autotune.readers.settings import MODEL, OURS, find_abbreviated, find_negated_switch, find_setting
+from moe_autotune.readers.settings import MODEL, OURS, find_abbreviated, find_any_setting, find_setting
 
 MAX_LINE_CHARACTERS = 2**16
 SERVE_COMMAND = "serve command"  # the key under which `read_words` keeps a serve command, which is no setting
@@ -39,8 +38,7 @@ class GivenCommand(NamedTuple):
     flags_beside: frozenset[str] = frozenset()  # those that came before it, as the settings name them
 
 
-@dataclass(frozen=True)
-class Launcher:
+class Launcher(NamedTuple):
     engine: str
     program: tuple[str, ...]  # such as `vllm serve`
     end: int  # where the engine's own arguments begin
@@ -98,8 +96,8 @@ def read_words(words: Sequence[str], *, is_pasted: bool = False) -> tuple[dict[s
     # Of the shell's and Docker's words, only the variables are settings.
     reaching = reaching_variables([word.removesuffix(";") for word in prefix], {})
     variables = {name: value for name, value in reaching.items() if name.isupper()}
-    if image := next((word for word in prefix if any(each.releases.is_image(word) for each in ENGINES.values())), None):
-        settings["container_image"] = str(image)
+    if images := [word for word in prefix for engine in ENGINES.values() if engine.releases.version_in(word)]:
+        settings["container_image"] = str(images[0])
     if variables:
         settings.setdefault("env", {}).update(variables)
     arguments = _read_into(settings, words[launcher.end :], abbreviates=False)  # that depends on the release
@@ -234,7 +232,7 @@ def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbre
         word = "--optimization-level" + (f"={level[1]}" if level[1] else "")
     spelling, has_value, attached = word.partition("=")
     flag, *path = printable(spelling).split(".", MAX_DEPTH)
-    setting = find_setting(flag) or find_negated_switch(flag)
+    setting = find_any_setting(flag)
     if not setting and abbreviates and (setting := find_abbreviated(flag)):
         flag = setting.flag
     value = attached if has_value else _take_value(flag, setting, pending)
@@ -248,14 +246,15 @@ def _read_flag(word: str, pending: list[str], settings: dict[str, Any], *, abbre
         settings.setdefault("env", {})[name] = content
     else:
         # The last of a repeated flag wins, as in the engines.
-        for earlier in [name for name in settings if setting and name.startswith("-") and _names(name, setting)]:
-            del settings[earlier]
+        for earlier in list(settings):
+            if setting and earlier.startswith("-") and _names(earlier, setting):
+                del settings[earlier]
         settings[flag] = value
     return setting.key if setting else ""
 
 
 def _names(flag: str, setting: Setting) -> bool:
-    named = find_setting(flag) or find_negated_switch(flag)
+    named = find_any_setting(flag)
     return named is not None and (named == setting or {named.key, setting.key} in _EP_PAIRS)
 
 
@@ -263,8 +262,10 @@ def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str |
     def has_next() -> bool:
         return bool(pending) and not is_flag(pending[-1]) and not _is_operator(pending[-1])
 
-    if setting.metavar in ("", "[N]") if setting else key_name(flag).startswith(_SWITCH_PREFIXES):
-        return pending.pop() if pending and (pending[-1].lower() in SWITCH_WORDS or pending[-1].isdigit()) else True
+    is_switch = not _takes_value(flag) if setting else key_name(flag).startswith(_SWITCH_PREFIXES)
+    if is_switch:
+        has_value = pending and (pending[-1].lower() in SWITCH_WORDS or pending[-1].isdigit())
+        return pending.pop() if has_value else True
     if setting is None:
         if has_next() or (pending and " " in pending[-1].partition("=")[0]):  # to argparse, no flag has a space
             pending.pop()
@@ -283,16 +284,9 @@ def _take_value(flag: str, setting: Setting | None, pending: list[str]) -> str |
 def _set_nested(settings: dict[str, Any], path: list[str], value: object) -> None:
     """vLLM's `--eplb-config.num_redundant_experts 32`."""
     for key in path[:-1]:
-        inner = _decoded(settings.get(key, {}))
+        inner = decoded(settings.get(key, {}))
         if not isinstance(inner, dict):
             raise InputError(f"{key} is {shown(inner)}, so it has no part named {path[-1]}.")
         settings[key] = inner
         settings = inner
-    settings[path[-1]] = _decoded(value)
-
-
-def _decoded(value: object) -> object:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
+    settings[path[-1]] = decoded(value)

@@ -17,11 +17,12 @@ from moe_autotune.readers.launch.containers import (
     list_at,
     mapping_at,
     mappings_at,
+    text_at,
     unquoted_value,
 )
 from moe_autotune.readers.launch.docker import listed_gpus
 from moe_autotune.readers.launch.marks import plain, unknown
-from moe_autotune.readers.launch.serve_command import Mounts, Usage
+from moe_autotune.readers.launch.serve_command import Usage
 
 _STEMS, _SUFFIXES = ("compose", "docker-compose"), (".yaml", ".yml")
 _READ_KEYS = {"image", "entrypoint", "command", "environment", "env_file", "extends", "volumes", "working_dir"}
@@ -60,9 +61,10 @@ def _overridden(path: Path, filler: Filler) -> dict[str, str]:
     return found
 
 
-def _with_base(service: dict[str, Any], services: Mapping[str, Any]) -> dict[str, Any]:
+def _with_base(service: Mapping[str, Any], services: Mapping[str, Any]) -> dict[str, Any]:
     """A service with what it `extends` in the same file, and its `environment` and `env_file` in one form."""
-    environment, files = service.get("environment"), service.get("env_file") or []
+    environment = service.get("environment")
+    files = service.get("env_file") or []
     if isinstance(environment, list):
         entries = (as_text(item).partition("=") for item in environment)
         environment = {name: value if equals else None for name, equals, value in entries}
@@ -72,7 +74,7 @@ def _with_base(service: dict[str, Any], services: Mapping[str, Any]) -> dict[str
     link = link if isinstance(link, dict) else {"service": link}
     if "file" in link:
         raise InputError(f"a service extends another file. {ASK_COMPOSE}")
-    return _merged(_with_base(mapping_at(services, as_text(link.get("service"))), services), service)
+    return _merged(_with_base(mapping_at(services, text_at(link, "service")), services), service)
 
 
 def _merged(base: Any, own: Any, key: str = "") -> Any:
@@ -101,7 +103,7 @@ class _Project:
         return Container(
             names=(name,),
             place=(0, "services", name),
-            image=self.filler.filled(service.get("image")),
+            image=plain(self.filler.filled(service.get("image"))),
             entry_point=self._words(service.get("entrypoint")),
             entry_point_key="entrypoint",
             arguments=self._words(service.get("command")) or [],
@@ -121,8 +123,10 @@ class _Project:
             options = entry if isinstance(entry, dict) else {"path": entry}
             name = plain(self.filler.filled(options.get("path")))
             found = None if "format" in options else self.filler.dotenv(local_path(name, self.folder), variables)
-            variables |= {each: unknown(each) for each in variables} if found is None else found
-            unread += [f"env_file {name}"] if found is None else []
+            if found is None:
+                found = {each: unknown(each) for each in variables}
+                unread.append(f"env_file {name}")
+            variables |= found
         return variables, unread
 
     def _words(self, command: object) -> list[str] | None:
@@ -130,7 +134,7 @@ class _Project:
             return [self.filler.filled(word) for word in command]
         return None if command is None else split_command(self.filler.filled(command))
 
-    def _mounts(self, service: Mapping[str, Any]) -> Mounts:
+    def _mounts(self, service: Mapping[str, Any]) -> dict[str, Path]:
         host_paths = {}
         for volume in list_at(service, "volumes"):
             if isinstance(volume, dict):
@@ -141,11 +145,10 @@ class _Project:
                 is_bound = source.startswith((".", "/", "~"))
             if target and is_bound:
                 host_paths[target] = local_path(source, self.folder)
-        return Mounts(host_paths=host_paths)
+        return host_paths
 
     def _gpus(self, service: Mapping[str, Any]) -> VisibleGpus | None:
-        reservations = mapping_at(mapping_at(mapping_at(service, "deploy"), "resources"), "reservations")
-        requests = mappings_at(reservations, "devices")
+        requests = mappings_at(mapping_at(service, "deploy", "resources", "reservations"), "devices")
         requests += mappings_at(service, "gpus") if isinstance(service.get("gpus"), list) else []
         if len(requests) != 1 or service.get("privileged") or service.get("devices") or service.get("gpus") == "all":
             return None

@@ -2,32 +2,24 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.values import shown
-from moe_autotune.planning.launch import ConfigMapVolume, VisibleGpus
+from moe_autotune.planning.launch import VisibleGpus
 from moe_autotune.readers.launch.command_line import find_launcher
-from moe_autotune.readers.launch.serve_command import Mounts
+from moe_autotune.readers.launch.serve_command import Site
 
 
 @dataclass(frozen=True, kw_only=True)
-class Container:
-    names: tuple[str, ...]
-    place: tuple[str | int, ...]  # the document's index, and the keys that lead to it
-    image: str
+class Container(Site):
     entry_point: list[str] | None  # None for the image's own
     entry_point_key: str
     arguments: list[str]
     variables: dict[str, str]
-    inherited: frozenset[str] = frozenset()  # the variables that pass through from the shell that starts it
     folder: str
-    mounts: Mounts
-    config_maps: Mapping[str, ConfigMapVolume] = field(default_factory=dict)
-    gpus: VisibleGpus | None
     unread: list[str]
-    obstacle: str = ""  # why a server in it cannot be read
 
 
 def require_one_program(image: str, arguments: Sequence[str], entry_point_key: str) -> None:
@@ -44,11 +36,18 @@ def counted_gpus(count: str, source: str) -> VisibleGpus | None:
     return VisibleGpus(int(count), source) if re.fullmatch("[1-9][0-9]{0,3}", count) else None
 
 
-def mapping_at(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
-    value = parent.get(key) or {}
-    if not isinstance(value, dict):
-        raise InputError(f"{key} is {shown(value)}; it must hold keys and their values.")
-    return {str(name): item for name, item in value.items()}
+def mapping_at(parent: Mapping[str, Any], *keys: str) -> Mapping[str, Any]:
+    """Each key leads one level down."""
+    for key in keys:
+        value = parent.get(key) or {}
+        if not isinstance(value, dict):
+            raise InputError(f"{key} is {shown(value)}; it must hold keys and their values.")
+        parent = {str(name): item for name, item in value.items()}
+    return parent
+
+
+def text_at(parent: Mapping[str, Any], *keys: str) -> str:
+    return as_text(mapping_at(parent, *keys[:-1]).get(keys[-1]))
 
 
 def list_at(parent: Mapping[str, Any], key: str) -> list[Any]:
@@ -58,7 +57,7 @@ def list_at(parent: Mapping[str, Any], key: str) -> list[Any]:
     return value
 
 
-def mappings_at(parent: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
+def mappings_at(parent: Mapping[str, Any], key: str) -> list[Mapping[str, Any]]:
     return [mapping_at({key: item}, key) for item in list_at(parent, key)]
 
 

@@ -14,16 +14,17 @@ from moe_autotune.readers.launch.containers import (
     list_at,
     mapping_at,
     mappings_at,
+    text_at,
     unquoted_value,
 )
 from moe_autotune.readers.launch.marks import unknown
-from moe_autotune.readers.launch.serve_command import Mounts, Usage
+from moe_autotune.readers.launch.serve_command import Usage
 
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)")
 _ROLES = {"leaderTemplate": "leader", "workerTemplate": "worker", "headGroupSpec": "head", "workerGroupSpecs": "worker"}
 _GPU_RESOURCE = "nvidia.com/gpu"
 
-Resource = dict[str, Any]
+Resource = Mapping[str, Any]
 Place = tuple[str | int, ...]
 
 
@@ -34,11 +35,11 @@ def manifest_containers(documents: list[Any], pinned: Mapping[str, str], usage: 
     are_spread = len({_namespace(resources[place]) for place in pods if pods[place]}) > 1
     for place, resource in resources.items():
         workload = _Workload(resource, stores, pinned, usage)
-        names = (*[_namespace(resource)] * are_spread, _name(resource))
+        names = (_namespace(resource), _name(resource)) if are_spread else (_name(resource),)
         for inner, pod in pods[place]:
             roles = [_ROLES[key] for key in map(str, inner) if key in _ROLES]
             for index, container in enumerate(mappings_at(pod, "containers")):
-                own_names = (*names, *roles, as_text(container.get("name")))
+                own_names = (*names, *roles, text_at(container, "name"))
                 yield workload.container(container, pod, own_names, (*inner, "containers", index))
 
 
@@ -71,18 +72,16 @@ class _Workload:
         variables, unread = self._variables(container)
         command, arguments = list_at(container, "command"), list_at(container, "args")
         values = [entry.get("value") for entry in mappings_at(container, "env")]
-        volumes = self._config_maps(container, pod)
         return Container(
             names=names,
             place=place,
-            image=as_text(container.get("image")),
+            image=text_at(container, "image"),
             entry_point=[self._expanded(word, variables) for word in command] or None,
             entry_point_key="command",
             arguments=[self._expanded(word, variables) for word in arguments],
             variables=variables,
-            folder=as_text(container.get("workingDir")) or unknown(),
-            mounts=Mounts(texts=_texts(volumes)),
-            config_maps=volumes,
+            folder=text_at(container, "workingDir") or unknown(),
+            config_maps=self._config_maps(container, pod),
             gpus=None if "NVIDIA_VISIBLE_DEVICES" in variables else _gpus(container),  # it overrules the limit
             unread=unread,
             obstacle=unquoted_value([*command, *arguments, *values], "Kubernetes"),
@@ -106,20 +105,21 @@ class _Workload:
         unread = []
         for source in mappings_at(container, "envFrom"):
             kind, key = ("Secret", "secretRef") if "secretRef" in source else ("ConfigMap", "configMapRef")
-            name, prefix = as_text(mapping_at(source, key).get("name")), as_text(source.get("prefix"))
+            name = text_at(source, key, "name")
+            prefix = text_at(source, "prefix")
             if (data := self._data(kind, name)) is not None:
                 variables |= {prefix + key: value for key, value in data.items()}
                 continue
             unread.append(f"{kind} {name}")
             variables |= {each: unknown(each) for each in variables if each.startswith(prefix)}
-        if group := mapping_at(mapping_at(self.resource, "spec"), "leaderWorkerTemplate"):
+        if group := mapping_at(self.resource, "spec", "leaderWorkerTemplate"):
             variables["LWS_GROUP_SIZE"] = as_text(group.get("size", 1))
         for entry in mappings_at(container, "env"):
-            name = as_text(entry.get("name"))
+            name = text_at(entry, "name")
             if origin := mapping_at(entry, "valueFrom"):
                 reference = mapping_at(origin, "configMapKeyRef")
-                data = self._data("ConfigMap", as_text(reference.get("name"))) or {}
-                variables[name] = data.get(as_text(reference.get("key")), unknown(name))
+                data = self._data("ConfigMap", text_at(reference, "name")) or {}
+                variables[name] = data.get(text_at(reference, "key"), unknown(name))
             else:
                 variables[name] = self._expanded(entry.get("value"), variables)
         return variables, unread
@@ -141,42 +141,33 @@ class _Workload:
 
     def _config_maps(self, container: Resource, pod: Resource) -> dict[str, ConfigMapVolume]:
         """By where they are mounted. One with a `subPath` has only the files below that."""
-        volumes = {as_text(each.get("name")): mapping_at(each, "configMap") for each in mappings_at(pod, "volumes")}
+        volumes = {text_at(each, "name"): mapping_at(each, "configMap") for each in mappings_at(pod, "volumes")}
         mounted = {}
         for mount in mappings_at(container, "volumeMounts"):
-            if not (volume := volumes.get(as_text(mount.get("name")))):
+            if not (volume := volumes.get(text_at(mount, "name"))):
                 continue
-            name = as_text(volume.get("name"))
+            name = text_at(volume, "name")
             data = self._data("ConfigMap", name)
-            keys = {as_text(item.get("path")): as_text(item.get("key")) for item in mappings_at(volume, "items")}
+            keys = {text_at(item, "path"): text_at(item, "key") for item in mappings_at(volume, "items")}
             keys = keys or {key: key for key in data or ()}
-            if part := as_text(mount.get("subPath")):
+            if part := text_at(mount, "subPath"):
                 below = {posixpath.relpath(f"/{path}", f"/{part}"): key for path, key in keys.items()}
                 keys = {path: key for path, key in below.items() if not path.startswith("..")} or {".": part}
-            mounted[posixpath.normpath(as_text(mount.get("mountPath")))] = ConfigMapVolume(name, keys, data)
+            mounted[posixpath.normpath(text_at(mount, "mountPath"))] = ConfigMapVolume(name, keys, data)
         return mounted
-
-
-def _texts(volumes: Mapping[str, ConfigMapVolume]) -> dict[str, str]:
-    return {
-        posixpath.normpath(f"{target}/{path}"): volume.data[key]
-        for target, volume in volumes.items()
-        for path, key in volume.keys.items()
-        if volume.data and key in volume.data
-    }
 
 
 def _gpus(container: Resource) -> VisibleGpus | None:
     """None where it may get all of its node's."""
     if mapping_at(container, "securityContext").get("privileged"):
         return None
-    limit = mapping_at(mapping_at(container, "resources"), "limits").get(_GPU_RESOURCE)
-    return counted_gpus(as_text(limit), f"the limit on {_GPU_RESOURCE}")
+    limit = text_at(container, "resources", "limits", _GPU_RESOURCE)
+    return counted_gpus(limit, f"the limit on {_GPU_RESOURCE}")
 
 
 def _name(resource: Resource) -> str:
-    return as_text(mapping_at(resource, "metadata").get("name"))
+    return text_at(resource, "metadata", "name")
 
 
 def _namespace(resource: Resource) -> str:
-    return as_text(mapping_at(resource, "metadata").get("namespace"))
+    return text_at(resource, "metadata", "namespace")

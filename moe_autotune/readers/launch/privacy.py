@@ -9,6 +9,7 @@ from moe_autotune.core.environment import ALLOCATOR_VARIABLES
 from moe_autotune.core.values import key_name
 from moe_autotune.core.variables import CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
 from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.value_kinds import decoded
 from moe_autotune.planning.launch import Argument
 from moe_autotune.readers.launch.quoting import ASSIGNMENT
 from moe_autotune.readers.settings import PARTS_READ, UNREAD_CONTENT
@@ -20,7 +21,8 @@ VERIFIED_VARIABLES = (
     *(name for engine in ENGINES.values() for name in engine.flags.verified_variables),
     *(KERNELS_VARIABLE, ENTRIES_VARIABLE),
 )
-_PLANNED_VARIABLES = frozenset(
+# A plan depends on the values of these.
+PLANNED_VARIABLES = frozenset(
     (
         *ALLOCATOR_VARIABLES,
         WORKSPACE_VARIABLE,
@@ -30,7 +32,7 @@ _PLANNED_VARIABLES = frozenset(
 _READ_VARIABLES = frozenset(
     (
         *VERIFIED_VARIABLES,
-        *_PLANNED_VARIABLES,
+        *PLANNED_VARIABLES,
         CACHE_VARIABLE,
         *filter(None, (engine.cutlass.fused_finalize_variable for engine in ENGINES.values())),
     )
@@ -54,11 +56,6 @@ def is_read_variable(name: str, value: str) -> bool:
     return name.upper() in _READ_VARIABLES and "://" not in value
 
 
-def is_planned_variable(name: str) -> bool:
-    """Whether a plan depends on its value."""
-    return name in _PLANNED_VARIABLES
-
-
 def is_flag_name(text: str) -> bool:
     """Whether it names a flag, and holds no value."""
     return bool(_FLAG_NAME.fullmatch(text))
@@ -75,7 +72,8 @@ def storable_words(argument: Argument) -> tuple[str, ...]:
     if not (argument.key or is_flag_name(flag)):
         return (HIDDEN,) * len(argument.words)
     part = flag.partition(".")[2].partition(".")[0]
-    key = argument.key if not part or key_name(part) in PARTS_READ.get(argument.key, [key_name(part)]) else ""
+    is_unread_part = part and argument.key in PARTS_READ and key_name(part) not in PARTS_READ[argument.key]
+    key = "" if is_unread_part else argument.key
     shown = [storable_value(key, value, is_part=bool(part)) for value in ([attached] if equals else values)]
     return (f"{flag}={shown[0]}",) if equals else (flag, *shown)
 
@@ -90,10 +88,7 @@ def storable_value(key: str, value: Any, *, is_part: bool = False) -> Any:
 
 
 def _read_parts(value: Any, key: str) -> Any:
-    try:
-        parts = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return HIDDEN
+    parts = decoded(value)
     if not isinstance(parts, Mapping):
         return value if isinstance(parts, int) else HIDDEN  # a bare level of compilation
     read = {name: part for name, part in parts.items() if key_name(name) in PARTS_READ[key] and "://" not in str(part)}

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.planning.launch import Launch
 from moe_autotune.readers.launch.command_line import engine_of_image, find_launcher, is_flag
 from moe_autotune.readers.launch.compose import compose_containers
 from moe_autotune.readers.launch.containers import Container, require_one_program
 from moe_autotune.readers.launch.kubernetes import manifest_containers
-from moe_autotune.readers.launch.marks import plain
 from moe_autotune.readers.launch.script.shell import Shell
-from moe_autotune.readers.launch.serve_command import FoundCommands, Mounts, Usage
-from moe_autotune.readers.launch.starts import Script, Site, Start
+from moe_autotune.readers.launch.serve_command import Site, Usage
+from moe_autotune.readers.launch.starts import Findings, Script, Start
 from moe_autotune.readers.settings import OURS, find_setting
+
+_PASSED_EXIT = "an exit, for want of an argument or a variable"
 
 
 @dataclass
@@ -22,24 +22,23 @@ class Search:
     folder: Path  # the file's
     pinned: Mapping[str, str]  # the variables that the user gave
     engine: str | None  # as the user named it, for an image whose entry point we do not know
-    findings: FoundCommands = field(default_factory=FoundCommands)
+    findings: Findings = field(default_factory=Findings)
     usage: Usage = field(default_factory=Usage)
 
     def read_script(self, text: str, file_name: str = "-") -> None:
         """As if it were started in its own folder."""
         folder = self.folder.absolute()
-        mounts = Mounts(host_paths={str(folder): folder})
         for passes_exits in (False, True):
-            self.findings = FoundCommands(unread=["an exit, for want of an argument or a variable"] * passes_exits)
-            site = Site(findings=self.findings, pinned=self.pinned, mounts=mounts)
-            script = Script(text, str(folder / file_name), [], Start([], [], {}, str(folder)), site)
-            Shell(usage=self.usage, site=site, passes_exits=passes_exits).read(script)
+            self.findings = Findings(unread=[_PASSED_EXIT] if passes_exits else [])
+            site = Site(is_ours=True, mounts={str(folder): folder}, inherited=None)
+            start = Start(site, [str(folder / file_name)], {}, str(folder))
+            self._shell(site, passes_exits=passes_exits).read(Script(text, start))
             if self.findings.commands or not self.usage.lacks_something:
                 break
         if "@" in self.usage.names:
             self.findings.unread.append("the script's own arguments")
 
-    def read_containers(self, documents: list[Any], path: Path | None = None) -> None:
+    def read_containers(self, documents: list[Any], path: Path | None) -> None:
         containers = [
             *manifest_containers(documents, self.pinned, self.usage),
             *compose_containers(documents, path or self.folder / "-", self.pinned, self.usage),
@@ -48,44 +47,25 @@ class Search:
             if not (words := [*self._entry_point(container), *container.arguments]):
                 continue
             found_before = len(self.findings.commands)
-            self.findings.written.clear()
-            start = Start(words, [], container.variables, container.folder, is_open=bool(container.unread))
-            Shell(usage=self.usage, site=self._site(container), passes_exits=True).start(start)
+            start = Start(container, words, container.variables, container.folder, is_open=bool(container.unread))
+            self._shell(container, passes_exits=True).start(start)
             if len(self.findings.commands) > found_before:
                 self.findings.unread += container.unread
 
-    def _site(self, container: Container) -> Site:
-        launch = Launch(
-            program=(),
-            arguments=(),
-            inherited=container.inherited,
-            mounts=container.mounts.host_paths,
-            config_maps=container.config_maps,
-            gpus=container.gpus,
-        )
-        return Site(
-            findings=self.findings,
-            pinned=self.pinned,
-            mounts=container.mounts,
-            launch=launch,
-            names=container.names,
-            image=plain(container.image),
-            obstacle=container.obstacle,
-            place=container.place,
-        )
+    def _shell(self, site: Site, *, passes_exits: bool) -> Shell:
+        return Shell(usage=self.usage, findings=self.findings, pinned=self.pinned, site=site, passes_exits=passes_exits)
 
     def _entry_point(self, container: Container) -> list[str]:
         if container.entry_point is not None:
             return container.entry_point
-        image = plain(container.image)
+        image, arguments = container.image, container.arguments
         if engine := engine_of_image(image) or engine_of_image(image + ":latest"):
-            if any(map(is_flag, container.arguments)) or find_launcher(container.arguments):
-                require_one_program(image, container.arguments, container.entry_point_key)
+            if any(map(is_flag, arguments)) or find_launcher(arguments):
+                require_one_program(image, arguments, container.entry_point_key)
             return [engine, "serve"]
         # Arguments that start with a flag or a model go to an entry point that we cannot see.
-        first_two = container.arguments[:2]
-        flags = [word.partition("=")[0] for word in container.arguments if is_flag(word)]
-        is_bare = any(word.startswith("--") for word in first_two) and not first_two[0].endswith("sh")
+        flags = [word.partition("=")[0] for word in arguments if is_flag(word)]
+        is_bare = any(word.startswith("--") for word in arguments[:2]) and not arguments[0].endswith("sh")
         if not (is_bare and any(map(_is_engines_flag, flags))):
             return []
         if self.engine:

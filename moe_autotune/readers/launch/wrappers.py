@@ -1,7 +1,8 @@
 """The words that come before a server's program: shells, `env`, Docker and their like."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from moe_autotune.readers.launch.command_line import find_launcher
 
@@ -10,31 +11,29 @@ _STARTERS = {"exec", "nohup", "env", "sudo", "srun", "sbatch", "timeout", "setsi
 _COMMAND_OPTION = re.compile(r"-[a-z]*c[a-z]*")
 
 
-@dataclass(frozen=True)
-class InnerScript:
-    wrapper: list[str]  # the words before it
+class InnerScript(NamedTuple):
+    wrapper: Sequence[str]  # the words before it
     text: str
-    name: str  # its $0
-    arguments: list[str]
+    words: list[str]  # its $0, and its arguments
 
 
-def inner_script(words: list[str]) -> InnerScript | None:
+def inner_script(words: Sequence[str]) -> InnerScript | None:
     """The string that `sh -c` runs, or a whole serve command that is handed to ssh, tmux or the like."""
     has_shell = False
     for index, word in enumerate(words):
         if has_shell and _COMMAND_OPTION.fullmatch(word):
-            text, name, *arguments = [*(word for word in words[index + 1 :] if word != "--"), "", ""]
-            return InnerScript(words[:index], text, name, arguments[:-2])
+            text, *rest = [each for each in words[index + 1 :] if each != "--"] or [""]
+            return InnerScript(words[:index], text, rest or [""])
         is_variable = word.startswith("--env=") or words[index - 1] in ("-e", "--env", "env")
         if _is_serve_line(word) and not is_variable:
-            return InnerScript(words[:index], word.removeprefix("--wrap="), "sh", [])
+            return InnerScript(words[:index], word.removeprefix("--wrap="), ["sh"])
         if word == "serve" or word.startswith("--model"):  # what follows is the engine's
             break
         has_shell = has_shell or bool(_SHELL.fullmatch(word))
     return None
 
 
-def script_index(words: list[str]) -> int | None:
+def script_index(words: Sequence[str]) -> int | None:
     """Where the name stands of a script that the words run."""
     programs: list[str] = []
     for index, word in enumerate(words):

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from moe_autotune.core.errors import InputError
@@ -24,7 +24,8 @@ from moe_autotune.readers.launch.script.state import (
 )
 from moe_autotune.readers.launch.script.syntax import ASK_LOG, DECLARERS, WRITES, Command, Node, parse_script
 from moe_autotune.readers.launch.script.words import Expander
-from moe_autotune.readers.launch.starts import Script, Site, Start
+from moe_autotune.readers.launch.serve_command import Site
+from moe_autotune.readers.launch.starts import Findings, Script, Start
 
 _BUILTINS = {*DECLARERS, *SETUP_PROGRAMS, "read", "set", "shift", "let"}
 _ENVIRONMENT_HOOK = re.compile(r"\$\(\S*(conda|mamba)'? '?shell[. ]")
@@ -32,6 +33,8 @@ _ENVIRONMENT_HOOK = re.compile(r"\$\(\S*(conda|mamba)'? '?shell[. ]")
 
 @dataclass(kw_only=True)
 class Shell(Flow):
+    findings: Findings
+    pinned: Mapping[str, str]  # the user's values, which no assignment changes
     site: Site
     line: int = 0
     is_inner: bool = False  # its lines are not those of the user's file
@@ -40,24 +43,26 @@ class Shell(Flow):
     def read(self, script: Script) -> None:
         """As a new shell does."""
         start = script.start
-        own: dict[str, Value] = {"0": script.name, "BASH_SOURCE": script.name, ARGUMENTS: [*script.arguments]}
+        file_name, *arguments = start.words
+        own: dict[str, Value] = {"0": file_name, "BASH_SOURCE": file_name, ARGUMENTS: arguments}
         own |= {"HOME": "~", "IFS": SEPARATORS, FOLDER: start.folder, "PWD": start.folder}
         variables = {name: Variable(value) for name, value in own.items()}
         variables |= {
             name: Variable(value, is_exported=True) for name, value in start.environment.items() if name != "IFS"
         }
-        state = State(self.site.pinned, variables, steps=None if self.is_inner else (), is_open=start.is_open)
+        state = State(self.pinned, variables, steps=None if self.is_inner else (), is_open=start.is_open)
         self._returned(parse_script(script.text, self.usage), state)
 
     def start(self, start: Start) -> None:
-        if script := self.site.started(start, self.line):
-            replace(self, site=script.site, is_tested=False, is_inner=True, depth=0).read(script)
+        if script := self.findings.started(start, self.line):
+            replace(self, site=script.start.site, is_tested=False, is_inner=True, depth=0).read(script)
 
     def command(self, command: Command, state: State) -> Ends:
         self.line = self.line if self.is_inner else command.line or self.line
         expander, raw = Expander(state, self.usage), [word for word in command.words if isinstance(word, str)]
         if raw and raw[0] in TEST_PROGRAMS:
-            return ending(state, outcome(raw, expander, lambda name: self.site.has(name, state.text(FOLDER))))
+            succeeds = outcome(raw, expander, lambda name: self.site.file(name, state.text(FOLDER)) is not None)
+            return ending(state, succeeds)
         if raw and raw[0] in DECLARERS:
             if not assignments.declare(command.words, expander, self.depth):
                 self._lose_track(state, f"{raw[0]} at line {self.line}")
@@ -100,7 +105,7 @@ class Shell(Flow):
                 end.add_step(words)  # in the place of the steps inside it
         elif program != "set":
             setup = state.steps if is_repeatable([*own, *words]) else None
-            self.start(Start([*words], own, state.environment, folder, setup, state.is_open))
+            self.start(Start(self.site, words, state.environment, folder, own, setup, state.is_open))
         is_last = (program == "exec" and arguments) or (program == "exit" and not self.passes_exits)
         return (None, None) if is_last else ends
 
@@ -126,7 +131,7 @@ class Shell(Flow):
         elif program == "shift":
             _shift("".join(arguments) or "1", state)
         elif program in ("cd", "pushd", "popd"):
-            folder = self.site.folder(arguments, state.text(FOLDER))
+            folder = self.site.entered(arguments, state.text(FOLDER))
             state.variables[FOLDER] = state.variables["PWD"] = Variable(folder or unknown("PWD"))
             return bool(folder) or None
         elif program == "shopt" and {"expand_aliases", "lastpipe", "nocasematch"} & set(arguments):
@@ -168,7 +173,7 @@ class Shell(Flow):
         return ends
 
     def _lose_track(self, state: State, cause: str) -> None:
-        self.site.findings.unread.append(cause)
+        self.findings.unread.append(cause)
         state.forget(*(name for name in state.variables if name.isidentifier() and name not in ("HOME", "IFS")))
         state.is_open = True
 
