@@ -28,6 +28,8 @@ def find_notes(plan: ServerPlan, versions: Mapping[str, str], *, is_brief: bool 
     A brief list leaves out the backends that the server does not run, and what the verdict has said.
     """
     job = plan.job
+    if not plan.problems:
+        return list(job.model.notes)
     said = plan.reasons if is_brief else []
     notes = [*_overflow(plan), *_unchecked_kernel(plan), *job.model.notes]
     notes += job.deployment.notes(job.model, job.gpu or plan.device)

@@ -26,7 +26,7 @@ class ServerPlan:
 
     job: Job
     device: Device
-    problems: tuple[Problem, ...]  # two for an uneven split, the larger first
+    problems: tuple[Problem, ...]  # two for an uneven split, the larger first; none for a `NoLayoutPlan`
     tokens: Tokens
     free_bytes: int | None  # on the live GPU, before the model loads; None for an idle one
 

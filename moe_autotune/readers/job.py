@@ -38,9 +38,11 @@ from moe_autotune.server.release import Release
 def read_job(settings: Mapping[str, Any], base_dir: Path, *, default_engine: str = DEFAULT_ENGINE.name) -> Job:
     """The job that some settings describe. Keys are flags in any spelling, and paths are relative to `base_dir`."""
     user = gather(settings, Origin(base_dir))
-    if user.log is None:
-        return _job(user, base_dir, default_engine)
-    return logged_job(user, lambda values: _job(values, base_dir, default_engine))
+    if user.log:
+        return logged_job(user, lambda values: _job(values, base_dir, default_engine))
+    job = _job(user, base_dir, default_engine)
+    job.problems()  # a layout that cannot be is bad input, whatever the job is used for
+    return job
 
 
 def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
@@ -53,7 +55,7 @@ def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
 
         require_no_hidden_flags(launch, engine.parser(deployment.release, launch.program))
     launch = launch and on_its_node(launch, engine, deployment, user.ignored)
-    job = Job(
+    return Job(
         gpu=read_gpu(gpu.value, gpu.base_dir) if gpu else None,
         model=_as_served(_model(user, base_dir), user),
         deployment=deployment,
@@ -69,8 +71,6 @@ def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
         surprises=tuple(user.reading.surprises) if user.reading else (),
         spellings={key: each.spelling for key, each in user.values.items()},
     )
-    job.problems()  # a layout that cannot be is bad input, whatever the job is used for
-    return job
 
 
 def _model(user: UserValues, base_dir: Path) -> Model:

@@ -32,7 +32,7 @@ def log_record(plan: ServerPlan) -> dict[str, Any] | None:
         **{key: getattr(log, key) for key in keys},
         "explanation": failure.explanation if failure else None,
         "line": failure.line if failure and failure.cause is not Cause.OTHER else None,
-        "is_changed": plan.is_changed if isinstance(plan, LoggedPlan) else True,
+        "is_changed": plan.is_changed if isinstance(plan, LoggedPlan) else bool(start.job) or start.is_overruled,
         "measured": _measured(plan),
         "notes": list(_notes(plan, start)),
     }
@@ -63,6 +63,8 @@ def log_paragraphs(plan: ServerPlan) -> Iterator[str]:
 
 def _unaided(start: LoggedStart, plan: ServerPlan) -> ServerPlan | None:
     """The logged server's plan by arithmetic alone, if we know its GPU."""
+    if start.job is None:
+        return None
     device = plan.device if start.was_on(plan.device) else start.job.gpu
     return make_plan(replace(start.job, gpu=device), device) if device else None
 
@@ -99,6 +101,8 @@ def _measured(plan: ServerPlan) -> list[str]:
 def _notes(plan: ServerPlan, start: LoggedStart) -> Iterator[str]:
     log = start.log
     yield from start.notes
+    if start.job is None:
+        return
     if not isinstance(plan, LoggedPlan):
         yield f"That server's GPU was no {plan.device.name}, so this plan takes only its flags."
         return

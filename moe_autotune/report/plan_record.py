@@ -32,28 +32,22 @@ _CALL_KEYS = (
 
 
 def plan_record(plan: ServerPlan, remedies: Sequence[Remedy], notes: Sequence[str]) -> dict[str, Any]:
-    job, activation = plan.job, plan.job.model.activation
-    shares = [
-        {"num_local_experts": problem.num_local_experts, "ep_ranks": list(problem.ep_ranks)}
-        for problem in plan.problems
-    ]
+    """Where the layout cannot be, what would follow from it is null."""
+    job, activation, has_layout = plan.job, plan.job.model.activation, bool(plan.problems)
     record = {
         "verdict": plan.verdict,
         "engine": job.deployment.engine,
         "release": _picked(job.deployment.release, ("version", "source", "is_known")),
         "reasons": reason_records(plan),
         "log": log_record(plan),
-        "kernel": _kernel_record(plan),
-        "memory": _memory_record(plan),
+        "kernel": _kernel_record(plan) if has_layout else None,
+        "memory": _memory_record(plan) if has_layout else None,
         "gpu": _picked(plan.device, ("name", "arch", "sm_count", "memory_bytes")),
         "model": {**_picked(job.model, _MODEL_KEYS), "activation": activation.name, "gated": activation.gated},
-        "shard": {**_picked(plan.problems[0], _SHARD_KEYS), "problems": shares},
-        "tokens": {
-            **_picked(plan.tokens, ("serving", "profile_run", "batch_limit", "explanation")),
-            "int32_overflow_from": plan.overflow_tokens,
-        },
-        "budget": _picked(plan.budget, ("bytes", "source", "explanation", "optimistic")),
-        "backends": {name: _backend_record(plan, name) for name in plan.tuning.backends},
+        "shard": _shard_record(plan) if has_layout else None,
+        "tokens": _tokens_record(plan) if has_layout else None,
+        "budget": _picked(plan.budget, ("bytes", "source", "explanation", "optimistic")) if has_layout else None,
+        "backends": {name: _backend_record(plan, name) for name in plan.tuning.backends} if has_layout else {},
         "payoff": find_payoff(plan),
         "remedies": list(remedies),
         "notes": [*job.surprises, *notes],
@@ -83,6 +77,16 @@ def _memory_record(plan: ServerPlan) -> dict[str, Any]:
         "request_bytes": memory.request.size_bytes if memory.request else None,
         "max_model_len": memory.limits.length,
     }
+
+
+def _shard_record(plan: ServerPlan) -> dict[str, Any]:
+    shares = [{"num_local_experts": each.num_local_experts, "ep_ranks": list(each.ep_ranks)} for each in plan.problems]
+    return {**_picked(plan.problems[0], _SHARD_KEYS), "problems": shares}
+
+
+def _tokens_record(plan: ServerPlan) -> dict[str, Any]:
+    tokens = _picked(plan.tokens, ("serving", "profile_run", "batch_limit", "explanation"))
+    return {**tokens, "int32_overflow_from": plan.overflow_tokens}
 
 
 def _backend_record(plan: ServerPlan, name: str) -> dict[str, Any]:

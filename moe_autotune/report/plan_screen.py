@@ -39,10 +39,17 @@ def plan_screen(
     verdict = section("Verdict", _verdict(plan, has_remedies=bool(remedies)))
     word = VERDICT_WORDS[plan.verdict].upper()
     verdict[0] = verdict[0].replace(word, click.style(word, fg=VERDICT_COLOURS[plan.verdict], bold=True), 1)
+    blocks = [[*verdict, *remedy_lines(remedies, width)], section("Log", log_paragraphs(plan))]
+    if plan.problems:
+        blocks += _figure_blocks(plan, width, details)
+    blocks += [[*section("Notes", notes), *section("Ignored", [", ".join(plan.job.ignored)])]]
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _figure_blocks(plan: ServerPlan, width: int, details: bool) -> list[list[str]]:
+    section = partial(section_lines, width=width)
     shows_memory = not plan.budget.is_given and not plan.refusals
     blocks = [
-        [*verdict, *remedy_lines(remedies, width)],
-        section("Log", log_paragraphs(plan)),
         [
             *section("Kernel", _kernel(plan)),
             *section("KV cache", _cache(plan) if shows_memory else ()),
@@ -59,8 +66,7 @@ def plan_screen(
         skipped = [f"{name} {one.unsupported}." for name, one in plan.tuning.relevant.items() if one.unsupported]
         blocks += [section("Budget", budget_lines(plan)), backend_table(plan)]
         blocks += [[*section("Buckets", bucket_lines(plan)), *section("Skipped", skipped)]]
-    blocks += [[*section("Notes", notes), *section("Ignored", [", ".join(plan.job.ignored)])]]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    return blocks
 
 
 def section_lines(label: str, paragraphs: Iterable[str], width: int) -> list[str]:
@@ -98,7 +104,7 @@ def _verdict(plan: ServerPlan, *, has_remedies: bool) -> Iterator[str]:
     yield from (*texts[1:], *job.surprises)
     if release.source in ("assumed", "installed") and job.flag_refusals:
         yield "If you run another release, name it with --engine-version."
-    layouts_may_help = not (has_remedies or plan.job.flag_refusals) and not plan.budget.is_given
+    layouts_may_help = not (has_remedies or plan.job.flag_refusals) and job.memory_budget_bytes is None
     if plan.verdict is Verdict.DOES_NOT_FIT and layouts_may_help:
         yield "`moe-autotune layouts` with --num-gpus shows what other layouts, or more GPUs, would leave."
 

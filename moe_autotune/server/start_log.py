@@ -89,6 +89,11 @@ class Failure:
     is_after_cache: bool = False  # whether the KV cache had taken its memory
     is_in_experts: bool = False  # whether it was raised inside the MoE layer
 
+    @property
+    def may_be_by_rule(self) -> bool:
+        """Whether a refusal that a plan finds may be this one. Those with a cure of their own are none of ours."""
+        return self.cause is Cause.REFUSED and not (self.limit or self.change)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:

@@ -4,12 +4,14 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from moe_autotune.core.device import Device
+from moe_autotune.core.errors import LayoutError
 from moe_autotune.core.units import GIB, format_bytes
 from moe_autotune.planning.fit.memory import Memory
 from moe_autotune.planning.fit.reasons import Reason, gap
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.logged import measured
+from moe_autotune.planning.logged.no_layout import NoLayoutPlan
 from moe_autotune.planning.logged.start import LoggedStart
 from moe_autotune.planning.plan import ServerPlan, make_plan
 from moe_autotune.server.model import Model
@@ -120,8 +122,8 @@ class LoggedPlan(ServerPlan):
     def is_failure_foreseen(self) -> bool:
         """Whether the arithmetic finds what stopped the logged start, and so can be trusted to find a cure."""
         cause, logged = self.log.cause, self.logged
-        if cause is Cause.REFUSED:
-            return bool(logged.refusals) and not (self.log.failure and self.log.failure.limit)
+        if self.log.failure and self.log.failure.may_be_by_rule:
+            return bool(logged.refusals)
         kinds = {cause, Cause.WEIGHTS} if cause in MEMORY_CAUSES else set()
         return any(each.kind in kinds and not each.is_gap for each in logged.foreseen)
 
@@ -195,7 +197,13 @@ class LoggedPlan(ServerPlan):
 
 def plan_with_log(job: Job, device: Device, free_bytes: int | None = None) -> ServerPlan:
     """As `make_plan`, but with what the job's log shows, if it has one of that GPU."""
-    plan = make_plan(job, device, free_bytes)
+    try:
+        plan = make_plan(job, device, free_bytes)
+    except LayoutError as error:
+        if job.logged is None or job.logged.job:
+            raise
+        tokens = job.tokens(device)
+        return NoLayoutPlan(job=job, device=device, problems=(), tokens=tokens, free_bytes=free_bytes, fault=str(error))
     if job.logged is None or not job.logged.was_on(device):
         return plan
     return LoggedPlan(**vars(plan))
@@ -203,6 +211,7 @@ def plan_with_log(job: Job, device: Device, free_bytes: int | None = None) -> Se
 
 @lru_cache(maxsize=32)
 def _as_logged(start: LoggedStart, device: Device) -> LoggedPlan:
+    assert start.job
     plan = plan_with_log(replace(start.job, logged=start, gpu=device), device)
     assert isinstance(plan, LoggedPlan)
     return plan

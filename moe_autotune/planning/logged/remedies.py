@@ -7,7 +7,13 @@ from itertools import islice
 from moe_autotune.planning.logged.plan import MEMORY_CAUSES, LoggedPlan
 from moe_autotune.planning.plan import ServerPlan, make_plan
 from moe_autotune.planning.what_if import changes
-from moe_autotune.planning.what_if.remedies import MOST_REMEDIES, Remedy, find_remedies, mildest_cure
+from moe_autotune.planning.what_if.remedies import (
+    MOST_REMEDIES,
+    Remedy,
+    find_possible_layouts,
+    find_remedies,
+    mildest_cure,
+)
 from moe_autotune.server.change import Change, by_flag
 from moe_autotune.server.start_log import Cause, Failure, Phase
 
@@ -16,6 +22,8 @@ _SHARE_STEPS = (2, 4, 6, 10, 15)  # in percent
 
 def remedies_for(plan: ServerPlan) -> list[Remedy]:
     """As `find_remedies`. Those that the arithmetic cannot vouch for are marked as tries."""
+    if not plan.problems:
+        return find_possible_layouts(plan)
     if not (isinstance(plan, LoggedPlan) and plan.log.cause and (failure := plan.log.failure)) or plan.is_sure:
         return find_remedies(plan)
     sure = _remedies(mildest_cure(plan, _within_limit(plan, failure)), is_sure=True)

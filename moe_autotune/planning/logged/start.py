@@ -17,11 +17,15 @@ _SAME_MEMORY = 0.03  # the driver keeps back about 1% of a preset's figure
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LoggedStart:
     log: StartLog
-    job: "Job"  # as that server ran it; with no GPU, if neither the log nor the user says which
+    # As that server ran it; with no GPU, if neither the log nor the user says which.
+    job: "Job | None"  # None if it was refused, and no server can have its settings
+    is_overruled: bool  # whether any setting was given beside the log, other than what fills its gaps
     notes: tuple[str, ...] = ()  # what had to be assumed
 
     def was_on(self, device: Device) -> bool:
         """Engines give the variants of a GPU one name, so names are not compared."""
+        if self.job is None:
+            return False
         if gpu := self.job.gpu:
             return gpu.arch == device.arch and has_memory(device, gpu.memory_bytes)
         return has_memory(device, self.log.gpu_bytes or 0)

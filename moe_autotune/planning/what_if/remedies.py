@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
+from moe_autotune.core.errors import LayoutError
 from moe_autotune.core.units import MIB, format_bytes
 from moe_autotune.core.variables import CACHE_VARIABLE
 from moe_autotune.planning.plan import ServerPlan
@@ -49,7 +50,25 @@ def find_remedies(plan: ServerPlan) -> list[Remedy]:
     found = [*_single_changes(plan), _plugin(plan)]
     if not any(found) and _is_curable(plan):
         # Several changes give up much at once, so also say how many GPUs would spare that.
-        found = [_several_changes(plan), _more_gpus(plan)]
+        found = [_several_changes(plan, _first_steps(plan)), _more_gpus(plan)]
+    return _offered(plan, found)
+
+
+def find_possible_layouts(plan: ServerPlan) -> list[Remedy]:
+    """The remedies for a layout that cannot be: on the same GPUs, on the usual count below, and on more."""
+    if not _is_curable(plan):
+        return []
+    own_gpus = plan.job.deployment.num_gpus
+    fewer = [size for size in SERVER_SIZES if size < own_gpus][-1:]
+    more = [size for size in SERVER_SIZES if size > own_gpus]
+    kinds = [[each for size in sizes for each in _other_layouts(plan, size)] for sizes in ([own_gpus], fewer, more)]
+    found = [mildest_cure(plan, layouts) for layouts in kinds]
+    if any(found):
+        return _offered(plan, found)
+    return _offered(plan, [_several_changes(plan, ([layout] for layout in chain.from_iterable(kinds)))])
+
+
+def _offered(plan: ServerPlan, found: Iterable[list[Change] | None]) -> list[Remedy]:
     by_outcome: dict[str, Remedy] = {}
     for steps in filter(None, found):
         changed = plan.replanned(plan.job.changed(combined(steps)))
@@ -116,12 +135,19 @@ def _other_layouts(plan: ServerPlan, num_gpus: int) -> list[Change]:
     effect = "the same GPUs, divided otherwise" if is_same else f"{num_gpus} GPUs"
     layouts = layouts_of(plan.job, num_gpus)
     # Whoever asked for expert parallelism keeps it, since other flags may count on it.
-    needs_ep = plan.problems[0].ep_size > 1 and num_gpus > 1
+    needs_ep = num_gpus > 1 and _has_ep(plan)
     return [
         replace(change, effect=effect)
         for job, change in layouts
         if job != plan.job and (job.layout().ep_size > 1 or not needs_ep)
     ]
+
+
+def _has_ep(plan: ServerPlan) -> bool:
+    try:
+        return plan.job.layout(plan.device).ep_size > 1
+    except LayoutError:  # which the engines raise only of EP
+        return True
 
 
 def _repaired(plan: ServerPlan, first: Sequence[Change]) -> list[Change] | None:
@@ -160,8 +186,8 @@ def _completed(plan: ServerPlan, first: Sequence[Change]) -> list[Change] | None
     return [*base, *chosen.values()]
 
 
-def _several_changes(plan: ServerPlan) -> list[Change] | None:
-    completed = (_completed(plan, first) for first in _first_steps(plan))
+def _several_changes(plan: ServerPlan, first_steps: Iterable[list[Change]]) -> list[Change] | None:
+    completed = (_completed(plan, first) for first in first_steps)
     return next(filter(None, completed), None)
 
 

@@ -35,13 +35,30 @@ def logged_job(user: UserValues, make_job: Callable[[UserValues], Job]) -> Job:
             user.values.setdefault(key, logged_values[key])
     as_logged = _as_logged(user, logged_values, log)
     notes = tuple(_notes(log, as_logged))
+    is_overruled = user.values != as_logged.values
     try:
-        job, logged = make_job(user), make_job(as_logged)
+        job, logged = make_job(user), _possible_job(make_job, as_logged, log)
+        if logged:
+            job.problems()  # the flags beside the log are then at fault
     except InputError as error:  # what stopped the server is worth knowing, even if it cannot be planned
         raise InputError(f"{error}{log.summary}") from None
     named = _preset_named(log.gpu_name)
-    gpu = named or (None if _is_another_gpu(job.gpu, log) else job.gpu)
-    return replace(job, gpu=job.gpu or named, logged=LoggedStart(log=log, job=replace(logged, gpu=gpu), notes=notes))
+    if logged:
+        logged = replace(logged, gpu=named or (None if _is_another_gpu(job.gpu, log) else job.gpu))
+    start = LoggedStart(log=log, job=logged, is_overruled=is_overruled, notes=notes)
+    return replace(job, gpu=job.gpu or named, logged=start)
+
+
+def _possible_job(make_job: Callable[[UserValues], Job], as_logged: UserValues, log: StartLog) -> Job | None:
+    """None if the engine refused the settings too. If it got past them, the model or our rules must be wrong."""
+    try:
+        job = make_job(as_logged)
+        job.problems()
+    except InputError:
+        if log.failure and log.failure.may_be_by_rule and not log.is_started:
+            return None
+        raise
+    return job
 
 
 def _as_logged(user: UserValues, logged_values: dict[str, Value], log: StartLog) -> UserValues:

@@ -101,6 +101,47 @@ def test_a_failure_that_the_arithmetic_misses_has_remedies_too(plan, text, remed
         assert plan(text, changes(record)[0])["verdict"] == ("fits" if is_sure else "at_risk")
 
 
+# 768 does not divide by 5.
+NO_LAYOUT = sample("vllm_refused").replace("'moe_backend': 'deep_gemm'", "'tensor_parallel_size': 5")
+
+
+def test_a_refused_layout_that_cannot_be_has_a_verdict_and_remedies(plan, tmp_path):
+    record = plan(NO_LAYOUT)
+    assert (record["verdict"], record["log"]["cause"], record["log"]["is_changed"]) == (
+        "does_not_fit",
+        "refused",
+        False,
+    )
+    assert "does not divide among 5 ranks" in record["reasons"][-1]["reason"]
+    screen = run_cli("plan", tmp_path / "server.log", "--gpu", "H100", "--details")
+    assert screen.exit_code == 1 and "-tp 4" in screen.stdout and "> ValueError" in screen.stdout
+    mended = [plan(NO_LAYOUT, change) for change in changes(record)]
+    assert [(each["verdict"], each["log"]["is_changed"]) for each in mended] == [("fits", True)] * 3
+    assert record.keys() == mended[0].keys() and record["memory"] is None
+
+
+def test_a_layout_that_cannot_be_is_bad_input_unless_the_log_was_refused_with_it(plan):
+    got_past = STARTED.replace("'max_num_seqs'", "'tensor_parallel_size': 5, 'max_num_seqs'")
+    for text, flags in ((sample("vllm_refused"), "-tp 5"), (got_past, "")):
+        with pytest.raises(moe_autotune.InputError, match="does not divide among 5 ranks"):
+            plan(text, flags)
+
+
+def test_mending_one_refusal_does_not_cure_another_that_the_log_shows(plan):
+    error = "ValueError: Please pass the argument `trust_remote_code=True`"
+    text = until("non-default").replace("16384", "65536") + crash(error)
+    assert changes(plan(text))[0] == "--trust-remote-code"
+    assert plan(text, "--max-model-len 16384")["verdict"] == "at_risk"
+
+
+def test_a_remedy_for_a_layout_keeps_expert_parallelism(plan):
+    text = (
+        "[2026-12-01 10:00:00] server_args=ServerArgs(model_path='Qwen/Qwen3-30B-A3B', tp_size=6, ep_size=6)\n"
+        "[2026-12-01 10:00:01 TP0] Scheduler hit an exception:\nValueError: 128 is not divisible by 6\n"
+    )
+    assert "--tp-size 4 --ep-size 4" in changes(plan(text))
+
+
 def test_a_change_that_frees_nothing_cures_nothing(plan):
     for text in (sample("vllm_workspace"), ROOMY + crash(out_of_memory(), "capture_model")):
         assert plan(text, "--kv-cache-dtype fp8")["verdict"] == "does_not_fit"
