@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.core.device import Device
@@ -15,11 +15,11 @@ from moe_autotune.engines.log_format import LogFormat
 from moe_autotune.engines.parser import Parser
 from moe_autotune.engines.releases import Releases
 from moe_autotune.server.change import Change, by_flag
-from moe_autotune.server.deployment import Deployment, Limits
+from moe_autotune.server.deployment import D, Limits
 from moe_autotune.server.kernel import Kernel, Refusal
 from moe_autotune.server.kv_cache import Request, Usage
 from moe_autotune.server.model import Model
-from moe_autotune.server.overhead import Guess, Overhead
+from moe_autotune.server.overhead import Overhead
 from moe_autotune.server.rank import Rank
 from moe_autotune.server.release import Release
 from moe_autotune.server.weights import PipelineStage
@@ -91,27 +91,27 @@ class Flags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Engine:
+class Engine(Generic[D]):
     """One serving engine. `engines.catalog` lists them, and each has a folder of its own."""
 
     name: str  # its package, and its value of --engine
     title: str
-    deployment: type[Deployment]
+    deployment: type[D]
     releases: Releases
     flags: Flags
     kernel_flag: str  # picks the MoE kernel
     kernel_names: tuple[str, ...]  # the values of that flag whose rules `find_kernel` knows
-    find_kernel: Callable[[Deployment, Model, Problem, Device], Kernel | Refusal]  # `Job.kernels` asks it
-    find_refusals: Callable[[Deployment, Model, Device], list[Refusal]]  # other than of the MoE layer
-    count_nodes: Callable[[Deployment, Mapping[str, str]], int | None]  # given the flags; None if they do not say
-    loaded_stage: Callable[[Rank], PipelineStage]  # its weights once loaded, from those that the checkpoint holds
-    find_overhead: Callable[[Rank, Guess], Overhead]
-    cache_bytes: Callable[[Rank, Usage], int]  # what is left for the KV cache on one GPU
-    size_request: Callable[[Rank, Limits, Usage], Request]
-    defers_finalize: Callable[[Deployment, Model, Kernel], bool]  # whether a later kernel may sum a token's experts
-    overwrites_shared_input: Callable[[Deployment, Model, Kernel], bool]  # while a shared expert may be reading it
+    find_kernel: Callable[[D, Model, Problem, Device], Kernel | Refusal]  # `Job.kernels` asks it
+    find_refusals: Callable[[D, Model, Device], list[Refusal]]  # other than of the MoE layer
+    count_nodes: Callable[[D, Mapping[str, str]], int | None]  # given the flags; None if they do not say
+    loaded_stage: Callable[[Rank[D]], PipelineStage]  # its weights once loaded, from those that the checkpoint holds
+    find_overheads: Callable[[Rank[D]], list[Overhead]]  # the lowest, the expected and the highest
+    cache_bytes: Callable[[Rank[D], Usage], int]  # what is left for the KV cache on one GPU
+    size_request: Callable[[Rank[D], Limits, Usage], Request]
+    defers_finalize: Callable[[D, Model, Kernel], bool]  # whether a later kernel may sum a token's experts
+    overwrites_shared_input: Callable[[D, Model, Kernel], bool]  # while a shared expert may be reading it
     marlin_adds_atomically: Callable[[Problem, Device], bool]
-    complete_setup: Callable[[ServerSetup, Deployment, Model, Kernel | Refusal, Device], ServerSetup]
+    complete_setup: Callable[[ServerSetup, D, Model, Kernel | Refusal, Device], ServerSetup]
     no_autotune_flag: str  # turns FlashInfer's tuner off
     tuner_files: str  # a pattern for the names of the files in which it saves that tuner's entries
     rank_files: str  # for those of them that each rank has one of

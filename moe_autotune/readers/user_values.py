@@ -28,8 +28,8 @@ from moe_autotune.readers.launch.privacy import VERIFIED_VARIABLES, is_kept_vari
 from moe_autotune.readers.log.settings import log_settings
 from moe_autotune.readers.serve_flags import EngineReading
 from moe_autotune.readers.settings import GROUPS, find_any_setting, find_setting, refuse_typo, setting_key
+from moe_autotune.server.pieces import parse_bound
 from moe_autotune.server.release import Release
-from moe_autotune.server.workspace_bound import parse_bound
 
 MAX_NESTING = 6  # files and lines that name one another
 MAX_KEYS = 1000

@@ -1,7 +1,10 @@
 """A model apart from its routed experts: the other weights, and what each layer keeps in the KV cache."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 
 
 class Split(Enum):
@@ -103,10 +106,31 @@ class Body:
     weights_gap: str | None = "the config describes only the routed experts"  # why not all weights can be sized
     cache_gap: str | None = "the config does not describe attention"
 
-    @property
-    def attentions(self) -> set[Attention]:
-        return {cache for layer in set(self.layers) for cache in layer.caches if isinstance(cache, Attention)}
+    @cached_property
+    def attentions(self) -> frozenset[Attention]:
+        return frozenset(cache for cache in count_caches(self.layers) if isinstance(cache, Attention))
+
+    @cached_property
+    def states(self) -> frozenset[State]:
+        return frozenset(cache for cache in count_caches(self.layers) if isinstance(cache, State))
 
     @property
-    def states(self) -> set[State]:
-        return {cache for layer in set(self.layers) for cache in layer.caches if isinstance(cache, State)}
+    def is_latent(self) -> bool:
+        return any(each.is_latent for each in self.attentions)
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(each.has_top_k for each in self.attentions)
+
+    @property
+    def dense_latents(self) -> list[Attention]:
+        """Latent attention that reads the whole context."""
+        return [each for each in self.attentions if each.is_latent and not each.has_top_k]
+
+
+def count_caches(layers: Iterable[ModelLayer]) -> Counter[Attention | State]:
+    caches: Counter[Attention | State] = Counter()
+    for layer, times in Counter(layers).items():
+        for cache in layer.caches:
+            caches[cache] += times
+    return caches

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 from moe_autotune.core.device import Device
 from moe_autotune.server.allocator import Allocator, AllocatorOptions
@@ -144,10 +144,6 @@ class Deployment(ABC):
         return 1
 
     @property
-    def copies_towers(self) -> bool:
-        return self.mm_encoder_tp_mode == "data"
-
-    @property
     def has_graphs(self) -> bool:
         return not self.enforce_eager
 
@@ -238,6 +234,9 @@ class Deployment(ABC):
     @abstractmethod
     def notes(self, model: Model, device: Device | None) -> list[str]:
         """What the layout assumes, and where the engine runs something other than what is planned."""
+
+
+D = TypeVar("D", bound=Deployment)  # one engine's
 
 
 def divisors(number: int) -> list[int]:

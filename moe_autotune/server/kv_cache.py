@@ -28,7 +28,6 @@ class Request:
 class Usage:
     """What one GPU holds, other than the cache."""
 
-    device: Device
     free_bytes: int  # before the server starts
     weights_bytes: int
     kept_bytes: int  # of the MoE layers' memory: allocated once

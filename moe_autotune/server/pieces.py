@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.backends.flashinfer_cutlass.call import SCALE_TILE_ROWS
 from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
+from moe_autotune.core.errors import InputError
 from moe_autotune.core.units import ceil_div, format_bytes, round_up
+from moe_autotune.core.values import parse_bytes, shown
+from moe_autotune.core.variables import WORKSPACE_VARIABLE
 
 # Swizzled FP4 scales interleave this many rows, so they can be cut only at its multiples.
 PIECE_MULTIPLE = SCALE_TILE_ROWS
@@ -19,10 +22,11 @@ SUMS_EXPERTS_ITSELF = "the model sums each token's experts itself, from the rows
 OFFLOADS_EXPERTS = "experts that are kept off the GPU would be fetched for every piece"
 RESERVES_WORKSPACE = "SGLang reserves this kernel's workspace for the largest batch as it loads the weights"
 
-_HIGH_THROUGHPUT = "deepep_high_throughput"
+_OFF = ("", "0", "off", "false", "no", "none")
+HIGH_THROUGHPUT = "deepep_high_throughput"
 # vLLM's names for those that hand the kernel a plain list of tokens. None of SGLang's is among them.
 _PLAIN_EXCHANGES = (
-    *("allgather_reducescatter", "naive", "pplx", _HIGH_THROUGHPUT),
+    *("allgather_reducescatter", "naive", "pplx", HIGH_THROUGHPUT),
     *("flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided", "flashinfer_all2allv"),
 )
 
@@ -35,6 +39,19 @@ class Bound:
 
     def __str__(self) -> str:
         return "auto" if self.size_bytes is None else format_bytes(self.size_bytes)
+
+
+def parse_bound(text: str) -> Bound | None:
+    """None where it is switched off."""
+    word = text.strip().strip("\"'").strip()  # Docker's --env-file keeps quotes
+    if word.lower() in _OFF:
+        return None
+    if word.lower() == "auto":
+        return Bound()
+    try:
+        return Bound(parse_bytes(word, WORKSPACE_VARIABLE))
+    except InputError:
+        raise InputError(f"{WORKSPACE_VARIABLE} is {shown(text)}; it must be auto, or a size such as 4GiB.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +72,8 @@ def obstacle(context: KernelContext) -> str | None:
         return "LoRA keeps an adapter's number for each token of the whole batch"
     if context.exchange not in (None, *_PLAIN_EXCHANGES):
         return f"{context.exchange[:60]} does not hand the kernel a plain list of tokens"
-    if context.exchange == _HIGH_THROUGHPUT and context.kernel == "deep_gemm":
-        return f"with {_HIGH_THROUGHPUT}, DeepGEMM already makes room only for the rows that arrive"
+    if context.exchange == HIGH_THROUGHPUT and context.kernel == "deep_gemm":
+        return f"with {HIGH_THROUGHPUT}, DeepGEMM already makes room only for the rows that arrive"
     return None
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import GIB, ceil_div
@@ -60,11 +61,7 @@ def _divided(layers: Sequence[ModelLayer], count: int, fills_last: bool) -> list
     share, leftover = divmod(len(layers), count)
     end = count if fills_last else count - 1
     sizes = [share + (end - leftover <= number < end) for number in range(count)]
-    stages, start = [], 0
-    for size in sizes:
-        stages.append(tuple(layers[start : start + size]))
-        start += size
-    return stages
+    return [tuple(layers[start:stop]) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def _stage_of_experts(deployment: Deployment, model: Model, shard: Problem) -> PipelineStage:
@@ -131,7 +128,7 @@ class _Sizer:
         tables += [body.head] if is_last else []
         table_bytes = sum(self._matrix_bytes(table, dtype_bytes) for table in tables if table)
         tower_bytes = 0 if deployment.language_model_only else body.tower_parameters * dtype_bytes
-        if not deployment.copies_towers:
+        if deployment.mm_encoder_tp_mode != "data":  # which gives each rank a copy
             tower_bytes //= deployment.dense_tp_size
         return table_bytes + tower_bytes + body.rotary_values * dtype_bytes
 

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from moe_autotune import Problem
 from moe_autotune.core.units import GIB
-from moe_autotune.engines.vllm.running import kernel_of_class
-from moe_autotune.server.pieces import Bound, piece_tokens
-from moe_autotune.server.workspace_bound import parse_bound
+from moe_autotune.engines.vllm.experts import kernel_of_class
+from moe_autotune.server.pieces import Bound, parse_bound, piece_tokens
 from tests.support import H100, run_cli
 
 AUTO = "MOE_AUTOTUNE_WORKSPACE=auto"

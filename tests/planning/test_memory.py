@@ -1,5 +1,6 @@
 """Weights, KV cache and verdicts of whole starts."""
 
+import functools
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from moe_autotune.readers.job import read_job
 from moe_autotune.report.memory_bar import memory_parts
 
 
+@functools.cache
 def planned(line):
     job = read_job({"server_args": line}, Path())
     return make_plan(job, job.gpu)

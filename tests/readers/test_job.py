@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from moe_autotune.core.errors import InputError
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.sglang.deployment import A2A_BACKENDS, SglangDeployment
-from moe_autotune.engines.vllm.deployment import ALL2ALL_BACKENDS, VllmDeployment
+from moe_autotune.engines.vllm.deployment import VllmDeployment
+from moe_autotune.engines.vllm.parallel import ALL2ALL_BACKENDS
 from moe_autotune.readers import settings
 from moe_autotune.readers.job import read_job
 

@@ -7,8 +7,7 @@ from moe_autotune.cache.selection import CacheSet
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.variables import WORKSPACE_VARIABLE
 from moe_autotune.engines.plugin.log import Log
-from moe_autotune.server.pieces import Bound
-from moe_autotune.server.workspace_bound import parse_bound
+from moe_autotune.server.pieces import Bound, parse_bound
 
 
 def read_bound(log: Log) -> Bound | None:

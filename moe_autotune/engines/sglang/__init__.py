@@ -10,6 +10,7 @@ from moe_autotune.engines.sglang.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.sglang.log import LOG
 from moe_autotune.engines.sglang.memory import cache_bytes, size_request
 from moe_autotune.engines.sglang.nodes import count_nodes
+from moe_autotune.engines.sglang.overhead import find_overheads
 from moe_autotune.engines.sglang.refusals import find_refusals
 from moe_autotune.engines.sglang.releases import RELEASES
 from moe_autotune.engines.sglang.surroundings import (
@@ -19,7 +20,6 @@ from moe_autotune.engines.sglang.surroundings import (
     overwrites_shared_input,
 )
 from moe_autotune.engines.sglang.weights import loaded_stage
-from moe_autotune.server.overhead import find_overhead
 
 ENGINE = Engine(
     name=SglangDeployment.engine,
@@ -33,7 +33,7 @@ ENGINE = Engine(
     find_refusals=find_refusals,
     count_nodes=count_nodes,
     loaded_stage=loaded_stage,
-    find_overhead=find_overhead,
+    find_overheads=find_overheads,
     cache_bytes=cache_bytes,
     size_request=size_request,
     defers_finalize=defers_finalize,

@@ -20,11 +20,11 @@ _OTHER_DTYPE = "Give bf16 or fp8_e4m3."
 def page_tokens(deployment: SglangDeployment, model: Model, device: Device) -> int:
     """A backend replaces a --page-size that it cannot take."""
     default = deployment.rules.of_class("pages", model, device) or 1
-    if _is_sparse(model) or _has_own_backend(model):
+    if model.body.is_sparse or _has_own_backend(model):
         return max(default, _USUAL_PAGE)
     backends = {*_named_backends(deployment).values(), _paged_default(deployment, model, device)}
     is_blackwell = device.family is Family.BLACKWELL
-    if "fa4" in backends and is_blackwell and not _is_latent(model) and deployment.rules.has("pages_for_fa4"):
+    if "fa4" in backends and is_blackwell and not model.body.is_latent and deployment.rules.has("pages_for_fa4"):
         return 128
     if backend := next((name for name in _PAGES if name in backends), None):
         given = deployment.page_size or _USUAL_PAGE
@@ -35,13 +35,13 @@ def page_tokens(deployment: SglangDeployment, model: Model, device: Device) -> i
 
 def cache_dtype(deployment: SglangDeployment, model: Model, device: Device) -> str:
     """Sparse attention settles `auto` by the GPU, whatever the checkpoint asks for."""
-    if deployment.kv_cache_dtype != "auto" or not _is_sparse(model):
+    if deployment.kv_cache_dtype != "auto" or not model.body.is_sparse:
         return deployment.kv_cache_dtype
     return "fp8_e4m3" if device.has_fp4 and not model.body.has_attention_sinks else "bf16"
 
 
 def attention_refusals(deployment: SglangDeployment, model: Model, device: Device) -> Iterator[Refusal]:
-    if _is_sparse(model) and not device.has_tma:
+    if model.body.is_sparse and not device.has_tma:
         yield Refusal(
             "SGLang's default kernels for this model's sparse attention need Hopper or later.", "Use a later GPU."
         )
@@ -55,7 +55,7 @@ def attention_refusals(deployment: SglangDeployment, model: Model, device: Devic
 
 
 def _objection(flag: str, backend: str, deployment: SglangDeployment, model: Model, device: Device) -> str | None:
-    rules, is_latent = deployment.rules, _is_latent(model)
+    rules, is_latent = deployment.rules, model.body.is_latent
     if backend in _NOT_FOR_NVIDIA:
         return "is not for NVIDIA GPUs"
     if model.body.attentions and backend in (_NOT_FOR_LATENT if is_latent else _FOR_LATENT):
@@ -74,7 +74,7 @@ def _dtype_refusal(deployment: SglangDeployment, model: Model, device: Device) -
     rules, dtype = deployment.rules, deployment.kv_cache_dtype
     if dtype not in rules.choices("--kv-cache-dtype"):
         return Refusal(f"SGLang has no --kv-cache-dtype {dtype[:40]}.", _OTHER_DTYPE)
-    if _is_sparse(model) or _has_own_backend(model):
+    if model.body.is_sparse or _has_own_backend(model):
         refusal = Refusal(f"Sparse attention has no --kv-cache-dtype {dtype}.", _OTHER_DTYPE)
         return None if dtype in _SPARSE_DTYPES else refusal
     backends = (deployment.attention_backend, _paged_default(deployment, model, device))
@@ -92,7 +92,7 @@ def _paged_default(deployment: SglangDeployment, model: Model, device: Device) -
     if deployment.attention_backend or device.family is not Family.BLACKWELL:
         return None
     is_paged = (rules.of_class("pages", model, device) or 1) > 1
-    if _is_latent(model):
+    if model.body.is_latent:
         return "trtllm_mla" if is_paged and rules.asked_class(model) != USUAL_CLASS else None
     # Qwen's hybrids have pages of one token only for the sake of their prefix cache.
     is_freed = model.architecture.startswith("Qwen") and deployment.disable_radix_cache
@@ -111,11 +111,3 @@ def _named_backends(deployment: SglangDeployment) -> dict[str, str]:
 def _has_own_backend(model: Model) -> bool:
     """Whatever the flags name."""
     return model.architecture.startswith("DeepseekV4")
-
-
-def _is_latent(model: Model) -> bool:
-    return any(each.is_latent for each in model.body.attentions)
-
-
-def _is_sparse(model: Model) -> bool:
-    return any(each.has_top_k for each in model.body.attentions)

@@ -41,7 +41,7 @@ def prefill_graph_tokens(deployment: "SglangDeployment", model: Model, device: D
     if deployment.cuda_graph_max_bs_prefill:
         return deployment.cuda_graph_max_bs_prefill
     tokens = deployment.chunk_tokens(device)
-    if _is_latent(model):
+    if model.body.is_latent:
         tokens = min(tokens, deployment.rules["latent_graph_tokens"])
     if deployment.all2all == "deepep":
         tokens = _DEEPEP_GRAPH_TOKENS
@@ -57,7 +57,7 @@ def reserve_mib(deployment: "SglangDeployment", model: Model, device: Device) ->
         return total_mib
     if deployment.all2all == "deepep":
         total_mib += rules["deepep_prefill_mib"]
-    if _is_latent(model):
+    if model.body.is_latent:
         return total_mib + _LATENT_PREFILL_MIB
     return total_mib + _PREFILL_GRAPH_MIB * _count_prefill_graphs(prefill_graph_tokens(deployment, model, device))
 
@@ -106,7 +106,3 @@ def _count_prefill_graphs(tokens: int) -> int:
         count += max(min(tokens, end) - start, 0) // step
         start = end
     return count
-
-
-def _is_latent(model: Model) -> bool:
-    return any(each.is_latent for each in model.body.attentions)

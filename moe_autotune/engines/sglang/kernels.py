@@ -21,7 +21,6 @@ from moe_autotune.engines.sglang.runners import (
 )
 from moe_autotune.engines.sglang.triton.space import fails_on_split_blocks
 from moe_autotune.server import scratch
-from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.kernel import AUTO, UNKNOWN, Kernel, Refusal
 from moe_autotune.server.model import Model
 
@@ -41,9 +40,8 @@ SCRATCH = {
 }
 
 
-def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: Device) -> Kernel | Refusal:
+def find_kernel(deployment: SglangDeployment, model: Model, problem: Problem, device: Device) -> Kernel | Refusal:
     """What SGLang runs for that shard under the deployment's own --moe-runner-backend."""
-    assert isinstance(deployment, SglangDeployment)
     name = lora_runner(deployment, model) or find_runner(deployment, model, device)
     if deployment.moe_backend != AUTO and name not in _runner_names(deployment):
         hint = suggestion(name, _runner_names(deployment))

@@ -1,13 +1,12 @@
 """How SGLang divides its cache into pools, and what a request takes (`srt/mem_cache/kv_cache_configurator.py`)."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from moe_autotune.core.device import Device
 from moe_autotune.engines.sglang.attention import cache_dtype, page_tokens
 from moe_autotune.engines.sglang.deployment import SglangDeployment
 from moe_autotune.engines.sglang.states import StatePool
-from moe_autotune.server.body import Attention, State
+from moe_autotune.server.body import Attention, State, count_caches
 from moe_autotune.server.deployment import Limits
 from moe_autotune.server.kv_cache import Request, Usage, state_bytes, token_bytes
 from moe_autotune.server.model import Model
@@ -26,9 +25,8 @@ class _Pools:
     states: StatePool | None = None  # where their pool grows with the cache
 
 
-def cache_bytes(rank: Rank, usage: Usage) -> int:
+def cache_bytes(rank: Rank[SglangDeployment], usage: Usage) -> int:
     deployment, body = rank.deployment, rank.model.body
-    assert isinstance(deployment, SglangDeployment)
     room_bytes = _room_bytes(rank, usage)
     if body.cache_gap or any(each.is_packed for each in body.attentions):
         return room_bytes
@@ -44,10 +42,10 @@ def cache_bytes(rank: Rank, usage: Usage) -> int:
     return room_bytes + int((tokens - cut_tokens) * pools.unpriced_bytes - cut_tokens * pools.token_bytes)
 
 
-def size_request(rank: Rank, limits: Limits, usage: Usage) -> Request:
+def size_request(rank: Rank[SglangDeployment], limits: Limits, usage: Usage) -> Request:
     """SGLang cuts the longest request to fit the cache, so a short one decides whether it starts."""
     deployment, pools = rank.deployment, _pools(rank)
-    assert limits.length and isinstance(deployment, SglangDeployment)
+    assert limits.length
     useful_tokens = min(limits.length, _LEAST_TOKENS, deployment.max_total_tokens or _LEAST_TOKENS)
     least_bytes = pools.token_bytes * max(useful_tokens, pools.least_tokens)
     taken_bytes = pools.token_bytes  # of the whole cache, to give the tokens one more
@@ -63,18 +61,17 @@ def size_request(rank: Rank, limits: Limits, usage: Usage) -> Request:
     )
 
 
-def _room_bytes(rank: Rank, usage: Usage) -> int:
+def _room_bytes(rank: Rank[SglangDeployment], usage: Usage) -> int:
     """Activations, workspaces and graphs live outside the static share, so they do not shrink the cache."""
     before_bytes = usage.free_bytes - usage.overhead.context_bytes
     return int(before_bytes * rank.deployment.memory_share(rank.model, rank.device)) - usage.weights_bytes
 
 
-def _pools(rank: Rank) -> _Pools:
+def _pools(rank: Rank[SglangDeployment]) -> _Pools:
     deployment, model, device = rank.deployment, rank.model, rank.device
-    assert isinstance(deployment, SglangDeployment)
     deployment = replace(deployment, kv_cache_dtype=cache_dtype(deployment, model, device))
     full_bytes = window_bytes = slot_bytes = window = 0
-    for cache, times in Counter(cache for layer in rank.stage.layers for cache in layer.caches).items():
+    for cache, times in count_caches(rank.stage.layers).items():
         if isinstance(cache, State):
             slot_bytes += times * state_bytes(cache, deployment, model, is_float32=True)
         elif (cache.window or cache.chunk) and not deployment.disable_hybrid_swa_memory:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from moe_autotune.core.device import Device
 from moe_autotune.engines.sglang.attention import attention_refusals, page_tokens
 from moe_autotune.engines.sglang.deployment import UNCHUNKED, SglangDeployment
-from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.kernel import Refusal
 from moe_autotune.server.model import Model
 from moe_autotune.server.refusals import length_refusal, split_refusal
@@ -21,8 +20,7 @@ _WITH_LANGUAGE_MODEL_ONLY = (
 )
 
 
-def find_refusals(deployment: Deployment, model: Model, device: Device) -> list[Refusal]:
-    assert isinstance(deployment, SglangDeployment)
+def find_refusals(deployment: SglangDeployment, model: Model, device: Device) -> list[Refusal]:
     found = [
         _split_refusal(deployment, model),
         length_refusal(deployment, model, "--context-length", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"),

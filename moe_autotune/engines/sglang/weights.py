@@ -13,9 +13,8 @@ from moe_autotune.server.weights import PipelineStage, shards_of
 _ROTARY_BYTES = 4
 
 
-def loaded_stage(rank: Rank) -> PipelineStage:
+def loaded_stage(rank: Rank[SglangDeployment]) -> PipelineStage:
     deployment, model, stage = rank.deployment, rank.model, rank.stage
-    assert isinstance(deployment, SglangDeployment)
     expert_bytes = stage.expert_bytes
     if rank.kernel and widens_experts(rank.kernel.name, model):
         expert_bytes = int(expert_bytes * model.dtype_bytes / model.expert_bytes_per_weight)
@@ -47,7 +46,7 @@ def _whole_bytes(table: Matrix | None, model: Model) -> int:
     return int(table.outputs * table.inputs * (table.storage.bytes_per_weight if table.storage else model.dtype_bytes))
 
 
-def _absorbed_bytes(rank: Rank) -> int:
+def _absorbed_bytes(rank: Rank[SglangDeployment]) -> int:
     """Latent attention keeps `kv_b_proj` a second time in 16 bits, as `w_kc` and `w_vc`."""
     matrices = [each for layer in rank.stage.layers for each in layer.matrices if each.name == "kv_b_proj"]
     values = sum(each.outputs * each.inputs // shards_of(each, rank.deployment) for each in matrices)

@@ -3,15 +3,14 @@
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
 from moe_autotune.engines.vllm.bench import BENCH
-from moe_autotune.engines.vllm.cutlass import cutlass_refusal
+from moe_autotune.engines.vllm.blocks import size_request
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.experts import KERNEL_NAMES
 from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
-from moe_autotune.engines.vllm.kernels import find_kernel
+from moe_autotune.engines.vllm.kernels import cutlass_refusal, find_kernel
 from moe_autotune.engines.vllm.log import LOG
-from moe_autotune.engines.vllm.memory import cache_bytes, size_request
+from moe_autotune.engines.vllm.memory import cache_bytes, find_overheads
 from moe_autotune.engines.vllm.nodes import count_nodes
-from moe_autotune.engines.vllm.overhead import find_overhead
 from moe_autotune.engines.vllm.refusals import find_refusals
 from moe_autotune.engines.vllm.releases import RELEASES
 from moe_autotune.engines.vllm.surroundings import complete_setup, defers_finalize
@@ -30,7 +29,7 @@ ENGINE = Engine(
     find_refusals=find_refusals,
     count_nodes=count_nodes,
     loaded_stage=loaded_stage,
-    find_overhead=find_overhead,
+    find_overheads=find_overheads,
     cache_bytes=cache_bytes,
     size_request=size_request,
     defers_finalize=defers_finalize,

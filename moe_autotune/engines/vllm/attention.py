@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import suggestion
-from moe_autotune.engines.releases import Facts
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.rules import Features, decide, nearest_arch, refused_aspect, yes_or_no
 from moe_autotune.server.body import Attention
@@ -36,8 +35,7 @@ def attention_refusal(deployment: VllmDeployment, model: Model, device: Device) 
         hint = suggestion(named.upper(), [name.upper() for name in rules["attention backends"]])
         return Refusal(f"vLLM has no --attention-backend {named.upper()[:60]}.", hint or "Remove the flag.")
     # DeepSeek-V4.1 has kernels of its own for Ampere.
-    is_sparse = any(each.has_top_k for each in model.body.attentions) and not model.family.startswith("deepseek_v41")
-    if is_sparse and not device.has_tma:
+    if model.body.is_sparse and not device.has_tma and not model.family.startswith("deepseek_v41"):
         return Refusal("vLLM has no kernel for this model's sparse attention before Hopper.", "Use a later GPU.")
     has_own_backend = model.architecture in rules["attention of their own"] or model.family.startswith("deepseek_v4")
     if model.body.cache_gap or has_own_backend:
@@ -78,7 +76,8 @@ def _layer_refusal(deployment: VllmDeployment, named: str, layer: Features) -> R
     backends = decide(rules["attention order"], layer).split() if named == AUTO else [named]
     aspects = {}
     for backend in backends:
-        aspects[backend] = _refused(rules, backend, layer)
+        # A backend that vLLM never picks by itself was not asked.
+        aspects[backend] = refused_aspect(rules.get(f"attention {backend}", {}), layer)
         if aspects[backend] is None:
             return _triton_refusal(deployment, backend, layer)
     if named != AUTO:
@@ -89,19 +88,13 @@ def _layer_refusal(deployment: VllmDeployment, named: str, layer: Features) -> R
     return Refusal(cause, _FIXES.get(furthest, ""))
 
 
-def _refused(rules: Facts, backend: str, layer: Features) -> str | None:
-    """A backend that vLLM never picks by itself was not asked."""
-    return refused_aspect(rules.get(f"attention {backend}", {}), layer)
-
-
 def _triton_refusal(deployment: VllmDeployment, backend: str, layer: Features) -> Refusal | None:
     """Triton cannot compile FP8 before Ada, which these backends find out only after they have been picked."""
-    is_triton = backend == "triton_attn" or (
-        backend == "triton_mla" and deployment.release.rules >= _REFUSING_TRITON_MLA
-    )
-    if not is_triton or int(layer["arch"]) >= _OLDEST_WITH_FP8 or layer.get("cache") not in ("fp8", "fp8_e4m3"):
+    refusing = ("triton_attn", "triton_mla") if deployment.release.rules >= _REFUSING_TRITON_MLA else ("triton_attn",)
+    if backend not in refusing or int(layer["arch"]) >= _OLDEST_WITH_FP8:
+        return None
+    if layer.get("cache") not in ("fp8", "fp8_e4m3"):
         return None
     who = "The checkpoint" if deployment.kv_cache_dtype == AUTO else "--kv-cache-dtype"
-    return Refusal(
-        f"{who} asks for an FP8 KV cache, which this model's attention kernel lacks on Ampere.", _FIXES["cache"]
-    )
+    cause = f"{who} asks for an FP8 KV cache, which this model's attention kernel lacks on Ampere."
+    return Refusal(cause, _FIXES["cache"])

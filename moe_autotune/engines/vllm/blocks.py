@@ -5,18 +5,13 @@ Layers form groups, which draw equal blocks from one pool. A layer's part of a b
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
-from moe_autotune.core.device import Device
 from moe_autotune.core.units import ceil_div, round_up
-from moe_autotune.engines.vllm.deployment import VllmDeployment
-from moe_autotune.server.body import Attention, ModelLayer, State
+from moe_autotune.engines.vllm.deployment import VllmRank
+from moe_autotune.server.body import Attention, State, count_caches
 from moe_autotune.server.deployment import Limits
-from moe_autotune.server.kv_cache import state_bytes, token_bytes
-from moe_autotune.server.model import Model
+from moe_autotune.server.kv_cache import Request, Usage, state_bytes, token_bytes
 
 _LATENT_HYBRID_TOKENS = 128  # the step by which blocks grow beside latent attention
 # DeepSeek-V4's. An entry has its rotary part in 16 bits, the rest in FP8, and scales.
@@ -30,8 +25,7 @@ class Group(NamedTuple):
     block_tokens: int
 
 
-@dataclass(frozen=True)
-class Pool:
+class Pool(NamedTuple):
     block_bytes: int
     groups: list[Group]
 
@@ -44,50 +38,59 @@ class _Kind(NamedTuple):
     name: object = None  # tells apart kinds that agree in all else
 
 
-@dataclass(frozen=True)
-class Planner:
-    deployment: VllmDeployment
-    model: Model
-    device: Device
-    layers: Sequence[ModelLayer]
-    limits: Limits
+def size_request(rank: VllmRank, limits: Limits, usage: Usage) -> Request:
+    """For one request of the full length, whatever the cache's size."""
+    planner = _Planner(rank, limits)
+    pool = planner.pool()
+    blocks = sum(group.blocks for group in pool.groups)
+    return Request(
+        size_bytes=blocks * pool.block_bytes,
+        least_cache_bytes=(blocks + 1) * pool.block_bytes,  # one block is never given out
+        block_bytes=pool.block_bytes,
+        has_states=bool(planner.state_sizes),
+    )
 
-    @cached_property
-    def _caches(self) -> Counter[Attention | State]:
-        caches: Counter[Attention | State] = Counter()
-        for layer, times in Counter(self.layers).items():
-            for cache in layer.caches:
-                caches[cache] += times
-        return caches
 
-    @cached_property
-    def _rates(self) -> dict[Attention, int]:
-        """The bytes of a token."""
-        attentions = (cache for cache in self._caches if isinstance(cache, Attention))
-        return {cache: token_bytes(cache, self.deployment, self.model, self.device) for cache in attentions}
+def block_table_bytes(rank: VllmRank) -> int:
+    """Each group lists the blocks of every sequence at the full length, once as stored and once for the step."""
+    limits = rank.limits
+    if rank.model.body.cache_gap or not limits.length:
+        return 0
+    groups = _Planner(rank, limits).pool().groups
+    return 2 * 4 * limits.seqs * sum(ceil_div(limits.length, group.block_tokens) for group in groups)
 
-    @cached_property
-    def _state_sizes(self) -> dict[State, int]:
-        states = (cache for cache in self._caches if isinstance(cache, State))
-        return {each: state_bytes(each, self.deployment, self.model, is_float32=each.is_float32) for each in states}
+
+class _Planner:
+    def __init__(self, rank: VllmRank, limits: Limits) -> None:
+        assert limits.length
+        self.deployment, self.model = rank.deployment, rank.model
+        self._length, self._batch_tokens = limits.length, limits.batch_tokens
+        self._caches = count_caches(rank.stage.layers)
+        self._rates: dict[Attention, int] = {}  # the bytes of a token
+        self.state_sizes: dict[State, int] = {}
+        for cache in self._caches:
+            if isinstance(cache, State):
+                self.state_sizes[cache] = state_bytes(cache, rank.deployment, rank.model, is_float32=cache.is_float32)
+            else:
+                self._rates[cache] = token_bytes(cache, rank.deployment, rank.model, rank.device)
 
     def pool(self) -> Pool:
-        rates = self._rates
-        if any(cache.compression for cache in rates):
+        if any(cache.compression for cache in self._rates):
             return _packed(self._compressed_pages(), pads_blocks=self.deployment.release.rules < (0, 29))
-        is_mixed = len({(cache.window, cache.chunk) for cache in rates}) > 1
-        if not self._state_sizes and (not is_mixed or self.deployment.disable_hybrid_kv_cache_manager):
-            return self._one_group(Attention(heads=1, head_values=0) if is_mixed or not rates else next(iter(rates)))
-        if any(cache.has_top_k for cache in rates):
-            pool = _packed(self._sparse_pages())
-            return replace(pool, block_bytes=round_up(pool.block_bytes, self._pooled_stride_bytes))
+        spans = {(cache.window, cache.chunk) for cache in self._rates}
+        if not self.state_sizes and len(spans) == 1:
+            return self._one_group(*spans.pop())
+        if not self.state_sizes and (not spans or self.deployment.disable_hybrid_kv_cache_manager):
+            return self._one_group(None, None)  # windows then save nothing
+        if any(cache.has_top_k for cache in self._rates):
+            block_bytes, groups = _packed(self._sparse_pages())
+            return Pool(round_up(block_bytes, self._pooled_stride_bytes), groups)
         return self._equal_pages()
 
-    def _one_group(self, kind: Attention) -> Pool:
-        """Without the hybrid manager, windows save nothing."""
+    def _one_group(self, window: int | None, chunk: int | None) -> Pool:
         tokens = self.deployment.block_tokens
         block_bytes = tokens * sum(rate * self._caches[cache] for cache, rate in self._rates.items())
-        return Pool(block_bytes, [self._group(tokens, kind.window, kind.chunk)])
+        return Pool(block_bytes, [self._group(tokens, window, chunk)])
 
     def _equal_pages(self) -> Pool:
         """Every layer gets a page of one size, and every group as many layers."""
@@ -161,18 +164,13 @@ class Planner:
         is_wide = is_flashinfer and not self.deployment.kv_cache_dtype.startswith("fp8")
         return cache.head_values * self.model.dtype_bytes if is_wide else cache.head_values + _ENTRY_EXTRA_BYTES
 
-    @property
-    def _length(self) -> int:
-        assert self.limits.length
-        return self.limits.length
-
     def _block_tokens(self, rate: int) -> int:
         """Beside recurrent layers, blocks grow until one layer's page holds a state."""
         tokens = self.deployment.block_tokens
-        if not self._state_sizes:
+        if not self.state_sizes:
             return tokens
         step = max(tokens, _LATENT_HYBRID_TOKENS if any(cache.is_latent for cache in self._rates) else 0)
-        return max(round_up(ceil_div(max(self._state_sizes.values()), rate), step), step)
+        return max(round_up(ceil_div(max(self.state_sizes.values()), rate), step), step)
 
     def _state_group(self, block_tokens: int) -> Group:
         copies = 3 if self.deployment.enable_prefix_caching else 1
@@ -181,7 +179,7 @@ class Planner:
     def _group(self, block_tokens: int, window: int | None, chunk: int | None = None) -> Group:
         deployment = self.deployment
         batches = deployment.pipeline_parallel_size + 1 if deployment.release.rules >= (0, 26) else 1
-        in_flight = batches * self.limits.batch_tokens
+        in_flight = batches * self._batch_tokens
         if window:
             blocks = ceil_div(min(window - 1 + in_flight, self._length), block_tokens) + 1
         elif chunk:

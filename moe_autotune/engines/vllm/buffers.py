@@ -2,11 +2,10 @@
 
 from moe_autotune.core.device import Family
 from moe_autotune.core.units import MIB, ceil_div, round_up
-from moe_autotune.engines.vllm.deployment import VllmDeployment
+from moe_autotune.engines.vllm.deployment import VllmRank
 from moe_autotune.engines.vllm.step import PADDED_HEADS, context_tokens
 from moe_autotune.server.body import Attention
 from moe_autotune.server.kv_cache import has_fp8_cache
-from moe_autotune.server.rank import Rank
 
 _SMALL_BYTES = 96 * MIB  # cuBLAS's workspace on each stream, and the batch's inputs
 _FLASHINFER_BYTES, _LATENT_KERNEL_BYTES = 394 * MIB, 128 * MIB
@@ -18,19 +17,19 @@ _GATHERED_PROMPTS = 4  # DeepSeek-V4's prefill takes this many at a time
 _WHOLLY_READ_COMPRESSION = 128  # such layers list every entry for each token
 
 
-def buffer_bytes(rank: Rank) -> int:
+def buffer_bytes(rank: VllmRank) -> int:
     """Outside the workspace."""
     attention_bytes = max((_attention_bytes(rank, each) for each in rank.model.body.attentions), default=0)
     return _SMALL_BYTES + _penalty_bytes(rank) + attention_bytes
 
 
-def attention_workspace_bytes(rank: Rank) -> int:
+def attention_workspace_bytes(rank: VllmRank) -> int:
     """What sparse attention asks of the one workspace that it shares with the MoE layers."""
     gathered = (_gathered_bytes(rank, each) for each in rank.model.body.attentions if each.has_top_k)
     return max(early_workspace_bytes(rank), *gathered, 0)
 
 
-def early_buffer_bytes(rank: Rank) -> int:
+def early_buffer_bytes(rank: VllmRank) -> int:
     """Of latent attention's kernels on Blackwell. They are taken while the model is built, and logged as weights."""
     latents = [each for each in rank.model.body.attentions if each.is_latent and not each.compression]
     if not latents or rank.device.family is not Family.BLACKWELL:
@@ -38,12 +37,12 @@ def early_buffer_bytes(rank: Rank) -> int:
     return _LATENT_KERNEL_BYTES + _FLASHINFER_BYTES * any(each.has_top_k for each in latents)
 
 
-def early_workspace_bytes(rank: Rank) -> int:
+def early_workspace_bytes(rank: VllmRank) -> int:
     """FlashMLA's part of the workspace, which is logged as weights too."""
     cache = next((each for each in rank.model.body.attentions if each.has_top_k and not each.compression), None)
     if cache is None or rank.device.family is not Family.HOPPER or not has_fp8_cache(rank.deployment, rank.model):
         return 0
-    heads, tokens = cache.query_heads // rank.deployment.dense_tp_size, rank.limits.batch_tokens
+    heads, tokens = rank.query_heads(cache), rank.limits.batch_tokens
     rows = tokens * heads
     if heads >= _LEAST_HEADS_TO_UNPACK:  # the contexts in 16 bits, and the queries and output, padded and not
         rows += _gathered_contexts(rank) * (rank.limits.length or 0)
@@ -51,13 +50,13 @@ def early_workspace_bytes(rank: Rank) -> int:
     return rows * cache.head_values * rank.model.dtype_bytes
 
 
-def _penalty_bytes(rank: Rank) -> int:
+def _penalty_bytes(rank: VllmRank) -> int:
     """For each sequence and each word of the vocabulary: how often it was sampled, and whether the prompt has it."""
     words = rank.limits.seqs * rank.model.body.vocab_size
     return 4 * words + words // 8 if rank.stage.is_last else 0
 
 
-def _attention_bytes(rank: Rank, cache: Attention) -> int:
+def _attention_bytes(rank: VllmRank, cache: Attention) -> int:
     limits, device = rank.limits, rank.device
     if cache.compression == _WHOLLY_READ_COMPRESSION:
         return 2 * 4 * limits.batch_tokens * ceil_div(limits.length or 0, cache.compression)
@@ -66,27 +65,26 @@ def _attention_bytes(rank: Rank, cache: Attention) -> int:
         return context_tokens(rank) * cache.head_values * rank.model.dtype_bytes + kernel_bytes
     if not _runs_flashinfer(rank):
         return 0
-    width = cache.query_heads // rank.deployment.dense_tp_size * cache.head_values // 2
+    width = rank.query_heads(cache) * cache.head_values // 2
     prefill_bytes = limits.batch_tokens * width * _FLASHINFER_BYTES_PER_QUERY_VALUE
     trtllm_bytes = _FLASHINFER_BYTES if device.has_fp4 else 0  # for decoding
     return max(_FLASHINFER_BYTES, prefill_bytes if rank.deployment.release.rules >= (0, 26) else 0) + trtllm_bytes
 
 
-def _runs_flashinfer(rank: Rank) -> bool:
+def _runs_flashinfer(rank: VllmRank) -> bool:
     """For attention that is not latent. FlashAttention comes first except on Blackwell, but has FP8 on Hopper only."""
-    assert isinstance(rank.deployment, VllmDeployment)
     if named := rank.deployment.attention_backend:
         return "flashinfer" in named.lower()
     family = rank.device.family
     return family is Family.BLACKWELL or (family is not Family.HOPPER and has_fp8_cache(rank.deployment, rank.model))
 
 
-def _gathered_contexts(rank: Rank) -> int:
+def _gathered_contexts(rank: VllmRank) -> int:
     is_long = (rank.limits.length or 0) > _LONG_TOKENS and rank.deployment.release.rules >= (0, 32)
     return 2 if is_long else 5
 
 
-def _gathered_bytes(rank: Rank, cache: Attention) -> int:
+def _gathered_bytes(rank: VllmRank, cache: Attention) -> int:
     """A prefill gathers the indexer's keys for several whole contexts. DeepSeek-V4's gathers its entries too."""
     limits = rank.limits
     entries = (limits.length or 0) // max(cache.compression, cache.index_pool)

@@ -6,18 +6,19 @@ kernels to be installed, as in vLLM's own image.
 
 import functools
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
-from moe_autotune.core.problem import Activation
+from moe_autotune.core.device import Device
+from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.server import scratch
-from moe_autotune.server.kernel import Scratch
+from moe_autotune.server.kernel import Kernel, Scratch, unchecked_kernel
 
 KERNEL_NAMES = (
     *("triton", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cutedsl"),
     *("deep_gemm", "cutlass", "marlin", "humming"),
 )
-TUNED_BY = {"TritonExperts": "vllm_triton", "FlashInferExperts": "flashinfer_cutlass"}
-HIGH_THROUGHPUT = "deepep_high_throughput"
+_TUNED_BY = {"TritonExperts": "vllm_triton", "FlashInferExperts": "flashinfer_cutlass"}
 ACTIVATION_NAMES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2_no_mul"}
 
 
@@ -51,6 +52,29 @@ _FAMILIES = (
 @functools.cache
 def family_of(experts_class: str) -> Experts | None:
     return next((each for each in _FAMILIES if re.search(each.pattern, experts_class)), None)
+
+
+def kernel_name(experts_class: str) -> str:
+    """Its value of --moe-backend, or else the class's own name."""
+    return family.name if (family := family_of(experts_class)) else experts_class
+
+
+def kernel_of_class(experts_class: str, problem: Problem, device: Device) -> Kernel:
+    """With no more padding than the problem has."""
+    kernel = replace(unchecked_kernel(experts_class, problem, device), experts_class=experts_class)
+    family = family_of(experts_class)
+    if family is None:
+        return kernel
+    return replace(
+        kernel,
+        name=family.name,
+        scratch=family.scratch,
+        backend=_TUNED_BY.get(experts_class),
+        keeps_workspace=family.keeps_workspace,
+        is_monolithic="Monolithic" in experts_class,
+        is_batched="Batched" in experts_class,
+        checked=True,
+    )
 
 
 def activation_name(activation: Activation) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from moe_autotune.core.setting import Setting, is_given, one_of, parse_few, parse_ranks
 from moe_autotune.core.values import parse_bytes, parse_count, parse_mapping, parse_switch, parse_word
 from moe_autotune.engines.engine import Flags
-from moe_autotune.engines.vllm.deployment import ALL2ALL_BACKENDS
+from moe_autotune.engines.vllm.parallel import ALL2ALL_BACKENDS
 from moe_autotune.engines.vllm.parser import VllmParser
 from moe_autotune.engines.vllm.rules import rules_of
 from moe_autotune.server.release import Release

@@ -1,9 +1,9 @@
 """The kinds of checkpoint that vLLM treats apart, by their names in its generated rules."""
 
 from moe_autotune.core.formats import Precision
-from moe_autotune.engines.vllm.rules import decide, rules_of
+from moe_autotune.engines.vllm.deployment import VllmDeployment
+from moe_autotune.engines.vllm.rules import decide
 from moe_autotune.server.model import Model
-from moe_autotune.server.release import Release
 
 
 def form_of(model: Model) -> str:
@@ -62,9 +62,10 @@ def declaration_of(model: Model) -> str | None:
     return method
 
 
-def effect_of_flag(flag: str | None, model: Model, release: Release) -> str:
-    """What `--quantization FLAG` does to a quantized checkpoint: same, other (another method loads it) or refused."""
-    decisions = rules_of(release).get(f"quantization {declaration_of(model)}")
+def effect_of_quantization_flag(deployment: VllmDeployment, model: Model) -> str:
+    """What it does to a quantized checkpoint: same, other (another method loads it) or refused."""
+    flag = deployment.quantization
+    decisions = deployment.rules.get(f"quantization {declaration_of(model)}")
     if flag is None or flag.lower() == "none" or not decisions:
         return "same"
     return decide(decisions, {"flag": flag})

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from moe_autotune.backends.flashinfer_cutlass.padding import shape_refusal
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import suggestion
 from moe_autotune.core.formats import Precision
@@ -12,11 +13,10 @@ from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import round_up
 from moe_autotune.engines.releases import Facts
 from moe_autotune.engines.vllm.deployment import VllmDeployment
-from moe_autotune.engines.vllm.experts import KERNEL_NAMES, TUNED_BY, family_of
-from moe_autotune.engines.vllm.forms import effect_of_flag
+from moe_autotune.engines.vllm.experts import KERNEL_NAMES, kernel_of_class
+from moe_autotune.engines.vllm.forms import effect_of_quantization_flag
 from moe_autotune.engines.vllm.layer_facts import INT4_GROUPS, layer_features
 from moe_autotune.engines.vllm.rules import Features, decide, refused_aspect
-from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.kernel import AUTO, UNKNOWN, Kernel, Refusal, unchecked_kernel
 from moe_autotune.server.model import Model
 
@@ -40,9 +40,8 @@ _OBJECTIONS = {
 }
 
 
-def find_kernel(deployment: Deployment, model: Model, problem: Problem, device: Device) -> Kernel | Refusal:
+def find_kernel(deployment: VllmDeployment, model: Model, problem: Problem, device: Device) -> Kernel | Refusal:
     """What vLLM runs for that shard under the deployment's own --moe-backend."""
-    assert isinstance(deployment, VllmDeployment)
     rules, requested = deployment.rules, deployment.moe_backend
     if requested not in rules["kernels"] or requested.startswith(_FOR_OTHER_GPUS):
         hint = suggestion(requested, [name for name in KERNEL_NAMES if name in rules["kernels"]])
@@ -84,7 +83,7 @@ def _unchecked_name(deployment: VllmDeployment, model: Model, layer: Features) -
         and layer["layout"] in rules["layouts"]
         and layer["activation"] in rules["activations"]
         and int(layer["group"]) in INT4_GROUPS
-        and effect_of_flag(deployment.quantization, model, deployment.release) != "other"
+        and effect_of_quantization_flag(deployment, model) != "other"
         and not any(form in rules.get(f"variable {name}", ()) for name in deployment.steering_variables)
     )
     return None if is_asked else UNKNOWN
@@ -142,27 +141,18 @@ def _multiples(name: str, problem: Problem) -> tuple[int, int]:
 
 
 def _kernel(experts_class: str, scheme: str, problem: Problem, device: Device) -> Kernel:
-    family = family_of(experts_class)
-    if family is None:
-        name = "emulation" if "Emulation" in experts_class else UNKNOWN
-        return replace(unchecked_kernel(name, problem, device), experts_class=experts_class)
+    kernel = kernel_of_class(experts_class, problem, device)
+    if not kernel.checked:
+        return replace(kernel, name="emulation" if "Emulation" in experts_class else UNKNOWN)
     block = FP8_BLOCK if problem.format.block_scaled else None
     if block and scheme.startswith(_REFINED):
         block = math.gcd(FP8_BLOCK, problem.intermediate_size, problem.hidden_size)
-    hidden_multiple, intermediate_multiple = (1, block) if block else _multiples(family.name, problem)
-    return Kernel(
-        name=family.name,
-        experts_class=experts_class,
-        problem=problem,
-        device=device,
+    hidden_multiple, intermediate_multiple = (1, block) if block else _multiples(kernel.name, problem)
+    return replace(
+        kernel,
         hidden_size=round_up(problem.hidden_size, hidden_multiple),
         intermediate_size=round_up(problem.intermediate_size, intermediate_multiple),
-        scratch=family.scratch,
         fp8_block=block,
-        backend=TUNED_BY.get(experts_class),
-        keeps_workspace=family.keeps_workspace,
-        is_monolithic="Monolithic" in experts_class,
-        is_batched="Batched" in experts_class,
     )
 
 
@@ -207,3 +197,10 @@ def _no_kernel(layer: Features, problem: Problem, order: str, objections: list[s
     if layer["deep_gemm"] == "on" and problem.format.is_fp8:
         return Refusal(f"{cause}, since VLLM_USE_DEEP_GEMM=1 allows only DeepGEMM's.", "Unset the variable.")
     return Refusal(f"{cause}: the nearest {objection}." if objections else f"{cause}.")
+
+
+def cutlass_refusal(problem: Problem) -> str | None:
+    """Why vLLM would not run this problem through FlashInfer's CUTLASS kernel, though `TunedMoE` does."""
+    if problem.has_bias and problem.precision is not Precision.MXFP4:
+        return "it passes biases only with mxfp4 weights"
+    return shape_refusal(problem)

@@ -22,7 +22,7 @@ from moe_autotune.engines.layer.questions import Answer, Question
 from moe_autotune.engines.layer.space import LayerSpace
 from moe_autotune.engines.triton.runner import replaced
 from moe_autotune.engines.vllm.building import Builder, class_of
-from moe_autotune.engines.vllm.running import kernel_name
+from moe_autotune.engines.vllm.experts import kernel_name
 from moe_autotune.kernels.weights import ExpertWeights
 from moe_autotune.server.kernel import AUTO
 

@@ -3,9 +3,10 @@
 from moe_autotune.core.device import Device, Family
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.problem import Problem
-from moe_autotune.engines.vllm.deployment import ALL_GATHER, VllmDeployment
+from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.experts import ACTIVATION_NAMES
 from moe_autotune.engines.vllm.forms import form_of
+from moe_autotune.engines.vllm.parallel import ALL_GATHER
 from moe_autotune.engines.vllm.rules import Features, nearest_arch, yes_or_no
 from moe_autotune.server.families import Quirks
 from moe_autotune.server.model import Model, Router

@@ -6,15 +6,13 @@ from moe_autotune.core.device import Device
 from moe_autotune.core.formats import Precision
 from moe_autotune.engines.vllm.attention import attention_refusal
 from moe_autotune.engines.vllm.deployment import VllmDeployment
-from moe_autotune.engines.vllm.forms import effect_of_flag
-from moe_autotune.server.deployment import Deployment
+from moe_autotune.engines.vllm.forms import effect_of_quantization_flag
 from moe_autotune.server.kernel import Refusal
 from moe_autotune.server.model import Model
 from moe_autotune.server.refusals import length_refusal, split_refusal
 
 
-def find_refusals(deployment: Deployment, model: Model, device: Device) -> list[Refusal]:
-    assert isinstance(deployment, VllmDeployment)
+def find_refusals(deployment: VllmDeployment, model: Model, device: Device) -> list[Refusal]:
     found = [
         split_refusal(deployment, model),
         length_refusal(deployment, model, "--max-model-len", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
@@ -40,7 +38,7 @@ def _cache_dtype_refusal(deployment: VllmDeployment, model: Model) -> Refusal | 
 
 
 def _quantization_refusal(deployment: VllmDeployment, model: Model) -> Refusal | None:
-    if effect_of_flag(deployment.quantization, model, deployment.release) != "refused":
+    if effect_of_quantization_flag(deployment, model) != "refused":
         return None
     return Refusal(
         f"--quantization {str(deployment.quantization)[:60]} contradicts the checkpoint, whose method is "

@@ -16,6 +16,7 @@ ARCHS = (75, 80, 86, 89, 90, 100, 103, 120, 121)  # those that were asked about
 Features = Mapping[str, str]  # no clause holds of a feature that is left out
 
 
+@functools.cache
 def rules_of(release: Release) -> Facts:
     return RELEASES.facts("rules", release)
 

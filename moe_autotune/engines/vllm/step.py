@@ -4,13 +4,12 @@ Each term was read from a trace of torch's allocator in a real start: see `tests
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 from moe_autotune.core.device import Family
 from moe_autotune.core.units import GIB, MIB, ceil_div, round_up
+from moe_autotune.engines.vllm.deployment import VllmRank
 from moe_autotune.server.body import Attention, Matrix, ModelLayer, Split, State
-from moe_autotune.server.rank import Rank
 from moe_autotune.server.weights import shards_of
 
 PADDED_HEADS = 64  # FlashMLA's sparse kernels take a multiple of this many
@@ -23,31 +22,22 @@ _SHARDED_QUERY_COPIES, _WHOLE_QUERY_COPIES = 6, 2  # under TP, sparse attention 
 _DRAFT_COPIES = 4  # of the hidden states: the model's, the embedding, and each of them normalised
 
 
-@dataclass(frozen=True)
 class Step:
-    """On one rank."""
+    """On one rank, whose layers see that many tokens."""
 
-    rank: Rank
-    tokens: int  # that its layers see
+    def __init__(self, rank: VllmRank, tokens: int) -> None:
+        self.rank, self.tokens = rank, tokens
+        self.deployment, self.model = rank.deployment, rank.model
+        self._layers = set(rank.stage.layers)
+        self._hidden_bytes = self._bytes(rank.model.body.hidden_size or rank.model.hidden_size)
+        # The residual and a layer's input. Ranks sum their parts into one more.
+        copies = 1 + rank.model.body.streams + (rank.deployment.num_gpus > 1)
+        self._stream_bytes = (copies + _DRAFT_COPIES * rank.deployment.has_draft) * self._hidden_bytes
+        self._vocab_size = rank.model.body.vocab_size if rank.stage.is_last else 0
 
-    def _bytes(self, width: float) -> int:
+    def _bytes(self, width: int) -> int:
         """Of a tensor with a row for each token."""
-        return int(self.tokens * width * self.rank.model.dtype_bytes)
-
-    @cached_property
-    def _hidden_bytes(self) -> int:
-        return self._bytes(self.rank.model.body.hidden_size or self.rank.model.hidden_size)
-
-    @cached_property
-    def _layers(self) -> set[ModelLayer]:
-        return set(self.rank.stage.layers)
-
-    @cached_property
-    def _stream_bytes(self) -> int:
-        """The residual and a layer's input. Ranks sum their parts into one more."""
-        deployment = self.rank.deployment
-        copies = 1 + self.rank.model.body.streams + (deployment.num_gpus > 1)
-        return (copies + _DRAFT_COPIES * deployment.has_draft) * self._hidden_bytes
+        return self.tokens * width * self.model.dtype_bytes
 
     @property
     def beside_experts_bytes(self) -> int:
@@ -65,13 +55,13 @@ class Step:
     def reserved_bytes(self) -> int:
         """What it takes from the allocator beside the MoE call, which cannot reuse such small segments."""
         # Smaller tensors split a freed segment, so Mamba-2 needs a third beside its two large ones.
-        scan_bytes = max((self._scan_bytes(state) for state in self.rank.model.body.states), default=0)
+        scan_bytes = max((self._scan_bytes(state) for state in self.model.body.states), default=0)
         reserved_bytes = self.beside_experts_bytes + self.layer_bytes + scan_bytes // 2
         batch_tokens = self.rank.limits.batch_tokens
         if self.tokens == batch_tokens:
             return reserved_bytes
         # Nor does a share of a batch free segments for an indexer's scores, or for gathering and ordering the whole.
-        indexer_bytes = max(map(self._indexer_bytes, self.rank.model.body.attentions), default=0)
+        indexer_bytes = max(map(self._indexer_bytes, self.model.body.attentions), default=0)
         return reserved_bytes + indexer_bytes + 2 * self._hidden_bytes * batch_tokens // self.tokens
 
     @property
@@ -90,18 +80,17 @@ class Step:
 
         Hopper's kernels take such a prompt as a decode step, which expands nothing.
         """
-        is_dense = any(each.is_latent and not each.has_top_k for each in self.rank.model.body.attentions)
-        if not is_dense or self.rank.device.family is Family.HOPPER:
+        if not self.model.body.dense_latents or self.rank.device.family is Family.HOPPER:
             return 0
         layers = (layer for layer in self._layers if self._expanded_width(layer))
         names = ("kv_b_proj", "q_b_proj", "q_proj")  # joined keys are as wide as queries
         widths = (self._width((each for each in layer.matrices if each.name in names), 1) for layer in layers)
-        return context_tokens(self.rank) * max(widths, default=0) * self.rank.model.dtype_bytes
+        return context_tokens(self.rank) * max(widths, default=0) * self.model.dtype_bytes
 
     @property
     def logit_bytes(self) -> int:
         """In float32, for every sequence."""
-        return 4 * self.rank.limits.seqs * self.rank.model.body.vocab_size if self.rank.stage.is_last else 0
+        return 4 * self.rank.limits.seqs * self._vocab_size
 
     @property
     def sampler_bytes(self) -> int:
@@ -110,20 +99,15 @@ class Step:
     @property
     def logprob_bytes(self) -> int:
         """For a piece of a prompt, or to verify every sequence's draft, a float32 piece at a time."""
-        drafts = self.rank.deployment.num_speculative_tokens
+        drafts = self.deployment.num_speculative_tokens
         drafted = min(self.rank.limits.seqs * (1 + drafts), self.tokens) if drafts else 0
-        verified_bytes = self._plain_logit_bytes(drafted)
+        row_bytes = self._vocab_size * self.model.dtype_bytes
+        verified_bytes = drafted * row_bytes
         verified_bytes += min(2 * verified_bytes, _VERIFIED_BYTES)
-        return max(self._gathered_logit_bytes(max(min(self.tokens, _LOGPROB_TOKENS), drafted)), verified_bytes)
-
-    def _plain_logit_bytes(self, rows: int) -> int:
-        model = self.rank.model
-        return rows * model.body.vocab_size * model.dtype_bytes if self.rank.stage.is_last else 0
-
-    def _gathered_logit_bytes(self, rows: int) -> int:
-        """Under TP, each rank's share is gathered, and then copied into order."""
-        logit_bytes, ranks = self._plain_logit_bytes(rows), self.rank.deployment.dense_tp_size
-        return logit_bytes if ranks == 1 else 2 * logit_bytes + logit_bytes // ranks
+        piece_bytes = max(min(self.tokens, _LOGPROB_TOKENS), drafted) * row_bytes
+        if (ranks := self.deployment.dense_tp_size) > 1:  # each rank's share is gathered, and then copied into order
+            piece_bytes = 2 * piece_bytes + piece_bytes // ranks
+        return max(piece_bytes, verified_bytes)
 
     @property
     def logprob_peak_bytes(self) -> int:
@@ -134,7 +118,7 @@ class Step:
         width = 0
         for matrix in matrices:
             whole = matrix.inputs if matrix.split is Split.INPUTS else output_copies * matrix.outputs
-            width += whole // shards_of(matrix, self.rank.deployment)
+            width += whole // shards_of(matrix, self.deployment)
         return width
 
     def _mlp_bytes(self, layer: ModelLayer) -> int:
@@ -158,7 +142,7 @@ class Step:
             return self._absorbed_bytes(layer) + self._sparse_bytes(cache)
         if not isinstance(cache, State):
             return self._projection_bytes(layer, copies=2)
-        is_interleaved = self.rank.model.family == "qwen3_next"  # by head, so it is put in order first
+        is_interleaved = self.model.family == "qwen3_next"  # by head, so it is put in order first
         return self._projection_bytes(layer, copies=2 + is_interleaved) + self._scan_bytes(cache)
 
     def _claimed_bytes(self, layer: ModelLayer) -> int:
@@ -171,25 +155,25 @@ class Step:
         sparse_bytes = projection_bytes + self._query_bytes(cache) + self._indexer_bytes(cache)
         if has_own_sparse_attention(self.rank):
             return sparse_bytes
-        context_bytes = context_tokens(self.rank) * self._expanded_width(layer) * self.rank.model.dtype_bytes
+        context_bytes = context_tokens(self.rank) * self._expanded_width(layer) * self.model.dtype_bytes
         return max(projection_bytes + context_bytes, sparse_bytes * cache.has_top_k)
 
     def _query_bytes(self, cache: Attention, multiple: int = 1) -> int:
         """Of sparse attention's queries, which are as wide as the latent. So is its output."""
-        heads = round_up(cache.query_heads // self.rank.deployment.dense_tp_size, multiple)
+        heads = round_up(self.rank.query_heads(cache), multiple)
         return self._bytes(heads * cache.head_values)
 
     def _sparse_bytes(self, cache: Attention) -> int:
         if cache.compression:  # the padded queries and output take the place of the projections' own
             return 2 * (self._query_bytes(cache, PADDED_HEADS) - self._query_bytes(cache))
-        is_sharded = self.rank.deployment.dense_tp_size > 1 and has_own_sparse_attention(self.rank)
+        is_sharded = self.deployment.dense_tp_size > 1 and has_own_sparse_attention(self.rank)
         return (_SHARDED_QUERY_COPIES if is_sharded else _WHOLE_QUERY_COPIES) * self._query_bytes(cache)
 
     def _indexer_bytes(self, cache: Attention) -> int:
         """Its scores: for a piece of a prompt, or for every sequence against the longest context."""
         if not cache.index_bytes:
             return 0
-        deployment, limits = self.rank.deployment, self.rank.limits
+        deployment, limits = self.deployment, self.rank.limits
         keys = (limits.length or 0) // max(cache.compression, cache.index_pool)
         decode_bytes = 4 * limits.seqs * (1 + deployment.num_speculative_tokens) * keys
         if deployment.release.rules < (0, 34):  # it does not reserve them
@@ -204,13 +188,13 @@ class Step:
             return 0
         seqs = self.rank.limits.seqs
         runs = seqs + ceil_div(self.tokens - seqs, state.scan_tokens)
-        return 2 * runs * 4 * state.recurrent_values // self.rank.deployment.dense_tp_size
+        return 2 * runs * 4 * state.recurrent_values // self.deployment.dense_tp_size
 
 
-def has_own_sparse_attention(rank: Rank) -> bool:
+def has_own_sparse_attention(rank: VllmRank) -> bool:
     """Other sparse families go through the dense layer, and claim memory as it does."""
     return rank.model.family in ("deepseek_v32", "glm_moe_dsa") and rank.deployment.release.rules >= (0, 29)
 
 
-def context_tokens(rank: Rank) -> int:
+def context_tokens(rank: VllmRank) -> int:
     return min(8 * (rank.limits.length or MOST_CONTEXT_TOKENS), MOST_CONTEXT_TOKENS)

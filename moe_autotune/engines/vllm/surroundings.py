@@ -8,7 +8,6 @@ from moe_autotune.core.formats import Precision
 from moe_autotune.engines.layer.setup import ServerSetup
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.layer_facts import settled_all2all
-from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.kernel import Kernel, Refusal
 from moe_autotune.server.model import Model
 
@@ -21,9 +20,8 @@ _DEFERRING = {
 
 
 def complete_setup(
-    setup: ServerSetup, deployment: Deployment, model: Model, kernel: Kernel | Refusal, device: Device
+    setup: ServerSetup, deployment: VllmDeployment, model: Model, kernel: Kernel | Refusal, device: Device
 ) -> ServerSetup:
-    assert isinstance(deployment, VllmDeployment)
     # FlashInfer keeps a size's tactic under the next bucket up, all of which it then serves.
     buckets = bucket_ladder(MAX_TOKENS)
     return replace(
@@ -39,7 +37,7 @@ def complete_setup(
     )
 
 
-def defers_finalize(deployment: Deployment, model: Model, kernel: Kernel) -> bool:
+def defers_finalize(deployment: VllmDeployment, model: Model, kernel: Kernel) -> bool:
     """Whether the sum over experts can go into the all-reduce, as `use_deferred_moe_finalize` decides."""
     problem = kernel.problem
     is_plain_tp = problem.ep_size == 1 and 1 < problem.tp_size == deployment.tensor_parallel_size

@@ -8,10 +8,10 @@ from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.core.units import MIB, round_up
 from moe_autotune.engines.vllm.buffers import early_buffer_bytes, early_workspace_bytes
+from moe_autotune.engines.vllm.deployment import VllmRank
 from moe_autotune.engines.vllm.step import has_own_sparse_attention
 from moe_autotune.server.allocator import SEGMENT_BYTES
 from moe_autotune.server.body import Attention, Matrix
-from moe_autotune.server.rank import Rank
 from moe_autotune.server.weights import PipelineStage, is_converted, shards_of
 
 _SWIZZLED_ROWS, _SWIZZLED_COLUMNS = 256, 128  # to which OpenAI's kernel pads a matrix's scales on Hopper
@@ -19,7 +19,7 @@ _UNSPLIT_BYTES = 20 * MIB  # while it loads, vLLM keeps the allocator from split
 _PICKED_TOKENS = 2048  # for each query; the most that any sparse attention reads
 
 
-def loaded_stage(rank: Rank) -> PipelineStage:
+def loaded_stage(rank: VllmRank) -> PipelineStage:
     stage = rank.stage
     layers = Counter(stage.layers).items()
     copy_bytes = sum(_more_matrix_bytes(rank, matrix) * times for layer, times in layers for matrix in layer.matrices)
@@ -32,7 +32,7 @@ def loaded_stage(rank: Rank) -> PipelineStage:
     )
 
 
-def _picked_bytes(rank: Rank) -> int:
+def _picked_bytes(rank: VllmRank) -> int:
     """The tokens that an indexer picks. In the dense layer's sparse form, each indexer also has a list of its own."""
     caches = (cache for layer in rank.stage.layers for cache in layer.caches if isinstance(cache, Attention))
     indexers = sum(cache.has_top_k and cache.index_bytes > 0 and not cache.compression for cache in caches)
@@ -41,7 +41,7 @@ def _picked_bytes(rank: Rank) -> int:
     return lists * 4 * _PICKED_TOKENS * rank.limits.batch_tokens
 
 
-def _more_matrix_bytes(rank: Rank, matrix: Matrix) -> int:
+def _more_matrix_bytes(rank: VllmRank, matrix: Matrix) -> int:
     """Decoding multiplies by latent attention's up-projection in 16 bits, so a quantized one gets a copy."""
     plain_bytes = matrix.outputs * matrix.inputs * rank.model.dtype_bytes // shards_of(matrix, rank.deployment)
     if not (matrix.storage or is_converted(matrix, rank.model)):
@@ -49,7 +49,7 @@ def _more_matrix_bytes(rank: Rank, matrix: Matrix) -> int:
     return plain_bytes if matrix.name == "kv_b_proj" else 0
 
 
-def _more_expert_bytes(rank: Rank) -> int:
+def _more_expert_bytes(rank: VllmRank) -> int:
     """Of one layer's experts, where the kernel lays their scales out anew."""
     if rank.kernel is None:
         return 0

@@ -6,7 +6,6 @@ from moe_autotune.core.device import Device
 from moe_autotune.core.formats import Precision
 from moe_autotune.planning.fit.verdict import CallPlan
 from moe_autotune.planning.job import Job
-from moe_autotune.server import overhead
 from moe_autotune.server.checkpoint import Checkpoint
 from moe_autotune.server.deployment import Limits
 from moe_autotune.server.kernel import AUTO, Kernel
@@ -100,20 +99,17 @@ def _spare(memory: Memory) -> tuple[float, int]:
 def _stage_memory(job: Job, rank: Rank, calls: list[CallPlan], free_bytes: int) -> Memory:
     deployment, device, stage, limits = job.deployment, rank.device, rank.stage, rank.limits
     kept_bytes = max((call.profile_run_held_bytes[0] for call in calls), default=0)
+    lowest, usual, highest = job.engine.find_overheads(rank)
     expected = Usage(
-        device=device,
         free_bytes=free_bytes,
         weights_bytes=stage.weights_bytes,
         kept_bytes=kept_bytes,
         call_bytes=max((call.profile_run_held_bytes[1] for call in calls), default=0),
         step_call_bytes=max((call.held_bytes(call.tokens.serving)[1] for call in calls), default=0),
         tuner_bytes=sum(call.tuner_bytes for call in calls),
-        overhead=job.engine.find_overhead(rank, overhead.EXPECTED),
+        overhead=usual,
     )
-
-    low, high = (
-        replace(expected, overhead=job.engine.find_overhead(rank, guess)) for guess in (overhead.LOW, overhead.HIGH)
-    )
+    low, high = replace(expected, overhead=lowest), replace(expected, overhead=highest)
 
     def room_bytes(usage: Usage) -> int:
         return job.engine.cache_bytes(rank, usage)

@@ -9,9 +9,7 @@ import pytest
 from moe_autotune.engines.sglang import attention, graphs
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.job import read_job
-from moe_autotune.server import overhead
 from moe_autotune.server.kernel import AUTO, UNKNOWN
-from moe_autotune.server.rank import Rank
 from tests.engines.sglang import arguments, pools
 
 ANSWERS = json.loads(arguments.TABLE.read_text())
@@ -68,8 +66,7 @@ def test_a_rank_has_the_weights_and_pools_that_we_plan(command, folder):
     assert plan.memory.weights_bytes == pytest.approx(rank["weights_bytes"], rel=0.016)
 
     # A real GPU has a context and buffers that the stand-in lacks, so both start from the same free memory.
-    first = Rank(deployment=job.deployment, model=job.model, device=job.gpu, kernel=None, stage=plan.memory.stage)
-    free_bytes = rank["free_bytes"] + job.engine.find_overhead(first, overhead.EXPECTED).context_bytes
+    free_bytes = rank["free_bytes"] + plan.memory.usage.overhead.context_bytes
     slack_bytes = rank["weights_bytes"] - plan.memory.weights_bytes
     free_bytes -= int(slack_bytes / job.deployment.memory_share(job.model, job.gpu))
     memory = make_plan(job, job.gpu, free_bytes).memory

@@ -8,11 +8,10 @@ import torch
 from moe_autotune.core.environment import current_environment
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.problem import Activation, Problem
-from moe_autotune.engines.vllm.experts import HIGH_THROUGHPUT
-from moe_autotune.engines.vllm.running import kernel_name, kernel_of_class
+from moe_autotune.engines.vllm.experts import kernel_name, kernel_of_class
 from moe_autotune.kernels.weights import DTYPES
 from moe_autotune.server.kernel import Kernel
-from moe_autotune.server.pieces import KernelContext
+from moe_autotune.server.pieces import HIGH_THROUGHPUT, KernelContext
 
 # The parameters of a modular kernel's two methods.
 APPLY_NAMES = (

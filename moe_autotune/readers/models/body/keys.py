@@ -1,6 +1,7 @@
 """Sizes from a config, under any of their spellings."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from moe_autotune.core.values import count_or_none
@@ -18,12 +19,15 @@ class Keys:
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config
-        self.quirks = Quirks(config.get("model_type"))
+
+    @cached_property
+    def quirks(self) -> Quirks:
+        return Quirks(self.config.get("model_type"))
 
     def size(self, *names: str) -> int:
         """The first that is given, or else 0."""
         for name in names:
-            if size := count_or_none(self.config.get(name), most=MOST_SIZE):
+            if name in self.config and (size := count_or_none(self.config[name], most=MOST_SIZE)):
                 return size
         return 0
 
@@ -48,10 +52,10 @@ class Keys:
         entries = self.entries(name)
         return entries[index] if index < len(entries) else None
 
-    @property
+    @cached_property
     def hidden_size(self) -> int:
         return self.required("hidden_size", "d_model", "dim", "n_embd")
 
-    @property
+    @cached_property
     def heads(self) -> int:
         return self.required("num_attention_heads", "n_heads", "n_head")
