@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
-from moe_autotune.core.errors import suggestion
 from moe_autotune.core.values import printable
 from moe_autotune.engines.releases import Facts, flag_rules
 from moe_autotune.engines.value_kinds import json_object, takes, wanted
@@ -19,7 +18,8 @@ class Stop(NamedTuple):
     """What a parser stops on. It quotes no value, since one may be a secret."""
 
     flag: str
-    problem: str = ""  # as sentences; empty if the release lacks the flag
+    problem: str = ""  # as sentences; empty if the release lacks the flag, or the key
+    key: tuple[str, ...] = ()  # in the flag's JSON, after the keys that lead to it
 
 
 class Config(NamedTuple):
@@ -74,6 +74,10 @@ class Parser:
     def has(self, flag: str) -> bool:
         """Whether it takes that very spelling."""
         return flag in self.rules and not self.rules[flag].get("removed")
+
+    def keys(self, path: str) -> Sequence[str]:
+        """Those that a flag's JSON may have, or with a path such as `--flag.key`, a part of it. Empty if unknown."""
+        return self.facts.get(f"{path}.", ())
 
     def starting(self, flag: str) -> list[str]:
         """The flags of which it is the start."""
@@ -156,19 +160,17 @@ class Parser:
             if not takes(rule, value):
                 yield Stop(given.flag, f"{given.flag} takes only {wanted(rule)}.")
             elif rule.get("kind") == "object" and value not in rule.get("words", ()):
-                yield from self._key_stops(rule["name"], json_object(value))
+                yield from self._key_stops(rule["name"], (), json_object(value))
 
-    def _key_stops(self, path: str, content: object) -> Iterator[Stop]:
-        keys = self.facts.get(f"{path}.")
+    def _key_stops(self, flag: str, path: tuple[str, ...], content: object) -> Iterator[Stop]:
+        keys = self.keys(".".join((flag, *path)))
         if not (keys and isinstance(content, dict)):
             return
         for key, inner in content.items():
-            if key not in keys:
-                hint = suggestion(key.replace("-", "_"), keys)
-                fix = hint if hint.endswith("?") else "Remove it."
-                yield Stop(path.partition(".")[0], f"{path} has no key {printable(key[:60])}. {fix}")
+            if key in keys:
+                yield from self._key_stops(flag, (*path, key), inner)
             else:
-                yield from self._key_stops(f"{path}.{key}", inner)
+                yield Stop(flag, key=(*path, key))
 
 
 def _is_one_flag(word: str) -> bool:

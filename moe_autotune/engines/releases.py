@@ -135,9 +135,10 @@ def _changes(path: Path) -> dict[str, Any]:
 
 @functools.cache
 def _spellings(folder: Path, version: str) -> set[str]:
-    """Of the flags that one release takes."""
-    rules = flag_rules(read_facts(folder / "flags.json", version))
-    return {flag for flag, rule in rules.items() if not rule.get("removed")}
+    """The flags that one release takes, and the keys of their JSON, as `--flag.key`."""
+    facts = read_facts(folder / "flags.json", version)
+    flags = {flag for flag, rule in flag_rules(facts).items() if not rule.get("removed")}
+    return flags | {path + key for path, keys in facts.items() if path.endswith(".") for key in keys}
 
 
 def flag_rules(facts: Facts) -> dict[str, Facts]:

@@ -1,6 +1,6 @@
 """What a release's parser stops on in a serve command, and what to write instead."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from moe_autotune.core.errors import suggestion
@@ -28,7 +28,12 @@ def flag_refusals(engine: Engine, release: Release, launch: Launch, config: Conf
     for stop in stops[:_MOST_STOPS]:
         has_choices = stop.problem and parser.rules.get(stop.flag, {}).get("kind") == "word"
         subject = (has_choices and setting_key(stop.flag)) or stop.flag or stop.problem
-        refusal = Refusal(stop.problem) if stop.problem else _lack(engine, release, parser, stop)
+        if stop.problem:
+            refusal = Refusal(stop.problem)
+        elif stop.key:
+            refusal = _lacking_key(engine, release, parser, stop)
+        else:
+            refusal = _lacking_flag(engine, release, parser, stop.flag)
         refusals.setdefault(subject, _placed(refusal, stop, words, config, parser))
     return refusals
 
@@ -42,15 +47,15 @@ def _placed(refusal: Refusal, stop: Stop, words: Sequence[str], config: Config |
     return refusal
 
 
-def _lack(engine: Engine, release: Release, parser: Parser, stop: Stop) -> Refusal:
-    """For a flag that the release lacks: which releases have it, and what to write in this one."""
-    flag = stop.flag
-    if not (is_flag_name(flag) or replacement(engine, parser, flag)):  # it may hold a value, as in -pVALUE
+def _lacking_flag(engine: Engine, release: Release, parser: Parser, flag: str) -> Refusal:
+    """Which releases have it, and what to write in this one."""
+    instead = replacement(engine, parser, flag)
+    if not (instead or is_flag_name(flag)):  # it may hold a value, as in -pVALUE
         return Refusal(f"It does not take your flag that starts with {flag[:2]}.", "Mend or remove it.")
-    cause = f"It does not take {flag}{''.join(_other_releases(engine, release, flag))}."
+    cause = f"It does not take {flag}{_other_releases(engine, release, flag)}."
     longer = parser.starting(flag)
     hint = suggestion(flag, filter(parser.has, parser.rules))
-    if instead := replacement(engine, parser, flag):
+    if instead:
         replaced = " and ".join((flag, *engine.flags.companions.get(flag, ())))
         fix = f"Replace {replaced} with {' '.join(instead)}."
     elif len(longer) > 1 and flag not in parser.rules:
@@ -62,10 +67,22 @@ def _lack(engine: Engine, release: Release, parser: Parser, stop: Stop) -> Refus
     return Refusal(cause, fix)
 
 
-def _other_releases(engine: Engine, release: Release, flag: str) -> Iterator[str]:
+def _lacking_key(engine: Engine, release: Release, parser: Parser, stop: Stop) -> Refusal:
+    *outer, key = stop.key
+    path = ".".join((stop.flag, *outer))
+    dotted, keys = f"{path}.{key}", parser.keys(path)
+    cause = f"{path} has no key {printable(key[:60])}{_other_releases(engine, release, dotted)}."
+    for instead in engine.flags.moved.get(dotted, ()):
+        if instead.split()[0] in keys:
+            return Refusal(cause, f"Replace it with {instead}.")
+    hint = suggestion(key.replace("-", "_"), keys)
+    is_slip = hint.endswith("?") and not engine.releases.having(dotted)
+    return Refusal(cause, hint if is_slip else "Remove it.")
+
+
+def _other_releases(engine: Engine, release: Release, flag: str) -> str:
     versions, having = engine.releases.versions, engine.releases.having(flag)
     earlier = [version for version in having if versions.index(version) < versions.index(release.nearest)]
     if earlier:
-        yield f", which {earlier[-1]} was the last to have"
-    elif having:
-        yield f", which came with {having[0]}"
+        return f", which {earlier[-1]} was the last to have"
+    return f", which came with {having[0]}" if having else ""

@@ -39,6 +39,10 @@ def stops(*arguments, **more):
         ("0.36.0", "--tp-size 2", "Replace --tp-size with --tensor-parallel-size."),
         ("0.36.0", "--eplb-config.window-size 8", "--eplb-config has no key window-size. Did you mean window_size?"),
         ("0.36.0", "-cc.pass_config.no_such_pass true", "--compilation-config.pass_config has no key no_such_pass."),
+        ("0.36.0", "-ac.use_fp4_indexer_cache true", "0.29.0 was the last to have. Replace it with indexer_kv_dtype"),
+        ("0.36.0", "-cc '{\"level\": 3}'", "--compilation-config has no key level. Replace it with mode."),
+        ("0.36.0", "--kv-transfer-config.kv_rank 0", "0.31.0 was the last to have. Remove it."),  # and not kv_role
+        ("1.0.1", "--monokernel-backend msa", "--enable-nvidia-megakernel for msa"),
         ("0.36.0", "--max-num 8", "Write it in full"),
         ("0.36.0", "'-tp 2 --enforce-eager'", "quotes"),
         ("0.30.0", "--no-enable-extensible-kv-cache", "which came with 0.3"),

@@ -39,6 +39,7 @@ FLAGS = Flags(
         "--enable-ep-moe": ("--ep-size N",),
         "--enable-deepep-moe": ("--moe-a2a-backend deepep",),
         "--enable-flashinfer-mla": ("--attention-backend flashinfer",),
+        "--monokernel-backend": ("--enable-amd-monokernel for amd, or --enable-nvidia-megakernel for msa",),
         # These are vLLM's.
         "--ep": ("--ep-size",),
         "--no-enable-prefix-caching": ("--disable-radix-cache",),

@@ -121,5 +121,13 @@ FLAGS = Flags(
         "--disable-mm-preprocessor-cache": ("--mm-processor-cache-gb 0",),
         "--disable-log-requests": ("--no-enable-log-requests",),
         "--task": ("--runner",),
+        # The keys of JSON flags, each with the key that took its place.
+        "--attention-config.use_fp4_indexer_cache": ("indexer_kv_dtype mxfp4",),
+        "--attention-config.use_cudnn_prefill": ("mla_prefill_backend",),
+        "--attention-config.use_trtllm_ragged_deepseek_prefill": ("mla_prefill_backend TRTLLM_RAGGED",),
+        "--attention-config.disable_flashinfer_prefill": ("mla_prefill_backend FLASH_ATTN",),
+        "--compilation-config.level": ("mode",),
+        "--pooler-config.logit_bias": ("logit_mean",),
+        "--pooler-config.logit_scale": ("logit_sigma (1 / logit_scale)",),
     },
 )
