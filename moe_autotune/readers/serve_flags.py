@@ -25,29 +25,29 @@ class EngineReading:
     engine: Engine
     release: Release
     parser: Parser
+    command: GivenCommand
     config: Config | None = None  # what the command's own --config names
     passed: set[str] = field(default_factory=set)  # names that are no settings of ours, and no typos either
     surprises: list[str] = field(default_factory=list)  # where it does not do what the user seems to mean
 
-    def of_command(self, settings: dict[str, Any], command: GivenCommand) -> GivenCommand:
-        """Changes `settings`. The command comes back with the key of each flag that is abbreviated."""
-        typed = command.launch.arguments
+    def correct(self, settings: dict[str, Any]) -> None:
+        """Each flag of the command that is abbreviated also gets the key of its setting."""
+        typed = self.command.launch.arguments
         wiped = self.parser.overridden([_flag(each) for each in typed])
         meant = [Argument(()) if at in wiped else self._in_full(each) for at, each in enumerate(typed)]
-        changed = [pair for pair in zip(typed, meant, strict=True) if pair[0] != pair[1]]
+        pairs = list(zip(typed, meant, strict=True))
+        changed = [(old, new) for old, new in pairs if old != new]
         # Of a repeated flag the last wins, so each setting that a changed flag touches is read again from the start.
         stale_keys = {each.key for pair in changed for each in pair} - {""}
         stale_flags = {_flag(old).partition(".")[0] for old, _ in changed}
-        overruling = command.flags_beside - set(map(_flag, typed))
-        for name in [name for name in settings if is_flag(name) and name not in overruling]:
+        overruling = self.command.flags_beside - set(map(_flag, typed))
+        for name in set(filter(is_flag, settings)) - overruling:
             if name in stale_flags or setting_key(name) in stale_keys:
                 del settings[name]
-        again = [
-            new for old, new in zip(typed, meant, strict=True) if old != new or (_flag(new) and new.key in stale_keys)
-        ]
+        again = [new for old, new in pairs if old != new or (_flag(new) and new.key in stale_keys)]
         settings |= read_flags([word for each in again for word in each.words])
-        keyed = tuple(old._replace(key=new.key) if new.words else old for old, new in zip(typed, meant, strict=True))
-        return command._replace(launch=replace(command.launch, arguments=keyed))
+        keyed = tuple(old._replace(key=new.key) if new.words else old for old, new in pairs)
+        self.command = self.command._replace(launch=replace(self.command.launch, arguments=keyed))
 
     def of_config(self, source: Source) -> dict[str, Any]:
         """The settings in the engine's --config file."""

@@ -18,6 +18,7 @@ from moe_autotune.planning.launch import Launch
 from moe_autotune.readers.allocator import parse_allocator
 from moe_autotune.readers.files.sources import Source, open_config, open_in_place_of_model
 from moe_autotune.readers.launch.command_line import (
+    JOB_FILE,
     SERVE_COMMAND,
     GivenCommand,
     plain_typography,
@@ -119,29 +120,24 @@ def gather(settings: Mapping[str, Any], origin: Origin, passed: Container[str] =
     if len(settings) > MAX_KEYS:
         raise InputError(f"There are over {MAX_KEYS:,} settings{origin.where}, the limit. Is it the right file?")
     settings = dict(settings)
-    command = settings.pop(SERVE_COMMAND) if isinstance(settings.get(SERVE_COMMAND), GivenCommand) else None
-    reading = _engine_reading(settings, origin, command.launch.program) if command else None
-    if command and reading:
-        command = reading.of_command(settings, command)
-    has_config_beside = command is not None and any(map(_is_config, command.flags_beside))
-    is_config_engines = command is not None and "--config" in settings and not has_config_beside
+    reading = _take_command(settings, origin)
+    engine_config = _as_config(settings.pop("--config"), origin) if reading and "--config" in settings else None
     sources = _take_sources(settings, origin)
     own = _parse(settings, origin, reading.passed if reading else passed)
     user = UserValues()
     origin = replace(origin, outer=(*origin.outer, own, user))
-    if reading and is_config_engines:
-        source = sources.pop(0)
-        user.overrule(gather(reading.of_config(source), origin.inner(source), reading.passed))
+    if reading and engine_config:
+        user.overrule(gather(reading.of_config(engine_config), origin.inner(engine_config), reading.passed))
     for source in sources:
         user.overrule(_from_source(source, own, origin))
     if line := own.values.pop("server_args", None):
         user.overrule(_from_line(line, origin))
     if variables := own.values.pop("env", None):
         user.overrule(_from_variables(variables))
-    if command and reading:
+    if reading:
         user.reading = reading
-        user.launch = replace(command.launch, setup=None) if has_config_beside else command.launch
-        user.beside_launch = {key: each for key, each in own.values.items() if each.spelling in command.flags_beside}
+        user.launch, flags_beside = reading.command
+        user.beside_launch = {key: each for key, each in own.values.items() if each.spelling in flags_beside}
     elif user.launch:
         user.beside_launch = {**user.beside_launch, **own.values}
     for group, keys in GROUPS.items():
@@ -159,15 +155,31 @@ def find_release(engine: Engine, *layers: UserValues) -> Release:
     return engine.releases.find(given=given, logged=logged, image=image)
 
 
-def _engine_reading(settings: Mapping[str, Any], origin: Origin, program: tuple[str, ...]) -> EngineReading:
-    naming = {name: value for name, value in settings.items() if setting_key(name) in _RELEASE_KEYS}
+def _take_command(settings: dict[str, Any], origin: Origin) -> EngineReading | None:
+    """Take out a serve command, and leave its settings as its release reads them."""
+    if not isinstance(settings.get(SERVE_COMMAND), GivenCommand):
+        return None
+    command = settings.pop(SERVE_COMMAND)
+    layers = [*origin.outer, _release_settings(settings, origin)]
+    if JOB_FILE in settings:
+        source = settings[JOB_FILE] = _as_config(settings[JOB_FILE], origin)
+        layers += [_release_settings(each, origin.inner(source)) for each in source.mappings]
+        command = command._replace(launch=replace(command.launch, setup=None))  # the line alone lacks the file's part
     engine = ENGINES[settings["engine"]]
-    release = find_release(engine, *origin.outer, _parse(naming, origin))
-    return EngineReading(engine, release, engine.parser(release, program))
+    release = find_release(engine, *layers)
+    reading = EngineReading(engine, release, engine.parser(release, command.launch.program), command)
+    reading.correct(settings)
+    return reading
 
 
-def _is_config(flag: str) -> bool:
-    return setting_key(flag) == "config"
+def _release_settings(settings: Mapping[str, Any], origin: Origin) -> UserValues:
+    return _parse({name: value for name, value in settings.items() if setting_key(name) in _RELEASE_KEYS}, origin)
+
+
+def _as_config(value: object, origin: Origin, name: str = "--config") -> Source:
+    if isinstance(value, Source):
+        return value
+    return open_config(parse_text(value, name + origin.where), origin.base_dir)
 
 
 def _settle_with_parts(own: UserValues, parts: UserValues) -> None:
@@ -212,10 +224,7 @@ def _take_sources(settings: dict[str, Any], origin: Origin) -> list[Source]:
     sources = []
     keys = {name: setting.key for name in settings if (setting := find_setting(name))}
     for name in (name for name, key in keys.items() if key == "config" and settings[name] is not None):
-        source = settings.pop(name)
-        if not isinstance(source, Source):
-            source = open_config(parse_text(source, name + origin.where), origin.base_dir)
-        sources.append(source)
+        sources.append(_as_config(settings.pop(name), origin, name))
     for name in (name for name, key in keys.items() if key == "model"):
         source = settings[name]
         if isinstance(source, str | PathLike):

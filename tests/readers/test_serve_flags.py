@@ -10,6 +10,7 @@ from moe_autotune.core.errors import InputError
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.readers import settings
 from moe_autotune.readers.job import read_job
+from moe_autotune.readers.launch.command_line import read_words
 from moe_autotune.readers.spelling import replacement
 
 START = {"0.": "vllm serve qwen3-30b-a3b", "0.5": "sglang serve --model-path qwen3-30b-a3b"}
@@ -114,6 +115,16 @@ def test_a_config_is_read_only_where_the_engine_reads_it(tmp_path):
 def test_a_configs_keys_are_judged_too(version, name, text, said, tmp_path):
     (tmp_path / name).write_text(text)
     assert said in stops(version, f"--config {name}", tmp_path)
+
+
+def test_our_job_file_before_a_command_names_the_release_and_leaves_the_engine_its_config(tmp_path):
+    (tmp_path / "job.yaml").write_text("gpu: H200\nengine_version: 0.30.0\nmax_model_len: 4096\n")
+    (tmp_path / "c.yaml").write_text("max-num-seqs: 8\nmax-model-len: 2048\n")
+    line = "--config job.yaml vllm serve --model qwen3-30b-a3b --config c.yaml --pp 2"
+    given, _ = read_words(line.split())
+    job = read_job(given, tmp_path)
+    assert (job.gpu.name, job.deployment.max_num_seqs, job.deployment.max_model_len) == ("NVIDIA H200", 8, 4096)
+    assert (list(job.flag_refusals), job.surprises) == (["--pp"], ())  # only later releases take it for another flag
 
 
 def test_a_variable_that_the_engine_cannot_parse_stops_it():

@@ -13,10 +13,11 @@ from moe_autotune.engines.value_kinds import decoded
 from moe_autotune.planning.launch import Argument, Launch, Word
 from moe_autotune.readers.files.documents import MAX_DEPTH
 from moe_autotune.readers.launch.prefix import inherited_names, mounted_folders, reaching_variables
-from moe_autotune.readers.settings import MODEL, OURS, find_abbreviated, find_any_setting, find_setting
+from moe_autotune.readers.settings import MODEL, OURS, find_abbreviated, find_any_setting, find_setting, setting_key
 
 MAX_LINE_CHARACTERS = 2**16
 SERVE_COMMAND = "serve command"  # the key under which `read_words` keeps a serve command, which is no setting
+JOB_FILE = "config"  # and that of a --config before it, since the engine has such a flag too
 
 _PROGRAM_MODULES = {
     engine.flags.program_module: name for name, engine in ENGINES.items() if engine.flags.program_module
@@ -91,6 +92,8 @@ def read_words(words: Sequence[str], *, is_pasted: bool = False) -> tuple[dict[s
     settings["engine"] = launcher.engine
     start = 0 if is_pasted else _shell_start(words, launcher.end)
     ours = _read_into(settings, words[:start], abbreviates=True)
+    for flag in [name for name in settings if setting_key(name) == "config"]:
+        settings[JOB_FILE] = settings.pop(flag)
     flags_beside = frozenset(filter(is_flag, settings))
     prefix = words[start : launcher.end]
     # Of the shell's and Docker's words, only the variables are settings.
