@@ -1,6 +1,7 @@
 """One release's parser of serve commands: a real `argparse` parser, built from the flags that its code gave."""
 
 import argparse
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -61,8 +62,10 @@ class Parser:
         raise NotImplementedError
 
     def config_words(self, key: str, value: object) -> list[str]:
-        """What an entry of a --config file stands for."""
-        raise NotImplementedError
+        """What an entry of a --config file stands for. The engines differ on true and false."""
+        if isinstance(value, list):
+            return [f"--{key}", *map(str, value)] if value else []
+        return [f"--{key}", json.dumps(value, default=str) if isinstance(value, bool | dict) else str(value)]
 
     def normalised(self, word: str) -> str:
         return word
@@ -128,7 +131,7 @@ class Parser:
         return parser
 
     def _parse(self, words: Sequence[str]) -> tuple[list[Given], list[str]]:
-        found, left_over = self._argparse.parse_known_args(list(words), argparse.Namespace(given=[]))
+        found, left_over = self._argparse.parse_known_args(words, argparse.Namespace(given=[]))
         return found.given, left_over
 
     def _misuse(self, flag: str, complaint: str) -> Stop:

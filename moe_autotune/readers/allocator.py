@@ -16,7 +16,10 @@ _READ = ("expandable_segments", "max_split_size_mb")
 
 def parse_allocator(value: object, variable: str) -> tuple[bool, AllocatorOptions]:
     """Whether expandable segments are on, and the other options. Of a repeated option, the last counts."""
-    options = _split_options(_as_text(value, variable), variable)
+    text = _as_text(value, variable)
+    if _OPTION.sub("", text):
+        raise _malformed(text, variable)
+    options = dict(_OPTION.findall(text))
     for name in options.keys() - set(_READ):
         # Releases add options, so only a near miss is known to be wrong.
         if difflib.get_close_matches(name.lower(), _READ, cutoff=0.8):
@@ -38,16 +41,6 @@ def _as_text(value: object, variable: str) -> str:
     if not isinstance(value, str) or len(value) > _MAX_CHARACTERS:
         raise _malformed(value, variable)
     return "".join(value.split())
-
-
-def _split_options(text: str, variable: str) -> dict[str, str]:
-    options, position = {}, 0
-    while position < len(text):
-        if not (option := _OPTION.match(text, position)):
-            raise _malformed(text, variable)
-        options[option[1]] = option[2]
-        position = option.end()
-    return options
 
 
 def _check_split_size(size_mib: str, variable: str) -> None:

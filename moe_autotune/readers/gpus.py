@@ -4,7 +4,6 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import InputError, UnavailableError
@@ -20,13 +19,12 @@ _OPTIONAL_WORDS = re.compile("nvidia|geforce|blackwell|edition")
 def read_gpu(name: str, base_dir: Path) -> Device:
     """A preset, by its own name, an alias or the driver's name, or a YAML file."""
     if name.lower().endswith((".yaml", ".yml")):
-        path = local_path(name, base_dir)
-        return _device(_load(path), path)
+        return _device(local_path(name, base_dir))
     for stem, path in list_presets("gpus").items():
-        values = _load(path)
+        values = load_yaml(path)
         spellings = [stem, values["name"], *values.get("aliases", ())]
         if _essence(name) in map(_essence, spellings):
-            return _device(values, path)
+            return _device(path)
     # No preset is suggested: the nearest name is often of another architecture, as the A10 is to the A100.
     raise InputError(
         f"Unknown GPU {shown(name)}. The presets are {', '.join(_preset_names())}. "
@@ -66,15 +64,11 @@ def _nearest_preset(device: Device) -> Device:
     def distance(preset: Device) -> tuple[bool, int, int]:
         return preset.name != device.name, abs(preset.arch - device.arch), -preset.sm_count
 
-    presets = [_device(_load(path), path) for path in list_presets("gpus").values()]
-    return min(presets, key=distance)
+    return min(map(_device, list_presets("gpus").values()), key=distance)
 
 
-def _load(path: Path) -> dict[str, Any]:
-    return known_keys(load_yaml(path), _KEYS, path)
-
-
-def _device(values: dict[str, Any], path: Path) -> Device:
+def _device(path: Path) -> Device:
+    values = known_keys(load_yaml(path), _KEYS, path)
     name = parse_text(values.get("name"), f"name in {path}")
     return Device(
         name=printable(name),

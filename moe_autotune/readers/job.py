@@ -74,7 +74,7 @@ def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
 
 
 def _model(user: UserValues, base_dir: Path) -> Model:
-    overruled = {setting.key: user.get(setting.key) for setting in MODEL if setting.key in user.values}
+    overruled = user.among(setting.key for setting in MODEL)
     source = user.values.get("hf_config_path") or user.values.get("model")
     if source is None and not all(field in overruled for field in SHAPE_FIELDS):
         raise InputError(
@@ -182,7 +182,7 @@ def _deployment(user: UserValues, engine: Engine) -> Deployment:
     if reason and user.values.pop("uses_plugin", None):
         user.ignored.append(f"{CACHE_VARIABLE} ({reason})")
     known = [field.name for field in fields(engine.deployment)]
-    values = {key: user.get(key) for key in known if key in user.values}
+    values = user.among(known)
     if "ep_size" not in known and (ep_size := user.values.pop("ep_size", None)):
         values["enable_expert_parallel"] = _spans_all_ranks(ep_size, user, engine)
     for switch, keys in engine.flags.implied.items():
@@ -190,7 +190,7 @@ def _deployment(user: UserValues, engine: Engine) -> Deployment:
     _refuse_foreign_settings(user, engine)
     values |= _variable_switches(user, engine)
     values |= engine.flags.from_variable_names(user.variables, release)
-    values |= engine.flags.derived({key: each.value for key, each in user.values.items()})
+    values |= engine.flags.derived(user.among(user.values))
     if user.get("max_model_len") == FIT_LENGTH:
         values |= {"max_model_len": None, "fits_model_len": True}
     if user.get("disable_flashinfer_autotune"):

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -86,10 +86,14 @@ class UserValues:
     @property
     def essence(self) -> object:
         """What two serve commands share if they start the same deployment, as a leader and its workers do."""
-        return {key: each.value for key, each in self.values.items()}, self.variables
+        return self.among(self.values), self.variables
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key].value if key in self.values else default
+
+    def among(self, keys: Iterable[str]) -> dict[str, Any]:
+        """The values of those settings that are given."""
+        return {key: self.get(key) for key in keys if key in self.values}
 
     def add(self, key: str, new: Value) -> None:
         """Take a value from the same place as the others, where it may come under a second spelling."""
@@ -142,7 +146,8 @@ def gather(settings: Mapping[str, Any], origin: Origin, passed: Container[str] =
         user.beside_launch = {**user.beside_launch, **own.values}
     for group, keys in GROUPS.items():
         if found := own.values.pop(group, None):
-            user.overrule(parts := _from_group(found, keys, origin))
+            parts = _from_group(found, keys, origin)
+            user.overrule(parts)
             _settle_with_parts(own, parts)
     user.overrule(own)
     user.ignored = [name for name in user.ignored if name not in user.substituted]
@@ -151,7 +156,8 @@ def gather(settings: Mapping[str, Any], origin: Origin, passed: Container[str] =
 
 def find_release(engine: Engine, *layers: UserValues) -> Release:
     """Of a setting that several layers have, the first one's counts."""
-    given, logged, image = (next(filter(None, (each.get(key) for each in layers)), None) for key in _RELEASE_KEYS)
+    found = {key: each.get(key) for each in reversed(layers) for key in _RELEASE_KEYS if each.get(key)}
+    given, logged, image = map(found.get, _RELEASE_KEYS)
     return engine.releases.find(given=given, logged=logged, image=image)
 
 
@@ -186,9 +192,9 @@ def _settle_with_parts(own: UserValues, parts: UserValues) -> None:
     """A flag overrules the same part of a group, but for two cases in vLLM's `create_engine_config`."""
     if "moe_backend" in parts.values and own.get("moe_backend") == "auto":
         del own.values["moe_backend"]
-    both = [each.values.get("enable_flashinfer_autotune") for each in (own, parts)]
-    if both[0] and both[1]:
-        raise InputError(f"vLLM stops if it gets both {both[0].spelling} and {both[1].name}. Keep one.")
+    flag, part = (each.values.get("enable_flashinfer_autotune") for each in (own, parts))
+    if flag and part:
+        raise InputError(f"vLLM stops if it gets both {flag.spelling} and {part.name}. Keep one.")
 
 
 def _parse(settings: Mapping[str, Any], origin: Origin, passed: Container[str] = ()) -> UserValues:
@@ -255,8 +261,9 @@ def _from_source(source: Source, own: UserValues, origin: Origin) -> UserValues:
     from moe_autotune.readers.launch.choice import command_settings, find_commands, several_servers
     from moe_autotune.readers.launch.search import Search
 
-    variables = own.values.get("env")
-    pinned = {name: _variable_text(value) for name, value in _variables(variables).items()} if variables else {}
+    env = own.values.get("env")
+    variables = read_variables(env.value, env.name) if env else {}
+    pinned = {name: _variable_text(value) for name, value in variables.items()}
     search = Search(origin.base_dir, pinned, own.get("engine"))
     commands = find_commands(source, search)
     user, *others = (gather(command_settings(command, source, own.values), origin) for command in commands)
@@ -286,7 +293,7 @@ def _from_line(line: Value, origin: Origin) -> UserValues:
 
 def _from_variables(variables: Value) -> UserValues:
     user = UserValues()
-    values = _variables(variables)
+    values = read_variables(variables.value, variables.name)
     # PyTorch 2.11 reads only the first of its variables that is set, even to nothing.
     names = set(map(str.upper, values))
     allocator_variable = next((name for name in ALLOCATOR_VARIABLES if name in names), None)
@@ -308,10 +315,6 @@ def _from_variables(variables: Value) -> UserValues:
     return user
 
 
-def _variables(variables: Value) -> dict[str, Any]:
-    return read_variables(variables.value, variables.name)
-
-
 def read_variables(content: object, name: str) -> dict[str, Any]:
     """The value of `env`, as a mapping."""
     if isinstance(content, list):  # as in Docker Compose
@@ -330,7 +333,8 @@ def _from_group(group: Value, keys: Mapping[str, str], origin: Origin) -> UserVa
     user = UserValues()
     for key, value in group.value.items():
         name = f"{group.spelling}.{printable(key)}"
-        if key_name(key) in keys and (setting := find_setting(keys[key_name(key)])) and value is not None:
+        setting = find_setting(keys.get(key_name(key), ""))
+        if setting and value is not None:
             user.add(setting.key, Value(setting.parse(value, name + origin.where), name, name, group.base_dir))
         elif difflib.get_close_matches(key_name(key), keys, cutoff=0.9) and value is not None:
             raise InputError(f"Unknown key {name}{origin.where}. {suggestion(key_name(key), keys)}")

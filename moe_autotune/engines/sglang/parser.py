@@ -1,6 +1,5 @@
 """What SGLang does to a serve command before argparse sees it, as `cli/serve.py` and its merger of configs have it."""
 
-import json
 from collections.abc import Sequence
 
 from moe_autotune.engines.parser import Config, Parser, Stop, split_config
@@ -25,9 +24,7 @@ class SglangParser(Parser):
         flag = f"--{key}"
         if isinstance(value, bool) and self.rules.get(flag.replace("_", "-"), {}).get("nargs") == 0:
             return [flag] if value else []
-        if isinstance(value, list):
-            return [flag, *map(str, value)] if value else []
-        return [flag, json.dumps(value, default=str) if isinstance(value, bool | dict) else str(value)]
+        return super().config_words(key, value)
 
     def _without_launcher_flags(self, words: Sequence[str]) -> list[str]:
         """`sglang serve` has a few of its own, and so has the router that starts servers."""

@@ -35,11 +35,7 @@ class VllmParser(Parser):
             # It looks for the negation among its parser's own flags, and those of `serve` belong to an inner parser.
             is_negated = not self.is_serve and self.facts["negates in a config"] and self.has(f"--no-{key}")
             return [f"--no-{key}"] if is_negated else []
-        if value is True:
-            return [f"--{key}"]
-        if isinstance(value, list):
-            return [f"--{key}", *map(str, value)] if value else []
-        return [f"--{key}", json.dumps(value, default=str) if isinstance(value, dict) else str(value)]
+        return [f"--{key}"] if value is True else super().config_words(key, value)
 
     def normalised(self, word: str) -> str:
         """With dashes for the underscores of a flag's name, but not for those of its keys or its value."""

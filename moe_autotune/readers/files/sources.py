@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from moe_autotune.core.errors import InputError
-from moe_autotune.core.files import decode_text, exists
+from moe_autotune.core.files import decode_text, exists, read_error
 from moe_autotune.core.units import format_bytes
 from moe_autotune.readers.files.documents import MAX_JSON_BYTES, MAX_YAML_BYTES, only_mapping, parse_json, parse_yaml
 from moe_autotune.readers.files.presets import find_preset, is_file, local_path
@@ -118,7 +118,7 @@ def _open(path: Path, choice: str = "") -> Source:
     try:
         file = path.open("rb")
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", "Check the path.") from None
+        raise read_error(path, error) from None
     with file:
         source = _read(file, str(path), max_bytes, choice, os.fstat(file.fileno()).st_size)
     is_lasting = is_file(path) and not path.is_relative_to("/dev") and not source.log

@@ -35,7 +35,8 @@ _OR_THE_LOG = "or give the server's log"
 
 def find_commands(source: Source, search: Search) -> list[ServeCommand]:
     """The serve commands that the source's `choice` allows: at least one."""
-    if (documents := source.documents) is None:
+    documents = source.documents
+    if documents is None:
         require_unix_lines(source.saved_text, source.name)
     try:
         if documents is None:

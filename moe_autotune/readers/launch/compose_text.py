@@ -77,12 +77,14 @@ class Filler:
 def split_command(text: str) -> list[str]:
     """A backslash joins no lines: it makes the space or the line break after it a part of a word."""
     words: list[str] = []
-    position, is_open = 0, False
+    position = 0
+    is_open = False
     while part := _PART.match(text, position):
         position = part.end()
         ordinary, escaped, single, double, gap = part.groups()
+        if not (gap or is_open):
+            words.append("")
         if not gap:
-            words += [] if is_open else [""]
             words[-1] += ordinary or single or _unescaped(part[0] if escaped else double or "")
         is_open = not gap
     if text[position : position + 1] in ("'", '"'):

@@ -30,7 +30,10 @@ def emptied(text: str) -> str:
 
 
 def is_filled(text: str) -> bool | None:
-    return True if MARK.sub("", text) else None if emptied(text) else False
+    """None if only running the file would tell."""
+    if MARK.sub("", text):
+        return True
+    return None if emptied(text) else False
 
 
 def may_hold_flags(value: object) -> bool:

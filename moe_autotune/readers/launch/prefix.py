@@ -48,7 +48,7 @@ def mounted_folders(prefix: Sequence[str], folder: str = ".") -> dict[str, Path]
     return {target: local_path(source, Path(folder)) for target, source in bound.items()}
 
 
-def with_variables(prefix: Sequence[str], assignments: Sequence[str], folders: Sequence[str] = ()) -> tuple[str, ...]:
+def with_variables(prefix: Sequence[str], assignments: Sequence[str], folders: Sequence[str]) -> tuple[str, ...]:
     """The words with those `NAME=VALUE` where they reach the server, and with the folders mounted in its container."""
     words = _without_variables(prefix, {word.partition("=")[0] for word in assignments})
     if not assignments:
@@ -59,7 +59,8 @@ def with_variables(prefix: Sequence[str], assignments: Sequence[str], folders: S
         mounted = {target for _, target in _mounts(words)}
         for folder in folders if words[position - 1] == "run" else ():
             volume = f"{folder}:{folder}"
-            added += [] if folder in mounted else ["-v", Word(volume, source_of(volume), is_ours=True)]
+            if folder not in mounted:
+                added += ["-v", Word(volume, source_of(volume), is_ours=True)]
     elif inherited_names(words) is not None or "time" in words:  # an assignment before it makes it no keyword
         position, added = _program_start(words), ["env", *assignments]
     else:
@@ -96,7 +97,8 @@ def _without_variables(prefix: Sequence[str], names: set[str]) -> list[str]:
     for word in prefix:
         assignment = _GIVEN_VARIABLE.fullmatch(word)
         follows_option = bool(words) and words[-1] in _ENV_OPTIONS
-        if (assignment[1] if assignment else follows_option and word) not in names:
+        name = assignment[1] if assignment else word
+        if name not in names or not (assignment or follows_option):
             words.append(word)
         elif follows_option:
             words.pop()

@@ -54,7 +54,7 @@ def assignment_step(name: str, value: str | list[str] | None) -> list[Word]:
     return [respelled("unset"), respelled(name)] if value is None else [_by_value(f"{name}={value}")]
 
 
-def is_repeatable(words: Sequence[str]) -> bool:
+def have_spellings(words: Sequence[str]) -> bool:
     return all(word.source for word in words if isinstance(word, Word))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from moe_autotune.core.errors import InputError
 from moe_autotune.planning.launch import SETUP_PROGRAMS
 from moe_autotune.readers.launch.marks import is_known, plain, uncounted, unknown
-from moe_autotune.readers.launch.quoting import is_repeatable
+from moe_autotune.readers.launch.quoting import have_spellings
 from moe_autotune.readers.launch.script import assignments
 from moe_autotune.readers.launch.script.conditions import TEST_PROGRAMS, outcome
 from moe_autotune.readers.launch.script.flow import Ends, Flow, ending
@@ -99,12 +99,13 @@ class Shell(Flow):
             ends = self._eval(" ".join(arguments), raw, state)
         else:
             ends = ending(state, self._builtin(words, state))
-        if program in (*SETUP_PROGRAMS, ":") and not (program.endswith(("conda", "mamba")) and "activate" not in words):
+        is_packaging = program.endswith(("conda", "mamba")) and "activate" not in words
+        if program in (*SETUP_PROGRAMS, ":") and not is_packaging:
             for end in {id(end): end for end in ends if end}.values():
                 end.steps = steps if program != "eval" or not is_known("".join(words)) else None
                 end.add_step(words)  # in the place of the steps inside it
         elif program != "set":
-            setup = state.steps if is_repeatable([*own, *words]) else None
+            setup = state.steps if have_spellings([*own, *words]) else None
             self.start(Start(self.site, words, state.environment, folder, own, setup, state.is_open))
         is_last = (program == "exec" and arguments) or (program == "exit" and not self.passes_exits)
         return (None, None) if is_last else ends
@@ -198,6 +199,7 @@ def _set(words: list[str], state: State) -> None:
 
 def _shift(count: str, state: State) -> None:
     if not re.fullmatch("[0-9]{1,3}", count) or uncounted(state.arguments[: int(count)]):
-        state.forget(*[ARGUMENTS] * bool(state.arguments))
+        if state.arguments:
+            state.forget(ARGUMENTS)
     elif int(count) <= len(state.arguments):
         state.variables[ARGUMENTS] = Variable(state.arguments[int(count) :])

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from moe_autotune.readers.launch.marks import is_known, may_hold_flags, unknown
-from moe_autotune.readers.launch.quoting import assignment_step, is_repeatable
+from moe_autotune.readers.launch.quoting import assignment_step, have_spellings
 from moe_autotune.readers.launch.script.syntax import Node
 
 # Kept among the variables, under names that no script can assign.
@@ -87,7 +87,7 @@ class State:
                 self.add_step(assignment_step(name, self.value(name)))
 
     def add_step(self, words: Sequence[str]) -> None:
-        has_room = self.steps is not None and len(self.steps) < 1000 and is_repeatable(words)
+        has_room = self.steps is not None and len(self.steps) < 1000 and have_spellings(words)
         self.steps = (*(self.steps or ()), tuple(words)) if has_room else None
 
 

@@ -112,23 +112,27 @@ class Expander:
         name, subscript, colon, action, alternative = parts.groups()
         kind = name if name in "@*" else subscript
         value = self._lookup(name)
-        items = [] if value is None else [value] if isinstance(value, str) else value
-        items = items if kind in ("@", "*") else items[:1]
-        is_set = marks.is_filled(" ".join(items)) if colon or not is_known("".join(items)) else bool(items)
-        if action in ("-", "=", "+") and (is_set is None or not (colon or is_known("".join(items)))):
+        is_whole = kind in ("@", "*")
+        items = [value] if isinstance(value, str) else value or []
+        items = items if is_whole else items[:1]
+        is_open = not is_known("".join(items))
+        is_set = marks.is_filled(" ".join(items)) if colon or is_open else bool(items)
+        if action in ("-", "=", "+") and (is_set is None or (is_open and not colon)):
             items = [unknown(name, holds_flags=may_hold_flags(value) or may_hold_flags(self.text(alternative)))]
-            self.state.forget(*[name] * (action == "="))
+            if action == "=":
+                self.state.forget(name)
         elif action == "=" and not is_set:
             self.state.assign(name, self.text(alternative, is_quoted=is_quoted))
             items = [self.state.text(name)]
         elif action == ("+" if is_set else "-"):
-            yield from [_Piece("")] * is_quoted
+            if is_quoted:
+                yield _Piece("")
             yield from (each._replace(is_value=True) for each in self._pieces(alternative, is_quoted))
             return
         elif action == "+":
             items = []
-        elif not items and (value is None or kind not in ("@", "*")):
-            items = [marks.unset(name, holds_flags=kind in ("@", "*"))]
+        elif not items and (value is None or not is_whole):
+            items = [marks.unset(name, holds_flags=is_whole)]
         if kind == "*":
             items = [unknown(holds_flags=True) if self.state.text("IFS") != SEPARATORS else " ".join(items)]
         for index, item in enumerate(items):
@@ -143,7 +147,9 @@ class Expander:
         arguments = self.state.arguments[: None if name == "#" else int(name[:9])]
         if doubt := marks.uncounted(arguments):
             return doubt
-        return str(len(arguments)) if name == "#" else arguments[-1] if 0 < len(arguments) == int(name[:9]) else None
+        if name == "#":
+            return str(len(arguments))
+        return arguments[-1] if 0 < len(arguments) == int(name[:9]) else None
 
     def _output(self, command: str) -> str:
         """Sums, and the ways in which a script finds its own folder."""
