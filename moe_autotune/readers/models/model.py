@@ -70,7 +70,7 @@ def _locate(name: str, base_dir: Path, revision: str | None) -> _Files:
         return _Files(match[1], *fetch_configs(match[1], revision))
     if os.sep in name or path.suffix.lower() == ".json":
         raise InputError(
-            f"There is no model at {shown(str(path))}. Give a config.json, its folder, a preset or a hub id."
+            f"There is no model at {shown(str(path))}. Give --model a config.json, its folder, a preset or a hub id."
         )
     hint = suggestion(name, [*list_presets("models"), *list_presets("jobs")])
     raise InputError(f"Unknown model {shown(name)}: it is not a file, a preset or a hub id. {hint}")
