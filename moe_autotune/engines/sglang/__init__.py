@@ -5,11 +5,10 @@ from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
 from moe_autotune.engines.sglang.bench import BENCH
 from moe_autotune.engines.sglang.cutlass import cutlass_refusal
 from moe_autotune.engines.sglang.deployment import SglangDeployment
-from moe_autotune.engines.sglang.flags import FLAGS, KERNEL_FLAG
+from moe_autotune.engines.sglang.flags import FLAGS, KERNEL_FLAG, count_nodes
 from moe_autotune.engines.sglang.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.sglang.log import LOG
 from moe_autotune.engines.sglang.memory import cache_bytes, size_request
-from moe_autotune.engines.sglang.nodes import count_nodes
 from moe_autotune.engines.sglang.overhead import find_overheads
 from moe_autotune.engines.sglang.refusals import find_refusals
 from moe_autotune.engines.sglang.releases import RELEASES

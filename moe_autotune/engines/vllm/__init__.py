@@ -6,11 +6,10 @@ from moe_autotune.engines.vllm.bench import BENCH
 from moe_autotune.engines.vllm.blocks import size_request
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.experts import KERNEL_NAMES
-from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG
+from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG, count_nodes
 from moe_autotune.engines.vllm.kernels import cutlass_refusal, find_kernel
 from moe_autotune.engines.vllm.log import LOG
 from moe_autotune.engines.vllm.memory import cache_bytes, find_overheads
-from moe_autotune.engines.vllm.nodes import count_nodes
 from moe_autotune.engines.vllm.refusals import find_refusals
 from moe_autotune.engines.vllm.releases import RELEASES
 from moe_autotune.engines.vllm.surroundings import complete_setup, defers_finalize

@@ -5,14 +5,32 @@ from functools import partial
 from typing import Any
 
 from moe_autotune.core.setting import Setting, is_given, one_of, parse_few, parse_ranks
+from moe_autotune.core.units import ceil_div
 from moe_autotune.core.values import parse_bytes, parse_count, parse_mapping, parse_switch, parse_word
 from moe_autotune.engines.engine import Flags
 from moe_autotune.engines.vllm.parallel import ALL2ALL_BACKENDS
 from moe_autotune.engines.vllm.parser import VllmParser
 from moe_autotune.engines.vllm.rules import rules_of
+from moe_autotune.server.deployment import Deployment
 from moe_autotune.server.release import Release
 
 KERNEL_FLAG = "--moe-backend"
+_ONE_RANK_OF_DP = ("dpn", "data_parallel_rank", "dpe", "data_parallel_external_lb")
+_ONE_MACHINE = {"distributed_executor_backend": ("mp", "uni"), "data_parallel_backend": ("mp",), "dpb": ("mp",)}
+
+
+def count_nodes(deployment: Deployment, flags: Mapping[str, str]) -> int | None:
+    """Over how many nodes it spreads its ranks, as `ParallelConfig` and `EngineArgs` decide it."""
+    if any(flags[name] not in values for name, values in _ONE_MACHINE.items() if name in flags):
+        return None  # Ray, or a launcher, places the ranks
+    replicas = deployment.data_parallel_size
+    nodes = flags.get("nnodes", flags.get("n", "1"))
+    is_external = bool(flags.keys() & _ONE_RANK_OF_DP)
+    local = "1" if is_external else str(replicas)
+    local = flags.get("data_parallel_size_local", flags.get("dpl", local))
+    if not all(each.isdecimal() and len(each) < 9 and int(each) for each in (nodes, local)):
+        return None
+    return int(nodes) * replicas if is_external else max(int(nodes), ceil_div(replicas, int(local)))
 
 
 def _cudagraph_mode(value: object, name: str) -> Mapping[str, Any]:
