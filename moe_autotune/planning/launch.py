@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from moe_autotune.core.units import counted
 from moe_autotune.server.kernel import Refusal
 
 # What a script runs to prepare its own shell, and so what a pasted command must run too.
@@ -42,7 +43,7 @@ class VisibleGpus(NamedTuple):
         if (ranks := num_gpus // self.nodes) <= self.number:
             return None
         return Refusal(
-            f"It needs {ranks} GPU{'s' * (ranks > 1)} on one node, and {self.source} gives it {self.number}.",
+            f"It needs {counted(ranks, 'GPU')} on one node, and {self.source} gives it {self.number}.",
             f"Give it {ranks}, or lower the parallel sizes.",
         )
 

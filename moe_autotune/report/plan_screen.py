@@ -8,7 +8,7 @@ from functools import partial
 import click
 
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK
-from moe_autotune.core.units import format_bytes, format_tokens
+from moe_autotune.core.units import counted, format_bytes, format_tokens
 from moe_autotune.planning.choice.comparable import obstacle_to_comparing
 from moe_autotune.planning.choice.payoff import find_payoff
 from moe_autotune.planning.fit.reasons import describe_call
@@ -196,10 +196,9 @@ def _model(plan: ServerPlan) -> Iterator[str]:
         form.append("per-channel scales")
     if model.has_bias:
         form.append("biases")
-    layers = "1 MoE layer" if model.num_moe_layers == 1 else f"{model.num_moe_layers} MoE layers"
     yield (
         f"{model.name}: {model.num_experts} experts, top {model.top_k}, hidden {model.hidden_size}, intermediate "
-        f"{model.intermediate_size}, {', '.join(form)}, {layers}"
+        f"{model.intermediate_size}, {', '.join(form)}, {counted(model.num_moe_layers, 'MoE layer')}"
     )
     if not model.is_preset:
         keys = ("num_experts", "top_k", "hidden_size", "intermediate_size", "precision", "activation", "num_moe_layers")

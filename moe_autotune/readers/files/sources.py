@@ -1,5 +1,6 @@
 """The text that stands where a model or a config is expected: a job, a script, a manifest, a Compose file or a log."""
 
+import io
 import os
 import re
 import sys
@@ -13,7 +14,7 @@ from moe_autotune.core.files import decode_text, exists, read_error
 from moe_autotune.core.units import format_bytes
 from moe_autotune.readers.files.documents import MAX_JSON_BYTES, MAX_YAML_BYTES, only_mapping, parse_json, parse_yaml
 from moe_autotune.readers.files.presets import find_preset, is_file, local_path
-from moe_autotune.readers.log.opening import HEAD_BYTES, is_log, read_rest
+from moe_autotune.readers.log.opening import HEAD_BYTES, is_log
 from moe_autotune.server.start_log import StartLog
 
 STANDARD_INPUT = "-"
@@ -126,9 +127,12 @@ def _open(path: Path, choice: str = "") -> Source:
 
 
 def _read(stream: BinaryIO, name: str, max_bytes: int, choice: str, size_bytes: int = 0) -> Source:
-    head = stream.read(HEAD_BYTES)
-    if is_log(name, head):
-        return Source(name, "", log=read_rest(head, stream, name, choice, size_bytes))
-    data = head + stream.read(max(max_bytes + 1 - len(head), 0))
+    # Unlike a pipe, this can look ahead.
+    buffered: io.BufferedReader = io.BufferedReader(stream, HEAD_BYTES)  # type: ignore[arg-type]
+    if is_log(name, buffered.peek()):
+        from moe_autotune.readers.log.reader import read_log_bytes  # here, because most plans have no log
+
+        return Source(name, "", log=read_log_bytes(buffered, name, choice, size_bytes))
+    data = buffered.read(max_bytes + 1)
     saved_text = decode_text(data, name, max_bytes, keeps_line_ends=True)
     return Source(name, decode_text(data, name, max_bytes), choice=choice, saved_text=saved_text)

@@ -19,7 +19,7 @@ from moe_autotune.readers.log.arguments import read_arguments
 from moe_autotune.readers.log.failures import Failures, failure_keywords
 from moe_autotune.readers.log.messages import messages
 from moe_autotune.readers.log.quoting import quotable, secrets_in
-from moe_autotune.readers.log.starts import Start, last_starts
+from moe_autotune.readers.log.starts import Start, last_starts, require_within_limit
 from moe_autotune.readers.log.tuned import TUNING_LINES, find_tuning, loaded_variables
 from moe_autotune.readers.settings import BOTH_ENGINES, PARTS_READ, UNREAD_CONTENT, find_setting
 from moe_autotune.server.start_log import Failure, Outcome, Phase, StartLog
@@ -47,8 +47,9 @@ def read_log_text(text: str) -> StartLog:
     return read_log(io.StringIO(text, newline=None), "The log")
 
 
-def read_log_bytes(stream: io.BufferedReader, name: str, choice: str = "") -> StartLog:
-    """Logs are cut in the middle of characters, so bytes that are no text are no fault."""
+def read_log_bytes(stream: io.BufferedReader, name: str, choice: str = "", size_bytes: int = 0) -> StartLog:
+    """Logs are cut in the middle of characters, so bytes that are no text are no fault. A pipe has no size."""
+    require_within_limit(size_bytes, name)
     encoding = json.detect_encoding(stream.peek(4)[:4])
     return read_log(io.TextIOWrapper(stream, encoding, errors="replace"), name, choice)
 
