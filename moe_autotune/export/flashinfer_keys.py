@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND, Caller, CallForm, call_forms
 from moe_autotune.backends.flashinfer_cutlass.space import STAGES, fuses_finalize
 from moe_autotune.cache import TacticCache
-from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, bucket_index, bucket_ladder
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS, bucket_index, bucket_ladder
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.versions import release
 from moe_autotune.engines.catalog import ENGINES
@@ -43,19 +43,13 @@ def cutlass_use(engine: str) -> CutlassUse:
 
 
 def tuner_entries(cache: TacticCache, engine: str, known_keys: Iterable[str] = ()) -> dict[Key, int]:
-    """The id for each key that the engine can look up. Sizes above the cache's top bucket repeat its tactic.
-
-    A cap that is off the ladder is a bucket too, so those among the engine's `known_keys` are covered as well.
-    """
+    """The id for each key that the engine can look up. `known_keys` are those that it has tuned for itself."""
     result, version = cache.backends[BACKEND], flashinfer_version(cache)
-    sizes = set(bucket_ladder(DEFAULT_TUNE_MAX_NUM_TOKENS))
     use = cutlass_use(engine)
-    if not use.keeps_default_cap:
-        sizes.update(result.buckets)
-        sizes.update(int(match[1]) for match in map(_KEY_TOKENS.match, known_keys) if match)
+    sizes = _covered_sizes(result.buckets, engine, known_keys)
     entries: dict[Key, int] = {}
     forms = call_forms(cache.problem, use.caller, cache.environment.device)
-    for form, tokens, stage in itertools.product(forms, sorted(sizes), STAGES):
+    for form, tokens, stage in itertools.product(forms, sizes, STAGES):
         params = result.winners[bucket_index(result.buckets, tokens)].params
         biases = [shape[:2] if form.has_bias else (0,) for shape in (form.fc1_shape, form.fc2_shape)]
         shapes = ((tokens, form.input_width), form.fc1_shape, biases[0], form.fc2_shape, biases[1])
@@ -72,6 +66,20 @@ def finalize_forms(caches: Iterable[TacticCache]) -> set[bool]:
 
 def flashinfer_version(cache: TacticCache) -> str:
     return cache.environment.versions.get("flashinfer", "unknown")
+
+
+def _covered_sizes(buckets: Sequence[int], engine: str, known_keys: Iterable[str]) -> list[int]:
+    """FlashInfer's buckets, as far as the one that holds our top bucket. Above it, an engine tunes for itself."""
+    known = {int(match[1]) for match in map(_KEY_TOKENS.match, known_keys) if match}
+    sizes = set(bucket_ladder(DEFAULT_TUNE_MAX_NUM_TOKENS))
+    if not cutlass_use(engine).keeps_default_cap:  # a cap that is off the ladder is a bucket too
+        sizes.update(buckets, known)
+    ladder = bucket_ladder(MAX_TOKENS)
+    top_tokens = ladder[bucket_index(ladder, buckets[-1])]
+    covered = {tokens for tokens in sizes if tokens <= top_tokens}
+    if engine not in ENGINES:  # a program only replays the file, and a gap would get it the first tactic of the list
+        covered |= sizes - known
+    return sorted(covered)
 
 
 def _key_options(

@@ -1,7 +1,11 @@
-"""The plugin, loaded by vLLM and called from vLLM's `FlashInferExperts`; then its edge cases, called directly."""
+"""The plugin, loaded by vLLM and called from vLLM's `FlashInferExperts`; then its edge cases, called directly.
+
+Last comes the CUTLASS export under both engines' calls, which shares the process that has imported them.
+"""
 
 import dataclasses
 import datetime
+import json
 import logging
 import multiprocessing
 import os
@@ -21,8 +25,9 @@ from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
 from moe_autotune.kernels.reference import mismatch, reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from moe_autotune.server.pieces import Bound
-from tests.engines.cutlass_call_sites import VLLM_SEAM, in_engine, serve_with_vllm
+from tests.engines.cutlass_call_sites import VLLM_SEAM, in_engine, serve_with_sglang, serve_with_vllm
 from tests.engines.plugin_layers import declared_entry_point
+from tests.export.test_flashinfer_export import OTHER_OPERATOR, RELU2, export
 from tests.flashinfer_stand_in import PRECISIONS, core, gpu_for, standing_in
 from tests.flashinfer_stand_in.layers import BACKEND, GPT_OSS, cache_for, ids_for, problem_of
 from tests.support import B200, H100, made_up_cache
@@ -350,3 +355,84 @@ def test_whatever_another_rank_has_this_one_keeps_its_tactics_and_its_pieces(oth
     had_to_tune = other != "other tactics"
     assert first == (0, 128, ids_for(problem, 100), had_to_tune)
     assert (second[1], second[3]) == (128 if other in ("other tactics", "stale") else 200, had_to_tune)
+
+
+# An export, under the engines' own calls
+
+
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [
+        *((precision, {}) for precision in PRECISIONS),
+        ("mxfp4", GPT_OSS),
+        ("bf16", {"activation": Activation("geglu_tanh")}),
+    ],
+)
+def test_stock_vllm_on_one_gpu_takes_the_store(precision, options, tmp_path):
+    problem = problem_of(precision, **options)
+    exported = export(cache_for(problem, cap=8192), "vllm", tmp_path)
+    assert exported.flags[:2] == ("--moe-backend", BACKEND)
+    stock = {**exported.environment, "VLLM_PLUGINS": ""}
+    served = in_engine(serve_with_vllm, problem, (3, 200), stock, "store")
+    assert served.calls == [(3, ids_for(problem, 3)), (200, ids_for(problem, 200))]
+    assert served.profiled == served.mismatches == []
+    assert served.workspaces == {None}
+
+
+def test_above_our_cap_stock_vllm_tunes_as_it_would_without_the_store(tmp_path):
+    problem = problem_of("bf16")
+    exported = export(cache_for(problem, cap=48), "vllm", tmp_path / "out")
+    empty = {"VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": str(tmp_path / "empty")}
+    stock = in_engine(serve_with_vllm, problem, [65], empty, "store")
+    served = in_engine(serve_with_vllm, problem, (64, 65), {**exported.environment, "VLLM_PLUGINS": ""}, "store")
+    assert served.calls == [(64, ids_for(problem, 48)), *stock.calls]
+    assert served.profiled == [each for each in stock.profiled if each[1] > 64]
+    assert served.profiled
+
+
+def test_the_printed_variables_turn_on_the_plugin(tmp_path):
+    problem = problem_of("nvfp4", ep_size=2, deterministic=True)
+    exported = export(cache_for(problem), "vllm", tmp_path)
+    assert exported.environment == {"MOE_AUTOTUNE_CACHE": str(tmp_path)}
+    assert in_engine(serve_with_vllm, problem, [3], exported.environment).calls == [(3, ids_for(problem, 3))]
+
+
+def test_merging_into_vllms_files_keeps_their_entries_on_every_rank(tmp_path):
+    problem, ranks = problem_of("nvfp4", ep_size=2), [tmp_path / f"autotune_configs_dp0_rank{n}.json" for n in (0, 1)]
+    stock = in_engine(serve_with_vllm, problem, [200], {}, ranks[0])
+    assert stock.profiled
+    written = {**json.loads(ranks[0].read_text()), **OTHER_OPERATOR}
+    for path in ranks:
+        path.write_text(json.dumps(written))
+
+    assert export(cache_for(problem), "vllm", tmp_path / "out", merge_into=ranks[0]).environment == {}
+    first, second = (json.loads(path.read_text()) for path in ranks)
+    assert first == second
+    assert first.keys() == written.keys()  # ours are exactly the keys that vLLM had tuned
+    assert all(first[key] == written[key] for key in ("_metadata", *OTHER_OPERATOR))
+    served = in_engine(serve_with_vllm, problem, (3, 64, 200), {}, ranks[1])
+    assert served.calls == [(3, ids_for(problem, 3)), (64, ids_for(problem, 64)), *stock.calls]  # the cap is 64
+
+
+@pytest.mark.parametrize(
+    ("precision", "options"),
+    [
+        ("nvfp4", {"deterministic": True}),
+        ("fp8", {"activation": RELU2, "intermediate_size": 84}),  # 96 there, and 128 in vLLM
+        ("fp8", {"intermediate_size": 72}),
+        ("bf16", {"deterministic": True, "tp_size": 2, "activation": Activation("geglu_tanh")}),
+    ],
+)
+def test_merging_into_sglangs_stores_covers_its_own_cap(precision, options, tmp_path):
+    problem, store = problem_of(precision, ep_size=2, **options), tmp_path / "sglang/managed/1f2e/rank_tp1_pp0_dp0"
+    cache = cache_for(problem, cap=32)
+    first = export(cache, "sglang", tmp_path / "out")
+    assert any("Not in effect yet" in note for note in first.notes)
+    # A deterministic cache must match SGLang's default, with nothing set.
+    environment = {} if problem.deterministic else first.environment
+    assert in_engine(serve_with_sglang, problem, [], environment, store, 24).profiled
+
+    export(cache, "sglang", tmp_path / "out", merge_into=tmp_path / "sglang")
+    served = in_engine(serve_with_sglang, problem, (3, 100), environment, store, 24)
+    assert served.calls == [(3, ids_for(problem, 3)), (100, ids_for(problem, 24))]
+    assert served.profiled == served.mismatches == []

@@ -1,4 +1,7 @@
-"""The FlashInfer export, loaded by FlashInfer's `AutoTuner` under its own, vLLM's and SGLang's calls."""
+"""The FlashInfer export, loaded by FlashInfer's `AutoTuner` under its own calls.
+
+The engines' calls are in tests/engines/test_vllm_plugin.py, which has paid for importing them.
+"""
 
 import dataclasses
 import json
@@ -15,7 +18,6 @@ from moe_autotune.export import flashinfer_files
 from moe_autotune.export.flashinfer_export import FILE_NAME, STORE_NAME, CutlassExporter
 from moe_autotune.export.flashinfer_keys import tuner_entries
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from tests.engines.cutlass_call_sites import in_engine, serve_with_sglang, serve_with_vllm
 from tests.flashinfer_stand_in import PRECISIONS, AutoTuner, core, gpu_for, standing_in
 from tests.flashinfer_stand_in.layers import BACKEND, GPT_OSS, cache_for, ids_for, problem_of
 from tests.support import H100, made_up_cache
@@ -114,69 +116,21 @@ def test_keys_follow_the_version_that_was_tuned(version, options):
 
 
 @pytest.mark.parametrize(
-    ("precision", "options"),
+    ("engine", "cap", "known", "top_sizes"),
     [
-        *((precision, {}) for precision in PRECISIONS),
-        ("mxfp4", GPT_OSS),
-        ("bf16", {"activation": Activation("geglu_tanh")}),
+        ("vllm", 48, [], [32, 64]),
+        ("vllm", 3000, [], [2560, 3072]),
+        ("sglang", 48, [56, 128], [48, 56, 64]),
+        ("sglang", 8192, [16384], [4096, 8192]),
+        ("flashinfer", 48, [], [4096, 8192]),
+        ("flashinfer", 48, [4096, 8192], [3072, 3584]),
     ],
 )
-def test_stock_vllm_on_one_gpu_takes_the_store(precision, options, tmp_path):
-    problem = problem_of(precision, **options)
-    exported = export(cache_for(problem), "vllm", tmp_path)
-    assert exported.flags[:2] == ("--moe-backend", BACKEND)
-    stock = {**exported.environment, "VLLM_PLUGINS": ""}
-    served = in_engine(serve_with_vllm, problem, (3, 200), stock, "store")
-    assert served.calls == [(3, ids_for(problem, 3)), (200, ids_for(problem, 64))]
-    assert served.profiled == served.mismatches == []
-    assert served.workspaces == {None}
-
-
-def test_the_printed_variables_turn_on_the_plugin(tmp_path):
-    problem = problem_of("nvfp4", ep_size=2, deterministic=True)
-    exported = export(cache_for(problem), "vllm", tmp_path)
-    assert exported.environment == {"MOE_AUTOTUNE_CACHE": str(tmp_path)}
-    assert in_engine(serve_with_vllm, problem, [3], exported.environment).calls == [(3, ids_for(problem, 3))]
-
-
-def test_merging_into_vllms_files_keeps_their_entries_on_every_rank(tmp_path):
-    problem, ranks = problem_of("nvfp4", ep_size=2), [tmp_path / f"autotune_configs_dp0_rank{n}.json" for n in (0, 1)]
-    assert in_engine(serve_with_vllm, problem, [], {}, ranks[0]).profiled
-    written = {**json.loads(ranks[0].read_text()), **OTHER_OPERATOR}
-    for path in ranks:
-        path.write_text(json.dumps(written))
-
-    assert export(cache_for(problem), "vllm", tmp_path / "out", merge_into=ranks[0]).environment == {}
-    first, second = (json.loads(path.read_text()) for path in ranks)
-    assert first == second
-    assert first.keys() == written.keys()  # ours are exactly the keys that vLLM had tuned
-    assert all(first[key] == written[key] for key in ("_metadata", *OTHER_OPERATOR))
-    served = in_engine(serve_with_vllm, problem, (3, 200), {}, ranks[1])
-    assert served.calls == [(3, ids_for(problem, 3)), (200, ids_for(problem, 64))]
-
-
-@pytest.mark.parametrize(
-    ("precision", "options"),
-    [
-        ("nvfp4", {"deterministic": True}),
-        ("fp8", {"activation": RELU2, "intermediate_size": 84}),  # 96 there, and 128 in vLLM
-        ("fp8", {"intermediate_size": 72}),
-        ("bf16", {"deterministic": True, "tp_size": 2, "activation": Activation("geglu_tanh")}),
-    ],
-)
-def test_merging_into_sglangs_stores_covers_its_own_cap(precision, options, tmp_path):
-    problem, store = problem_of(precision, ep_size=2, **options), tmp_path / "sglang/managed/1f2e/rank_tp1_pp0_dp0"
-    cache = cache_for(problem, cap=8)
-    first = export(cache, "sglang", tmp_path / "out")
-    assert any("Not in effect yet" in note for note in first.notes)
-    # A deterministic cache must match SGLang's default, with nothing set.
-    environment = {} if problem.deterministic else first.environment
-    assert in_engine(serve_with_sglang, problem, [], environment, store, 24).profiled
-
-    export(cache, "sglang", tmp_path / "out", merge_into=tmp_path / "sglang")
-    served = in_engine(serve_with_sglang, problem, (3, 100), environment, store, 24)
-    assert served.calls == [(3, ids_for(problem, 3)), (100, ids_for(problem, 8))]
-    assert served.profiled == served.mismatches == []
+def test_sizes_that_were_never_timed_are_left_to_whoever_tunes_them(engine, cap, known, top_sizes):
+    keys = [f"('trtllm::fused_moe::gemm1', 'MoERunner', (({tokens}, 256), " for tokens in known]
+    entries = tuner_entries(cache_for(problem_of("bf16"), cap=cap), engine, keys)
+    sizes = sorted({shapes[0][0] for _, _, shapes, _ in entries})
+    assert sizes[-len(top_sizes) :] == top_sizes
 
 
 @pytest.mark.parametrize(
@@ -220,7 +174,7 @@ def test_eight_merges_at_once_lose_nothing(tmp_path):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(merge, range(8)))
-    assert len(json.loads(target.read_text())) == 1 + 8 * 2 * 21
+    assert len(json.loads(target.read_text())) == 1 + 8 * 2 * 7
 
 
 def test_a_file_saved_on_windows_is_merged_and_then_loads(tmp_path):
@@ -279,10 +233,10 @@ def test_exporting_again_gives_the_same_bytes_and_keeps_other_operators(tmp_path
 @pytest.mark.parametrize(
     ("pattern", "old", "new", "reason"),
     [
-        (FILE_NAME, "(8192, ", "(8191, ", "lost or changed 2 of the 42"),
+        (FILE_NAME, "(64, ", "(63, ", "lost or changed 2 of the 14"),
         (FILE_NAME, "H100", "H800", "is for gpu"),
         (FILE_NAME, "{", "", "not valid JSON"),
-        (f"{STORE_NAME}/v2/*/entries/*", "hot", "cold", "lost or changed 1 of the 42"),
+        (f"{STORE_NAME}/v2/*/entries/*", "hot", "cold", "lost or changed 1 of the 14"),
         ("vllm_plugin/*", '"gemm1": 1,', '"gemm1": 9,', "no longer has the exported tactics"),
         ("vllm_plugin/*", "{", "", "is damaged"),
     ],

@@ -118,9 +118,10 @@ def test_stock_vllm_and_the_plugin_take_the_export(tmp_path):
     assert exported.flags == ("--moe-backend", BACKEND)  # asking for MXFP8 inputs would stop the server
     small, top = (ids_for(problem, tokens, H100) for tokens in (3, 64))
 
-    stock = in_engine(serve_with_vllm, problem, (3, 200), {**exported.environment, "VLLM_PLUGINS": ""}, "store", H100)
-    assert stock.calls == [(3, small), (200, top)]
-    assert stock.profiled == stock.mismatches == []
+    stock = in_engine(serve_with_vllm, problem, (3, 64), {**exported.environment, "VLLM_PLUGINS": ""}, "store", H100)
+    assert stock.calls == [(3, small), (64, top)]
+    assert stock.mismatches == []
+    assert min(tokens for _, tokens in stock.profiled) == 128  # above our cap
 
     plugin = in_engine(serve_with_vllm, problem, (3, 200), exported.environment, None, H100)
     assert plugin.calls == [(3, small), (128, top), (72, top)]
