@@ -9,6 +9,7 @@ from pathlib import Path
 from moe_autotune.backends import find_backend
 from moe_autotune.cache.folder import cache_paths, file_stem
 from moe_autotune.cache.migrations import cache_1_stem
+from moe_autotune.cache.result import BackendResult
 from moe_autotune.cache.tactic_cache import TacticCache, has_other_kernels
 from moe_autotune.core.device import Device
 from moe_autotune.core.environment import Environment
@@ -31,8 +32,12 @@ class Results:
         return self.cache.problem
 
     @property
+    def result(self) -> BackendResult:
+        return self.cache.backends[self.backend]
+
+    @property
     def top_tokens(self) -> int:
-        return self.cache.backends[self.backend].buckets[-1]
+        return self.result.buckets[-1]
 
     def staleness(self, here: Environment) -> list[str]:
         """How the device and the backend's libraries differ from those that it was tuned with. Empty if it serves."""
@@ -53,8 +58,7 @@ def choose(candidates: Iterable[Results], here: Environment) -> Results | None:
     valid = [results for results in candidates if not results.staleness(here)]
 
     def rank(results: Results) -> tuple[bool, bool, int, int, int]:
-        result = results.cache.backends[results.backend]
-        searched_buckets = len(result.buckets) - len(result.cut_short)
+        searched_buckets = len(results.result.buckets) - len(results.result.cut_short)
         has_these_kernels = results.warning(here) is None
         return searched_buckets > 0, has_these_kernels, searched_buckets, results.top_tokens, results.modified_ns
 

@@ -10,11 +10,9 @@ from moe_autotune.core.formats import Precision
 from moe_autotune.core.variables import CACHE_VARIABLE
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.engine import Engine
+from moe_autotune.export.flashinfer_files import FILE_NAME, STORE_NAME
 from moe_autotune.export.flashinfer_keys import cutlass_use, finalize_forms
 from moe_autotune.server.change import Change
-
-FILE_NAME = "flashinfer_autotune.json"
-STORE_NAME = "flashinfer_store"
 
 
 class Written(NamedTuple):

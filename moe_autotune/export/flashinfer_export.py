@@ -1,6 +1,5 @@
 """Exporting CUTLASS tactics to FlashInfer's tuner, alone or inside vLLM or SGLang, and checking such an export."""
 
-import contextlib
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,15 +16,16 @@ from moe_autotune.core.variables import CACHE_VARIABLE, EXPORT_SUBFOLDER
 from moe_autotune.core.versions import installed_versions, release
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.export.exporter import Caches, Collision, Exporter
-from moe_autotune.export.flashinfer_advice import FILE_NAME, STORE_NAME, Written, switches
+from moe_autotune.export.flashinfer_advice import Written, switches
 from moe_autotune.export.flashinfer_files import (
-    ANY_VALUE,
+    FILE_NAME,
+    STORE_NAME,
     ManagedStore,
     SingleFile,
     TunerFile,
-    file_metadata,
     find_tuner_files,
     identity,
+    mismatch,
 )
 from moe_autotune.export.flashinfer_keys import Key, cutlass_use, finalize_forms, flashinfer_version, tuner_entries
 from moe_autotune.export.provenance import Export
@@ -52,17 +52,16 @@ class CutlassExporter(Exporter):
         `merge_into` is a file or folder that the engine wrote: it gains our entries in place, and keeps its others.
         Raises `InputError`, before writing anything, if the results could not take effect.
         """
-        caches, folder = _with_results(caches), folder.absolute()
+        folder = folder.absolute()
         for reason in self._refusals(caches):
             raise InputError(f"{reason}.")
         targets = _merge_targets(merge_into, caches, self.engine) if merge_into else []
-        single, store = _own_file(folder, caches[0]), _own_store(folder, caches[0])
-        files = [path for own in (single, store) if own for path in own.write(_entries(caches, self.engine))]
+        entries = _entries(caches, self.engine)
+        files = SingleFile.for_export(folder / FILE_NAME, caches[0]).write(entries)
+        if store := _own_store(folder, caches[0]):
+            files += store.write(entries)
         if self._has_plugin:
-            for cache in caches:
-                files.append(_plugin_path(folder, cache))
-                cache.save(files[-1])
-            _remove_other_caches(folder / EXPORT_SUBFOLDER, files)
+            files += _write_for_plugin(caches, folder)
         # The same entries for every rank, since vLLM discards files that differ in size.
         merged = _entries(caches, self.engine, [key for target in targets for key in target.stored_keys()])
         for target in targets:
@@ -110,22 +109,21 @@ class CutlassExporter(Exporter):
 
     def damage(self, caches: Caches, folder: Path) -> list[str]:
         """Why the export in `folder` would not deliver these caches' tactics. Other entries beside ours do no harm."""
-        caches = _with_results(caches)
         if reasons := self._refusals(caches):
             return reasons
         entries = _entries(caches, self.engine)
         try:
             files: list[TunerFile] = [SingleFile.load(folder / FILE_NAME)]
             if (folder / STORE_NAME).is_dir():
-                files += [each for each in find_tuner_files(folder / STORE_NAME) if not _mismatch(each, caches[0])]
+                files += [each for each in find_tuner_files(folder / STORE_NAME) if not mismatch(each, caches[0])]
             for cache in caches if self._has_plugin else ():
                 if TacticCache.load(path := _plugin_path(folder, cache)).tactics(BACKEND) != cache.tactics(BACKEND):
                     reasons.append(f"{path} no longer has the exported tactics")
         except (InputError, KeyError) as error:
             return [str(error).rstrip(".")]
         for file in files:
-            if mismatch := _mismatch(file, caches[0]):
-                reasons.append(mismatch)
+            if reason := mismatch(file, caches[0]):
+                reasons.append(reason)
             elif lost := sum(not file.holds(key, tactic_id) for key, tactic_id in entries.items()):
                 reasons.append(f"{file.path} has lost or changed {lost} of the {len(entries)} exported entries")
         return reasons
@@ -133,7 +131,8 @@ class CutlassExporter(Exporter):
     def _refusals(self, caches: Caches) -> list[str]:
         reasons = [reason for cache in caches if (reason := self.refusal(cache.problem))]
         reasons += [reason for cache in caches if (reason := self.hazard(cache))]
-        if len(places := {"{gpu} with FlashInfer {flashinfer_version}".format(**identity(c)) for c in caches}) > 1:
+        places = {f"{cache.environment.device.name} with FlashInfer {flashinfer_version(cache)}" for cache in caches}
+        if len(places) > 1:
             reasons.append(f"One FlashInfer export cannot serve {' and '.join(sorted(places))}. Export each on its own")
         if cutlass_use(self.engine).fused_finalize_variable and len(finalize_forms(caches)) > 1:
             title = ENGINES[self.engine].title
@@ -141,29 +140,20 @@ class CutlassExporter(Exporter):
         return reasons + [collision.reason for collision in self.collisions(caches)]
 
 
-def _remove_other_caches(folder: Path, written: Sequence[Path]) -> None:
-    """The plugin reads the whole folder, so one that an earlier export left could serve in place of ours."""
-    replaced = {TacticCache.load(path).problem for path in written if path.parent == folder}
-    for results in CacheSet.load(folder).results:
-        if results.path and results.path not in written and results.problem in replaced:
+def _write_for_plugin(caches: Caches, folder: Path) -> list[Path]:
+    """The plugin reads the whole subfolder, so a cache that an earlier export left could serve in place of ours."""
+    paths = [_plugin_path(folder, cache) for cache in caches]
+    for cache, path in zip(caches, paths, strict=True):
+        cache.save(path)
+    replaced = {cache.problem for cache in caches}
+    for results in CacheSet.load(folder / EXPORT_SUBFOLDER).results:
+        if results.path and results.path not in paths and results.problem in replaced:
             results.path.unlink(missing_ok=True)
-
-
-def _with_results(caches: Caches) -> list[TacticCache]:
-    if not (usable := [cache for cache in caches if BACKEND in cache.backends]):
-        raise InputError(f"There are no {BACKEND} results to export. Run `moe-autotune tune --backend {BACKEND}`.")
-    return usable
+    return paths
 
 
 def _entries(caches: Caches, engine: str, known_keys: Sequence[str] = ()) -> dict[Key, int]:
     return {key: id_ for cache in caches for key, id_ in tuner_entries(cache, engine, known_keys).items()}
-
-
-def _mismatch(file: TunerFile, cache: TacticCache) -> str | None:
-    for name, tuned in identity(cache).items():
-        if (stored := file.metadata.get(name, ANY_VALUE)) not in (tuned, ANY_VALUE):
-            return f"{file.path} is for {name} {stored!r:.60}, but the tactics are for {tuned!r}"
-    return None
 
 
 def _merge_targets(path: Path, caches: Caches, engine: str) -> list[TunerFile]:
@@ -177,16 +167,9 @@ def _merge_targets(path: Path, caches: Caches, engine: str) -> list[TunerFile]:
     if not (found := find_tuner_files(path.absolute())):
         raise InputError(f"{path} holds no FlashInfer autotune file or store. Start the engine once, so that it tunes.")
     # An engine's folder keeps the files of earlier versions and other GPUs too.
-    if not (targets := [file for file in found if not _mismatch(file, caches[0])]):
-        raise InputError(f"{_mismatch(found[0], caches[0])}. Tune in the serving image, on the serving GPU.")
+    if not (targets := [file for file in found if not mismatch(file, caches[0])]):
+        raise InputError(f"{mismatch(found[0], caches[0])}. Tune in the serving image, on the serving GPU.")
     return targets
-
-
-def _own_file(folder: Path, cache: TacticCache) -> SingleFile:
-    with contextlib.suppress(InputError):  # FlashInfer may have saved other operators' entries into an earlier export
-        if (earlier := SingleFile.load(folder / FILE_NAME)).metadata and not _mismatch(earlier, cache):
-            return earlier
-    return SingleFile.new(folder / FILE_NAME, file_metadata(cache))
 
 
 def _own_store(folder: Path, cache: TacticCache) -> ManagedStore | None:

@@ -1,5 +1,6 @@
 """FlashInfer's two tuner formats: the single JSON file, and the managed store with a file for each entry."""
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -18,10 +19,12 @@ from moe_autotune.core.units import MIB
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.export.flashinfer_keys import RUNNER, Dtype, Key, flashinfer_version
 
+FILE_NAME = "flashinfer_autotune.json"  # these two are in an export
+STORE_NAME = "flashinfer_store"
 MAX_FILE_BYTES = 64 * MIB
 MAX_FOLDERS = 10_000
-ANY_VALUE = "*"
 
+_ANY_VALUE = "*"
 _METADATA = "_metadata"
 _SCHEMA = "v2"
 _MANIFEST = "manifest.json"
@@ -39,8 +42,12 @@ class SingleFile:
     content: Mapping[str, Any]
 
     @classmethod
-    def new(cls, path: Path, metadata: Mapping[str, str]) -> "SingleFile":
-        return cls(path, {_METADATA: dict(metadata)})
+    def for_export(cls, path: Path, cache: TacticCache) -> "SingleFile":
+        """A new one, unless an earlier export's suits the cache: FlashInfer may have saved other operators into it."""
+        with contextlib.suppress(InputError):
+            if (earlier := cls.load(path)).metadata and not mismatch(earlier, cache):
+                return earlier
+        return cls(path, {_METADATA: file_metadata(cache)})
 
     @classmethod
     def load(cls, path: Path) -> "SingleFile":
@@ -121,7 +128,14 @@ def identity(cache: TacticCache) -> dict[str, str]:
 
 
 def file_metadata(cache: TacticCache) -> dict[str, str]:
-    return identity(cache) | {f"{library}_version": ANY_VALUE for library in _OTHER_LIBRARIES}
+    return identity(cache) | {f"{library}_version": _ANY_VALUE for library in _OTHER_LIBRARIES}
+
+
+def mismatch(file: TunerFile, cache: TacticCache) -> str | None:
+    for name, tuned in identity(cache).items():
+        if (stored := file.metadata.get(name, _ANY_VALUE)) not in (tuned, _ANY_VALUE):
+            return f"{file.path} is for {name} {stored!r:.60}, but the tactics are for {tuned!r}"
+    return None
 
 
 def find_tuner_files(path: Path) -> list[TunerFile]:

@@ -26,9 +26,8 @@ class LogEvidence:
 
     def versions(self) -> Mapping[str, str]:
         """A log gives no version but the engine's, so the others are taken to be those of the tuning."""
-        tuned = [each.cache.environment.versions for each in self.stored.caches.results]
-        versions = {name: version for each in tuned for name, version in each.items()}
-        return versions | ({self.log.engine: self.log.version} if self.log.version else {})
+        logged = {self.log.engine: self.log.version} if self.log.version else {}
+        return self.stored.tuned_versions | logged
 
     def failures(self) -> Iterator[Flaw]:
         log = self.log
@@ -37,9 +36,8 @@ class LogEvidence:
         elif not log.is_started:
             yield Flaw("failed", f"The log ends {log.phase.words}, before the server has started. Give the whole log.")
         elif not self.loaded():
-            yield Flaw(
-                "unloaded", " ".join(["The log does not show that the server loaded these results.", *self._why()])
-            )
+            why = " ".join(self._why())
+            yield Flaw("unloaded", f"The log does not show that the server loaded these results. {why}")
 
     def loaded(self) -> list[str]:
         """A sentence for each way in which it did."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from moe_autotune.cache import TacticCache
 from moe_autotune.core.errors import InputError
-from moe_autotune.core.files import read_text
+from moe_autotune.core.files import exists, read_text
 from moe_autotune.core.records import RECORDED_IF_SET, from_record, to_record
 from moe_autotune.core.stored_format import MAX_STORED_BYTES, StoredFormat
 from moe_autotune.server.change import Change
@@ -57,6 +57,11 @@ class Provenance:
         """Read a folder's record. Raises `CacheError`, naming the file, if it is damaged."""
         with FORMAT.reading(folder / PROVENANCE_NAME) as record:
             return from_record(cls, record)
+
+    @classmethod
+    def find(cls, folder: Path) -> "Provenance | None":
+        """As `load`, but None for a folder that holds no export."""
+        return cls.load(folder) if exists(folder / PROVENANCE_NAME) else None
 
     def save(self, folder: Path) -> None:
         written = FORMAT if self.is_trimmed else FORMAT._replace(version=1)  # which lacks only `is_trimmed`

@@ -15,9 +15,7 @@ def serving_versions(stored: Stored, job: Job | None) -> tuple[dict[str, str], l
     is_here = engine.name in here and (not is_named or _public(here[engine.name]) == _public(release.version))
     if is_here or not (is_named or job.launch.mounts is not None):
         return here, []
-    tuned = {
-        name: version for each in stored.caches.results for name, version in each.cache.environment.versions.items()
-    }
+    tuned = stored.tuned_versions
     versions = tuned | {name: here[name] for name in OUR_KERNELS}
     if is_named and _public(tuned.get(engine.name, "")) != _public(release.version):
         versions[engine.name] = release.version

@@ -9,7 +9,7 @@ from pathlib import Path
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.files import exists, read_text, write_atomically
 from moe_autotune.core.units import MIB
-from moe_autotune.export.provenance import check_inside, content_digest, text_digest
+from moe_autotune.export.provenance import Provenance, check_inside, content_digest, text_digest
 
 # The digests of tables that an export set out to write. It outlives one that is stopped, as by a full disk.
 _UNFINISHED_NAME = ".moe-autotune-export.unfinished"
@@ -17,13 +17,13 @@ _WRITERS = 16  # an export for SGLang holds hundreds of tables, and each write w
 
 
 class TableFolder:
-    def __init__(self, folder: Path, texts: Mapping[str, str], earlier: Mapping[str, str]) -> None:
-        """`texts` holds the new tables, and `earlier` the digests of the last export's, each by its path."""
+    def __init__(self, folder: Path, texts: Mapping[str, str], earlier: Provenance | None) -> None:
+        """`texts` holds the new tables by their paths, and `earlier` is the record of the folder's last export."""
         for name in texts:
             check_inside(name)
         self._folder = folder
         self._texts = texts
-        self._earlier = earlier
+        self._earlier = earlier.files if earlier else {}
         self._unfinished_path = folder / _UNFINISHED_NAME
         self.digests = {name: text_digest(text) for name, text in texts.items()}
 
@@ -35,8 +35,8 @@ class TableFolder:
                     "Pass --overwrite to replace it, or choose another folder."
                 )
 
-    def write(self) -> None:
-        """Write the new tables, and remove ours that are not among them."""
+    def write(self, record: Provenance) -> None:
+        """Write the new tables, remove ours that are not among them, and save the export's record."""
         if self._texts:
             write_atomically(self._unfinished_path, " ".join([*self._unfinished(), *self.digests.values()]))
         with ThreadPoolExecutor(_WRITERS) as writers:
@@ -45,9 +45,7 @@ class TableFolder:
             if self._is_ours(name):  # SGLang would go on reading the folder of an earlier Triton
                 with contextlib.suppress(OSError):
                     (self._folder / name).unlink()
-
-    def finish(self) -> None:
-        """Once the export's record is saved."""
+        record.save(self._folder)
         with contextlib.suppress(OSError):
             self._unfinished_path.unlink()
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from moe_autotune.core.files import exists, read_text
+from moe_autotune.core.files import read_text
 from moe_autotune.core.stored_format import MAX_STORED_BYTES
-from moe_autotune.export.flashinfer_advice import FILE_NAME, STORE_NAME
-from moe_autotune.export.provenance import PROVENANCE_NAME, Export, Provenance
+from moe_autotune.export.flashinfer_files import FILE_NAME, STORE_NAME
+from moe_autotune.export.provenance import Export, Provenance
 from moe_autotune.export.table_folder import TableFolder
 from moe_autotune.planning.job import Job
 from moe_autotune.server.change import Change
@@ -20,18 +20,18 @@ def write_trimmed(export: Export, source: Path, folder: Path, job: Job) -> Prove
     # Where the folder hides the engine's own tables, it keeps our shape's, and for a draft model all of them.
     hides_tables = job.engine.tables.hides_bundled and job.engine.tables.folder_variable in export.environment
     needs_all = hides_tables and job.deployment.has_draft
-    tables = {PurePath(name).parts[0] for name in own}
-    twins = {f"{PurePath(name).stem}_down.json" for name in own}
-    copies = [name for name in whole.files if PurePath(name).parts[0] in tables] if hides_tables else []
-    copies = [name for name in copies if needs_all or PurePath(name).name in twins]
+    copies = []
+    if hides_tables:
+        subfolders = {PurePath(name).parts[0] for name in own}
+        twins = {f"{PurePath(name).stem}_down.json" for name in own}
+        tables = [name for name in whole.files if PurePath(name).parts[0] in subfolders]
+        copies = [name for name in tables if needs_all or PurePath(name).name in twins]
 
     texts = {name: read_text(source / name, MAX_STORED_BYTES) for name in (*own, *copies)}
-    files = TableFolder(folder, texts, Provenance.load(folder).files if exists(folder / PROVENANCE_NAME) else {})
+    files = TableFolder(folder, texts, Provenance.find(folder))
     caches = tuple(cache for cache in whole.caches if cache.recommended == export.backend)
     record = Provenance(engine=whole.engine, caches=caches, files=files.digests, is_trimmed=not needs_all)
-    files.write()
-    record.save(folder)
-    files.finish()
+    files.write(record)
     return record
 
 

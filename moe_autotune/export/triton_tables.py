@@ -4,7 +4,7 @@ import importlib.util
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path, PurePath
 
@@ -68,10 +68,10 @@ class TableExporter(Exporter):
         return {str(path.relative_to(root.parent)): path for path in paths}
 
     def _tuned_tables(self, caches: Caches) -> dict[str, str]:
-        return {path: text for cache in caches for path, text in table_texts(cache, self._engine).items()}
+        return {path: text for cache in caches for path, text in CacheTables(cache, self._engine).texts().items()}
 
     def write(self, caches: Caches, folder: Path, merge_into: Path | None) -> Export:
-        notes = [note for cache in caches for note in _notes(cache, self._engine)]
+        notes = [note for cache in caches for note in CacheTables(cache, self._engine).notes()]
         return Export(
             backend=self.name,
             files=tuple(folder / path for path in self._tuned_tables(caches)),
@@ -84,7 +84,7 @@ class TableExporter(Exporter):
         holders: dict[str, TacticCache] = {}
         collisions = []
         for cache in caches:
-            name = _space(cache, self._engine).table_name()
+            name = CacheTables(cache, self._engine).name
             first = holders.setdefault(name, cache)
             if first is not cache:
                 reason = (
@@ -95,117 +95,117 @@ class TableExporter(Exporter):
         return collisions
 
     def misreading(self, cache: TacticCache, problem: Problem, device: Device) -> str | None:
-        tuned = _space(cache, self._engine)
+        tuned = CacheTables(cache, self._engine).space
         served = type(tuned)(problem, device)
         if served.unsupported() or served.table_name() != tuned.table_name():
             return None
         return f"The engine would load {tuned.table_name()}, which was tuned for [{cache.problem}]"
 
 
-def table_texts(cache: TacticCache, engine: Engine) -> dict[str, str]:
-    """Each file for one cache, by its path within the exported folder."""
-    name = _table_name(cache, engine)
-    path = f"configs/{_version_folder(cache)}/{name}" if engine.tables.by_triton_version else name
-    rows = _rows(cache, engine)
-    texts = {path: _table_text(rows, up_config)}
-    if _space(cache, engine).configures_down:  # or else the second GEMM would take the first one's USE_TMA, untimed
-        texts[_down_name(path)] = _table_text(rows, down_config)
-    return texts
+class CacheTables:
+    """One cache's tables for an engine."""
 
+    def __init__(self, cache: TacticCache, engine: Engine) -> None:
+        space = cache.space(engine.triton_backend)
+        assert isinstance(space, EngineTritonSpace)
+        self.space = space
+        self.name = space.table_name()
+        self._down_name = self.name.removesuffix(".json") + "_down.json"
+        self._cache = cache
+        self._result = cache.backends[space.name]
+        self._engine = engine
+        # Numbers only: SGLang raises on any other folder name, and falls back to this one from a local build's.
+        numbers = _numbers(cache.environment.versions.get("triton", ""))[:3] or [0]
+        self._version_folder = "_".join(["triton", *map(str, numbers)])
 
-def _table_name(cache: TacticCache, engine: Engine) -> str:
-    """It holds the device's name, which is text from a file."""
-    name = _space(cache, engine).table_name()
-    if "/" in name or not name.isprintable() or len(_down_name(name).encode()) > _MAX_NAME_BYTES:
-        raise InputError(
-            f"The cache's device name, {cache.environment.device.name!r:.60}, cannot be part of a file's name. "
-            "Tune again on the serving GPU."
-        )
-    return name
+    def texts(self) -> dict[str, str]:
+        """By their paths within the exported folder. Their names hold the device's, which is text from a file."""
+        if "/" in self.name or not self.name.isprintable() or len(self._down_name.encode()) > _MAX_NAME_BYTES:
+            raise InputError(
+                f"The cache's device name, {self.space.device.name!r:.60}, cannot be part of a file's name. "
+                "Tune again on the serving GPU."
+            )
+        folder = f"configs/{self._version_folder}/" if self._engine.tables.by_triton_version else ""
+        rows = self._rows()
+        texts = {folder + self.name: _table_text(rows, up_config)}
+        if self.space.configures_down:  # or else the second GEMM would take the first one's USE_TMA, untimed
+            texts[folder + self._down_name] = _table_text(rows, down_config)
+        return texts
+
+    def notes(self) -> Iterator[str]:
+        engine = self._engine
+        yield f"Batches above {self._result.buckets[-1]:,} tokens keep the engine's own choice."
+        if _bundled_root(engine) is None:
+            yield (
+                f"{engine.name} is not installed here, so that choice is its built-in default. Export where it is "
+                "installed to keep the rows of any table that it bundles."
+            )
+        if engine.tables.hides_bundled:
+            yield (
+                f"{engine.tables.folder_variable} hides {engine.title}'s bundled tables, so the export holds copies of "
+                f"all the others. Export again when you upgrade {engine.title}."
+            )
+        elif self._bundled(self._down_name):
+            yield f"{engine.title} bundles a table for this shape's second GEMM, which stays in use and was not timed."
+        yield "Batch-invariant and deterministic modes ignore these tables."
+
+    def _rows(self) -> dict[int, Tactic]:
+        """Rows whose nearest key gives each batch its bucket's winner, and the engine's choice where nothing beat it.
+
+        The engine takes the nearest key where we take the next bucket up. A key on both sides of every change makes
+        the two agree, so that no tactic serves a size outside the bucket that it was checked for.
+        """
+        buckets, winners = self._result.buckets, self._cache.tactics(self.space.name)
+        default, landmarks = self._engine_choice()
+
+        def served(tokens: int) -> Tactic:
+            index = bisect_left(buckets, tokens)
+            if index == len(buckets):
+                return default(tokens)
+            keeps_finer_rows = winners[index] == default(buckets[index]) and not self._result.settings.get("deny")
+            return default(tokens) if keeps_finer_rows else winners[index]
+
+        rows = {tokens: served(tokens) for tokens in (*buckets, buckets[-1] + 1)}
+        for low, high in pairwise(sorted({*rows, *(tokens + 1 for tokens in buckets), *landmarks})):
+            while served(low) != served(high):
+                before = served(low)
+                low += bisect_left(range(low, high), True, key=lambda tokens: served(tokens) != before)
+                rows |= {low - 1: before, low: served(low)}
+        return dict(sorted(rows.items()))
+
+    def _engine_choice(self) -> tuple[Callable[[int], Tactic], list[int]]:
+        """What the engine uses without us, and sizes between which that never changes and then changes back."""
+        space = self.space
+        up = self._bundled(self.name)
+        down = (self._bundled(self._down_name) or up) if space.configures_down else {}
+
+        def choice(tokens: int) -> Tactic:
+            tactic = space.tactic_from(_nearest(up, tokens) or space.heuristic(tokens), _nearest(down, tokens))
+            return space.default(tokens) if space.rejects(tactic, tokens) else tactic
+
+        return choice, [*bucket_ladder(MAX_TOKENS), *up, *down]
+
+    def _bundled(self, name: str) -> Table:
+        """The installed engine's own table of that name, read without importing the engine; empty if it has none."""
+        if (root := _bundled_root(self._engine)) is None:
+            return {}
+        folders = [root]
+        if self._engine.tables.by_triton_version:  # this Triton's folder, then the newest that has the table
+            newest_first = sorted(root.glob("triton_*"), key=lambda folder: _numbers(folder.name), reverse=True)
+            folders = [root / self._version_folder, *newest_first]
+        for folder in folders:
+            if (folder / name).is_file():
+                table = json.loads(read_text(folder / name, _MAX_TABLE_BYTES))
+                return {int(key): row for key, row in table.items() if key.isdigit()}
+        return {}
 
 
 def _origin(cache: TacticCache) -> str:
     return f"{cache.problem} on {cache.environment.device.name}"
 
 
-def _notes(cache: TacticCache, engine: Engine) -> list[str]:
-    space = _space(cache, engine)
-    cap = cache.backends[space.name].buckets[-1]
-    notes = [f"Batches above {cap:,} tokens keep the engine's own choice."]
-    if _bundled_root(engine) is None:
-        notes.append(
-            f"{engine.name} is not installed here, so that choice is its built-in default. Export where it is "
-            "installed to keep the rows of any table that it bundles."
-        )
-    if engine.tables.hides_bundled:
-        notes.append(
-            f"{engine.tables.folder_variable} hides {engine.title}'s bundled tables, so the export holds copies of "
-            f"all the others. Export again when you upgrade {engine.title}."
-        )
-    elif _bundled_table(cache, engine, _down_name(space.table_name())):
-        notes.append(
-            f"{engine.title} bundles a table for this shape's second GEMM, which stays in use and was not timed."
-        )
-    notes.append("Batch-invariant and deterministic modes ignore these tables.")
-    return notes
-
-
-def _rows(cache: TacticCache, engine: Engine) -> dict[int, Tactic]:
-    """Rows whose nearest key gives each batch its own bucket's winner, and the engine's choice where nothing beat it.
-
-    The engine takes the nearest key where we take the next bucket up. A key on both sides of every change makes
-    the two agree, so that no tactic serves a size outside the bucket that it was checked for.
-    """
-    result = cache.backends[engine.triton_backend]
-    buckets, winners = result.buckets, cache.tactics(engine.triton_backend)
-    default, landmarks = _engine_choice(cache, engine)
-
-    def served(tokens: int) -> Tactic:
-        index = bisect_left(buckets, tokens)
-        if index == len(buckets):
-            return default(tokens)
-        keeps_finer_rows = winners[index] == default(buckets[index]) and not result.settings.get("deny")
-        return default(tokens) if keeps_finer_rows else winners[index]
-
-    rows = {tokens: served(tokens) for tokens in (*buckets, buckets[-1] + 1)}
-    for low, high in pairwise(sorted({*rows, *(tokens + 1 for tokens in buckets), *landmarks})):
-        while served(low) != served(high):
-            before = served(low)
-            low += bisect_left(range(low, high), True, key=lambda tokens: served(tokens) != before)
-            rows |= {low - 1: before, low: served(low)}
-    return dict(sorted(rows.items()))
-
-
-def _engine_choice(cache: TacticCache, engine: Engine) -> tuple[Callable[[int], Tactic], list[int]]:
-    """What the engine uses without us, and sizes between which that never changes and then changes back."""
-    space = _space(cache, engine)
-    up = _bundled_table(cache, engine, space.table_name())
-    down = (_bundled_table(cache, engine, _down_name(space.table_name())) or up) if space.configures_down else {}
-
-    def choice(tokens: int) -> Tactic:
-        tactic = space.tactic_from(_nearest(up, tokens) or space.heuristic(tokens), _nearest(down, tokens))
-        return space.default(tokens) if space.rejects(tactic, tokens) else tactic
-
-    return choice, [*bucket_ladder(MAX_TOKENS), *up, *down]
-
-
 def _nearest(table: Table, tokens: int) -> Config | None:
     return table[min(table, key=lambda key: abs(key - tokens))] if table else None
-
-
-def _bundled_table(cache: TacticCache, engine: Engine, name: str) -> Table:
-    """The installed engine's own table of that name, read without importing the engine; empty if it has none."""
-    if (root := _bundled_root(engine)) is None:
-        return {}
-    folders = [root]
-    if engine.tables.by_triton_version:  # this Triton's folder, then the newest that has the table
-        newest_first = sorted(root.glob("triton_*"), key=lambda folder: _numbers(folder.name), reverse=True)
-        folders = [root / _version_folder(cache), *newest_first]
-    for folder in folders:
-        if (folder / name).is_file():
-            table = json.loads(read_text(folder / name, _MAX_TABLE_BYTES))
-            return {int(key): row for key, row in table.items() if key.isdigit()}
-    return {}
 
 
 def _bundled_root(engine: Engine) -> Path | None:
@@ -217,21 +217,5 @@ def _table_text(rows: dict[int, Tactic], config: Callable[[Config], Config]) -> 
     return json.dumps({str(tokens): config(tactic.params) for tokens, tactic in rows.items()}, indent=4) + "\n"
 
 
-def _version_folder(cache: TacticCache) -> str:
-    # Numbers only: SGLang raises on any other folder name, and falls back to this one from a local build's.
-    numbers = _numbers(cache.environment.versions.get("triton", ""))[:3] or [0]
-    return "_".join(["triton", *map(str, numbers)])
-
-
 def _numbers(text: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d{1,9}", text)]
-
-
-def _down_name(name: str) -> str:
-    return name.removesuffix(".json") + "_down.json"
-
-
-def _space(cache: TacticCache, engine: Engine) -> EngineTritonSpace:
-    space = cache.space(engine.triton_backend)
-    assert isinstance(space, EngineTritonSpace)
-    return space

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from moe_autotune.backends import find_backend
-from moe_autotune.cache import Winner
 from moe_autotune.cache.selection import Results, choose, problem_differences
 from moe_autotune.cache.wins import OUR_BACKEND
 from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS, MAX_TOKENS
@@ -16,12 +15,11 @@ from moe_autotune.core.problem import Problem
 from moe_autotune.core.variables import CACHE_VARIABLE, KERNELS_VARIABLE
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.layer.space import LAYER_BACKENDS, layer_backend
-from moe_autotune.export.delivery import unconfirmed, undelivered
+from moe_autotune.export.delivery import unconfirmed, undelivered, why_ignored
 from moe_autotune.export.exporter import Exporter, export_engines, exporters_for
 from moe_autotune.export.stored import Stored
 from moe_autotune.export.withdrawal import withdrawals_of
 from moe_autotune.planning.job import Job, all_shares
-from moe_autotune.planning.plugins import left_out, way_to_load
 from moe_autotune.server.kernel import AUTO, Kernel, Refusal
 
 
@@ -29,7 +27,7 @@ from moe_autotune.server.kernel import AUTO, Kernel, Refusal
 class Flaw:
     """One reason that verification fails."""
 
-    kind: str  # damaged, refused, backend, unread, shape, rank, stale, collision, size or withdrawn
+    kind: str  # docs/reference.md lists them
     reason: str
 
 
@@ -53,8 +51,9 @@ class Verifier:
 
     def failures(self) -> list[Flaw]:
         failures = [Flaw("damaged", reason) for reason in self.stored.damage]
-        failures += self._engine_failures()
-        failures += [Flaw("unread", reason) for reason in (self._unread(self.job) if self.job else ())]
+        if self.job:
+            failures += self._engine_failures(self.job)
+            failures += [Flaw("unread", reason) for reason in self._unread(self.job)]
         for need in self._needs:
             results = self.served(*need)
             failures += self._size_failures(results) if results else self._misses(need)
@@ -94,16 +93,14 @@ class Verifier:
         return Environment(device, self.versions)
 
     def _unread(self, job: Job) -> Iterator[str]:
-        for exporter in self._exporters_to_switch_on():
+        for exporter in self._exporters_to_switch_on(job):
             yield from undelivered(exporter, self.stored, self.variables, job)
         if job.launch and self.stored.export and (unused := self._unused(job)):
             yield unused
-        for variable in (CACHE_VARIABLE, KERNELS_VARIABLE) if self.stored.export is None else ():
-            if self.variables.get(variable) and (
-                reason := left_out(job.engine, job.deployment.release, self.variables, variable)
-            ):
-                fix = way_to_load(job.engine, job.deployment.release)
-                yield f"The server would ignore {variable}, because {reason}. {fix}"
+        if self.stored.export is None:
+            for variable in filter(self.variables.get, (CACHE_VARIABLE, KERNELS_VARIABLE)):
+                if reason := why_ignored(variable, self.variables, job):
+                    yield f"The server would ignore {variable}, because {reason}"
 
     def _delivery_notes(self, job: Job) -> Iterator[str | None]:
         """What `_unread` cannot settle without a serve command, or without an export."""
@@ -111,7 +108,7 @@ class Verifier:
             yield self._unused(job)
         if job.launch and not self.stored.export:
             yield "These are caches. To check that the server loads them, verify the folder that `export` writes."
-        for exporter in self._exporters_to_switch_on():
+        for exporter in self._exporters_to_switch_on(job):
             yield unconfirmed(exporter, self.stored, self.variables, job)
 
     @cached_property
@@ -137,6 +134,10 @@ class Verifier:
         backends = dict.fromkeys(self.backends or self._backends_of(self.job, held) or [relevant[0].backend])
         return [_Need(backend, problem) for backend in backends for problem in self._problems(backend)]
 
+    @property
+    def _needed_backends(self) -> list[str]:
+        return list(dict.fromkeys(need.backend for need in self._needs))
+
     def _backends_of(self, job: Job, held: list[str]) -> list[str]:
         """A comparison leaves results for many kernels, of which a server runs one."""
         named, device = job.named_backend, self._serving_device
@@ -144,9 +145,10 @@ class Verifier:
         kernel = job.kernel(device) if device.is_gpu else None
         if isinstance(kernel, Kernel) and named not in held and layer_backend(job.engine.name, kernel.name) in held:
             usable = [each for each in tuned if each == kernel.backend or each not in job.engine.tuned_kernels]
+            switched_on = list(filter(self._is_switched_on, usable))
             # A command that switches none on would read nothing of the results for its own kernel.
             own = [each for each in usable if each == kernel.backend and job.launch]
-            return [layer_backend(job.engine.name, kernel.name), *([*filter(self._is_switched_on, usable)] or own)]
+            return [layer_backend(job.engine.name, kernel.name), *(switched_on or own)]
         if named is None:
             return tuned
         is_only_ours = self.stored.export and all(cache.recommended != named for cache in self.stored.export.caches)
@@ -172,11 +174,11 @@ class Verifier:
     def _unused(self, job: Job) -> str | None:
         """Left to itself, the engine may pick a kernel that none of the results is for."""
         device, engine = self._serving_device, job.engine
-        names = [engine.tuned_kernels[need.backend] for need in self._needs if need.backend in engine.tuned_kernels]
+        names = [engine.tuned_kernels[backend] for backend in self._needed_backends if backend in engine.tuned_kernels]
         if job.deployment.moe_backend != AUTO or not (names and device.is_gpu):
             return None
         kernel = job.kernel(device)
-        if isinstance(kernel, Refusal) or any(need.backend == kernel.backend for need in self._needs):
+        if isinstance(kernel, Refusal) or kernel.backend in self._needed_backends:
             return None
         return (
             f"Without {engine.kernel_flag} {names[0]}, {engine.title} runs {kernel.name} on this GPU, and these "
@@ -190,25 +192,24 @@ class Verifier:
             return False
         return not (self.gpu and space.device_kind == "cpu")
 
-    def _exporters_to_switch_on(self) -> list[Exporter]:
-        if self.job is None or self.stored.engine != self.job.engine.name:
+    def _exporters_to_switch_on(self, job: Job) -> list[Exporter]:
+        if self.stored.engine != job.engine.name:
             return []
-        with_entries = {each.backend for each in self._all if any(w.tuner_entries for w in _winners(each))}
-        needed = {need.backend for need in self._needs} - (LAYER_BACKENDS.keys() - with_entries)
-        return [exporter for name, exporter in exporters_for(self.job.engine.name).items() if name in needed]
+        with_entries = {each.backend for each in self._all if any(w.tuner_entries for w in each.result.winners)}
+        needed = set(self._needed_backends) - (LAYER_BACKENDS.keys() - with_entries)
+        return [exporter for name, exporter in exporters_for(job.engine.name).items() if name in needed]
 
-    def _engine_failures(self) -> Iterator[Flaw]:
-        if self.job is None:
-            return
-        deployment, engine = self.job.deployment, self.job.engine
-        named, device = self.job.named_backend, self._serving_device
-        for refusal in engine.find_refusals(deployment, self.job.model, device) if device.is_gpu else ():
+    def _engine_failures(self, job: Job) -> Iterator[Flaw]:
+        deployment, engine = job.deployment, job.engine
+        named, device = job.named_backend, self._serving_device
+        refusals = engine.find_refusals(deployment, job.model, device) if device.is_gpu else []
+        for refusal in refusals:
             yield Flaw("refused", f"{engine.title} will refuse to start. {refusal.reason}")
-        if shortage := self.job.gpu_refusal:
+        if shortage := job.gpu_refusal:
             yield Flaw("refused", shortage.reason)
-        yield from self._kernel_failures(self.job)
-        needed = {need.backend for need in self._needs}
-        is_compared = not needed.isdisjoint(LAYER_BACKENDS)
+        if device.is_gpu:
+            yield from self._kernel_failures(job, device)
+        is_compared = any(backend in LAYER_BACKENDS for backend in self._needed_backends)
         if named and not is_compared and (exporter := exporters_for(engine.name).get(named)):
             for reason in filter(None, map(exporter.refusal, self._problems(named))):
                 yield Flaw("backend", f"{reason}.")
@@ -220,15 +221,12 @@ class Verifier:
             flag = f"{engine.kernel_flag} {deployment.moe_backend}"
             yield Flaw("backend", f"With {flag} nothing reads the export. Use the flag that `export` printed.")
 
-    def _kernel_failures(self, job: Job) -> Iterator[Flaw]:
-        device = self._serving_device
-        if not device.is_gpu:
-            return
+    def _kernel_failures(self, job: Job, device: Device) -> Iterator[Flaw]:
         if isinstance(kernel := job.kernel(device), Refusal):
             yield Flaw("backend", kernel.reason)
             return
         # Results that only an engine can serve are of no use if no flag makes it run their kernel.
-        for backend in dict.fromkeys(need.backend for need in self._needs):
+        for backend in self._needed_backends:
             must_run = backend == job.named_backend or not find_backend(backend).serves
             if must_run and (reason := job.backend_refusal(backend, device)):
                 yield Flaw("backend", reason)
@@ -261,7 +259,7 @@ class Verifier:
         """Between what the deployment uses and anything else that would be exported with it."""
         needs = set(self._needs)
         exporters = {name: each for engine in export_engines() for name, each in exporters_for(engine).items()}
-        for backend in dict.fromkeys(need.backend for need in self._needs if need.backend in exporters):
+        for backend in filter(exporters.get, self._needed_backends):
             served = (self.served(backend, problem) for problem in self.stored.caches.problems(backend))
             caches = [results.cache.only(backend) for results in served if results]
             caches.sort(key=lambda cache: (backend, cache.problem) not in needs)  # a collision names the first holder
@@ -275,7 +273,7 @@ class Verifier:
             return
         cap = max(self.job.tune_max_num_tokens or MAX_TOKENS, DEFAULT_TUNE_MAX_NUM_TOKENS)
         if results.top_tokens < min(self._reachable_tokens(results), cap):
-            is_short_of_memory = results.cache.backends[results.backend].limited_by == "memory"
+            is_short_of_memory = results.result.limited_by == "memory"
             fix = "with more free memory" if is_short_of_memory else "with --tune-max-num-tokens auto"
             yield Flaw(
                 "size",
@@ -294,10 +292,6 @@ class Verifier:
 
     def _reachable_tokens(self, results: Results) -> int:
         return self.job.tokens(results.cache.environment.device).serving if self.job else 0
-
-
-def _winners(results: Results) -> tuple[Winner, ...]:
-    return results.cache.backends[results.backend].winners
 
 
 def _mismatch(kind: str, what: str, differences: list[str]) -> Flaw:

@@ -50,7 +50,9 @@ def export_caches(
         raise InputError(f"--merge-into is for {merging} results, and none are being exported. Leave it out.")
     _tables(_by_exporter(caches, exporters), folder, None)  # it may refuse, and no folder has been made yet
     with locked(folder / PROVENANCE_NAME):
-        earlier = _earlier_export(folder, engine)
+        earlier = Provenance.find(folder)
+        if earlier and earlier.engine != engine:
+            raise InputError(f"{folder} holds an export for {earlier.engine}. Choose another folder for {engine}'s.")
         replaced = set(map(_subject, caches))
         kept = [cache for cache in (earlier.caches if earlier else ()) if _subject(cache) not in replaced]
         together = tuple(sorted([*kept, *caches], key=lambda cache: str(_subject(cache))))
@@ -59,9 +61,7 @@ def export_caches(
         if not overwrite:
             tables.refuse_strangers()
         exports = [exporter.write(own, folder, merge_into) for exporter, own in shares.items()]
-        tables.write()
-        Provenance(engine=engine, caches=together, files=tables.digests).save(folder)
-        tables.finish()
+        tables.write(Provenance(engine=engine, caches=together, files=tables.digests))
     notes += [f"Kept from an earlier export: {cache.recommended} for {cache.problem}." for cache in kept]
     exports, comparison = _fastest_first(exports, caches)
     return Exported(engine, folder, tuple(exports), (*comparison, *notes))
@@ -94,7 +94,8 @@ def _choose(sources: Sequence[Path], engine: str, named: str | None) -> tuple[li
             notes.append(f"{reason}, so its {results.backend} results are left out.")
             continue
         caches.append(results.cache.only(results.backend))
-        notes += withdrawals_of(results.path, engine, [results]) if results.path else ()
+        if results.path:
+            notes += withdrawals_of(results.path, engine, [results])
         if differences := results.staleness(here):
             notes.append(f"{results.path} would be stale in this installation ({'; '.join(differences)}).")
     if not caches:
@@ -138,16 +139,7 @@ def _tables(shares: Mapping[Exporter, list[TacticCache]], folder: Path, earlier:
         for collision in exporter.collisions(caches):
             raise InputError(f"{collision.reason}.")
         texts |= exporter.tables(caches)
-    return TableFolder(folder, texts, earlier.files if earlier else {})
-
-
-def _earlier_export(folder: Path, engine: str) -> Provenance | None:
-    if not (folder / PROVENANCE_NAME).exists():
-        return None
-    earlier = Provenance.load(folder)
-    if earlier.engine != engine:
-        raise InputError(f"{folder} holds an export for {earlier.engine}. Choose another folder for {engine}'s.")
-    return earlier
+    return TableFolder(folder, texts, earlier)
 
 
 def _fastest_first(exports: list[Export], caches: list[TacticCache]) -> tuple[list[Export], list[str]]:

@@ -38,7 +38,7 @@ def tuned_table(results: Results, device: Device) -> TacticTable:
             f"TunedMoE cannot run {backend} from a cache that holds {', '.join(cache.backends)}. "
             f"Tune with --backend set to one of {', '.join(_served_backends())}."
         )
-    result, tuned = cache.backends[backend], cache.tactics(backend)
+    result, tuned = results.result, cache.tactics(backend)
     piece = result.piece_tokens
     buckets = (*(tokens for tokens in result.buckets if tokens < piece), piece)
     tactics = [tuned[bucket_index(result.buckets, tokens)] for tokens in buckets]

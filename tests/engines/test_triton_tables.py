@@ -14,7 +14,7 @@ from moe_autotune.core.buckets import bucket_index
 from moe_autotune.core.problem import Problem
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.triton.space import down_config, up_config
-from moe_autotune.export.triton_tables import table_texts
+from moe_autotune.export.triton_tables import CacheTables
 from moe_autotune.export.writer import export_caches
 from tests.engines import cpu_engines
 from tests.support import B200, H100, TRITON_BACKENDS, made_up_cache, run_cli, tune_on_cpu
@@ -124,7 +124,7 @@ def test_sglangs_folder_is_named_in_numbers_only_after_the_triton_that_tuned(ver
     cache = made_up_cache(TINY, H100, "sglang_triton")
     cache = dataclasses.replace(cache, environment=dataclasses.replace(cache.environment, versions={"triton": version}))
     stem = f"configs/{folder}/E=2,N=64,device_name=NVIDIA_H100_80GB_HBM3"
-    assert list(table_texts(cache, ENGINES["sglang"])) == [f"{stem}.json", f"{stem}_down.json"]
+    assert list(CacheTables(cache, ENGINES["sglang"]).texts()) == [f"{stem}.json", f"{stem}_down.json"]
 
 
 def test_an_export_hides_none_of_sglangs_other_tables(engine_process, tmp_path):

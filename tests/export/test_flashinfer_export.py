@@ -196,7 +196,6 @@ def test_a_file_saved_on_windows_is_merged_and_then_loads(tmp_path):
         ("sglang", [problem_of("fp8", activation=RELU2, intermediate_size=464)], "not every tactic tuned at 512"),
         ("sglang", [problem_of("bf16"), problem_of("fp8", deterministic=True)], "in all layers or in none"),
         ("flashinfer", [problem_of("bf16"), problem_of("nvfp4")], "cannot serve NVIDIA B200 .* and NVIDIA H100"),
-        ("flashinfer", [], "no flashinfer_cutlass results"),
     ],
 )
 def test_what_could_not_take_effect_is_refused(engine, problems, complaint, tmp_path):
