@@ -16,6 +16,7 @@ from moe_autotune.backends.triton.features import as_an_engine_quantizes
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.units import MIB
+from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.piece_check import PieceCheck
 from moe_autotune.engines.plugin.seams import ChangedEngineError
@@ -330,7 +331,7 @@ def test_an_unsafe_flashinfer_is_given_no_pieces():
         experts = object.__new__(vllm_module("experts.flashinfer_cutlass_moe").FlashInferExperts)
         experts.moe_config, experts.quant_config = server.config(), server.experts.quant_config
         server.patch(vllm_pieces, "installed_versions", lambda: {"flashinfer": "0.7.4"})
-        run_in_pieces(experts, Bound(MIB), PieceCheck(), Log("vllm"))
+        run_in_pieces(experts, Bound(MIB), PieceCheck(), Log(ENGINES["vllm"]))
         assert "apply" not in vars(experts)
         server.said("0.7.4 is unsafe")
 
@@ -476,7 +477,7 @@ def test_every_class_that_plan_knows_takes_the_pieces_that_plan_counts_on():
         for name in described:
             experts = object.__new__(classes[name])  # most constructors need a GPU, and all set these two
             experts.moe_config, experts.quant_config = server.config(), server.experts.quant_config
-            run_in_pieces(experts, Bound(MIB), PieceCheck(), Log("vllm"))
+            run_in_pieces(experts, Bound(MIB), PieceCheck(), Log(ENGINES["vllm"]))
             same((name, "apply" in vars(experts)), (name, "Batched" not in name))
         assert len(described) > 30
 

@@ -19,7 +19,7 @@ import torch
 from moe_autotune import Activation, Problem
 from moe_autotune.backends import make_space
 from moe_autotune.backends.flashinfer_cutlass.packing import pack_weights
-from moe_autotune.engines.plugin import flashinfer_tuner, piece_check
+from moe_autotune.engines.plugin import joint_tuning, piece_check
 from moe_autotune.engines.vllm.plugin import entry as vllm_plugin
 from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
 from moe_autotune.kernels.reference import mismatch, reference_moe
@@ -340,7 +340,7 @@ def test_whatever_another_rank_has_this_one_keeps_its_tactics_and_its_pieces(oth
     }
     monkeypatch.setattr(piece_check, "_trial", REAL_TRIAL)  # which a rank without the plugin does not make
     if other == "no plugin":
-        monkeypatch.setattr(flashinfer_tuner, "_PATIENCE_S", 0.1)
+        monkeypatch.setattr(joint_tuning, "_PATIENCE_S", 0.1)
     context = multiprocessing.get_context("fork")
     results = context.Queue()
     ranks = [

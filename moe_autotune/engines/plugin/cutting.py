@@ -71,9 +71,5 @@ def describe_pieces(kernel: str, bound: Bound, memory: CallMemory) -> str:
     )
 
 
-def describe_whole(kernel: str, reason: str) -> str:
-    return f"moe-autotune leaves the workspace of {kernel} unbounded, because {reason}."
-
-
 def _stored_rows(tokens: int, is_swizzled: bool) -> int:
     return round_up(tokens, PIECE_MULTIPLE) if is_swizzled else tokens

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,18 +11,18 @@ from moe_autotune.backends import make_space
 from moe_autotune.backends.runner import Packed, unpacked
 from moe_autotune.backends.triton.runner import TritonRunner
 from moe_autotune.backends.triton.space import TritonSpace
-from moe_autotune.cache.selection import CacheSet, Results, choose, staleness
+from moe_autotune.cache.selection import Results, choose, staleness
 from moe_autotune.cache.wins import OUR_BACKEND, describe_wins, won_tactics
 from moe_autotune.core.environment import Environment, current_environment
 from moe_autotune.core.errors import CacheError, InputError
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.tactic import Tactic
-from moe_autotune.core.variables import KERNELS_VARIABLE
-from moe_autotune.engines.engine import Engine
+from moe_autotune.core.variables import KERNELS_SUBFOLDER, KERNELS_VARIABLE
 from moe_autotune.engines.plugin.log import Log
-from moe_autotune.kernels.weights import check_weights, gemm_sizes, projection_layout
+from moe_autotune.engines.plugin.request import read_caches
+from moe_autotune.kernels.weights import DTYPES, check_weights, gemm_sizes, projection_layout
 
-Tensors = Mapping[str, Tensor | None]  # an engine's weights and scales, under the names that `Packed` has
+FLOAT_PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}
 
 
 class Wins:
@@ -37,7 +36,7 @@ class Wins:
         self.runner = TritonRunner(space, device)
         self.runner.prepare()
         won = won_tactics(results.cache, rival)
-        self._buckets = results.cache.backends[OUR_BACKEND].buckets
+        self._buckets = results.result.buckets
         self._tactics = [self._if_runnable(won.get(tokens)) for tokens in self._buckets]
         self._tactics.append(None)  # nothing was timed above the top bucket
         self.top_tokens = max(won)
@@ -58,8 +57,8 @@ class Wins:
             return ids, weights
         return ids.int().contiguous(), weights.float().contiguous()
 
-    def packed(self, tensors: Tensors) -> Packed:
-        """Views of the tensors. The engines give some scales an axis of length one more than we do."""
+    def packed(self, tensors: Mapping[str, Tensor | None]) -> Packed:
+        """Views of an engine's tensors, given by our names. It gives some scales an axis of length one more."""
         packed = {}
         for name, tensor in tensors.items():
             if tensor is not None:
@@ -86,9 +85,9 @@ class Wins:
 class OwnKernels:
     """The caches that MOE_AUTOTUNE_KERNELS names."""
 
-    def __init__(self, caches: CacheSet, engine: Engine, log: Log) -> None:
-        self._caches = caches
-        self._engine = engine
+    def __init__(self, source: str, log: Log) -> None:
+        self.caches = read_caches(KERNELS_VARIABLE, source, KERNELS_SUBFOLDER, log)
+        self._engine = log.engine
         self._log = log
         self._wins: dict[tuple[Problem, torch.device], Wins] = {}
 
@@ -105,7 +104,7 @@ class OwnKernels:
     def report_serving(self, wins: Wins) -> None:
         self._log.info(f"moe-autotune runs its own kernels on batches of {wins.sizes}: {wins.problem}.")
 
-    def report_declined(self, reason: Any) -> None:
+    def report_declined(self, reason: Exception) -> None:
         self._log.warning(f"moe-autotune leaves a MoE layer to {self._engine.title}'s own kernel: {reason}")
 
     def _choose(self, problem: Problem, here: Environment) -> Results:
@@ -113,7 +112,7 @@ class OwnKernels:
         tune = f"Run `moe-autotune tune --backend {OUR_BACKEND} --backend {rival}` with this server's flags."
         candidates = []
         for deterministic in (False, True):
-            candidates += self._caches.candidates(replace(problem, deterministic=deterministic), OUR_BACKEND)
+            candidates += self.caches.candidates(replace(problem, deterministic=deterministic), OUR_BACKEND)
         compared = [each for each in candidates if rival in each.cache.backends]
         if not compared:
             raise CacheError(f"{KERNELS_VARIABLE} compares the two for no layer of {problem}. {tune}")

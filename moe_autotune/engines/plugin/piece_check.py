@@ -14,8 +14,8 @@ from torch import Tensor
 
 from moe_autotune.core.buckets import MAX_TOKENS
 from moe_autotune.engines.plugin.cutting import Arguments, Cutter, cut_scales
-from moe_autotune.engines.plugin.flashinfer_tuner import tuner_paused
 from moe_autotune.engines.plugin.graphs import is_capturing
+from moe_autotune.engines.plugin.joint_tuning import tuner_paused
 from moe_autotune.server.pieces import PIECE_MULTIPLE
 
 # The batch is as long as the smallest piece, and so keeps within any bound. Only swizzled scales cannot be cut

@@ -5,16 +5,16 @@ import pkgutil
 from collections.abc import Sequence
 
 from moe_autotune.core.variables import ENTRIES_VARIABLE
-from moe_autotune.engines.engine import Engine
 from moe_autotune.engines.plugin.flashinfer_preload import preload_entries
 from moe_autotune.engines.plugin.log import Log
 
 
-def start_plugin(engine: Engine, hooks: str, hook_variables: Sequence[str], log: Log) -> bool:
+def start_plugin(hooks: str, hook_variables: Sequence[str], log: Log) -> bool:
     """Whether it is on. `hooks` is the "module:function" that enters the engine's layers, as those variables need."""
     export, needs_hooks = read_variable(ENTRIES_VARIABLE), any(map(read_variable, hook_variables))
     if not (export or needs_hooks):
         return False
+    engine = log.engine
     installed = engine.releases.installed()
     if installed and (refusal := engine.tuning_refusal(installed)):
         log.warning(f"moe-autotune is off, because this {engine.title} is too old. {refusal}")

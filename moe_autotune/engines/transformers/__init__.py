@@ -222,7 +222,7 @@ def _share_of(problem: Problem) -> Problem:
 
 def _weights_identity(module: Any) -> list[tuple[int, int]]:
     """Changes when a weight is replaced, or when a bias, of which the layer may hold a copy, is written."""
-    tensors = [getattr(module, name) for name in layouts.parameter_names(module)]
+    tensors = [getattr(module, name) for name in layouts.tensor_names(module)]
     return [(t.data_ptr(), t._version if t.dim() == 2 and not t.is_inference() else 0) for t in tensors]
 
 

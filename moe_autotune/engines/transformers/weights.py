@@ -25,7 +25,7 @@ class Gate(NamedTuple):
     interleaved: bool  # gate and up alternate, as in gpt-oss
 
 
-def parameter_names(module: Any) -> tuple[str, ...]:
+def tensor_names(module: Any) -> tuple[str, ...]:
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
     return (*names, *(f"{name}_bias" for name in names if module.has_bias))
 
@@ -55,8 +55,9 @@ def find_gate(module: Any) -> Gate | None:
     with torch.no_grad():
         actual = (module._apply_gate if module.has_gate else module.act_fn)(probe.to(down.device, copy=True)).cpu()
     for activation in _likely_activations(module):
-        for interleaved in (False, True)[: 1 + activation.gated]:
-            expected = activate(activation, _gate_first(probe, 1) if interleaved else probe)
+        orders = (False, True) if activation.gated else (False,)
+        for interleaved in orders:
+            expected = activate(activation, _gate_first(probe) if interleaved else probe)
             # An error in the gate's own value is magnified by the up value that it multiplies.
             allowed = 1e-5 * (expected.abs() + 1) + 1e-6 * _up_size(probe, activation.gated, interleaved)
             if actual.shape == expected.shape and ((actual - expected).abs() <= allowed).all():
@@ -83,17 +84,17 @@ def _likely_activations(module: Any) -> list[Activation]:
 
 def kernel_weights(module: Any, interleaved: bool) -> ExpertWeights:
     """The module's own memory as our kernels take it, after rearranging its parameters where they need it."""
-    up_name, down_name, *bias_names = parameter_names(module)
+    up_name, down_name, *bias_names = tensor_names(module)
     up, down = getattr(module, up_name), getattr(module, down_name)
     biases = [getattr(module, name).detach().to(down.dtype) for name in bias_names] or [None, None]
     if interleaved and not _gate_comes_first(module):
-        up.data = _as_stored(module, _gate_first(_as_rows(module, up), 1))
+        up.data = _as_stored(module, _gate_first(_as_rows(module, up)))
         setattr(module, _INTERLEAVED, up.stride())
     for parameter in (up, down):
         if not (rows := _as_rows(module, parameter)).is_contiguous():
             parameter.data = _as_stored(module, rows.contiguous())  # the same values, under other strides
     if interleaved and biases[0] is not None:
-        biases[0] = _gate_first(biases[0], 1)  # a copy, of one value per row
+        biases[0] = _gate_first(biases[0])  # a copy, of one value per row
     # Despite their name, these multiply the stored values.
     scales = [getattr(module, f"{name}_scale_inv", None) for name in (up_name, down_name)]
     return ExpertWeights(
@@ -103,7 +104,7 @@ def kernel_weights(module: Any, interleaved: bool) -> ExpertWeights:
 
 
 def needs_rearranging(module: Any, interleaved: bool) -> bool:
-    weights = [getattr(module, name) for name in parameter_names(module)[:2]]
+    weights = [getattr(module, name) for name in tensor_names(module)[:2]]
     return interleaved or not all(_as_rows(module, weight).is_contiguous() for weight in weights)
 
 
@@ -117,7 +118,7 @@ def restore_order(module: Any) -> None:
 
 def correct_state_dict(module: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
     """Give a state dict the checkpoint's order and strides. Its copies go to the CPU, since a GPU may be full."""
-    for name in parameter_names(module)[:2]:
+    for name in tensor_names(module)[:2]:
         if name == "gate_up_proj" and _gate_comes_first(module):
             state[prefix + name] = _interleaved(module, state[prefix + name].cpu())
         elif not state[prefix + name].is_contiguous():
@@ -129,8 +130,8 @@ def _gate_comes_first(module: Any) -> bool:
     return hasattr(module, _INTERLEAVED) and getattr(module, _INTERLEAVED) == module.gate_up_proj.stride()
 
 
-def _gate_first(values: Tensor, dim: int) -> Tensor:
-    return values.unflatten(dim, (-1, 2)).transpose(dim, dim + 1).contiguous().flatten(dim, dim + 1)
+def _gate_first(values: Tensor) -> Tensor:
+    return values.unflatten(1, (-1, 2)).transpose(1, 2).contiguous().flatten(1, 2)
 
 
 def _interleaved(module: Any, gate_up: Tensor) -> Tensor:

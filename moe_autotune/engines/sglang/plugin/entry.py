@@ -7,4 +7,4 @@ from moe_autotune.engines.plugin.start import start_plugin
 
 
 def register() -> None:
-    start_plugin(sglang.ENGINE, f"{__package__}.hooks:install", (WORKSPACE_VARIABLE, KERNELS_VARIABLE), Log("sglang"))
+    start_plugin(f"{__package__}.hooks:install", (WORKSPACE_VARIABLE, KERNELS_VARIABLE), Log(sglang.ENGINE))

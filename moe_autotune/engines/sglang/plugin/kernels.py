@@ -16,16 +16,15 @@ from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.core.tactic import Tactic
+from moe_autotune.engines.plugin.cutting import Arguments
 from moe_autotune.engines.plugin.graphs import is_capturing
-from moe_autotune.engines.plugin.own_kernels import OwnKernels, Wins
+from moe_autotune.engines.plugin.own_kernels import FLOAT_PRECISIONS, OwnKernels, Wins
 from moe_autotune.engines.plugin.seams import by_name, parameter_names
-from moe_autotune.engines.sglang.plugin.layer import FLOAT_PRECISIONS, find_output_pool
+from moe_autotune.engines.sglang.plugin.layer import find_output_pool
 from moe_autotune.kernels.weights import Batch, hidden_dtype
 
 TARGET = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe.fused_experts_impl"
 LAYER_TARGET = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__"
-
-Call = dict[str, Any]
 
 # Our kernels have nothing like these.
 _SWITCHES = (
@@ -87,7 +86,7 @@ class _Layers:
         self._is_deterministic = lambda: get_exec().deterministic.enable_deterministic_inference
         self._output_pool = find_output_pool()
 
-    def wins_for(self, call: Call) -> Wins | None:
+    def wins_for(self, call: Arguments) -> Wins | None:
         """Settled by a layer's first call, which SGLang makes to warm up before it captures a graph."""
         w1, hidden = call["w1"], call["hidden_states"]
         settings = [call[name] for name in _SETTINGS]
@@ -98,7 +97,7 @@ class _Layers:
             self._known[key] = self._check(call)
         return self._known[key]
 
-    def run(self, wins: Wins, tactic: Tactic, call: Call) -> Tensor:
+    def run(self, wins: Wins, tactic: Tactic, call: Arguments) -> Tensor:
         """Like SGLang's kernel it allocates in each call, so graphs and streams each get scratch of their own."""
         hidden = call["hidden_states"]
         ids, weights = wins.routing(call["topk_ids"], call["topk_weights"])
@@ -110,7 +109,7 @@ class _Layers:
         wins.runner.run(tactic, _packed(wins, call), Batch(hidden, ids, weights), out, workspace, first_expert=0)
         return out
 
-    def _check(self, call: Call) -> Wins | None:
+    def _check(self, call: Arguments) -> Wins | None:
         try:
             if self._is_deterministic():
                 raise InputError("--enable-deterministic-inference needs one kernel for every batch size.")
@@ -131,7 +130,7 @@ class _Layers:
         self._kernels.report_serving(wins)
         return wins
 
-    def _problem(self, call: Call) -> Problem:
+    def _problem(self, call: Arguments) -> Problem:
         num_local_experts, hidden_size, intermediate_size = call["w2"].shape
         precision, ep_size = _precision(call), self._parallel().moe_ep_size
         return Problem(
@@ -148,7 +147,7 @@ class _Layers:
         )
 
 
-def _packed(wins: Wins, call: Call) -> Packed:
+def _packed(wins: Wins, call: Arguments) -> Packed:
     tensors = {
         "gate_up_weight": call["w1"],
         "gate_up_scale": call["w1_scale"],
@@ -162,7 +161,7 @@ def _packed(wins: Wins, call: Call) -> Packed:
     return wins.packed(tensors)
 
 
-def _precision(call: Call) -> Precision:
+def _precision(call: Arguments) -> Precision:
     if not call["use_fp8_w8a8"]:
         return FLOAT_PRECISIONS[call["hidden_states"].dtype]
     for block in filter(None, (call["block_shape"], call.get("w2_block_shape"))):
@@ -171,7 +170,7 @@ def _precision(call: Call) -> Precision:
     return Precision.FP8_BLOCK if call["block_shape"] else Precision.FP8
 
 
-def _activation(call: Call) -> Activation:
+def _activation(call: Arguments) -> Activation:
     kind = call["activation"], call["is_gated"]
     alpha, limit = call["gemm1_alpha"], call["gemm1_limit"]
     is_plain = alpha is None and limit is None

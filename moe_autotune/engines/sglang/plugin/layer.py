@@ -9,14 +9,12 @@ import torch
 from moe_autotune.core.environment import current_environment
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.engines.plugin.own_kernels import FLOAT_PRECISIONS
 from moe_autotune.engines.sglang.kernels import SCRATCH, TUNED_BY
 from moe_autotune.engines.triton.runner import replaced
-from moe_autotune.kernels.weights import DTYPES
 from moe_autotune.server import scratch
 from moe_autotune.server.kernel import Kernel
 from moe_autotune.server.pieces import KernelContext
-
-FLOAT_PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}
 
 
 def context_of(layer: Any) -> KernelContext:

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from moe_autotune.core.variables import WORKSPACE_VARIABLE
-from moe_autotune.engines import sglang
-from moe_autotune.engines.plugin.cutting import Cutter, can_cut_scales, cut_scales, describe_pieces, describe_whole
-from moe_autotune.engines.plugin.flashinfer_tuner import tuner_paused
+from moe_autotune.engines.plugin.cutting import Cutter, can_cut_scales, cut_scales, describe_pieces
 from moe_autotune.engines.plugin.graphs import is_capturing
+from moe_autotune.engines.plugin.joint_tuning import tuner_paused
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.piece_check import PieceCheck, Role, Sampler, has_row_scales
-from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names, why_unusable
+from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names
 from moe_autotune.engines.sglang.plugin.layer import context_of, find_output_pool, kernel_of, without_symmetric_memory
 from moe_autotune.server.kernel import Kernel
 from moe_autotune.server.pieces import (
@@ -75,12 +74,12 @@ def _prepare(layer: Any, bound: Bound, check: PieceCheck, log: Log) -> "_Pieces 
         context = context_of(layer)
         title = f"the {context.kernel} runner"
         if reason := obstacle(context) or _objection(layer):
-            log.warning(describe_whole(title, reason))
+            log.left_whole(title, reason)
             return None
         kernel = kernel_of(layer)
         pieces = _Pieces(layer, kernel, piece_tokens(bound, kernel.memory), check, log)
     except Exception as error:  # whatever has changed, the server must still run
-        log.warning(describe_whole(title, why_unusable(sglang.ENGINE, error)))
+        log.left_whole(title, error)
         return None
     log.info(describe_pieces(title, bound, kernel.memory))
     return pieces
@@ -118,7 +117,7 @@ class _Pieces:
         if not (is_large or self._can_check_early(dispatched)):
             return run_core(dispatched)
         if reason := self._objection(dispatched) or self._fault(run_core, dispatched):
-            self._log.warning(describe_whole(self._title, reason))
+            self._log.left_whole(self._title, reason)
             return run_core(dispatched)
         return self._run_pieces(run_core, dispatched, self._cutter) if is_large else run_core(dispatched)
 

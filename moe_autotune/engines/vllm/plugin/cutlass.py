@@ -18,12 +18,12 @@ from moe_autotune.core.units import format_bytes
 from moe_autotune.core.variables import CACHE_VARIABLE, EXPORT_SUBFOLDER
 from moe_autotune.core.versions import installed_versions
 from moe_autotune.engines import vllm
-from moe_autotune.engines.plugin.cutting import Arguments, Cutter, can_cut_scales, describe_whole
-from moe_autotune.engines.plugin.flashinfer_tuner import Ballots, tuner_paused, tuning_group
+from moe_autotune.engines.plugin.cutting import Arguments, Cutter, can_cut_scales
+from moe_autotune.engines.plugin.joint_tuning import Ballots, tuner_paused, tuning_group
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.piece_check import PieceCheck, Role, Sampler
 from moe_autotune.engines.plugin.request import read_caches
-from moe_autotune.engines.plugin.seams import ChangedEngineError, why_unusable
+from moe_autotune.engines.plugin.seams import ChangedEngineError
 from moe_autotune.runtime.tactic_table import TacticTable, runnable_table, tuned_table
 from moe_autotune.runtime.workspace import new_workspace
 from moe_autotune.server.pieces import PIECE_MULTIPLE, Bound, auto_piece_tokens, piece_tokens
@@ -64,7 +64,7 @@ class TunedCall:
     ) -> None:
         self._original = original
         self._bound = bound
-        self._log = log or Log("vllm")
+        self._log = log or Log(vllm.ENGINE)
         self.caches = read_caches(CACHE_VARIABLE, source, EXPORT_SUBFOLDER, self._log)
         # A server that was given repeatable tactics stays so in the layers that FlashInfer has to tune.
         self._stays_unfused = any(_is_unfused(each) for each in self.caches.results if each.backend == BACKEND)
@@ -78,8 +78,7 @@ class TunedCall:
 
     def __call__(self, *positional: Any, **arguments: Any) -> Any:
         if change := _seam_change(positional, arguments):
-            reason = why_unusable(vllm.ENGINE, ChangedEngineError(f"it {change}"))
-            self._log.warning(f"moe-autotune is off for {CACHE_VARIABLE}, because {reason}.")
+            self._log.turned_off(CACHE_VARIABLE, ChangedEngineError(f"it {change}"))
             return self._original(*positional, **arguments)
         form = _call_form(arguments)
         if self._hazard and form.use_deepseek_fp8_block_scale and form.ep_size > 1:
@@ -90,7 +89,7 @@ class TunedCall:
         cutter = self._servings[form].cutter
         must_tune = self._must_join_tuner(form)
         if len(arguments["input"]) > cutter.piece_tokens and (fault := self._fault_of_pieces(form, arguments)):
-            self._log.warning(describe_whole("FlashInferExperts", fault))
+            self._log.left_whole("FlashInferExperts", fault)
             # With our tactics all the same: other ranks do not expect this one in FlashInfer's tuner.
             self._original(**arguments | self._options(form, arguments, must_tune) | {"workspace_buffer": None})
         else:
@@ -174,7 +173,7 @@ class TunedCall:
         """Those of a cache with the same experts, stale or for another precision: the server was sized for them."""
         num_experts = form.fc1_shape[0] * form.ep_size
         sizes = [
-            results.cache.backends[BACKEND].piece_tokens
+            results.result.piece_tokens
             for results in self.caches.results
             if results.backend == BACKEND
             and (results.problem.num_experts, results.problem.top_k) == (num_experts, form.top_k)
@@ -210,7 +209,7 @@ class TunedCall:
 
 
 def _is_unfused(results: Results) -> bool:
-    return not any(fuses_finalize(results.problem, each.params) for each in results.cache.backends[BACKEND].winners)
+    return not any(fuses_finalize(results.problem, each.params) for each in results.result.winners)
 
 
 def _seam_change(positional: tuple[Any, ...], arguments: Arguments) -> str | None:
@@ -250,7 +249,9 @@ def _call_form(arguments: Arguments) -> CallForm:
 
 
 def _describe(form: CallForm, deterministic: bool) -> str:
-    flags = [name for name, value in form._asdict().items() if value is True] + ["deterministic"] * deterministic
+    flags = [name for name, value in form._asdict().items() if value is True]
+    if deterministic:
+        flags.append("deterministic")
     return (
         f"{form.input_dtype} input and {form.weight_dtype} weights {list(form.fc1_shape)}, top {form.top_k}, "
         f"TP{form.tp_size}, EP{form.ep_size}{''.join(f', {flag}' for flag in flags)}. "

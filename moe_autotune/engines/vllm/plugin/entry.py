@@ -10,8 +10,8 @@ from moe_autotune.engines.vllm.plugin.keys import AUTOTUNE_FILES, salt_key
 
 
 def register() -> None:
-    log = Log("vllm")
+    log = Log(vllm.ENGINE)
     hook_variables = WORKSPACE_VARIABLE, CACHE_VARIABLE, KERNELS_VARIABLE
-    is_on = start_plugin(vllm.ENGINE, f"{__package__}.hooks:install", hook_variables, log)
+    is_on = start_plugin(f"{__package__}.hooks:install", hook_variables, log)
     if is_on and (export := read_variable(ENTRIES_VARIABLE)):
         when_imported(AUTOTUNE_FILES, lambda module: salt_key(module, entries_digest(export), log))

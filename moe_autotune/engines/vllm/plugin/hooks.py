@@ -1,28 +1,25 @@
 """Where the plugin enters vLLM. Each seam is checked first, and one that has changed is left as it is."""
 
-import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from moe_autotune.cache.selection import CacheSet
 from moe_autotune.core.records import digest
-from moe_autotune.core.variables import CACHE_VARIABLE, KERNELS_SUBFOLDER, KERNELS_VARIABLE, WORKSPACE_VARIABLE
+from moe_autotune.core.variables import CACHE_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
 from moe_autotune.core.versions import installed_versions
-from moe_autotune.engines import vllm
-from moe_autotune.engines.plugin.cutting import describe_whole
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.own_kernels import OwnKernels
 from moe_autotune.engines.plugin.piece_check import PieceCheck
-from moe_autotune.engines.plugin.request import read_bound, read_caches
-from moe_autotune.engines.plugin.seams import ChangedEngineError, parameter_names, why_unusable
+from moe_autotune.engines.plugin.request import read_bound
+from moe_autotune.engines.plugin.seams import ChangedEngineError
 from moe_autotune.engines.plugin.start import read_variable
 from moe_autotune.engines.vllm.plugin.cutlass import TunedCall
 from moe_autotune.engines.vllm.plugin.kernels import serve_own_kernels
 from moe_autotune.engines.vllm.plugin.keys import AUTOTUNE_FILES, STARTUP_PLAN, salt_key
-from moe_autotune.engines.vllm.plugin.layer import APPLY_NAMES, SHAPES_NAMES
+from moe_autotune.engines.vllm.plugin.layer import check_modular
 from moe_autotune.engines.vllm.plugin.pieces import run_in_pieces
 from moe_autotune.server.pieces import Bound
 
@@ -37,24 +34,16 @@ def install(log: Log) -> None:
     bound = read_bound(log)
     kernels, read = None, []
     if source := read_variable(KERNELS_VARIABLE):
-        read.append(read_caches(KERNELS_VARIABLE, source, KERNELS_SUBFOLDER, log))
-        kernels = OwnKernels(read[-1], vllm.ENGINE, log)
+        kernels = OwnKernels(source, log)
+        read.append(kernels.caches)
     if bound or kernels:
-        with _unless_changed(f"{WORKSPACE_VARIABLE} and {KERNELS_VARIABLE}", log):
+        with log.unless_changed(f"{WORKSPACE_VARIABLE} and {KERNELS_VARIABLE}"):
             _hook_kernels(functools.partial(_adapt, bound=bound, kernels=kernels, check=PieceCheck(), log=log))
     if source := read_variable(CACHE_VARIABLE):
-        with _unless_changed(CACHE_VARIABLE, log):
+        with log.unless_changed(CACHE_VARIABLE):
             read.append(_hook_cutlass(source, bound, log).caches)
     if bound or read:
         _salt_keys(bound, read, log)
-
-
-@contextlib.contextmanager
-def _unless_changed(subject: str, log: Log) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # whatever has changed, the server must still start
-        log.warning(f"moe-autotune is off for {subject}, because {why_unusable(vllm.ENGINE, error)}.")
 
 
 def _hook_kernels(adapt: Callable[[Any], None]) -> None:
@@ -63,9 +52,7 @@ def _hook_kernels(adapt: Callable[[Any], None]) -> None:
     original = module.FusedMoEKernel.__init__
     if hasattr(original, _MARK):
         return
-    modular = module.FusedMoEExpertsModular
-    parameter_names(modular.apply, known=("self", *APPLY_NAMES), needed=APPLY_NAMES)
-    parameter_names(modular.workspace_shapes, known=("self", *SHAPES_NAMES), needed=SHAPES_NAMES)
+    check_modular(module.FusedMoEExpertsModular)
     _ = module.FusedMoEKernel.fused_experts
 
     @functools.wraps(original)
@@ -91,7 +78,7 @@ def _adapt(experts: Any, bound: Bound | None, kernels: OwnKernels | None, check:
         try:
             run_in_pieces(experts, bound, check, log)
         except Exception as error:
-            log.warning(describe_whole(type(experts).__name__, why_unusable(vllm.ENGINE, error)))
+            log.left_whole(type(experts).__name__, error)
 
 
 def _hook_cutlass(source: str, bound: Bound | None, log: Log) -> TunedCall:
@@ -108,8 +95,8 @@ def _hook_cutlass(source: str, bound: Bound | None, log: Log) -> TunedCall:
 def _salt_keys(bound: Bound | None, read: list[CacheSet], log: Log) -> None:
     caches = [[results.cache for results in each.results] for each in read]
     salt = digest(bound, caches, installed_versions())
-    with _unless_changed("vLLM's autotune files", log):
+    with log.unless_changed("vLLM's autotune files"):
         salt_key(importlib.import_module(AUTOTUNE_FILES), salt, log)
     if os.environ.get("VLLM_ENABLE_STARTUP_PLAN", "0") != "0":
-        with _unless_changed("VLLM_ENABLE_STARTUP_PLAN", log):
+        with log.unless_changed("VLLM_ENABLE_STARTUP_PLAN"):
             salt_key(importlib.import_module(STARTUP_PLAN), salt, log)

@@ -10,13 +10,15 @@ from moe_autotune.backends.runner import Packed
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import ceil_div
+from moe_autotune.engines.plugin.cutting import Arguments
 from moe_autotune.engines.plugin.graphs import is_capturing
 from moe_autotune.engines.plugin.own_kernels import OwnKernels, Wins
-from moe_autotune.engines.plugin.seams import by_name, parameter_names
+from moe_autotune.engines.plugin.seams import by_name
 from moe_autotune.engines.vllm.plugin.layer import (
     APPLY_NAMES,
     SHAPES_NAMES,
     Shapes,
+    check_modular,
     context_of,
     has_gemm2_hook,
     problem_of,
@@ -32,8 +34,7 @@ def serve_own_kernels(experts: Any, kernels: OwnKernels) -> None:
     """Replace the object's methods. Raises, with nothing replaced, where vLLM's kernel must stay."""
     if reason := _objection(experts):
         raise InputError(f"{reason}.")
-    parameter_names(experts.apply, known=APPLY_NAMES, needed=APPLY_NAMES)
-    parameter_names(experts.workspace_shapes, known=SHAPES_NAMES, needed=SHAPES_NAMES)
+    check_modular(experts)
     wins = kernels.find(problem_of(experts), torch.device(experts.moe_config.device))
     layer = _ServedExperts(experts, wins, kernels)
     vars(experts).update(workspace_shapes=layer.workspace_shapes, apply=layer.apply)
@@ -98,7 +99,7 @@ class _ServedExperts:
             return None
         return self._wins.tactic(tokens)
 
-    def _check(self, call: dict[str, Any], result: Any) -> None:
+    def _check(self, call: Arguments, result: Any) -> None:
         self._is_checked = True
         problem, scale = self._wins.problem, call["a1q_scale"]
         try:
@@ -118,7 +119,7 @@ class _ServedExperts:
             self._first_expert = first_expert
             self._kernels.report_serving(self._wins)
 
-    def _packed(self, call: dict[str, Any]) -> Packed:
+    def _packed(self, call: Arguments) -> Packed:
         """Taken anew in each call, since offloading and reloading replace tensors."""
         quant = self._experts.quant_config
         tensors = {

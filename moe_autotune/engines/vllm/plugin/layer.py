@@ -8,8 +8,9 @@ import torch
 from moe_autotune.core.environment import current_environment
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.problem import Activation, Problem
+from moe_autotune.engines.plugin.own_kernels import FLOAT_PRECISIONS
+from moe_autotune.engines.plugin.seams import parameter_names
 from moe_autotune.engines.vllm.experts import kernel_name, kernel_of_class
-from moe_autotune.kernels.weights import DTYPES
 from moe_autotune.server.kernel import Kernel
 from moe_autotune.server.pieces import HIGH_THROUGHPUT, KernelContext
 
@@ -27,6 +28,12 @@ Shapes = tuple[Shape, Shape, Shape]  # of workspace13, workspace2 and the output
 _ACTIVATIONS = {"gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
 _NO_CONSTANTS = SimpleNamespace(alpha=1.0, beta=0.0, clamp_limit=None)
 _FOUR_BIT_WEIGHTS = {"nvfp4": Precision.NVFP4, "mxfp4": Precision.MXFP4, "int4": Precision.INT4}
+
+
+def check_modular(owner: Any) -> None:
+    """Raises unless the two methods of that class or object take the parameters that we know."""
+    parameter_names(owner.apply, known=("self", *APPLY_NAMES), needed=APPLY_NAMES)
+    parameter_names(owner.workspace_shapes, known=("self", *SHAPES_NAMES), needed=SHAPES_NAMES)
 
 
 def context_of(experts: Any) -> KernelContext:
@@ -77,8 +84,7 @@ def _precision(experts: Any) -> Precision:
         return Precision.FP8_BLOCK if quant.block_shape else Precision.FP8
     if quant.weight_quant_dtype in _FOUR_BIT_WEIGHTS:
         return _FOUR_BIT_WEIGHTS[quant.weight_quant_dtype]
-    by_dtype = {dtype: precision for precision, dtype in DTYPES.items()}
-    return by_dtype[experts.moe_config.in_dtype]
+    return FLOAT_PRECISIONS[experts.moe_config.in_dtype]
 
 
 def _activation(experts: Any) -> Activation:

@@ -13,14 +13,8 @@ from torch import Tensor
 from moe_autotune.backends.flashinfer_cutlass.space import unsafe_release
 from moe_autotune.core.units import round_up
 from moe_autotune.core.versions import installed_versions
-from moe_autotune.engines.plugin.cutting import (
-    Arguments,
-    Cutter,
-    can_cut_scales,
-    describe_pieces,
-    describe_whole,
-)
-from moe_autotune.engines.plugin.flashinfer_tuner import tuner_paused
+from moe_autotune.engines.plugin.cutting import Arguments, Cutter, can_cut_scales, describe_pieces
+from moe_autotune.engines.plugin.joint_tuning import tuner_paused
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.piece_check import PieceCheck, Role, Sampler
 from moe_autotune.engines.plugin.seams import ChangedEngineError, by_name, parameter_names
@@ -29,6 +23,7 @@ from moe_autotune.engines.vllm.plugin.layer import (
     APPLY_NAMES,
     SHAPES_NAMES,
     Shapes,
+    check_modular,
     context_of,
     has_gemm2_hook,
     kernel_of,
@@ -62,7 +57,7 @@ def run_in_pieces(experts: Any, bound: Bound, check: PieceCheck, log: Log) -> No
     """Replace the object's methods, or say why not. If it raises, nothing has been replaced."""
     title = type(experts).__name__
     if reason := obstacle(context_of(experts)) or _hazard(experts):
-        log.warning(describe_whole(title, reason))
+        log.left_whole(title, reason)
         return
     memory = kernel_of(experts).memory
     calls = _Calls(experts, piece_tokens(bound, memory), check, (title, memory.problem), log)
@@ -160,7 +155,7 @@ class _Calls:
         return quant.is_scale_swizzled and quant.quant_dtype in ("nvfp4", "mxfp8")
 
     def _refuse(self, reason: str) -> bool:
-        self._log.warning(describe_whole(type(self._experts).__name__, reason))
+        self._log.left_whole(type(self._experts).__name__, reason)
         return False
 
 
@@ -172,9 +167,7 @@ class _Modular:
         self._calls = calls
         self._apply = experts.apply
         self._shapes = experts.workspace_shapes
-        # The class's own methods, since our kernels may have replaced the object's.
-        parameter_names(type(experts).apply, known=("self", *APPLY_NAMES), needed=APPLY_NAMES)
-        parameter_names(type(experts).workspace_shapes, known=("self", *SHAPES_NAMES), needed=SHAPES_NAMES)
+        check_modular(type(experts))  # the class, since our kernels may have replaced the object's methods
 
     def workspace_shapes(self, *positional: Any, **named: Any) -> Shapes:
         """vLLM may lay the output over workspace13, so both of a piece's workspaces lie in workspace2.
