@@ -20,6 +20,7 @@ from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.plugin.log import Log
 from moe_autotune.engines.plugin.piece_check import PieceCheck
 from moe_autotune.engines.plugin.seams import ChangedEngineError
+from moe_autotune.engines.sglang.plugin import kernels as sglang_kernels
 from moe_autotune.engines.sglang.plugin import pieces as sglang_pieces
 from moe_autotune.engines.vllm.plugin import pieces as vllm_pieces
 from moe_autotune.engines.vllm.plugin.pieces import run_in_pieces
@@ -624,3 +625,13 @@ def test_sglang_with_lora_or_another_signature_is_left_as_it_was(tmp_path):
     ):
         assert layer_class.run_moe_core is changed
         server.said("differs from the releases that we know")
+
+
+@in_own_process
+def test_where_our_kernels_cannot_enter_sglang_its_layers_still_work_in_place(tmp_path):
+    with (
+        mock.patch.object(sglang_kernels, "make_hook", side_effect=ChangedEngineError("it takes mask")),
+        on_cpu("sglang", BF16, H100, kernels_variable(tmp_path, BF16, H100, "sglang", 2)) as server,
+    ):
+        server.said("off for MOE_AUTOTUNE_KERNELS")
+        assert server.layer.moe_runner_config.inplace

@@ -20,7 +20,6 @@ def install(log: Log) -> None:
         ours = OwnKernels(source, log)
         with log.unless_changed(KERNELS_VARIABLE):
             _hook(kernels.TARGET, lambda target: kernels.make_hook(target, ours))
-        with log.unless_changed(KERNELS_VARIABLE):
             _hook(kernels.LAYER_TARGET, lambda _: kernels.keep_input)
 
 
