@@ -329,6 +329,7 @@ def on_cpu(engine, problem, gpu, environment, checks_pieces=False, **options):
         if engine == "vllm":
             importlib.import_module("vllm.model_executor.model_loader")  # before vLLM believes in CUDA
         cpu_engines.install(f"{engine}_triton", gpu)
+        _widen_tiles(server)
         stack.enter_context(mock.patch("moe_autotune.core.environment.describe_device", lambda _: gpu))
         (_answer_for_vllm if engine == "vllm" else _answer_for_sglang)(server)
         yield server.build(environment, **options)
@@ -341,6 +342,17 @@ def on_gpu(engine, problem, environment, **options):
         if "REHEARSE_LEDGER" in os.environ and engine == "vllm":
             _quantize_for_vllm(server)
         yield server.build(environment, **options)
+
+
+def _widen_tiles(server):
+    """The interpreter's time follows the number of programs and steps, and hardly the size of the engine's tiles."""
+    launcher = cpu_engines._Kernel.__getitem__
+
+    def wide_launcher(kernel, grid):
+        launch = launcher(kernel, grid)
+        return lambda *args, **options: launch(*args, **options | {"BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 128})
+
+    server.patch(cpu_engines._Kernel, "__getitem__", wide_launcher)
 
 
 def _quantize_for_vllm(server):

@@ -30,8 +30,7 @@ from moe_autotune.measure.peak_memory import peak_bytes
 from moe_autotune.planning.plan import make_plan
 from moe_autotune.readers.job import read_job
 from moe_autotune.server.pieces import Bound
-from tests.engines import cpu_engines
-from tests.engines.contests import contest, kernels_variable
+from tests.engines import contests, cpu_engines
 from tests.engines.plugin_layers import SERVERS, in_own_process, on_cpu, same, vllm_module
 from tests.engines.vllm_classes import described_classes
 from tests.engines.vllm_gpu import experts_modules
@@ -42,6 +41,17 @@ each_engine = pytest.mark.parametrize("engine", SERVERS)
 
 BF16 = Problem(num_experts=4, top_k=2, hidden_size=128, intermediate_size=128)
 SMALLEST_PIECES = {"MOE_AUTOTUNE_WORKSPACE": "1KiB"}
+
+
+def wide_default(space, tokens):
+    """Few programs, which is what the interpreter's time follows."""
+    default = space.default(tokens)
+    wide = default.changed({"up_block_n": 64, "down_block_n": 128})
+    return default if space.rejects(wide, tokens) else wide
+
+
+contest = functools.partial(contests.contest, choose=wide_default)
+kernels_variable = functools.partial(contests.kernels_variable, choose=wide_default)
 
 
 def problem_of(precision, ep_size):
@@ -71,13 +81,13 @@ def test_the_engines_kernel_runs_whole_or_in_pieces(engine, precision, ep_size):
 @in_own_process
 def test_our_kernels_serve_the_buckets_that_they_won(engine, precision, ep_size, tmp_path):
     problem = problem_of(precision, ep_size)
-    with on_cpu(engine, problem, H100, kernels_variable(tmp_path, problem, H100, engine, 32, lost=(4,))) as server:
-        same(server.serve(33), theirs(33))  # above the top bucket
+    with on_cpu(engine, problem, H100, kernels_variable(tmp_path, problem, H100, engine, 17, lost=(4,))) as server:
+        same(server.serve(18), theirs(18))  # above the top bucket
         server.lock()
-        same(server.serve(32, padding=9), [("ours", 32)])
+        same(server.serve(17, padding=5), [("ours", 17)])  # the fewest whose routes are sorted
         same(server.serve(3), theirs(3))
         same(server.serve(2, padding=1), [("ours", 2)])
-        server.said("its own kernels on batches of 1 to 2 and 5 to 32 tokens")
+        server.said("its own kernels on batches of 1 to 2 and 5 to 17 tokens")
 
 
 @pytest.mark.every_release
