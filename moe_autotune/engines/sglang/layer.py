@@ -22,10 +22,10 @@ from moe_autotune.engines.layer.checkpoint import LAYER_NAME, CheckpointForm, Te
 from moe_autotune.engines.layer.layer import EngineLayer, default_dtype
 from moe_autotune.engines.layer.questions import Answer, Question
 from moe_autotune.engines.layer.space import LayerSpace
+from moe_autotune.engines.sglang.triton.space import ACTIVATIONS
 from moe_autotune.kernels.weights import ExpertWeights, hidden_dtype
 from moe_autotune.server.kernel import AUTO
 
-_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2"}
 _METHODS = {"awq": "awq_marlin", "gptq": "gptq_marlin"}  # as SGLang converts those checkpoints by itself
 _E8M0_BIAS = 127
 # The families for which their kind of router does not settle it, since each model's class must declare its own.
@@ -115,7 +115,7 @@ class SglangLayer(EngineLayer):
             use_presharded_weights=is_presharded,  # it refines no blocks for such a checkpoint
             with_bias=problem.has_bias,
             routing_method_type=RoutingMethodType.Renormalize if self._can_route_in_kernel else None,
-            activation=_ACTIVATIONS[problem.activation.name],
+            activation=ACTIVATIONS[problem.activation.name],
             is_gated=problem.gated,
             gate_up_interleaved=self._form.interleaves,
             **self._swiglu_constants(),

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from moe_autotune.backends.runner import Packed, Runner
@@ -20,7 +22,7 @@ from moe_autotune.core.formats.kernel_rounding import DEFAULT_ROUNDING, Rounding
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.plugin.seams import why_unusable
-from moe_autotune.engines.triton.space import Config, EngineTritonSpace, down_config, up_config
+from moe_autotune.engines.triton.space import Block, Config, EngineTritonSpace, down_config, up_config
 from moe_autotune.kernels.triton.binaries import compiling_for, resources
 from moe_autotune.kernels.weights import ExpertWeights, gemm_sizes, hidden_dtype, projection_layout
 
@@ -36,6 +38,7 @@ class MetaGemm(NamedTuple):
     bias: Tensor | None
     out: Tensor  # [tokens, top_k, columns]
     topk_weights: Tensor
+    options: dict[str, Any]  # the keywords that both engines' launchers take
 
 
 class Launch(NamedTuple):
@@ -76,12 +79,16 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
 
     def pack(self, weights: ExpertWeights, *, consume: bool = False) -> Packed:
         packed = {name: tensor.contiguous() for name, tensor in weights.tensors().items()}
-        if self.problem.per_channel:
-            packed |= {name: packed[name].unsqueeze(-1) for name in ("gate_up_scale", "down_scale")}
-        if self._splits_blocks:
+        if self.problem.format.is_fp8:
             for (name, sizes), block in zip(gemm_sizes(self.problem).items(), self.space.blocks(), strict=True):
-                packed[f"{name}_scale"] = refined_scales(packed[f"{name}_scale"], block, *sizes)
+                packed[f"{name}_scale"] = self._engine_scale(packed[f"{name}_scale"], block, *sizes)
         return packed
+
+    def _engine_scale(self, scale: Tensor, block: Block, columns: int, depth: int) -> Tensor:
+        """A weight's, as the engines hold it."""
+        if self._splits_blocks:
+            return refined_scales(scale, block, columns, depth)
+        return scale.unsqueeze(-1) if self.problem.per_channel else scale
 
     def roundings(self) -> tuple[Rounding, ...]:
         if not self._splits_blocks:
@@ -138,24 +145,47 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
     def _meta_gemms(self, tokens: int) -> Iterator[MetaGemm]:
         problem = self.problem
         for (name, (columns, depth)), block in zip(gemm_sizes(problem).items(), self.space.blocks(), strict=True):
-            layout = projection_layout(problem, columns, depth)
+            is_down, layout = name == "down", projection_layout(problem, columns, depth)
             weights = {part: meta_tensor(*shape, dtype=dtype) for part, (shape, dtype) in layout.items()}
-            rows = tokens * (problem.top_k if name == "down" else 1)
+            rows = tokens * (problem.top_k if is_down else 1)
             input_scale, weight_scale = weights.get("input_scale"), weights.get("scale")
-            if weight_scale is not None and self._splits_blocks:
-                weight_scale = refined_scales(weight_scale, block, columns, depth)
+            if weight_scale is not None:
+                weight_scale = self._engine_scale(weight_scale, block, columns, depth)
             if weight_scale is not None and input_scale is None:
                 input_scale = meta_tensor(rows, 1 if problem.per_channel else depth // block.depth, dtype=torch.float32)
             yield MetaGemm(
-                is_down=name == "down",
+                is_down=is_down,
                 inputs=meta_tensor(rows, depth, dtype=weights["weight"].dtype),
                 input_scale=input_scale,
                 weight=weights["weight"],
-                weight_scale=weights["scale"].unsqueeze(-1) if problem.per_channel else weight_scale,
+                weight_scale=weight_scale,
                 bias=weights.get("bias"),
                 out=meta_tensor(tokens, problem.top_k, columns, dtype=hidden_dtype(problem)),
                 topk_weights=meta_tensor(tokens, problem.top_k, dtype=torch.float32),
+                options=self._launch_options(is_down, block),
             )
+
+    def _launch_options(self, is_down: bool, block: Block) -> dict[str, Any]:
+        problem = self.problem
+        return {
+            "mul_routed_weight": is_down,
+            "top_k": 1 if is_down else problem.top_k,
+            "compute_type": tl.float16 if hidden_dtype(problem) is torch.float16 else tl.bfloat16,
+            "use_fp8_w8a8": problem.format.is_fp8,
+            **dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False),
+            "per_channel_quant": problem.per_channel,
+            "block_shape": list(block) if problem.format.block_scaled else None,
+        }
+
+
+def scale_options(packed: Packed) -> dict[str, Tensor | None]:
+    """Under both engines' names."""
+    return {
+        "w1_scale": packed.get("gate_up_scale"),
+        "w2_scale": packed.get("down_scale"),
+        "a1_scale": packed.get("gate_up_input_scale"),
+        "a2_scale": packed.get("down_input_scale"),
+    }
 
 
 def meta_tensor(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -178,18 +208,13 @@ def replaced(target: object, **values: object) -> Iterator[None]:
 @contextmanager
 def recorded_launches(module: ModuleType) -> Iterator[list[Launch]]:
     """Collect the launches of an engine module's `fused_moe_kernel`, in place of running them."""
-    recorder = _Recorder(module.fused_moe_kernel)
-    with replaced(module, fused_moe_kernel=recorder):
-        yield recorder.launches
+    kernel, launches = module.fused_moe_kernel, []
 
+    def record(*args: Any, **options: Any) -> None:
+        launches.append(Launch(kernel, args, options))
 
-class _Recorder:
-    def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
-        self.launches: list[Launch] = []
-
-    def __getitem__(self, grid: object) -> Any:
-        return lambda *args, **options: self.launches.append(Launch(self._kernel, args, options))
+    with replaced(module, fused_moe_kernel=defaultdict(lambda: record)):  # a launch is `kernel[grid](...)`
+        yield launches
 
 
 @functools.cache

@@ -27,7 +27,7 @@ _TRITON_DEFAULTS = {"num_warps": 4, "num_stages": 3}
 _LEADING_TILES = 8
 _MOST_PADDING = 1.25
 _WARP_THREADS, _MAX_REGISTERS = 32, 255
-LARGEST_BLOCK_M = max(CHOICES["BLOCK_SIZE_M"])
+_LARGEST_BLOCK_M = max(CHOICES["BLOCK_SIZE_M"])
 
 Config = Mapping[str, Any]  # one row of an engine's table
 SearchStage = tuple[Params, ...]
@@ -110,9 +110,9 @@ class EngineTritonSpace(Space):
     def candidates(self, tokens: int) -> Candidates:
         """First the likeliest form of each leading tile, then the rest by their chance of winning."""
         problem, device = self.problem, self.device
-        tiles = [tile for tile in tile_scores(problem, device, tokens) if self._suits(tile, tokens)]
-        suitable = set(tiles)
-        configs = [values for values in config_scores(problem, device, tokens) if self._fits(values, suitable)]
+        tiles = dict.fromkeys(tile for tile in tile_scores(problem, device, tokens) if self._suits(tile, tokens))
+        configs = [values for values in config_scores(problem, device, tokens) if values[:TILE_PARAMETERS] in tiles]
+        configs = [values for values in configs if self._fits(config_of(*values))]
         likeliest = {values[:TILE_PARAMETERS]: values for values in reversed(configs)}
         leading = [likeliest[tile] for tile in tiles if tile in likeliest][:_LEADING_TILES]
         first = tuple(config_of(*values) for values in dict.fromkeys(leading + configs))
@@ -132,17 +132,12 @@ class EngineTritonSpace(Space):
             and not (self._block_scales and depth > self._deepest_tile)
         )
 
-    def _fits(self, values: tuple[int, ...], tiles: set[tuple[int, ...]]) -> bool:
-        if values[:TILE_PARAMETERS] not in tiles:
-            return False
-        config = config_of(*values)
-        return self.shared_bytes(config) <= self.device.shared_bytes and self._sums_fit_registers(config)
-
-    def _sums_fit_registers(self, config: Config) -> bool:
-        """Otherwise the main loop spills, and such kernels are also the slowest to compile."""
+    def _fits(self, config: Config) -> bool:
+        """In shared memory and in registers. A main loop that spills is also the slowest to compile."""
         sums = config["BLOCK_SIZE_M"] * config["BLOCK_SIZE_N"] // (_WARP_THREADS * config["num_warps"])
         # Block scales need the product of one K tile beside the running sum.
-        return sums * (self._block_scales + (not self.device.has_tensor_memory)) <= _MAX_REGISTERS
+        registers = sums * (self._block_scales + (not self.device.has_tensor_memory))
+        return registers <= _MAX_REGISTERS and self.shared_bytes(config) <= self.device.shared_bytes
 
     def shared_bytes(self, config: Config) -> int:
         """The shared memory that holds the main loop's operands: a lower bound on what the kernel uses."""
@@ -183,10 +178,19 @@ class EngineTritonSpace(Space):
     def _size_class(self, tokens: int, tile_rows: int) -> Hashable:
         """Equal for the batch sizes that share a build."""
 
-    def _index_bytes(self, tokens: int, experts: int) -> int:
-        """The sorted rows, padded to a tile for each expert, and each tile's expert."""
+    @property
+    @abstractmethod
+    def _sorted_experts(self) -> int:
+        """Among how many the engine sorts the rows."""
+
+    def padded_rows(self, tokens: int, tile_rows: int = _LARGEST_BLOCK_M) -> int:
+        """The most rows once sorted, with each expert's padded to whole tiles."""
         rows = tokens * self.problem.top_k
-        padded = min(rows * LARGEST_BLOCK_M, rows + experts * (LARGEST_BLOCK_M - 1))
+        return rows + min(rows, self._sorted_experts) * (tile_rows - 1)
+
+    def _index_bytes(self, tokens: int) -> int:
+        """The sorted rows, and each tile's expert."""
+        padded = self.padded_rows(tokens)
         return 4 * (padded + ceil_div(padded, 8) + 8)
 
     def _quantized_bytes(self, rows: int, depth: int) -> int:

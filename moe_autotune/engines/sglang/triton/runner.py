@@ -18,12 +18,18 @@ from moe_autotune.core.problem import Activation
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import ceil_div, round_up
 from moe_autotune.engines.sglang.releases import RELEASES
-from moe_autotune.engines.sglang.triton.space import SglangTritonSpace
-from moe_autotune.engines.triton.runner import EngineTritonRunner, Launch, meta_tensor, recorded_launches, replaced
+from moe_autotune.engines.sglang.triton.space import ACTIVATIONS, SglangTritonSpace
+from moe_autotune.engines.triton.runner import (
+    EngineTritonRunner,
+    Launch,
+    meta_tensor,
+    recorded_launches,
+    replaced,
+    scale_options,
+)
 from moe_autotune.engines.triton.space import DOWN, Config, down_config, up_config
 from moe_autotune.kernels.weights import Batch
 
-_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2"}
 _UTILS = "srt.layers.moe.moe_runner.triton_utils"
 
 
@@ -82,19 +88,12 @@ class SglangTritonRunner(EngineTritonRunner):
                 inplace=True,
                 use_fp8_w8a8=problem.format.is_fp8,
                 per_channel_quant=problem.per_channel,
-                w1_scale=packed.get("gate_up_scale"),
-                w2_scale=packed.get("down_scale"),
-                a1_scale=packed.get("gate_up_input_scale"),
-                a2_scale=packed.get("down_input_scale"),
                 block_shape=self._block_shape,
                 filter_expert=expert_map is not None,
-                **({"w2_block_shape": self._down_block_shape} if self._splits_blocks else {}),
+                **scale_options(packed),
+                **({"w2_block_shape": list(self.space.blocks()[1])} if self._splits_blocks else {}),
                 **_activation_options(problem.activation),
             )
-
-    @property
-    def _down_block_shape(self) -> list[int] | None:
-        return list(self.space.blocks()[1]) if self.problem.format.block_scaled else None
 
     def _launches(self, up: Config, down: Config, tokens: int) -> list[Launch]:
         problem, device = self.problem, self.space.device
@@ -109,8 +108,8 @@ class SglangTritonRunner(EngineTritonRunner):
             "should_enable_swap_ab": kernels.should_enable_swap_ab.__wrapped__,
             "scaled_fp8_quant": lambda inputs, scale, **_: (inputs, scale),
         }
-        rows, experts, tile_rows = tokens * problem.top_k, problem.num_local_experts + 1, up["BLOCK_SIZE_M"]
-        padded = rows + min(rows, experts) * (tile_rows - 1)
+        tile_rows = up["BLOCK_SIZE_M"]
+        padded = self.space.padded_rows(tokens, tile_rows)
         with replaced(kernels, **target), recorded_launches(kernels) as launches:
             for gemm in self._meta_gemms(tokens):
                 sorted_inputs = gemm.is_down and down_tma
@@ -127,33 +126,25 @@ class SglangTritonRunner(EngineTritonRunner):
                     sorted_token_ids=meta_tensor(round_up(padded, 4)),
                     expert_ids=meta_tensor(ceil_div(padded, tile_rows)),
                     num_tokens_post_padded=meta_tensor(1),
-                    mul_routed_weight=gemm.is_down,
-                    top_k=1 if gemm.is_down else problem.top_k,
                     config=down if gemm.is_down else up,
                     a_use_tma=sorted_inputs,
                     b_use_tma=down_tma if gemm.is_down else up_tma,
                     c_sorted=down_tma and not gemm.is_down,
-                    **self._launch_options(kernels, gemm.is_down, gemm.out),
+                    **gemm.options,
+                    **({"router_topk": problem.top_k} if gemm.is_down else self._swiglu_options(kernels)),
                 )
         return launches
 
-    def _launch_options(self, kernels: ModuleType, is_down: bool, out: Tensor) -> dict[str, Any]:
-        problem, activation = self.problem, _activation_options(self.problem.activation)
-        swiglu = {"swiglu_alpha": activation.get("gemm1_alpha"), "swiglu_limit": activation.get("gemm1_limit")}
+    def _swiglu_options(self, kernels: ModuleType) -> dict[str, Any]:
+        """For the first GEMM, in the releases that can activate in it."""
         if not _takes(kernels.invoke_fused_moe_kernel, "swiglu_alpha"):
-            swiglu = {}
-        return {
-            "compute_type": getattr(kernels.tl, str(out.dtype).removeprefix("torch.")),
-            "use_fp8_w8a8": problem.format.is_fp8,
-            **dict.fromkeys(("use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"), False),
-            "per_channel_quant": problem.per_channel,
-            "block_shape": self._down_block_shape if is_down else self._block_shape,
-            **({"router_topk": problem.top_k} if is_down else swiglu),
-        }
+            return {}
+        options = _activation_options(self.problem.activation)
+        return {"swiglu_alpha": options.get("gemm1_alpha"), "swiglu_limit": options.get("gemm1_limit")}
 
 
 def _activation_options(activation: Activation) -> dict[str, Any]:
-    options = {"activation": _ACTIVATIONS[activation.name], "is_gated": activation.gated, "gate_up_interleaved": False}
+    options = {"activation": ACTIVATIONS[activation.name], "is_gated": activation.gated, "gate_up_interleaved": False}
     if activation.beta:
         return {**options, "gemm1_alpha": activation.alpha, "gemm1_limit": activation.limit}
     return {**options, "swiglu_limit": activation.limit}

@@ -6,17 +6,9 @@ from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK, split_block
 from moe_autotune.core.problem import Activation, Problem
 from moe_autotune.core.units import KIB, round_up
-from moe_autotune.engines.triton.space import (
-    DOWN,
-    LARGEST_BLOCK_M,
-    Block,
-    Config,
-    EngineTritonSpace,
-    SearchStage,
-    config_of,
-    int_class,
-)
+from moe_autotune.engines.triton.space import DOWN, Block, Config, EngineTritonSpace, SearchStage, config_of, int_class
 
+ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2"}  # SGLang's names
 _SMALL_SHARED_BYTES = 128 * KIB
 _TMA_MULTIPLE = 16
 _MOST_EARLY_LAUNCH_ROWS = 512  # of a GEMM's input, up to which its kernel lets the next one start early
@@ -83,9 +75,12 @@ class SglangTritonSpace(EngineTritonSpace):
             tiles = tuple({**tile, DOWN + "USE_TMA": tma} for tile in tiles for tma in (True, False))
         return [tiles, ({"USE_TMA": True}, {"USE_TMA": False})]
 
+    @property
+    def _sorted_experts(self) -> int:
+        return self.problem.num_local_experts + 1  # one stands for those of other ranks
+
     def _size_class(self, tokens: int, tile_rows: int) -> Hashable:
-        rows, experts = tokens * self.problem.top_k, self.problem.num_local_experts + 1
-        padded = rows + min(rows, experts) * (tile_rows - 1)
+        rows, padded = tokens * self.problem.top_k, self.padded_rows(tokens, tile_rows)
         launches_early = [count <= _MOST_EARLY_LAUNCH_ROWS for count in (tokens, rows, padded)]
         return int_class(rows), int_class(round_up(padded, 4)), *launches_early
 
@@ -97,9 +92,8 @@ class SglangTritonSpace(EngineTritonSpace):
         """Both GEMMs' outputs and the activation's, which are all alive at once. The result replaces the input."""
         problem = self.problem
         rows, hidden, intermediate = tokens * problem.top_k, problem.hidden_size, problem.intermediate_size
-        item_bytes, experts = problem.hidden_item_bytes, problem.num_local_experts + 1
-        # With TMA in the second GEMM, each expert's rows are padded to whole tiles.
-        padded = rows + min(rows, experts) * (LARGEST_BLOCK_M - 1)
+        item_bytes = problem.hidden_item_bytes
+        padded = self.padded_rows(tokens)  # as with TMA in the second GEMM
         # Activations written in plain PyTorch return a new tensor while the buffer meant for them still exists.
         copies = 3 if not problem.gated else 2 if problem.activation.has_constants else 1
         stages = (
@@ -107,4 +101,4 @@ class SglangTritonSpace(EngineTritonSpace):
             copies * padded * intermediate * item_bytes,
             (padded * intermediate + rows * hidden) * item_bytes + self._quantized_bytes(padded, intermediate),
         )
-        return padded * problem.up_size * item_bytes + max(stages) + self._index_bytes(tokens, experts)
+        return padded * problem.up_size * item_bytes + max(stages) + self._index_bytes(tokens)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,7 +16,14 @@ from moe_autotune.backends.runner import Packed
 from moe_autotune.backends.space import Candidates
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import ceil_div
-from moe_autotune.engines.triton.runner import EngineTritonRunner, Launch, meta_tensor, recorded_launches, replaced
+from moe_autotune.engines.triton.runner import (
+    EngineTritonRunner,
+    Launch,
+    meta_tensor,
+    recorded_launches,
+    replaced,
+    scale_options,
+)
 from moe_autotune.engines.triton.space import Config
 from moe_autotune.engines.vllm.experts import activation_name
 from moe_autotune.engines.vllm.triton.space import VllmTritonSpace
@@ -99,17 +106,14 @@ class VllmTritonRunner(EngineTritonRunner):
             per_act_token_quant=problem.per_channel,
             per_out_ch_quant=problem.per_channel,
             block_shape=self._block_shape,
-            w1_scale=packed.get("gate_up_scale"),
-            w2_scale=packed.get("down_scale"),
-            a1_scale=packed.get("gate_up_input_scale"),
-            a2_scale=packed.get("down_input_scale"),
             w1_bias=packed.get("gate_up_bias"),
             w2_bias=packed.get("down_bias"),
+            **scale_options(packed),
         )
 
     def _launches(self, up: Config, down: Config, tokens: int) -> list[Launch]:
-        problem, kernels, utils = self.problem, _module("fused_moe"), _module("utils")
-        platform = _TargetPlatform(self.space.device.arch)
+        kernels, utils = _module("fused_moe"), _module("utils")
+        platform = _target_platform(self.space.device.arch)
         with (
             replaced(utils, current_platform=platform),
             # Not through its cache, which holds the answer for the GPU in this machine.
@@ -125,17 +129,9 @@ class VllmTritonRunner(EngineTritonRunner):
                     gemm.weight_scale,
                     gemm.topk_weights if gemm.is_down else None,
                     *self._meta_indices(tokens, up["BLOCK_SIZE_M"]),
-                    mul_routed_weight=gemm.is_down,
-                    top_k=1 if gemm.is_down else problem.top_k,
                     config=dict(up),
-                    compute_type=getattr(kernels.tl, str(gemm.out.dtype).removeprefix("torch.")),
-                    use_fp8_w8a8=problem.format.is_fp8,
-                    use_int8_w8a8=False,
-                    use_int8_w8a16=False,
-                    use_int4_w4a16=False,
-                    per_channel_quant=problem.per_channel,
-                    block_shape=self._block_shape,
                     B_bias=gemm.bias,
+                    **gemm.options,
                 )
         return launches
 
@@ -147,23 +143,14 @@ class VllmTritonRunner(EngineTritonRunner):
         return meta_tensor(padded), meta_tensor(ceil_div(padded, tile_rows)), meta_tensor(1)
 
 
-class _TargetPlatform:
+def _target_platform(arch: int) -> SimpleNamespace:
     """What vLLM's launcher asks of its platform, answered for a GPU that need not be in this machine."""
-
-    def __init__(self, arch: int) -> None:
-        self._arch = arch
-
-    def is_cuda(self) -> bool:
-        return True
-
-    def is_xpu(self) -> bool:
-        return False
-
-    def is_device_capability(self, arch: int) -> bool:
-        return arch == self._arch
-
-    def is_device_capability_family(self, arch: int) -> bool:
-        return arch // 10 == self._arch // 10
+    return SimpleNamespace(
+        is_cuda=lambda: True,
+        is_xpu=lambda: False,
+        is_device_capability=lambda asked: asked == arch,
+        is_device_capability_family=lambda asked: asked // 10 == arch // 10,
+    )
 
 
 class _OnGpu(Tensor):

@@ -52,12 +52,15 @@ class VllmTritonSpace(EngineTritonSpace):
         reads_with_tma = self._block_scales and self.device.arch // 10 in _TMA_MAJOR_VERSIONS
         return [({"USE_TMA": False},)] if reads_with_tma else []
 
+    @property
+    def _sorted_experts(self) -> int:
+        return self.problem.num_experts
+
     def sorted_rows(self, tokens: int, tile_rows: int) -> int | None:
-        """The length of its list of rows, padded for each expert; None where it makes none."""
-        experts, rows = self.problem.num_experts, tokens * self.problem.top_k
-        if self.problem.ep_size == 1 and rows * _UNSORTED_SPARSITY <= experts:
-            return None
-        return rows + min(rows, experts) * (tile_rows - 1)
+        """The length of its list of rows; None where it makes none."""
+        problem = self.problem
+        is_sparse = problem.ep_size == 1 and tokens * problem.top_k * _UNSORTED_SPARSITY <= problem.num_experts
+        return None if is_sparse else self.padded_rows(tokens, tile_rows)
 
     def _size_class(self, tokens: int, tile_rows: int) -> Hashable:
         sorted_rows = self.sorted_rows(tokens, tile_rows)
@@ -81,7 +84,7 @@ class VllmTritonSpace(EngineTritonSpace):
         rows, hidden, intermediate = tokens * problem.top_k, problem.hidden_size, problem.intermediate_size
         return (
             sum(self.buffer_bytes(tokens))
-            + self._index_bytes(tokens, problem.num_experts)
+            + self._index_bytes(tokens)
             + self._quantized_bytes(tokens, hidden)
             + self._quantized_bytes(rows, intermediate)
         )
