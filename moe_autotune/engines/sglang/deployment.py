@@ -20,6 +20,7 @@ A2A_BACKENDS = (
 )
 UNCHUNKED = -1  # as a batch limit: prompts are not chunked
 
+_EXCHANGES = {"none": None, "flashinfer": "flashinfer_nvlink_one_sided"}
 _SPECULATING_REQUESTS = 48  # its default of --max-running-requests under speculation
 _UP_TARGETS = ("gate_proj", "up_proj", "gate_up_proj")
 _DOWN_TARGETS = ("down_proj",)
@@ -85,9 +86,9 @@ class SglangDeployment(Deployment):
             raise InputError(f"SGLang needs --ep-size ({ep}) x --moe-dp-size ({moe_dp}) to divide --tp-size ({tp}).")
         if moe_dp > 1 and ep > 1 and ep * moe_dp != tp:
             raise InputError(f"SGLang needs --ep-size ({ep}) x --moe-dp-size ({moe_dp}) to equal --tp-size ({tp}).")
-        if tp % self._attn_dp_size:
-            raise InputError(f"SGLang needs {self.attn_dp_flag} ({self._attn_dp_size}) to divide --tp-size ({tp}).")
-        if tp % (ranks := self._attn_dp_size * self.attn_cp_size):
+        if tp % self.seqs_ranks:
+            raise InputError(f"SGLang needs {self.attn_dp_flag} ({self.seqs_ranks}) to divide --tp-size ({tp}).")
+        if tp % (ranks := self.seqs_ranks * self.attn_cp_size):
             raise InputError(f"SGLang needs {self.attn_dp_flag} x --attn-cp-size ({ranks}) to divide --tp-size ({tp}).")
         if not (self.mamba_full_memory_ratio > 0 and 0 < self.swa_full_tokens_ratio <= 1):
             raise InputError(
@@ -97,11 +98,6 @@ class SglangDeployment(Deployment):
     @property
     def rules(self) -> Rules:
         return Rules(self.release)
-
-    @property
-    def all2all(self) -> str:
-        """--moe-a2a-backend, in the newest release's words."""
-        return "flashinfer_nvlink_one_sided" if self.moe_a2a_backend == "flashinfer" else self.moe_a2a_backend
 
     @property
     def attn_dp_flag(self) -> str:
@@ -114,11 +110,12 @@ class SglangDeployment(Deployment):
     def running_requests(self) -> int:
         """On one attention rank, or 0 where the size of the cache decides."""
         requests = self.max_num_seqs or (_SPECULATING_REQUESTS if self.speculative_method else 0)
-        return requests and max(requests // self._attn_dp_size, 1)
+        return requests and max(requests // self.seqs_ranks, 1)
 
     @property
     def exchange(self) -> str | None:
-        return None if self.moe_a2a_backend == "none" else self.all2all
+        """--moe-a2a-backend, in the newest release's words."""
+        return _EXCHANGES.get(self.moe_a2a_backend, self.moe_a2a_backend)
 
     @property
     def has_lora(self) -> bool:
@@ -135,7 +132,7 @@ class SglangDeployment(Deployment):
 
     @property
     def obstacle_to_timing(self) -> str | None:
-        if self.moe_a2a_backend != "none":
+        if self.exchange:
             return "With --moe-a2a-backend, SGLang builds another layer, which cannot be timed on one GPU."
         if self.adapts_experts is not False:
             return (
@@ -146,25 +143,21 @@ class SglangDeployment(Deployment):
 
     @property
     def moe_ep_size(self) -> int:
-        return self.ep_size if self.moe_a2a_backend == "none" else self.tensor_parallel_size
+        return self.tensor_parallel_size if self.exchange else self.ep_size
 
     @property
-    def _attn_dp_size(self) -> int:
-        # Plain --dp-size makes replicas, which gather nothing.
+    def seqs_ranks(self) -> int:
+        """Attention's DP ranks. Plain --dp-size makes replicas, which gather nothing."""
         return max(self.attn_dp_size, self.data_parallel_size if self.enable_dp_attention else 1)
 
     @property
     def dense_tp_size(self) -> int:
-        return self.tensor_parallel_size // self._attn_dp_size // self.attn_cp_size
+        return self.tensor_parallel_size // self.seqs_ranks // self.attn_cp_size
 
     @property
     def mlp_tp_size(self) -> int:
         # DP attention gathers tokens for dense MLPs too.
         return 1 if self.moe_dense_tp_size == 1 else self.tensor_parallel_size
-
-    @property
-    def seqs_ranks(self) -> int:
-        return self._attn_dp_size
 
     @property
     def has_graphs(self) -> bool:
@@ -180,15 +173,15 @@ class SglangDeployment(Deployment):
 
     @property
     def num_caches(self) -> int:
-        return self._attn_dp_size * self._replicas
+        return self.seqs_ranks * self._replicas
 
     @property
     def shared_expert_tp_size(self) -> int:
-        return 1 if self.has_all2all_buffers else self.tensor_parallel_size
+        return 1 if self.exchange else self.tensor_parallel_size
 
     @property
     def has_all2all_buffers(self) -> bool:
-        return self.moe_a2a_backend != "none"
+        return self.exchange is not None
 
     def memory_share(self, model: Model, device: Device) -> float:
         return self.gpu_memory_utilization or default_share(self, model, device)
@@ -198,16 +191,16 @@ class SglangDeployment(Deployment):
         return self.max_num_batched_tokens or self.rules.tier(device).chunk_tokens
 
     def graph_tokens(self, model: Model, device: Device | None, *, is_decode: bool) -> int:
-        decode_tokens = graphs.graph_seqs(self, device) * self._attn_dp_size if graphs.has_decode_graphs(self) else 0
+        decode_tokens = graphs.graph_seqs(self, device) * self.seqs_ranks if graphs.has_decode_graphs(self) else 0
         if is_decode and self.disaggregation_mode != "prefill":
             return decode_tokens
         return max(decode_tokens, graphs.prefill_graph_tokens(self, model, device))
 
     def limits(self, model: Model, device: Device | None) -> Limits:
-        batch_tokens = ceil_div(self.tokens(model, device).batch_limit, self._attn_dp_size)
+        batch_tokens = ceil_div(self.tokens(model, device).batch_limit, self.seqs_ranks)
         length = self.max_model_len or model.max_model_len
         # Batches beyond the largest graph still run, and are sampled.
-        seqs = max(graphs.graph_seqs(self, device), (self.max_num_seqs or 0) // self._attn_dp_size)
+        seqs = max(graphs.graph_seqs(self, device), (self.max_num_seqs or 0) // self.seqs_ranks)
         return Limits(batch_tokens=batch_tokens, seqs=seqs, length=length)
 
     def repairs(self) -> list[Change]:
@@ -239,10 +232,10 @@ class SglangDeployment(Deployment):
         if limit == UNCHUNKED:
             if not (length := self.max_model_len or model.max_model_len):
                 raise InputError("Without chunked prefill a batch can hold a whole prompt. Give --context-length.")
-            limit = max(length, self.max_prefill_tokens) * self._attn_dp_size
+            limit = max(length, self.max_prefill_tokens) * self.seqs_ranks
             text = "unchunked prefill of whole prompts"
-        elif self._attn_dp_size > 1:
-            text += f", divided among {self._attn_dp_size} attention ranks and gathered again"
+        elif self.seqs_ranks > 1:
+            text += f", divided among {self.seqs_ranks} attention ranks and gathered again"
         most = max(limit, self.max_num_seqs or 0)
         if most > limit:
             text = f"{most:,} running requests"
@@ -258,7 +251,7 @@ class SglangDeployment(Deployment):
         for stages in reversed(divisors(num_gpus)):
             tp = num_gpus // stages
             for attn_dp in reversed(divisors(tp)):
-                for ep in sorted({1, tp}) if self.moe_a2a_backend == "none" else (1,):
+                for ep in (1,) if self.exchange else sorted({1, tp}):
                     if tp % (attn_dp * self.attn_cp_size) == 0:
                         yield self._to_layout(tp, stages, attn_dp, ep)
 
@@ -280,12 +273,12 @@ class SglangDeployment(Deployment):
     def notes(self, model: Model, device: Device | None) -> list[str]:
         notes = []
         if self.enable_dp_attention and not self.rules.has_flag("--enable-dp-attention"):
-            notes.append(f"--enable-dp-attention is planned as --attn-dp-size {self._attn_dp_size}, its form in 1.0.")
+            notes.append(f"--enable-dp-attention is planned as --attn-dp-size {self.seqs_ranks}, its form in 1.0.")
         if fuses_shared_experts(self, model, device):
             notes.append(
                 "SGLang fuses the shared expert into this layer, which adds an expert and a top-k slot. "
                 "If its log says that fusion is off, add --disable-shared-experts-fusion."
             )
-        if self.moe_a2a_backend != "none":
+        if self.exchange:
             notes.append(f"{self.moe_a2a_backend} sets EP to --tp-size. Its own buffers are an estimate.")
         return notes

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from moe_autotune.engines.sglang.deployment import SglangDeployment
 
 _APART_RUNNERS = (*TRTLLM_RUNNERS, "flashinfer_cutedsl", "lora_triton", "lora_cutedsl", "lora_marlin")
-_APART_A2A = ("flashinfer_nvlink_one_sided", "flashinfer_megamoe", "deepep_v2")
+_APART_EXCHANGES = ("flashinfer_nvlink_one_sided", "flashinfer_megamoe", "deepep_v2")
 _DEEPSEEK_BY_DEFAULT = ("DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM", "Dots3NoteForCausalLM")
 _WITHOUT_EP = (  # whatever the shared expert's precision
     *("Glm4MoeForCausalLM", "Glm4vMoeForConditionalGeneration", "MiniCPM5ForCausalLM"),
@@ -29,12 +29,12 @@ _WITH_EP_TOO = ("Qwen3NextForCausalLM", "BailingMoeV3ForCausalLM", "BailingMoeV3
 def fuses_shared_experts(deployment: "SglangDeployment", model: Model, device: Device | None) -> bool:
     if deployment.disable_shared_experts_fusion or not model.num_shared_experts:
         return False
-    a2a = deployment.all2all
+    exchange = deployment.exchange
     runner = find_runner(deployment, model, device)
-    if runner in _APART_RUNNERS or a2a in _APART_A2A:
+    if runner in _APART_RUNNERS or exchange in _APART_EXCHANGES:
         return False
     name = model.architecture
-    is_whole = deployment.moe_ep_size == 1 and a2a == "none"
+    is_whole = deployment.moe_ep_size == 1 and not exchange
     if name in _WITHOUT_EP:
         return is_whole
     if model.precision.quantized and not model.checkpoint.quantizes_shared_experts:
@@ -42,9 +42,9 @@ def fuses_shared_experts(deployment: "SglangDeployment", model: Model, device: D
     if name in _WITHOUT_EP_AT_ONE_PRECISION:
         return is_whole and model.num_shared_experts == 1 and not model.checkpoint.is_mixed
     if name in _WITH_EP_TOO:
-        return a2a == "none"
+        return not exchange
     if name == "DeepseekV4ForCausalLM":
-        return deployment.enforce_shared_experts_fusion and (deployment.moe_ep_size == 1 or a2a == "deepep")
+        return deployment.enforce_shared_experts_fusion and (deployment.moe_ep_size == 1 or exchange == "deepep")
     if deployment.enforce_shared_experts_fusion:
         return name in (*DEEPSEEK_CLASSES, "DeepseekV2ForCausalLM") or not name
     if name not in _DEEPSEEK_BY_DEFAULT or deployment.overlaps_batches:

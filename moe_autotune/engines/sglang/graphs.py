@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _PREFILL_STEPS = ((32, 4), (256, 16), (512, 32), (1024, 64), (4096, 256), (2**31, 512))
 _PREFILL_GRAPH_MIB, _LATENT_PREFILL_MIB = 8, 1536
 _DEEPEP_GRAPH_TOKENS = 2048
-_EXCHANGES_IN_GRAPHS = ("none", "deepep", "deepep_v2", "megamoe", "flashinfer_nvlink_one_sided", "flashinfer_megamoe")
+_EXCHANGES_IN_GRAPHS = (None, "deepep", "deepep_v2", "megamoe", "flashinfer_nvlink_one_sided", "flashinfer_megamoe")
 
 
 def has_decode_graphs(deployment: "SglangDeployment") -> bool:
@@ -43,7 +43,7 @@ def prefill_graph_tokens(deployment: "SglangDeployment", model: Model, device: D
     tokens = deployment.chunk_tokens(device)
     if model.body.is_latent:
         tokens = min(tokens, deployment.rules["latent_graph_tokens"])
-    if deployment.all2all == "deepep":
+    if deployment.exchange == "deepep":
         tokens = _DEEPEP_GRAPH_TOKENS
     return max(min(tokens, deployment.max_total_tokens or tokens), 0)
 
@@ -55,7 +55,7 @@ def reserve_mib(deployment: "SglangDeployment", model: Model, device: Device) ->
         total_mib += seqs * ranks * (4.5 if seqs > 300 else 3)
     if not _has_prefill_graphs(deployment, model, device):
         return total_mib
-    if deployment.all2all == "deepep":
+    if deployment.exchange == "deepep":
         total_mib += rules["deepep_prefill_mib"]
     if model.body.is_latent:
         return total_mib + _LATENT_PREFILL_MIB
@@ -89,8 +89,8 @@ def _features(deployment: "SglangDeployment") -> set[str]:
         "attention_dp": deployment.seqs_ranks > 1,
         "pipeline": deployment.pipeline_parallel_size > 1,
         "speculation": deployment.speculative_method is not None,
-        "deepep": deployment.all2all != "none",
-        "other_exchange": deployment.all2all not in _EXCHANGES_IN_GRAPHS,
+        "deepep": deployment.exchange is not None,
+        "other_exchange": deployment.exchange not in _EXCHANGES_IN_GRAPHS,
         "lora": deployment.has_lora,
         "eplb": deployment.enable_eplb,
         "offload": deployment.cpu_offload_gb > 0,

@@ -26,8 +26,9 @@ from moe_autotune.server.model import Model
 
 KERNEL_NAMES = ("triton", "flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_mxfp4", "deep_gemm", "marlin")
 _NOT_FOR_NVIDIA = ("aiter", "intel_xpu")
+_MODELOPT_PRECISIONS = (Precision.FP8, Precision.NVFP4)
 _SWIZZLED_ROWS = 128  # of NVFP4's scales
-_A2A_RUNNERS = {  # which runners can follow each all-to-all backend
+_RUNNERS_AFTER = {  # which runners can follow each all-to-all backend
     **dict.fromkeys(("deepep", "deepep_v2", "mooncake", "nixl", "pplx"), ("deep_gemm",)),
     "flashinfer_nvlink_one_sided": ("flashinfer_cutlass", "flashinfer_trtllm", "deep_gemm"),
     "flashinfer_megamoe": ("flashinfer_megamoe",),
@@ -106,12 +107,12 @@ def _falls_back_to_triton(deployment: SglangDeployment, model: Model, device: De
 
 def _refusal(name: str, deployment: SglangDeployment, model: Model, problem: Problem, device: Device) -> Refusal | None:
     refusal = partial(runner_refusal, name)
-    a2a, tp = deployment.all2all, deployment.tensor_parallel_size
-    if a2a in _A2A_RUNNERS and name in KERNEL_NAMES and name not in _A2A_RUNNERS[a2a]:
-        others = "flashinfer_cutedsl" if model.precision is Precision.NVFP4 else " or ".join(_A2A_RUNNERS[a2a])
-        return refusal(
-            f"takes no tokens from {a2a}", f"Give --moe-runner-backend {others}, or another --moe-a2a-backend."
-        )
+    exchange, tp = deployment.exchange, deployment.tensor_parallel_size
+    followers = _RUNNERS_AFTER.get(exchange or "", KERNEL_NAMES)
+    if name in KERNEL_NAMES and name not in followers:
+        others = "flashinfer_cutedsl" if model.precision is Precision.NVFP4 else " or ".join(followers)
+        fix = f"Give --moe-runner-backend {others}, or another --moe-a2a-backend."
+        return refusal(f"takes no tokens from {exchange}", fix)
     if name in TRTLLM_RUNNERS and device.family is not Family.BLACKWELL:
         return refusal("needs a data-centre Blackwell GPU", REMOVE_RUNNER)
     if name in ("deep_gemm", "flashinfer_mxfp4") and not device.has_tma:
@@ -120,7 +121,8 @@ def _refusal(name: str, deployment: SglangDeployment, model: Model, problem: Pro
     if (multiplies_in_fp8 or name == "flashinfer_cutlass") and (lack := device.lacks(problem.precision)):
         return refusal(lack, "Use another checkpoint, or another runner.")
     if name == "flashinfer_cutlass":
-        if model.precision.quantized and (model.checkpoint.method not in ("", "modelopt") or not _is_modelopt(model)):
+        is_modelopt = model.checkpoint.method in ("", "modelopt") and model.precision in _MODELOPT_PRECISIONS
+        if model.precision.quantized and not is_modelopt:
             return refusal("takes unquantized checkpoints, and ModelOpt's FP8 and NVFP4", REMOVE_RUNNER)
         if problem.ep_size not in (1, tp):
             return refusal(f"needs --ep-size to be 1 or --tp-size ({tp}), not {problem.ep_size}")
@@ -148,11 +150,6 @@ def _four_bit_refusal(name: str, deployment: SglangDeployment, problem: Problem,
             "Use a larger --ep-size.",
         )
     return None
-
-
-def _is_modelopt(model: Model) -> bool:
-    """Whether ModelOpt writes checkpoints of that precision for this runner."""
-    return model.precision in (Precision.FP8, Precision.NVFP4)
 
 
 def _keeps_partial_blocks(name: str, model: Model, problem: Problem) -> bool:

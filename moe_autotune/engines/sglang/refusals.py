@@ -55,7 +55,8 @@ def _layout_refusals(deployment: SglangDeployment) -> Iterator[Refusal]:
         yield Refusal("--moe-dp-size needs an equal --attn-cp-size, and no pipeline.", "Remove it.")
     takes_whole = "whole_dense_tp" not in deployment.rules["refused"]
     if deployment.moe_dense_tp_size not in (None, 1, tp if takes_whole else 1):
-        yield Refusal(f"--moe-dense-tp-size must be 1{f' or --tp-size ({tp})' * takes_whole}.", "Change it.")
+        sizes = f"1 or --tp-size ({tp})" if takes_whole else "1"
+        yield Refusal(f"--moe-dense-tp-size must be {sizes}.", "Change it.")
 
 
 def _attention_dp_flag(deployment: SglangDeployment) -> str:
@@ -63,25 +64,25 @@ def _attention_dp_flag(deployment: SglangDeployment) -> str:
 
 
 def _exchange_refusals(deployment: SglangDeployment, model: Model) -> Iterator[Refusal]:
-    a2a, tp, attn_dp = deployment.all2all, deployment.tensor_parallel_size, deployment.seqs_ranks
+    exchange, tp, attn_dp = deployment.exchange, deployment.tensor_parallel_size, deployment.seqs_ranks
     if deployment.enable_eplb and deployment.moe_ep_size == 1:
         yield Refusal("--enable-eplb needs expert parallelism.", "Give --ep-size.")
     if deployment.enable_two_batch_overlap:
         yield from _overlap_refusals(deployment, model)
-    if a2a.startswith(("mori", "ascend")):
-        yield Refusal(f"--moe-a2a-backend {a2a} is not for NVIDIA GPUs.", "Choose another.")
-    needs_dp = a2a in ("pplx", "flashinfer_nvlink_one_sided") and not model.architecture.startswith("MuseSpark")
-    if (needs_dp and attn_dp == 1) or (a2a == "flashinfer_megamoe" and attn_dp < max(tp, 2)):
+    if exchange and exchange.startswith(("mori", "ascend")):
+        yield Refusal(f"--moe-a2a-backend {exchange} is not for NVIDIA GPUs.", "Choose another.")
+    needs_dp = exchange in ("pplx", "flashinfer_nvlink_one_sided") and not model.architecture.startswith("MuseSpark")
+    if (needs_dp and attn_dp == 1) or (exchange == "flashinfer_megamoe" and attn_dp < max(tp, 2)):
         fix = f"Give {_attention_dp_flag(deployment)}, with as many DP ranks as --tp-size."
         yield Refusal(f"--moe-a2a-backend {deployment.moe_a2a_backend} needs DP attention.", fix)
-    if a2a == "deepep_v2" and (deployment.overlaps_batches or deployment.enforce_shared_experts_fusion):
+    if exchange == "deepep_v2" and (deployment.overlaps_batches or deployment.enforce_shared_experts_fusion):
         yield Refusal("deepep_v2 takes neither batch overlap nor --enforce-shared-experts-fusion.", "Remove that.")
 
 
 def _overlap_refusals(deployment: SglangDeployment, model: Model) -> Iterator[Refusal]:
     takes_attention_dp = "overlap_without_exchange" not in deployment.rules["refused"]
-    if deployment.all2all == "none" and not (takes_attention_dp and deployment.seqs_ranks > 1):
-        other = f" or {_attention_dp_flag(deployment)}" * takes_attention_dp
+    if not deployment.exchange and not (takes_attention_dp and deployment.seqs_ranks > 1):
+        other = f" or {_attention_dp_flag(deployment)}" if takes_attention_dp else ""
         yield Refusal(f"--enable-two-batch-overlap needs --moe-a2a-backend{other}.", "Give that, or remove it.")
     shares_indexers = any(each.has_top_k and not each.index_bytes for each in model.body.attentions)
     if shares_indexers and deployment.rules.has("overlap_checks_indexers"):

@@ -76,7 +76,8 @@ class Rules:
     def tier(self, device: Device | None) -> Tier:
         """Without a GPU to go by, an H100's."""
         memory_gib = device.memory_bytes / GIB if device and device.is_gpu else 80
-        return next(Tier(*tier) for tier in reversed(self["tiers"]) if tier[0] <= memory_gib)
+        tiers = map(Tier._make, reversed(self["tiers"]))
+        return next(tier for tier in tiers if tier.least_gib <= memory_gib)
 
     def lacks_class(self, model: Model) -> bool:
         """Whether the model's class came with a later release."""

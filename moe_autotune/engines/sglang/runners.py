@@ -22,24 +22,25 @@ QWEN_CLASSES = (
     *("Qwen3MoeForCausalLM", "Qwen3VLMoeForConditionalGeneration", "Qwen3NextForCausalLM"),
     *("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM", "Qwen4ExpForConditionalGeneration"),
 )
-_DEEP_GEMM_A2A = ("deepep", "mooncake", "nixl")
-_RUNNER_OF_A2A = {"deepep_v2": "deep_gemm", "pplx": "deep_gemm", "flashinfer_megamoe": "flashinfer_megamoe"}
+_DEEP_GEMM_EXCHANGES = ("deepep", "mooncake", "nixl")
+_RUNNER_OF_EXCHANGE = {"deepep_v2": "deep_gemm", "pplx": "deep_gemm", "flashinfer_megamoe": "flashinfer_megamoe"}
 
 
 def find_runner(deployment: "SglangDeployment", model: Model, device: Device | None) -> str:
     """The runner's name, or `UNKNOWN` where an older release's is not known. Without a GPU, as on Hopper."""
     if deployment.moe_backend != AUTO:
         return deployment.moe_backend
-    a2a, is_recent = deployment.all2all, deployment.rules.is_recent
-    if a2a in _RUNNER_OF_A2A:
-        return _RUNNER_OF_A2A[a2a]
-    if a2a in _DEEP_GEMM_A2A and _takes_deep_gemm(model) and (is_recent or model.precision.facts.block_scaled):
+    exchange, is_recent = deployment.exchange, deployment.rules.is_recent
+    if exchange in _RUNNER_OF_EXCHANGE:
+        return _RUNNER_OF_EXCHANGE[exchange]
+    takes_deep_gemm = model.precision.facts.block_scaled or (is_recent and _came_to_deep_gemm(model))
+    if exchange in _DEEP_GEMM_EXCHANGES and takes_deep_gemm:
         return "deep_gemm"
     family = device.family if device and device.is_gpu else Family.HOPPER
     settled = _settled(deployment, model, device, family)
-    if settled not in (AUTO, None):
-        return str(settled)
-    if is_recent or (settled == AUTO and a2a == "none" and _has_always_picked_alike(model, family)):
+    if settled and settled != AUTO:
+        return settled
+    if is_recent or (settled == AUTO and not exchange and _has_always_picked_alike(model, family)):
         return _by_layer(model, family, has_own_rules=deployment.rules.asked_class(model) is None)
     return UNKNOWN
 
@@ -56,7 +57,7 @@ def _settled(deployment: "SglangDeployment", model: Model, device: Device | None
     name = deployment.rules.settled_runner(model, device)
     if model.checkpoint.weights_only and model.precision is Precision.NVFP4:
         return None
-    if name == "flashinfer_trtllm" and deployment.all2all != "none":
+    if name == "flashinfer_trtllm" and deployment.exchange:
         return AUTO
     if name == "triton_kernel" and (deployment.moe_ep_size > 1 or deployment.quantization):
         return AUTO
@@ -80,12 +81,12 @@ def _by_layer(model: Model, family: Family, *, has_own_rules: bool) -> str:
     return "triton"
 
 
-def _takes_deep_gemm(model: Model) -> bool:
-    """Beside DeepEP and its like."""
+def _came_to_deep_gemm(model: Model) -> bool:
+    """Beside DeepEP and its like, where block FP8 has always gone to it."""
     facts, name = model.precision.facts, model.architecture
     is_own_fp8 = facts.is_fp8 and model.checkpoint.method not in ("compressed_tensors", "modelopt")
     picks_it = name.startswith(("DeepseekV4", "MiniMaxM3", "Ergo")) and model.precision is not Precision.NVFP4
-    return facts.block_scaled or is_own_fp8 or picks_it
+    return is_own_fp8 or picks_it
 
 
 def _is_triton_int4(model: Model) -> bool:

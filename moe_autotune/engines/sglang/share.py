@@ -22,7 +22,7 @@ def default_share(deployment: "SglangDeployment", model: Model, device: Device) 
     if device.memory_bytes > 60 * GIB:
         reserve_mib = max(reserve_mib, _LEAST_RESERVE_MIB)
 
-    if deployment.all2all == "deepep" and graphs.has_decode_graphs(deployment):
+    if deployment.exchange == "deepep" and graphs.has_decode_graphs(deployment):
         reserve_mib += rules["deepep_mib"]
     if deployment.has_draft:
         reserve_mib += rules["whole_draft_mib" if deployment.speculative_method == "standalone" else "draft_mib"]
