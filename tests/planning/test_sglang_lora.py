@@ -55,3 +55,9 @@ def test_no_runner_that_would_stop_the_server_is_offered_or_tuned(flags):
     newer = planned(f"{QWEN} {flags} --lora-backend triton_v2")
     assert (newer.kernel.name, list(newer.kernels.accepted)) == ("lora_cutedsl", [])
     assert newer.tuning.engine_refusal("sglang_triton")
+
+
+@pytest.mark.parametrize(("backend", "fused_experts"), [("", 1), ("--lora-backend triton_v2", 0)])
+def test_the_runner_that_is_picked_for_adapters_keeps_the_shared_expert_apart(backend, fused_experts):
+    plan = planned(f"sglang serve deepseek-v3 --gpu H200 --tp 8 {ON_EXPERTS} {backend}")
+    assert plan.job.layout().fused_shared_experts == fused_experts

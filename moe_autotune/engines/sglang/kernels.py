@@ -10,7 +10,7 @@ from moe_autotune.core.formats.fp8_block import FP8_BLOCK, LEAST_FP8_BLOCK, spli
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import round_up
 from moe_autotune.engines.sglang.deployment import SglangDeployment
-from moe_autotune.engines.sglang.lora import lora_refusal, lora_runner
+from moe_autotune.engines.sglang.lora import lora_refusal
 from moe_autotune.engines.sglang.runners import (
     DEEPSEEK_CLASSES,
     QWEN_CLASSES,
@@ -43,7 +43,7 @@ SCRATCH = {
 
 def find_kernel(deployment: SglangDeployment, model: Model, problem: Problem, device: Device) -> Kernel | Refusal:
     """What SGLang runs for that shard under the deployment's own --moe-runner-backend."""
-    name = lora_runner(deployment, model) or find_runner(deployment, model, device)
+    name = find_runner(deployment, model, device)
     if deployment.moe_backend != AUTO and name not in _runner_names(deployment):
         hint = suggestion(name, _runner_names(deployment))
         return Refusal(f"SGLang has no --moe-runner-backend {name[:60]} for NVIDIA GPUs.", hint)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from moe_autotune.engines.sglang.deployment import SglangDeployment
 
 REMOVE_RUNNER = "Remove --moe-runner-backend."
+NEW_LORA_BACKEND = "triton_v2"
 TRTLLM_RUNNERS = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "experimental_sgl_trtllm")
 
 DEEPSEEK_CLASSES = (
@@ -30,6 +31,9 @@ def find_runner(deployment: "SglangDeployment", model: Model, device: Device | N
     """The runner's name, or `UNKNOWN` where an older release's is not known. Without a GPU, as on Hopper."""
     if deployment.moe_backend != AUTO:
         return deployment.moe_backend
+    may_adapt = deployment.lora_backend == NEW_LORA_BACKEND and deployment.adapts_experts is not False
+    if may_adapt and takes_new_lora_backend(model):
+        return "lora_marlin" if model.precision.quantized else "lora_cutedsl"
     exchange, is_recent = deployment.exchange, deployment.rules.is_recent
     if exchange in _RUNNER_OF_EXCHANGE:
         return _RUNNER_OF_EXCHANGE[exchange]
@@ -43,6 +47,12 @@ def find_runner(deployment: "SglangDeployment", model: Model, device: Device | N
     if is_recent or (settled == AUTO and not exchange and _has_always_picked_alike(model, family)):
         return _by_layer(model, family, has_own_rules=deployment.rules.asked_class(model) is None)
     return UNKNOWN
+
+
+def takes_new_lora_backend(model: Model) -> bool:
+    """As its `family_of_config`."""
+    is_modelopt_fp8 = model.precision.facts.is_fp8 and model.checkpoint.method == "modelopt"
+    return not (model.precision is Precision.INT4 or is_modelopt_fp8 or model.family == "gpt_oss")
 
 
 def _has_always_picked_alike(model: Model, family: Family) -> bool:
