@@ -120,7 +120,10 @@ def look_up(backend, problem, device, environment, sizes):
     """For each batch size, the tactic that the engine's loader gives."""
     with mock.patch.dict(os.environ, environment):
         runner = _runner(backend, problem, device)
-        return [runner.space.tactic_from(*runner._stock_configs(tokens)) for tokens in sizes]
+        tactics = []
+        for rows, alike in itertools.groupby(map(runner._stock_configs, sizes)):  # most sizes share their rows
+            tactics += [runner.space.tactic_from(*rows)] * len(list(alike))
+        return tactics
 
 
 def baseline(backend, problem, device, tokens):

@@ -39,6 +39,7 @@ def exported_environment(tmp_path, engine, cache):
     return export.environment
 
 
+@functools.cache
 def rows(tactic):
     return up_config(tactic.params), down_config(tactic.params)
 
