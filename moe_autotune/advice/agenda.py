@@ -60,7 +60,7 @@ def make_agenda(job: Job, options: Mapping[str, Any], cluster: Cluster, note: Ca
         note(line)
 
     if lineup is None:
-        expects_advice = job.serve_words or options.get("sizes") or (tasks.plan.device.is_gpu and not job.backends)
+        expects_advice = job.launch or options.get("sizes") or (tasks.plan.device.is_gpu and not job.backends)
         if expects_advice:
             note(f"There will be no advice on what to serve with. {obstacle}")
         return Agenda(settings, tasks, no_advice=obstacle)

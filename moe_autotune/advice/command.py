@@ -9,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from moe_autotune.engines.catalog import ENGINES
+from moe_autotune.engines.engine import Engine
 from moe_autotune.planning.job import Job
-from moe_autotune.planning.launch import SETUP_PROGRAMS, Argument, Word
+from moe_autotune.planning.launch import SETUP_PROGRAMS, Argument, Launch, Word
 from moe_autotune.planning.plugins import with_plugins
 from moe_autotune.readers.launch.command_line import engine_of_image
 from moe_autotune.readers.launch.edits import edited, serve_words
@@ -34,30 +35,28 @@ def with_plugin_list(job: Job, change: Change) -> Change:
     return replace(change, variables=with_plugins(job.engine, {**shells, **job.variables}, change.variables))
 
 
-def with_changed_command(job: Job, change: Change) -> Job:
-    """The changed job, whose serve command has the change too."""
-    job = job.changed(change)
-    if job.launch is None:
-        return job
-    assignments = [_our_assignment(job, name, value) for name, value in change.variables.items()]
+def changed_launch(launch: Launch, change: Change, engine: Engine) -> Launch:
+    assignments = [_our_assignment(engine, name, value) for name, value in change.variables.items()]
     arguments = [Argument(words, key) for key, words in change.flags.items()]
     folders = [value for value in dict.fromkeys(change.variables.values()) if Path(value).is_absolute()]
-    launch = edited(job.launch, assignments, arguments, folders)
-    return replace(job, launch=launch, serve_words=serve_words(launch))
+    return edited(launch, assignments, arguments, folders)
 
 
-def whole_command(job: Job) -> str | None:
+def with_changed_command(job: Job, change: Change) -> Job:
+    """The changed job, whose serve command has the change too."""
+    return replace(job.changed(change), launch=job.launch and changed_launch(job.launch, change, job.engine))
+
+
+def whole_command(launch: Launch | None) -> str | None:
     """What runs in bash as the user's own did, secrets and all. None if no one line can stand for theirs."""
-    launch = job.launch
     if launch is None or launch.setup is None:
         return None
     arguments = [word for argument in launch.arguments for word in argument.words]
     return _in_turn([shell_line(words) for words in (*launch.setup, [*launch.prefix, *arguments])])
 
 
-def stored_command(job: Job) -> str | None:
+def stored_command(launch: Launch | None) -> str | None:
     """The same for a file. Each value that we do not read becomes a variable, without which bash stops."""
-    launch = job.launch
     if launch is None or launch.setup is None:
         return None
     hider = _Hider()
@@ -69,13 +68,13 @@ def stored_command(job: Job) -> str | None:
     return _in_turn([*steps, " ".join(words)])
 
 
-def verify_arguments(job: Job) -> str:
+def verify_arguments(launch: Launch | None) -> str:
     """What `verify` needs of the command, and of the flags beside it. It holds only what we read."""
-    if job.launch is None:
+    if launch is None:
         return ""
-    needed = [each for each in job.launch.arguments if each.key or HIDDEN not in "".join(storable_words(each))]
-    words = serve_words(replace(job.launch, arguments=tuple(needed)))
-    return shell_line([*job.launch.own_flags, *words])
+    needed = [each for each in launch.arguments if each.key or HIDDEN not in "".join(storable_words(each))]
+    words = serve_words(replace(launch, arguments=tuple(needed)))
+    return shell_line([*launch.own_flags, *words])
 
 
 def is_program_word(word: str) -> bool:
@@ -157,7 +156,7 @@ def _in_turn(commands: Sequence[str]) -> str:
     return commands[0] if len(commands) == 1 else f"({'; '.join(commands)})"
 
 
-def _our_assignment(job: Job, name: str, value: str) -> Word:
+def _our_assignment(engine: Engine, name: str, value: str) -> Word:
     text = f"{name}={value}"
-    source = respelled(text).source if name == job.engine.plugins_variable else f"{name}={shlex.quote(value)}"
+    source = respelled(text).source if name == engine.plugins_variable else f"{name}={shlex.quote(value)}"
     return Word(text, source, is_ours=True)

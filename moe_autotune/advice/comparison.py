@@ -14,10 +14,10 @@ from moe_autotune.advice.lineup import Entrant
 from moe_autotune.advice.record import Advice, Phase, Row, Size, Status
 from moe_autotune.advice.rows import RowMaker
 from moe_autotune.advice.shipping import conclude_and_ship
-from moe_autotune.advice.withdrawal import heeding_withdrawals
 from moe_autotune.cache import BackendResult
 from moe_autotune.cache.folder import shape_stem
 from moe_autotune.export.provenance import Export
+from moe_autotune.export.withdrawal import why_withdrawn
 from moe_autotune.tuning.duel import Duels, ForfeitError, Terms
 from moe_autotune.tuning.journaled_meter import OutOfTimeError
 from moe_autotune.tuning.layer_setup import layer_space
@@ -62,7 +62,7 @@ class Comparison:
         first_pass = {each.backend: maker.first_pass(each) for each in rivals if each.first_pass}
         duels = _Duelled({}, [], fault) if fault else self._duel(rivals, first_pass, maker, sizes)
         rows = [*(first_pass | duels.rows).values(), *unexported, *refused]
-        rows = heeding_withdrawals(rows, self._job, self._tuner.cluster.environment, self._tuner.folder)
+        rows = list(map(self._unless_withdrawn, rows))
         advised = None if duels.baseline_fault else best(rows)
 
         findings = Findings(
@@ -159,6 +159,14 @@ class Comparison:
                 rows[rival.backend] = maker.not_timed(rival, str(error))
             progress.advance(1 / 2, measured=False)
         return _Duelled(rows, unreached, None)
+
+    def _unless_withdrawn(self, row: Row) -> Row:
+        """Advice that `bench` took back is never given again."""
+        if row.status is not Status.FASTER or not row.backend:
+            return row
+        problem, here = self._job.problems(self._device)[0], self._tuner.cluster.environment
+        reason = why_withdrawn(self._tuner.folder, self._job.engine.name, row.backend, problem, here)
+        return replace(row, status=Status.WITHDRAWN, reason=reason) if reason else row
 
     def _is_eager(self, size: Size) -> bool:
         job = self._job

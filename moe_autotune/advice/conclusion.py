@@ -48,8 +48,8 @@ def conclude(findings: Findings) -> Advice:
     return Advice(
         decision=decision,
         summary=summary,
-        command=stored_command(served),
-        whole_command=whole_command(served),
+        command=stored_command(served.launch),
+        whole_command=whole_command(served.launch),
         verify_command=_verify_command(findings, winner) if winner and winner.is_as_exported else None,
         advised=findings.advised,
         export=str(findings.export_folder) if findings.export_folder else None,
@@ -114,7 +114,7 @@ def _verify_command(findings: Findings, winner: Contender) -> str | None:
     """None for a kernel that the engine takes and our rules refuse, since `verify` goes by those."""
     if not isinstance(expected_kernel(winner.job, findings.environment.device), Kernel):
         return None
-    return f"{shlex.join(verify_start(findings))} {verify_arguments(winner.job)}".rstrip()
+    return f"{shlex.join(verify_start(findings))} {verify_arguments(winner.job.launch)}".rstrip()
 
 
 def _about_the_gaps(findings: Findings) -> Iterator[str]:

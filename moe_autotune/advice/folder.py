@@ -14,7 +14,7 @@ from moe_autotune.core.versions import installed_versions
 
 def save_advice(advice: Advice, caches: Sequence[TacticCache], folder: Path) -> Path:
     """Returns the page's path."""
-    from moe_autotune.advice.page import advice_parts
+    from moe_autotune.advice.report import advice_parts
     from moe_autotune.report.cache_page import cache_page
 
     stem = file_stem(advice.problem, advice.measured_with.device)

@@ -1,5 +1,7 @@
 """The advice's wording, which the screen and the page share."""
 
+from collections.abc import Iterator
+
 from moe_autotune.advice.command import PLACEHOLDER, shell_line
 from moe_autotune.advice.record import Advice, Row, Shipment, Size, Status, Timing
 from moe_autotune.core.units import format_bytes, format_latency
@@ -7,16 +9,12 @@ from moe_autotune.core.units import format_bytes, format_latency
 _STATUS_WORDS = {Status.SAME: "within the noise", Status.NOT_TIMED: "not timed", Status.BARRED: "not advised"}
 
 
-def visible(text: str) -> str:
-    """Without the control characters of a user's text. A quoted word in a command may hold a new line."""
-    return "".join(character if character.isprintable() or character in "\n\t" else "?" for character in text)
-
-
 def heading(advice: Advice) -> str:
-    return visible(f"{advice.engine}'s MoE kernels for {advice.model} on {advice.measured_with.device.name}")
+    return f"{advice.engine}'s MoE kernels for {advice.model} on {advice.measured_with.device.name}"
 
 
-def legend(advice: Advice) -> str:
+def kernel_lines(advice: Advice) -> Iterator[str]:
+    """What stands below the table of kernels."""
     text = "Each time is for one MoE layer, with that many tokens in the step."
     if not all(size.is_shown for size in advice.sizes):
         text += f" All {len(advice.sizes)} buckets were timed, and some are shown."
@@ -24,7 +22,10 @@ def legend(advice: Advice) -> str:
         text += " Sizes in brackets are left out of the gain."
     if any(row.gain and not row.is_retimed for row in advice.kernels):
         text += " A gain after ~ was not timed again in turns with the baseline."
-    return text
+    yield text
+    if ran := [f"{row.label}: {' and '.join(row.classes)}" for row in advice.kernels if row.classes]:
+        yield f"What ran: {'; '.join(ran)}."
+    yield from reason_lines(advice, refused=False)
 
 
 def kernel_cells(advice: Advice) -> list[dict[str, str]]:
@@ -34,7 +35,7 @@ def kernel_cells(advice: Advice) -> list[dict[str, str]]:
         if row.status is Status.REFUSED:
             continue
         times = {timing.tokens: format_latency(timing.layer_us) for timing in row.timings}
-        cells = {"Kernel": visible(row.label)}
+        cells = {"Kernel": row.label}
         cells |= {_size_heading(size): times.get(size.tokens, "") for size in advice.sizes if size.is_shown}
         cells["Gain"] = f"{'' if row.is_retimed else '~'}{row.gain:.2f}x" if row.gain else ""
         cells["Least gain"] = _least_gain(row, advice)
@@ -45,12 +46,7 @@ def kernel_cells(advice: Advice) -> list[dict[str, str]]:
 
 def reason_lines(advice: Advice, *, refused: bool) -> list[str]:
     rows = [row for row in advice.kernels if row.reason and (row.status is Status.REFUSED) == refused]
-    return [visible(f"{row.label}: {row.reason.rstrip('.')}.") for row in rows]
-
-
-def class_line(advice: Advice) -> str:
-    ran = [f"{row.label}: {' and '.join(row.classes)}" for row in advice.kernels if row.classes]
-    return visible(f"What ran: {'; '.join(ran)}.") if ran else ""
+    return [f"{row.label}: {row.reason.rstrip('.')}." for row in rows]
 
 
 def step_cells(advice: Advice) -> list[dict[str, str]]:
@@ -76,26 +72,24 @@ def commands(advice: Advice, *, for_terminal: bool = False) -> dict[str, str]:
     row = advice.advised
     if row is None:
         return {}
-    found, shipment = {}, advice.shipment or Shipment()
+    shipment = advice.shipment or Shipment()
+    whole = advice.whole_command if for_terminal else None
+    if shipment.patch_command:
+        found = {"Patch your file:": shipment.patch_command, "Check the patched file:": shipment.verify_command}
+    else:
+        found = {"Check it first, in the serving image:": advice.verify_command}
+        if whole or (advice.command and PLACEHOLDER not in advice.command):
+            found["Serve with:"] = whole or advice.command
+        else:
+            found["Set for the server:"] = shell_line([f"{name}={value}" for name, value in row.environment.items()])
+            found["Add to the serve command:"] = shell_line(row.flags)
+            found["Or serve with this, once each YOUR_ variable holds your own value:"] = advice.command
     if shipment.config_map:
         apply = shell_line(["kubectl", "apply", "--server-side", "-f", shipment.config_map])
         found["Before you deploy, give the cluster the results:"] = apply
     if shipment.patch_command:
-        found["Check the patched file:"] = shipment.verify_command or ""
-        found["Patch your file:"] = shipment.patch_command
-        if advice.whole_command and for_terminal:
-            found = {"Or serve with:": advice.whole_command, **found}
-    elif for_terminal and advice.whole_command:
-        found["Serve with:"] = advice.whole_command
-    elif advice.command and PLACEHOLDER not in advice.command:
-        found["Serve with:"] = advice.command
-    else:
-        found["Or serve with this, once each YOUR_ variable holds your own value:"] = advice.command or ""
-        found["Add to the serve command:"] = shell_line(row.flags)
-        found["Set for the server:"] = shell_line([f"{name}={value}" for name, value in row.environment.items()])
-    if not shipment.patch_command:
-        found["Check it first, in the serving image:"] = advice.verify_command or ""
-    return {title: visible(line) for title, line in found.items() if line}
+        found["Or serve with:"] = whole
+    return {title: line for title, line in found.items() if line}
 
 
 def _least_gain(row: Row, advice: Advice) -> str:

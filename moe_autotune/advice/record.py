@@ -117,7 +117,7 @@ class Advice:
 
     def __str__(self) -> str:
         """What `tune` prints last."""
-        from moe_autotune.advice.screen import advice_text
+        from moe_autotune.advice.report import advice_text
 
         return advice_text(self)
 

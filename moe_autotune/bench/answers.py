@@ -1,9 +1,8 @@
 """A few greedy answers from each server. Kernels round differently, so right ones agree only for a while."""
 
-import operator
+import os
 import statistics
 from collections.abc import Sequence
-from itertools import takewhile
 
 from moe_autotune.bench.record import Agreement
 
@@ -30,5 +29,5 @@ def agreement(first: Sequence[str], second: Sequence[str]) -> Agreement:
 
 
 def _shared(one: str, other: str) -> float:
-    agreeing = sum(1 for _ in takewhile(bool, map(operator.eq, one, other)))
+    agreeing = len(os.path.commonprefix([one, other]))  # noqa: RUF071 - these are no paths
     return 1.0 if one == other else agreeing / max(len(one), len(other))

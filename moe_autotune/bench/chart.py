@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from moe_autotune.bench.loads import describe_load
-from moe_autotune.bench.verdict import LEAST_ROUNDS, METRICS, Figure
+from moe_autotune.bench.verdict import METRICS, Figure, has_interval
 from moe_autotune.report.latency_chart import Axis, svg_text
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 880, 400, 860, 30, 22
@@ -38,7 +38,7 @@ def _reach(figures: Sequence[Figure]) -> float:
 
 def _marks(figure: Figure, x: Axis, y: float) -> Iterator[str]:
     gain = figure.gain
-    if len(figure.ratios) >= LEAST_ROUNDS:
+    if has_interval(gain):
         yield f'<path class="curve" d="M{x(max(gain.least, x.low))} {y}H{x(min(gain.most, x.high))}"/>'
     yield from (f'<circle cx="{x(ratio)}" cy="{y}" r="3" opacity="0.45"/>' for ratio in figure.ratios)
     yield f'<path class="curve" d="M{x(gain.ratio)} {y - 7}v14"><title>{gain.ratio:.3f}x</title></path>'

@@ -3,16 +3,16 @@
 import re
 import signal
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-from moe_autotune.bench.commands import variables_of
+from moe_autotune.bench.commands import ServerCommand
 from moe_autotune.bench.process import Process
-from moe_autotune.bench.record import Side
+from moe_autotune.bench.record import Side, Turn
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.units import format_duration
 from moe_autotune.core.variables import CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
-from moe_autotune.planning.job import Job
+from moe_autotune.engines.engine import Engine
 from moe_autotune.readers.log.quoting import quotable, secrets_in
 from moe_autotune.readers.log.reader import read_log_text
 from moe_autotune.server.start_log import Phase, StartLog
@@ -31,40 +31,34 @@ class ServerError(Exception):
         self.failure, self.detail, self.has_crashed = failure, detail, has_crashed
 
 
-class Evidence(NamedTuple):
-    """As in a `Turn`."""
-
-    kv_cache_tokens: int | None
-    kernel: str | None
-    loaded: tuple[str, ...]
-    has_dummy_weights: bool
-
-
-def read(job: Job, text: str, sides: Sequence[Side], index: int) -> Evidence:
-    """Raises `ServerError` unless the server acted on its own side's changes, and on no other side's."""
-    side, log = sides[index], _start_log(text)
+def with_proof(turn: Turn, command: ServerCommand, text: str, sides: Sequence[Side]) -> Turn:
+    """With what its log says. Raises `ServerError` unless it acted on its own side's changes, and no other's."""
+    engine, side, log = command.engine, sides[turn.side], _start_log(text)
     if log is None:
-        raise ServerError(f"wrote no log that reads as {job.engine.title}'s", _LEVEL_HINT)
-    kernel = log.kernel if log.kernel in job.engine.kernel_names else None
+        raise ServerError(f"wrote no log that reads as {engine.title}'s", _LEVEL_HINT)
+    kernel = log.kernel if log.kernel in engine.kernel_names else None
     if side.kernel and kernel and kernel != side.kernel:
         raise ServerError(f"ran {kernel}, and not {side.kernel}")
-    own = _traceable(job, side)
+    own = _traceable(engine, side)
     for name, value in own.items():
-        if not (_shows(log, name, value) or _is_stood_in_for(job, log, name)):
+        if not (_shows(log, name, value) or _is_stood_in_for(engine, log, name)):
             raise ServerError(f"did not act on {name}, by its log", " ".join(log.plugin_warnings) or _LEVEL_HINT)
-    given = variables_of(job)
-    for name, value in (item for other in sides for item in _traceable(job, other).items() if item[0] not in own):
-        is_earlier_export = given.get(name) and not log.loaded.get(name)  # the user's own, by a line with no path
+    foreign = [item for other in sides for item in _traceable(engine, other).items() if item[0] not in own]
+    for name, value in foreign:
+        # It is the user's own, by a line with no path.
+        is_earlier_export = command.variables.get(name) and not log.loaded.get(name)
         if _shows(log, name, value) and not is_earlier_export:
             raise ServerError(
                 f"acted on {name} too, by its log, so nothing was compared",
                 "Something sets that variable for it, such as a file that its script sources. Take that out.",
             )
     loaded = tuple(name for name in own if name in log.loaded or name == WORKSPACE_VARIABLE)
-    return Evidence(log.kv_cache_tokens, kernel, loaded, log.has_dummy_weights)
+    return replace(
+        turn, kv_cache_tokens=log.kv_cache_tokens, kernel=kernel, loaded=loaded, has_dummy_weights=log.has_dummy_weights
+    )
 
 
-def explain_end(job: Job, process: Process, task: str) -> ServerError:
+def explain_end(command: ServerCommand, process: Process, task: str) -> ServerError:
     """For a server that ended before it could do that."""
     text = process.log
     log = _start_log(text)
@@ -74,27 +68,27 @@ def explain_end(job: Job, process: Process, task: str) -> ServerError:
         is_bad_luck |= bool(_HOST_FAULT.search(failure.line))
         return ServerError(
             f"did not {task}. {failure.explanation.rstrip('.')}",
-            f"Its log says: {_quoted(job, failure.line)}",
+            f"Its log says: {_quoted(command, failure.line)}",
             has_crashed=not is_bad_luck,
         )
     when = f" {log.phase.words}" if log else ""
-    return ServerError(f"did not {task}: it ended{when}, with status {process.status}", _last_words(job, text))
+    return ServerError(f"did not {task}: it ended{when}, with status {process.status}", _last_words(command, text))
 
 
-def explain_hang(job: Job, process: Process, task: str, limit_s: float) -> ServerError:
+def explain_hang(command: ServerCommand, process: Process, task: str, limit_s: float) -> ServerError:
     log = _start_log(process.log)
     when = f", and was stopped {log.phase.words}" if log else ""
-    detail = f"Its log says: {_quoted(job, log.failure.line)}" if log and log.failure else ""
+    detail = f"Its log says: {_quoted(command, log.failure.line)}" if log and log.failure else ""
     return ServerError(
         f"did not {task} within {format_duration(limit_s)}{when}", detail or "If it is only slow, raise --step-timeout."
     )
 
 
-def explain_client(job: Job, client: Process, load: str) -> ServerError:
+def explain_client(command: ServerCommand, client: Process, load: str) -> ServerError:
     if client.status == 0:
         return ServerError(f"did not answer every request at {load}", "Try shorter lengths, or less concurrency.")
-    failure = f"could not be driven: {job.engine.title}'s client ended with status {client.status}"
-    return ServerError(failure, _last_words(job, client.log))
+    failure = f"could not be driven: {command.engine.title}'s client ended with status {client.status}"
+    return ServerError(failure, _last_words(command, client.log))
 
 
 def _start_log(text: str) -> StartLog | None:
@@ -104,9 +98,9 @@ def _start_log(text: str) -> StartLog | None:
         return None
 
 
-def _traceable(job: Job, side: Side) -> dict[str, str]:
+def _traceable(engine: Engine, side: Side) -> dict[str, str]:
     """Those of its variables whose effect a log shows."""
-    names = (*_OUR_VARIABLES, job.engine.tables.folder_variable)
+    names = (*_OUR_VARIABLES, engine.tables.folder_variable)
     return {name: value for name, value in side.environment.items() if value and name in names}
 
 
@@ -115,20 +109,19 @@ def _shows(log: StartLog, name: str, value: str) -> bool:
     return paths is not None and (not paths or any(Path(path).is_relative_to(value) for path in paths))
 
 
-def _is_stood_in_for(job: Job, log: StartLog, name: str) -> bool:
+def _is_stood_in_for(engine: Engine, log: StartLog, name: str) -> bool:
     """Our CUTLASS calls take the bound with no line of their own. Where our kernels run all, no table is looked for."""
-    if name == job.engine.tables.folder_variable:
+    if name == engine.tables.folder_variable:
         return KERNELS_VARIABLE in log.loaded and name not in log.loaded and not log.missing_tables
     return name == WORKSPACE_VARIABLE and CACHE_VARIABLE in log.loaded
 
 
-def _last_words(job: Job, text: str) -> str:
+def _last_words(command: ServerCommand, text: str) -> str:
     last = text.strip().rpartition("\n")[2]
-    return f"Its last line: {_quoted(job, last)}" if last else "It printed nothing."
+    return f"Its last line: {_quoted(command, last)}" if last else "It printed nothing."
 
 
-def _quoted(job: Job, line: str) -> str:
-    assert job.launch
-    arguments = [[*each.words[0].split("=", 1), *each.words[1:]] for each in job.launch.arguments]
+def _quoted(command: ServerCommand, line: str) -> str:
+    arguments = [[*each.words[0].split("=", 1), *each.words[1:]] for each in command.launch.arguments]
     values = {flag: words for flag, *words in arguments}
-    return quotable(line, set(secrets_in({**variables_of(job), **values})))
+    return quotable(line, set(secrets_in({**command.variables, **values})))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.units import format_tokens
@@ -20,29 +21,32 @@ _DEFAULTS = (
 )
 
 
-def choose_loads(
-    limits: Limits,
-    concurrencies: Sequence[int] = (),
-    input_tokens: int | None = None,
-    output_tokens: int | None = None,
-    requests: int | None = None,
-) -> tuple[Load, ...]:
+class Sizes(NamedTuple):
+    """What a user asks for."""
+
+    concurrencies: Sequence[int] = ()
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    requests: int | None = None
+
+
+def choose_loads(limits: Limits, sizes: Sizes) -> tuple[Load, ...]:
     """One for each concurrency, if any size is given. Else the defaults, cut to what the server can hold."""
-    if len(concurrencies) > MAX_LOADS:
-        raise InputError(f"--concurrency has {len(concurrencies)} values, and the limit is {MAX_LOADS}.")
+    if len(sizes.concurrencies) > MAX_LOADS:
+        raise InputError(f"--concurrency has {len(sizes.concurrencies)} values, and the limit is {MAX_LOADS}.")
     loads = [_within(load, limits) for load in _DEFAULTS]
-    if concurrencies or input_tokens or output_tokens:
+    if sizes.concurrencies or sizes.input_tokens or sizes.output_tokens:
         usual = _within(_USUAL, limits)
         loads = [
             Load(
                 concurrency=concurrency,
-                input_tokens=input_tokens or usual.input_tokens,
-                output_tokens=output_tokens or usual.output_tokens,
+                input_tokens=sizes.input_tokens or usual.input_tokens,
+                output_tokens=sizes.output_tokens or usual.output_tokens,
                 requests=max(_BATCHES * concurrency, _LEAST_REQUESTS),
             )
-            for concurrency in concurrencies or [usual.concurrency]
+            for concurrency in sizes.concurrencies or [usual.concurrency]
         ]
-    loads = [replace(load, requests=requests or load.requests) for load in loads]
+    loads = [replace(load, requests=sizes.requests or load.requests) for load in loads]
     for load in loads:
         _check(load, limits)
     return tuple(dict.fromkeys(loads))

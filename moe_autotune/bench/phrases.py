@@ -4,10 +4,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from moe_autotune.advice.command import shell_line
-from moe_autotune.advice.phrases import visible
 from moe_autotune.bench.loads import describe_load
-from moe_autotune.bench.record import BASELINE, Agreement, Result, Side, Subject
-from moe_autotune.bench.verdict import LEAST_ROUNDS, Judgement, Verdict, judge_all
+from moe_autotune.bench.record import BASELINE, Result, Subject
+from moe_autotune.bench.verdict import Judgement, Verdict, has_interval, judge_all
 from moe_autotune.core.faster import VETO, Gain
 
 MADE_UP = "These timings are made up: the GPU is a stand-in."
@@ -15,7 +14,7 @@ _LEAST_SHARED = 0.25  # of an answer; rounding alone seldom parts two servers so
 
 
 def heading(result: Result) -> str:
-    return visible(f"{result.engine} serving {result.model} on {result.measured_with.device.name}")
+    return f"{result.engine} serving {result.model} on {result.measured_with.device.name}"
 
 
 def summary(result: Result) -> str:
@@ -25,44 +24,33 @@ def summary(result: Result) -> str:
 
 
 def verdict_line(result: Result, judgement: Judgement) -> str:
-    side, rounds = result.sides[judgement.side], len(result.pairs(judgement.side))
-    if judgement.gain is None:
-        return visible(f"FAILED. With {side.label}, the server {side.failure}.")
-    opening = "THE SAME" if judgement.verdict is Verdict.SAME else judgement.verdict.upper()
-    opening = opening if rounds >= LEAST_ROUNDS else "NO DIFFERENCE SHOWN"
-    text = f"{opening}. With {side.label}, the throughput over all loads is {gain_text(judgement.gain, rounds)}."
+    side, gain = result.sides[judgement.side], judgement.gain
+    if gain is None:
+        return f"FAILED. With {side.label}, the server {side.failure}."
+    text = f"With {side.label}, the throughput over all loads is {_gain_text(gain)}."
     if loss := judgement.loss:
-        text += f" {loss.metric.title} at {describe_load(loss.load)} is worse: {gain_text(loss.gain, rounds)}."
-    if rounds < LEAST_ROUNDS:
-        text += " One round cannot tell a difference from noise."
-    elif judgement.verdict is Verdict.SAME and judgement.gain.most / judgement.gain.least > VETO:
+        text += f" {loss.metric.title} at {describe_load(loss.load)} is worse: {_gain_text(loss.gain)}."
+    if not has_interval(gain):
+        return f"NO DIFFERENCE SHOWN. {text} One round cannot tell a difference from noise."
+    if judgement.verdict is not Verdict.SAME:
+        return f"{judgement.verdict.upper()}. {text}"
+    if gain.most / gain.least > VETO:
         text += " The noise could hide a real difference: raise --rounds, and finished ones are kept."
-    return visible(text)
-
-
-def gain_text(gain: Gain, rounds: int) -> str:
-    return f"{gain.ratio:.3f}x" + (f" ({gain.least:.3f} to {gain.most:.3f})" if rounds >= LEAST_ROUNDS else "")
+    return f"THE SAME. {text}"
 
 
 def cells(result: Result, judgement: Judgement) -> list[dict[str, str]]:
-    """The table for one side."""
-    before, after = (visible(result.sides[side].label) for side in (BASELINE, judgement.side))
-    rows = [
-        (describe_load(each.load), f"{each.metric.title}, {each.metric.unit}", each.before, each.after, each.gain)
-        for each in judgement.figures
-    ]
-    table = [
-        {"Load": load, "Metric": name, before: _spread(old), after: _spread(new), "Gain": gain_text(gain, len(old))}
-        for load, name, old, new, gain in rows
-    ]
-    old_tokens, new_tokens = (_kv_cache_tokens(result, side) for side in (BASELINE, judgement.side))
-    if table:
-        ratio = statistics.fmean(new_tokens) / statistics.fmean(old_tokens) if old_tokens and new_tokens else None
-        spreads = {before: _spread(old_tokens), after: _spread(new_tokens)}
-        table.append({"Load": "", "Metric": "KV cache, tokens", **spreads, "Gain": f"{ratio:.3f}x" if ratio else ""})
-    return [
-        {("Made-up gain" if key == "Gain" and result.is_made_up else key): row[key] for key in row} for row in table
-    ]
+    """The table for a side that has figures."""
+    labels = result.sides[BASELINE].label, result.sides[judgement.side].label
+    headings = "Load", "Metric", *labels, "Made-up gain" if result.is_made_up else "Gain"
+    rows = []
+    for figure in judgement.figures:
+        subject = describe_load(figure.load), f"{figure.metric.title}, {figure.metric.unit}"
+        rows.append((*subject, _spread(figure.before), _spread(figure.after), _gain_text(figure.gain)))
+    before, after = (_spread(_kv_cache_tokens(result, side)) for side in (BASELINE, judgement.side))
+    ratio = _kv_cache_ratio(result, judgement.side)
+    rows.append(("", "KV cache, tokens", before, after, f"{ratio:.3f}x" if ratio else ""))
+    return [dict(zip(headings, row, strict=True)) for row in rows]
 
 
 def legend(result: Result) -> str:
@@ -77,27 +65,22 @@ def legend(result: Result) -> str:
 def side_lines(result: Result, judgement: Judgement) -> Iterator[str]:
     """What stands below its table."""
     side = result.sides[judgement.side]
-    yield visible(f"{side.label} adds: {change_text(side)}")
+    words = [*map("=".join, side.environment.items()), *side.flags]
+    yield f"{side.label} adds: {shell_line(words)}"
     if not judgement.figures:
         return
     yield _proof(result, judgement.side)
     if answers := _answers(result, judgement.side):
         yield answers
-    old_tokens, new_tokens = (_kv_cache_tokens(result, each) for each in (BASELINE, judgement.side))
-    if old_tokens and new_tokens and judgement.verdict is Verdict.FASTER and judgement.gain:
-        kept = statistics.fmean(new_tokens) / statistics.fmean(old_tokens)
-        if kept * judgement.gain.ratio < 1:
-            yield f"It has {1 - kept:.1%} less KV cache, so a server that fills its cache may lose more than it gains."
-
-
-def change_text(side: Side) -> str:
-    return shell_line([*map("=".join, side.environment.items()), *side.flags])
+    kept = _kv_cache_ratio(result, judgement.side)
+    if kept and judgement.verdict is Verdict.FASTER and judgement.gain and kept * judgement.gain.ratio < 1:
+        yield f"It has {1 - kept:.1%} less KV cache, so a server that fills its cache may lose more than it gains."
 
 
 def notes(result: Result) -> Iterator[str]:
     if any(turn.has_dummy_weights for turn in result.turns(BASELINE)):
         yield "The weights are dummies, so their routing is not real, and no answers were compared."
-    yield from map(visible, result.notes)
+    yield from result.notes
     if withdrawal_reason(result):
         yield "The advice is withdrawn: keep your own command. Tune again for the next best, if there is one."
 
@@ -116,6 +99,10 @@ def withdrawal_reason(result: Result) -> str | None:
     return None
 
 
+def _gain_text(gain: Gain) -> str:
+    return f"{gain.ratio:.3f}x" + (f" ({gain.least:.3f} to {gain.most:.3f})" if has_interval(gain) else "")
+
+
 def _spread(values: Sequence[float]) -> str:
     if not values:
         return "not logged"
@@ -128,6 +115,11 @@ def _kv_cache_tokens(result: Result, side: int) -> list[int]:
     return [turn.kv_cache_tokens for turn in result.turns(side) if turn.kv_cache_tokens]
 
 
+def _kv_cache_ratio(result: Result, side: int) -> float | None:
+    before, after = _kv_cache_tokens(result, BASELINE), _kv_cache_tokens(result, side)
+    return statistics.fmean(after) / statistics.fmean(before) if before and after else None
+
+
 def _proof(result: Result, side: int) -> str:
     before, after = result.pairs(side)[-1]
     if before.kernel and after.kernel:
@@ -136,21 +128,20 @@ def _proof(result: Result, side: int) -> str:
         text = f"By its log, it ran {after.kernel}." if after.kernel else "Its log names no kernel."
     if after.loaded:
         text += f" It acted on {' and '.join(after.loaded)} at every start, and the baseline at none."
-    return visible(text)
+    return text
 
 
 def _answers(result: Result, side: int) -> str | None:
-    def mean_shared(agreements: Sequence[Agreement]) -> float:
-        return statistics.fmean(each.shared for each in agreements)
-
     found, own = ([turn.agreement for turn in result.turns(each) if turn.agreement] for each in (side, BASELINE))
     if not found:
         return None
+    shared = statistics.fmean(each.shared for each in found)
+    own_shared = statistics.fmean(each.shared for each in own) if own else 1
     text = (
         f"{sum(each.identical for each in found)} of {sum(each.prompts for each in found)} greedy answers were the "
-        f"baseline's. On average, they agree for the first {mean_shared(found):.0%} of an answer"
+        f"baseline's. On average, they agree for the first {shared:.0%} of an answer"
     )
-    text += f"; two starts of the baseline agree for {mean_shared(own):.0%}." if own else "."
-    if mean_shared(found) < _LEAST_SHARED * (mean_shared(own) if own else 1):
+    text += f"; two starts of the baseline agree for {own_shared:.0%}." if own else "."
+    if shared < _LEAST_SHARED * own_shared:
         text += " Rounding seldom parts them so early: CHECK THE MODEL'S QUALITY before you serve with it."
     return text

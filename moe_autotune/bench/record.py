@@ -55,8 +55,8 @@ class Turn:
     side: int
     start_s: float
     readings: tuple[Reading, ...]  # one for each load
-    kv_cache_tokens: int | None  # this and the next two are from its log
-    kernel: str | None
+    kv_cache_tokens: int | None = None  # this and the next three are from its log
+    kernel: str | None = None
     loaded: tuple[str, ...] = ()  # the side's variables that were seen at work
     has_dummy_weights: bool = False
     agreement: Agreement | None = None  # with the baseline in this round; for the baseline, with its last start
@@ -79,6 +79,10 @@ class Result:
     def is_made_up(self) -> bool:
         """A stand-in for a GPU says so in its name."""
         return "made-up" in self.measured_with.device.name
+
+    @property
+    def live_sides(self) -> list[int]:
+        return [index for index, side in enumerate(self.sides) if not side.failure]
 
     def turns(self, side: int) -> list[Turn]:
         return [turn for each in self.rounds for turn in each if turn.side == side]

@@ -17,13 +17,9 @@ def order(sides: Sequence[int], round_index: int) -> list[int]:
     return list(reversed(sides) if round_index % 2 else sides)
 
 
-def live_sides(result: Result) -> list[int]:
-    return [index for index, side in enumerate(result.sides) if not side.failure]
-
-
 def resumed(result: Result) -> Result:
     """Sides that failed are tried again, unless they crashed, or others are left to compare."""
-    if len(live_sides(result)) > 1:
+    if len(result.live_sides) > 1:
         return result
     sides = (side if side.has_crashed else replace(side, failure=None) for side in result.sides)
     return replace(result, sides=tuple(sides))
@@ -32,17 +28,17 @@ def resumed(result: Result) -> Result:
 def cold_sides(result: Result) -> set[int]:
     """Those that a run warms up, since their caches begin empty. One round gives no verdict, so it is spared that."""
     has_work = LEAST_ROUNDS <= result.rounds_wanted > len(result.rounds)
-    return set(live_sides(result)) if has_work else set()
+    return set(result.live_sides) if has_work else set()
 
 
 def run_rounds(result: Result, take_turn: TakeTurn, note: Callable[[str], object]) -> Iterator[Result]:
     """The result after each round. Raises `MoeAutotuneError` if the baseline fails, which then clears the others."""
     last_answers: Sequence[str] = ()
-    while len(result.rounds) < result.rounds_wanted and len(live := live_sides(result)) > 1:
+    while len(result.rounds) < result.rounds_wanted and len(result.live_sides) > 1:
         round_index, sides = len(result.rounds), list(result.sides)
         turns: list[Turn] = []
         answers: dict[int, Sequence[str]] = {}
-        for index in order(live, round_index):
+        for index in order(result.live_sides, round_index):
             label = sides[index].label
             note(f"Round {round_index + 1} of {result.rounds_wanted}: {label}")
             try:
@@ -53,11 +49,14 @@ def run_rounds(result: Result, take_turn: TakeTurn, note: Callable[[str], object
                     raise _no_baseline(result, error) from None
                 note(f"With {label}, the server {error.failure}. {error.detail}".strip())
                 sides[index] = replace(sides[index], failure=error.failure, has_crashed=error.has_crashed)
-        references = {index: last_answers if index == BASELINE else answers[BASELINE] for index in answers}
-        turns = [_with_agreement(turn, answers[turn.side], references[turn.side]) for turn in turns]
+        for position, turn in enumerate(turns):
+            reference = last_answers if turn.side == BASELINE else answers[BASELINE]
+            if reference and answers[turn.side]:
+                turns[position] = replace(turn, agreement=agreement(reference, answers[turn.side]))
         last_answers = answers[BASELINE]
         rounds = (*result.rounds, tuple(turns)) if len(turns) > 1 else result.rounds
-        yield (result := replace(result, sides=tuple(sides), rounds=rounds))
+        result = replace(result, sides=tuple(sides), rounds=rounds)
+        yield result
 
 
 def _no_baseline(result: Result, error: ServerError) -> MoeAutotuneError:
@@ -65,7 +64,3 @@ def _no_baseline(result: Result, error: ServerError) -> MoeAutotuneError:
     if result.subject is Subject.WORKSPACE and error.has_crashed:
         text += "\nIf the server runs only with the bound, keep the bound: there is nothing to set it against."
     return MoeAutotuneError(text)
-
-
-def _with_agreement(turn: Turn, answers: Sequence[str], reference: Sequence[str]) -> Turn:
-    return replace(turn, agreement=agreement(reference, answers)) if answers and reference else turn

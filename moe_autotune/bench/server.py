@@ -12,17 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_autotune.bench import commands, evidence
+from moe_autotune.bench import evidence
 from moe_autotune.bench.answers import ANSWER_TOKENS, PROMPTS
+from moe_autotune.bench.commands import HOST, STORE_SUBFOLDER, TUNER_SUBFOLDERS, ServerCommand
 from moe_autotune.bench.evidence import ServerError
 from moe_autotune.bench.loads import MAX_LOADS, describe_load
 from moe_autotune.bench.process import Process, running
 from moe_autotune.bench.record import Reading, Side, Turn
-from moe_autotune.core.errors import MoeAutotuneError
 from moe_autotune.core.files import exists
 from moe_autotune.core.units import format_duration
 from moe_autotune.engines.bench import Drive, Load
-from moe_autotune.planning.job import Job
 
 _LEAST_POLL_S, _MOST_POLL_S = 0.02, 1.0
 _WARM_UP_SEED = 1_000_000  # beyond those of any round
@@ -30,21 +29,21 @@ _ANSWER_S = 120.0
 _DYING_S = 5.0  # for a server whose engine has crashed to say so
 
 
-class OutOfTimeError(MoeAutotuneError):
+class BudgetSpentError(Exception):
     """The time budget is spent."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Server:
     process: Process
-    job: Job  # with its side's changes
+    command: ServerCommand  # with its side's changes
     port: int
     api_key: str
 
     def ask(self, path: str, body: object = None) -> Any:
         """Its JSON answer, or True for an empty one. None if it gives none."""
         headers = {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
-        connection = http.client.HTTPConnection(commands.HOST, self.port, timeout=_ANSWER_S)
+        connection = http.client.HTTPConnection(HOST, self.port, timeout=_ANSWER_S)
         with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException, ValueError):
             connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
             response = connection.getresponse()
@@ -56,7 +55,7 @@ class _Server:
 class Turns:
     """Takes the turns of one benchmark."""
 
-    job: Job
+    command: ServerCommand
     sides: Sequence[Side]
     loads: Sequence[Load]
     folder: Path  # for what the servers cache. It is ours alone, and is removed afterwards.
@@ -66,12 +65,12 @@ class Turns:
     cold_sides: set[int]  # those whose next start first runs each load unmeasured, to compile its kernels
 
     def take(self, index: int, round_index: int) -> tuple[Turn, Sequence[str]]:
-        """With its greedy answers. Raises `ServerError` or `OutOfTimeError`."""
-        job, folder = commands.as_side(self.job, self.sides[index]), self.folder / f"side-{index}"
-        _reset_tuner(job, folder)
+        """With its greedy answers. Raises `ServerError` or `BudgetSpentError`."""
+        command, folder = self.command.as_side(self.sides[index]), self.folder / f"side-{index}"
+        _reset_tuner(command, folder)
         port, api_key, began_s = _free_port(), secrets.token_hex(16), time.monotonic()
-        with running(commands.server_line(job, folder, port, api_key), self.folder) as process:
-            server = _Server(process=process, job=job, port=port, api_key=api_key)
+        with running(command.server_line(folder, port, api_key), self.folder) as process:
+            server = _Server(process=process, command=command, port=port, api_key=api_key)
             self._wait(server, lambda: server.ask("/health"), "start")
             start_s = time.monotonic() - began_s
             self.note(f"  started in {format_duration(start_s)}")
@@ -84,17 +83,17 @@ class Turns:
             # The sides of a round get the same prompts. No two loads do, or the prefix cache would serve them.
             seeds = range(round_index * MAX_LOADS, (round_index + 1) * MAX_LOADS)
             readings = tuple(self._drive(server, load, seed) for load, seed in zip(self.loads, seeds, strict=False))
-            found = evidence.read(job, process.log, self.sides, index)
-            answers = () if found.has_dummy_weights else _greedy_answers(server)
-        return Turn(side=index, start_s=round(start_s, 1), readings=readings, **found._asdict()), answers
+            turn = Turn(side=index, start_s=round(start_s, 1), readings=readings)
+            turn = evidence.with_proof(turn, command, process.log, self.sides)
+            return turn, () if turn.has_dummy_weights else _greedy_answers(server)
 
     def _drive(self, server: _Server, load: Load, seed: int) -> Reading:
         path = self.folder / "client.json"
         drive = Drive(
-            load=load, seed=seed, url=f"http://{commands.HOST}:{server.port}", api_key=server.api_key, result_path=path
+            load=load, seed=seed, url=f"http://{HOST}:{server.port}", api_key=server.api_key, result_path=path
         )
         try:
-            with running(commands.client_line(server.job, drive), self.folder) as client:
+            with running(server.command.client_line(drive), self.folder) as client:
                 self._wait(server, lambda: client.status is not None, f"finish {describe_load(load)}")
                 reading = _reading(path, load) if client.status == 0 else None
                 if reading is None:
@@ -109,19 +108,19 @@ class Turns:
         while server.process.status is None and time.monotonic() < deadline_s:
             time.sleep(_LEAST_POLL_S)
         if server.process.status is not None:
-            return evidence.explain_end(server.job, server.process, f"finish {describe_load(load)}")
-        return evidence.explain_client(server.job, client, describe_load(load))
+            return evidence.explain_end(server.command, server.process, f"finish {describe_load(load)}")
+        return evidence.explain_client(server.command, client, describe_load(load))
 
     def _wait(self, server: _Server, is_done: Callable[[], object], task: str) -> None:
         began_s = time.monotonic()
         while not is_done():
             if server.process.status is not None:
-                raise evidence.explain_end(server.job, server.process, task)
+                raise evidence.explain_end(server.command, server.process, task)
             if time.monotonic() > self.end_s:
-                raise OutOfTimeError
+                raise BudgetSpentError
             waited_s = time.monotonic() - began_s
             if waited_s > self.step_timeout_s:
-                raise evidence.explain_hang(server.job, server.process, task, self.step_timeout_s)
+                raise evidence.explain_hang(server.command, server.process, task, self.step_timeout_s)
             time.sleep(min(_LEAST_POLL_S + waited_s / 10, _MOST_POLL_S))
 
 
@@ -149,20 +148,20 @@ def _greedy_answers(server: _Server) -> list[str]:
         raise ServerError("did not answer a greedy prompt") from None
 
 
-def _reset_tuner(job: Job, folder: Path) -> None:
+def _reset_tuner(command: ServerCommand, folder: Path) -> None:
     """FlashInfer's tuner picks anew at each start, or one lucky pick would repeat, and never show as noise.
 
     A server that is given a store of tactics starts from a copy of it.
     """
-    for subfolder in (*commands.TUNER_SUBFOLDERS, *job.engine.bench.tuner_subfolders):
+    for subfolder in (*TUNER_SUBFOLDERS, *command.engine.bench.tuner_subfolders):
         shutil.rmtree(folder / subfolder, ignore_errors=True)
-    given = commands.variables_of(job).get(job.engine.cutlass.store_variable or "")
-    own = folder / commands.STORE_SUBFOLDER
+    given = command.variables.get(command.engine.cutlass.store_variable or "")
+    own = folder / STORE_SUBFOLDER
     if given and exists(source := Path(given).expanduser()) and not exists(own):
         shutil.copytree(source, own)
 
 
 def _free_port() -> int:
     with socket.socket() as probe:
-        probe.bind((commands.HOST, 0))
+        probe.bind((HOST, 0))
         return probe.getsockname()[1]

@@ -1,12 +1,12 @@
 """What a benchmark sets against the user's server."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from moe_autotune.advice.command import with_plugin_list
 from moe_autotune.advice.record import ADVICE_SUFFIX, Advice, Row, Status
-from moe_autotune.bench.commands import variables_of
 from moe_autotune.bench.record import Side, Subject
 from moe_autotune.core.device import Device
 from moe_autotune.core.errors import InputError
@@ -29,12 +29,18 @@ class Contest:
     notes: tuple[str, ...] = ()
 
 
-def choose_contest(job: Job, device: Device, folder: Path, subject: Subject | None) -> Contest:
-    """Unless the subject is named: the advice, else the workspace's bound, else kernels that `tune` cannot time."""
+def choose_contest(
+    job: Job, given: Mapping[str, str], device: Device, folder: Path, subject: Subject | None
+) -> Contest:
+    """By default the advice, else the workspace's bound, else kernels that `tune` cannot time.
+
+    `given` are the variables that the server has already.
+    """
     advice = _find_advice(job, device, folder) if subject in (None, Subject.ADVICE) else None
     if advice and (row := tested_row(advice)):
-        return _advice_contest(job, device, folder, advice, row)
-    bound = variables_of(job).get(WORKSPACE_VARIABLE, "").strip()
+        advised = _advised_side(job, given, device, folder, advice, row)
+        return Contest(subject=Subject.ADVICE, sides=(_AS_IT_IS, advised), advice=advice)
+    bound = given.get(WORKSPACE_VARIABLE, "").strip()
     if subject is Subject.WORKSPACE or (subject is None and bound):
         return _workspace_contest(job, bound or "auto")
     is_untimed = obstacle_to_comparing(job, device) and not job.deployment.enable_deterministic_inference
@@ -64,10 +70,10 @@ def _find_advice(job: Job, device: Device, folder: Path) -> Advice | None:
     return None
 
 
-def _advice_contest(job: Job, device: Device, folder: Path, advice: Advice, row: Row) -> Contest:
+def _advised_side(job: Job, given: Mapping[str, str], device: Device, folder: Path, advice: Advice, row: Row) -> Side:
     variables = {name: _relocated(value, advice, folder) for name, value in row.environment.items()}
     variables.pop(job.engine.plugins_variable, None)  # the list is this command's, which may not be the one tuned
-    given, kernel = variables_of(job), job.kernel(device)
+    kernel = job.kernel(device)
     folders = {name: value for name, value in variables.items() if Path(value).is_absolute()}
     loads_them = [name for name, value in folders.items() if given.get(name) and os.path.realpath(given[name]) == value]
     if loads_them or (not variables and isinstance(kernel, Kernel) and kernel.name == row.kernel):
@@ -79,8 +85,7 @@ def _advice_contest(job: Job, device: Device, folder: Path, advice: Advice, row:
         if not exists(Path(path)):
             raise InputError(f"The advised server needs {path}, which is gone.", "Run `moe-autotune tune` again.")
     variables = dict(with_plugin_list(job, Change(variables=variables)).variables)
-    advised = Side(label=row.label, flags=row.flags, environment=variables, kernel=row.kernel)
-    return Contest(subject=Subject.ADVICE, sides=(_AS_IT_IS, advised), advice=advice)
+    return Side(label=row.label, flags=row.flags, environment=variables, kernel=row.kernel)
 
 
 def _relocated(value: str, advice: Advice, folder: Path) -> str:

@@ -1,13 +1,12 @@
 """A result's file. Its name follows from all that the timings depend on, so the same command finds it again."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from moe_autotune.bench.phrases import summary
 from moe_autotune.bench.record import Result
-from moe_autotune.bench.verdict import LEAST_ROUNDS, Figure, Judgement, judge_all
+from moe_autotune.bench.verdict import Figure, Judgement, has_interval, judge_all
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.faster import Gain
 from moe_autotune.core.records import from_record, to_record
@@ -49,7 +48,7 @@ def load_result(path: Path) -> Result:
 def load_results(folder: Path, note: Callable[[str], object]) -> list[Result]:
     """A damaged file costs only itself."""
     results = []
-    for path in sorted(folder.glob(f"[!.]*{SUFFIX}")) if os.path.isdir(folder) else ():  # noqa: PTH112 - never raises
+    for path in sorted(folder.glob(f"[!.]*{SUFFIX}")):
         try:
             results.append(load_result(path))
         except InputError as error:
@@ -73,7 +72,7 @@ def _comparison(result: Result, judgement: Judgement) -> dict[str, Any]:
         "side": judgement.side,
         "label": result.sides[judgement.side].label,
         "verdict": judgement.verdict.value,
-        **_gain(judgement.gain, len(result.pairs(judgement.side))),
+        **_gain(judgement.gain),
         "figures": [_figure(result, figure) for figure in judgement.figures],
     }
 
@@ -85,12 +84,12 @@ def _figure(result: Result, figure: Figure) -> dict[str, Any]:
         "unit": figure.metric.unit,
         "before": list(figure.before),
         "after": list(figure.after),
-        **_gain(figure.gain, len(figure.before)),
+        **_gain(figure.gain),
     }
 
 
-def _gain(gain: Gain | None, rounds: int) -> dict[str, float | None]:
-    bounded = gain if rounds >= LEAST_ROUNDS else None
+def _gain(gain: Gain | None) -> dict[str, float | None]:
+    bounded = gain if gain and has_interval(gain) else None
     return {
         "gain": gain.ratio if gain else None,
         "least_gain": bounded.least if bounded else None,

@@ -1,5 +1,6 @@
 """From the rounds to a verdict. Each start of a server is one sample, since much of the noise is between starts."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -71,11 +72,16 @@ class Judgement:
 
 def judge_all(result: Result) -> list[Judgement]:
     """Every side but the baseline, the best first. Empty until a round has ended."""
-    sides = [index for index, side in enumerate(result.sides) if side.failure or result.pairs(index)]
-    judgements = [judge(result, side) for side in sides if side != BASELINE]
-    return sorted(
-        judgements, key=lambda each: (list(Verdict).index(each.verdict), -each.gain.ratio if each.gain else 0)
-    )
+    judgements = []
+    for index, side in enumerate(result.sides):
+        if index != BASELINE and (side.failure or result.pairs(index)):
+            judgements.append(judge(result, index))
+    return sorted(judgements, key=_rank)
+
+
+def has_interval(gain: Gain) -> bool:
+    """Not after one round."""
+    return math.isfinite(gain.doubt)
 
 
 def judge(result: Result, side: int) -> Judgement:
@@ -94,6 +100,10 @@ def judge(result: Result, side: int) -> Judgement:
         return Judgement(side=side, verdict=Verdict.SAME, figures=figures, gain=gain)
     loss = next((each for each in worst_first if each.metric is THROUGHPUT and each.gain.is_vetoed), None)
     return Judgement(side=side, verdict=Verdict.SAME if loss else Verdict.FASTER, figures=figures, gain=gain, loss=loss)
+
+
+def _rank(judgement: Judgement) -> tuple[int, float]:
+    return list(Verdict).index(judgement.verdict), -judgement.gain.ratio if judgement.gain else 0
 
 
 def _is_sure_loss(figure: Figure) -> bool:

@@ -1,23 +1,21 @@
 """`moe-autotune bench`."""
 
 import math
-import signal
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from moe_autotune.bench.loads import Sizes
+from moe_autotune.bench.record import Result, Subject
+from moe_autotune.cli.cluster_options import sigterm_as_interrupt
 from moe_autotune.cli.job_options import JobCommand
 from moe_autotune.cli.output import console, json_option, note, print_json
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.values import parse_choice, parse_count, parse_duration
 from moe_autotune.engines.catalog import DEFAULT_ENGINE
 from moe_autotune.planning.job import Job
-
-if TYPE_CHECKING:
-    from moe_autotune.bench.record import Result
 
 _MAX_ROUNDS = 100
 _MAX_REQUESTS = 1_000_000
@@ -44,59 +42,50 @@ def bench(job_for: Callable[[str], Job] | None, folder: Path, dry_run: bool, as_
     command resumes.
     """
     # Here, because every command imports this module to look for misplaced flags.
+    from moe_autotune.advice.report import visible
     from moe_autotune.bench import run
-    from moe_autotune.bench.commands import require_runnable
     from moe_autotune.bench.dry_run import dry_run_lines, dry_run_record
-    from moe_autotune.bench.loads import choose_loads
-    from moe_autotune.bench.record import Subject
 
     if job_for is None:
         raise InputError("No serve command is given.", "Write it as in `moe-autotune bench tuned vllm serve MODEL`.")
     job = job_for(DEFAULT_ENGINE.name)
-    require_runnable(job)
     subject = Subject(parse_choice(options["compare"], "--compare", Subject)) if options["compare"] else None
     rounds = parse_count(options["rounds"], "--rounds", most=_MAX_ROUNDS)
     budget_s = parse_duration(options["time_budget"], "--time-budget") if options["time_budget"] else math.inf
     step_timeout_s = parse_duration(options["step_timeout"], "--step-timeout")
     sizes = _sizes(options)
 
-    device, warnings = (run.planned_device(job), ()) if dry_run else run.find_device(job)
-    loads = choose_loads(job.deployment.limits(job.model, device), **sizes)
-    benchmark = run.prepare(job, device, folder, loads, subject=subject, rounds=rounds, fresh=options["fresh"])
-    if dry_run:
-        record = dry_run_record(benchmark)
-        if as_json:
-            print_json(record)
-        else:
-            click.echo("\n".join(dry_run_lines(record)))
-        return
-    notes = tuple(dict.fromkeys([*benchmark.result.notes, *warnings]))
-    benchmark = replace(benchmark, result=replace(benchmark.result, notes=notes))
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that we end after the servers, not before
-    try:
-        result = run.run(benchmark, step_timeout_s=step_timeout_s, budget_s=budget_s, note=note)
-    finally:
-        signal.signal(signal.SIGTERM, handler)
-    _report(result, benchmark.path, as_json)
+    benchmark = run.prepare(
+        job, folder, sizes, subject=subject, rounds=rounds, is_fresh=options["fresh"], is_dry=dry_run
+    )
+    if not dry_run:
+        with sigterm_as_interrupt():
+            result = run.run(benchmark, step_timeout_s=step_timeout_s, budget_s=budget_s, note=note)
+        _report(result, benchmark.path, as_json)
+    elif as_json:
+        print_json(dry_run_record(benchmark))
+    else:
+        click.echo(visible("\n".join(dry_run_lines(dry_run_record(benchmark)))))
 
 
-def _sizes(options: dict[str, Any]) -> dict[str, Any]:
+def _sizes(options: dict[str, Any]) -> Sizes:
     def count(key: str, flag: str, **limits: int) -> int | None:
         return None if options[key] is None else parse_count(options[key], flag, **limits)
 
     words = [] if options["concurrency"] is None else options["concurrency"].split(",")
     if any(len(word) > 1 and word.startswith("0") for word in words):
         raise InputError("In --concurrency, commas separate the values.", "Write 1024 for one, or 1,24 for two.")
-    return {
-        "concurrencies": [parse_count(word, "--concurrency", most=_MAX_REQUESTS // 4) for word in words],
-        "input_tokens": count("input_len", "--input-len"),
-        "output_tokens": count("output_len", "--output-len"),
-        "requests": count("requests", "--requests", most=_MAX_REQUESTS),
-    }
+    return Sizes(
+        concurrencies=[parse_count(word, "--concurrency", most=_MAX_REQUESTS // 4) for word in words],
+        input_tokens=count("input_len", "--input-len"),
+        output_tokens=count("output_len", "--output-len"),
+        requests=count("requests", "--requests", most=_MAX_REQUESTS),
+    )
 
 
-def _report(result: "Result", path: Path, as_json: bool) -> None:
-    from moe_autotune.bench.report import print_result
+def _report(result: Result, path: Path, as_json: bool) -> None:
+    from moe_autotune.advice.report import print_lines
+    from moe_autotune.bench.report import result_lines
     from moe_autotune.bench.store import result_record
 
     record = result_record(result)
@@ -105,6 +94,6 @@ def _report(result: "Result", path: Path, as_json: bool) -> None:
     if as_json:
         print_json({**record, **{key: str(each.absolute()) for key, each in files.items()}})
     else:
-        print_result(console(), result)
+        print_lines(console(), result_lines(result))
     if record["verdict"] not in ("faster", "same"):
         raise SystemExit(1)

@@ -32,9 +32,16 @@ def cluster_options(command: Command) -> Command:
 
 @contextlib.contextmanager
 def open_cluster(device: str | None, ray_address: str | None) -> Iterator["Cluster"]:
-    """Imports torch. While it is open, a scheduler's SIGTERM stops the run as Ctrl-C does."""
-    with api.open_cluster(device, ray_address, note) as cluster, contextlib.ExitStack() as stack:
+    """Imports torch."""
+    with api.open_cluster(device, ray_address, note) as cluster, sigterm_as_interrupt():
+        yield cluster
+
+
+@contextlib.contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    """A scheduler's SIGTERM stops the block as Ctrl-C does, so that we end after our children, and not before."""
+    with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
             stack.callback(signal.signal, signal.SIGTERM, earlier_handler)
-        yield cluster
+        yield

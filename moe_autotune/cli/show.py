@@ -37,7 +37,7 @@ def show(sources: tuple[str, ...], rejections: bool, page: Path | None, as_json:
         each for folder in dict.fromkeys(path.parent for path in caches) for each in load_results(folder, note)
     ]
     if page:
-        from moe_autotune.advice.page import advice_parts
+        from moe_autotune.advice.report import advice_parts
         from moe_autotune.bench.report import result_parts
         from moe_autotune.report.cache_page import cache_page
 
@@ -52,8 +52,8 @@ def show(sources: tuple[str, ...], rejections: bool, page: Path | None, as_json:
         shown = {"caches": records, "advice": advices, "bench": list(map(result_record, benchmarks))}
         print_json({**shown, **({"error": str(damage[0])} if damage else {})})
     else:
-        from moe_autotune.advice.screen import print_advice
-        from moe_autotune.bench.report import print_result
+        from moe_autotune.advice.report import print_advice, print_lines
+        from moe_autotune.bench.report import result_lines
         from moe_autotune.report.cache_screen import print_cache
 
         for path, cache in caches.items():
@@ -61,8 +61,7 @@ def show(sources: tuple[str, ...], rejections: bool, page: Path | None, as_json:
         for advice in advices:
             print_advice(console(), advice)
         for result in benchmarks:
-            console().print()
-            print_result(console(), result)
+            print_lines(console(), ["", *result_lines(result)])
     if damage:
         raise damage[0]
 

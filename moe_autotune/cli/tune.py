@@ -53,7 +53,7 @@ def tune(
     """
     require("torch", "filelock")
     # Here, because they import torch, which --help should not wait for.
-    from moe_autotune.advice.screen import print_advice
+    from moe_autotune.advice.report import print_advice
     from moe_autotune.cli.progress import shown_progress
     from moe_autotune.report.cache_screen import print_cache
 

@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 
 from moe_autotune.server.release import Release
 
-SEVERAL_NODES = "it spans several nodes, and bench can start and stop a server only on this one"
-RAY = "Ray's workers may belong to a cluster, where bench could not stop them"
-SHARED_CACHE = "it shares its KV cache with other servers, which the benchmark would disturb, or gain from"
-SHARED_WEIGHTS = "it shares its weights with other processes"
-NO_TOKENIZER = "the engine's benchmark client needs the tokenizer"
-NO_HTTP = "the engine's benchmark client needs the HTTP server"
+
+class Obstacle(StrEnum):
+    """Why a server cannot be measured."""
+
+    SEVERAL_NODES = "it spans several nodes, and bench can start and stop a server only on this one"
+    RAY = "Ray's workers may belong to a cluster, where bench could not stop them"
+    SHARED_CACHE = "it shares its KV cache with other servers, which the benchmark would disturb, or gain from"
+    SHARED_WEIGHTS = "it shares its weights with other processes"
+    NO_TOKENIZER = "the engine's benchmark client needs the tokenizer"
+    NO_HTTP = "the engine's benchmark client needs the HTTP server"
 
 
 @dataclass(frozen=True, kw_only=True)

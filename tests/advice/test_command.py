@@ -95,19 +95,19 @@ def advised(job):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_the_server_gets_all_that_the_script_gave_it(tmp_path, bash, name):
     own = bash(SCRIPTS[name])
-    pasted = bash(whole_command(advised(from_script(tmp_path, SCRIPTS[name]))))
+    pasted = bash(whole_command(advised(from_script(tmp_path, SCRIPTS[name])).launch))
     assert pasted == {"words": [*own["words"], *FLAGS], "variables": {**own["variables"], FOLDER: "/my tables"}}
 
 
 def test_and_all_that_a_quoted_line_gave_it(bash):
     line = f"cd venv && PATH=~/venv/bin:$PATH vllm serve {MODEL} --port $PORT --uds '$PORT' --root-path ~/c"
-    own, pasted = bash(line), bash(whole_command(advised(from_line(line))))
+    own, pasted = bash(line), bash(whole_command(advised(from_line(line)).launch))
     assert pasted == {"words": [*own["words"], *FLAGS], "variables": {**own["variables"], FOLDER: "/my tables"}}
 
 
 def test_typed_words_are_not_expanded_a_second_time(bash):
     line = f"A='$b c' env 'D=`e`' venv/bin/vllm serve {MODEL} --api-key 'pa$word' --f '*' --moe_backend=marlin"
-    own, pasted = bash(line), bash(whole_command(advised(typed(line))))
+    own, pasted = bash(line), bash(whole_command(advised(typed(line)).launch))
     assert pasted["words"] == [*own["words"][:-1], *FLAGS]
     assert pasted["variables"] == {**own["variables"], FOLDER: "/my tables"}
 
@@ -115,7 +115,7 @@ def test_typed_words_are_not_expanded_a_second_time(bash):
 @pytest.mark.parametrize("is_script", [True, False])
 def test_the_variable_and_its_folder_go_into_the_container(tmp_path, bash, is_script):
     own = bash(DOCKER)
-    pasted = bash(whole_command(advised(from_script(tmp_path, DOCKER) if is_script else from_line(DOCKER))))
+    pasted = bash(whole_command(advised(from_script(tmp_path, DOCKER) if is_script else from_line(DOCKER)).launch))
     program, run, *rest = own["words"]
     del rest[rest.index(f"{FOLDER}=/old") - 1 : rest.index(f"{FOLDER}=/old") + 1]
     ours = ["-e", f"{FOLDER}=/my tables", "-v", "/my tables:/my tables"]
@@ -125,25 +125,25 @@ def test_the_variable_and_its_folder_go_into_the_container(tmp_path, bash, is_sc
 @pytest.mark.parametrize("program", ["vllm serve", "python3 -u -m vllm.entrypoints.openai.api_server --model"])
 def test_the_variable_comes_after_what_would_drop_it(program):
     job = typed(f"sudo -u me {program} {MODEL}")
-    command = whole_command(with_changed_command(job, Change(variables={FOLDER: "/t"})))
+    command = whole_command(with_changed_command(job, Change(variables={FOLDER: "/t"})).launch)
     assert command == f"sudo -u me env {FOLDER}=/t {program} {MODEL}"
 
 
 @pytest.mark.parametrize("script", [*SCRIPTS.values(), DOCKER])
 def test_what_is_stored_holds_no_value_that_we_do_not_read(tmp_path, script):
     job = advised(from_script(tmp_path, script))
-    assert "hush-" in whole_command(job)
-    assert "hush-" not in stored_command(job) + verify_arguments(job) + repr(job)
-    assert typed(verify_arguments(job)).deployment == job.deployment
+    assert "hush-" in whole_command(job.launch)
+    assert "hush-" not in stored_command(job.launch) + verify_arguments(job.launch) + repr(job)
+    assert typed(verify_arguments(job.launch)).deployment == job.deployment
 
 
 def test_a_stored_command_stops_until_it_is_given_those_values(bash):
     line = f"DB_PWD=hush-1 venv/bin/vllm serve {MODEL} --port $PORT --api-key=hush-2 -tp 2"
     job = advised(from_line(line))
-    assert re.search(r"YOUR_\w+: parameter", bash(stored_command(job)))
+    assert re.search(r"YOUR_\w+: parameter", bash(stored_command(job.launch)))
     assert (
-        bash(stored_command(job), YOUR_DB_PWD="hush-1", YOUR_API_KEY="hush-2")["words"]
-        == (bash(whole_command(job))["words"])
+        bash(stored_command(job.launch), YOUR_DB_PWD="hush-1", YOUR_API_KEY="hush-2")["words"]
+        == (bash(whole_command(job.launch))["words"])
     )
 
 
@@ -151,18 +151,18 @@ def test_what_overruled_the_script_is_in_the_command(tmp_path, bash):
     script = f"GPUS=$(nproc); venv/bin/vllm serve {MODEL} -tp $GPUS --max-model-len 8192 -ep"
     beside = "GPUS=2", "--max-model-len", "4K", "--no-enable-expert-parallel", "VLLM_USE_DEEP_GEMM=0", "--deterministic"
     job = from_script(tmp_path, script, *beside)
-    pasted = bash(whole_command(job))
+    pasted = bash(whole_command(job.launch))
     assert pasted["words"][3:] == ["-tp", "2", "--max-model-len", "4096", "--no-enable-expert-parallel"]
     assert pasted["variables"]["VLLM_USE_DEEP_GEMM"] == "0"
-    checked = typed(verify_arguments(job))
+    checked = typed(verify_arguments(job.launch))
     assert (checked.deployment, checked.problems()) == (job.deployment, job.problems())
 
 
 def test_a_list_of_plugins_gains_ours():
     job = typed(f"VLLM_PLUGINS=other vllm serve {MODEL}")
     job = with_changed_command(job, with_plugin_list(job, Change(variables={"MOE_AUTOTUNE_FLASHINFER": "/t"})))
-    assert "VLLM_PLUGINS=other,moe_autotune vllm" in whole_command(job)
-    assert "VLLM_PLUGINS=other " not in whole_command(job)
+    assert "VLLM_PLUGINS=other,moe_autotune vllm" in whole_command(job.launch)
+    assert "VLLM_PLUGINS=other " not in whole_command(job.launch)
 
 
 @pytest.mark.parametrize(
@@ -176,5 +176,5 @@ def test_a_list_of_plugins_gains_ours():
 )
 def test_no_command_is_given_where_no_one_line_would_do_the_same(tmp_path, script):
     job = advised(from_script(tmp_path, script))
-    assert (whole_command(job), stored_command(job)) == (None, None)
-    assert typed(verify_arguments(job)).variables[FOLDER] == "/my tables"
+    assert (whole_command(job.launch), stored_command(job.launch)) == (None, None)
+    assert typed(verify_arguments(job.launch)).variables[FOLDER] == "/my tables"

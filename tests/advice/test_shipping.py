@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from moe_autotune.advice import shipping
-from moe_autotune.advice.withdrawal import withdraw
+from moe_autotune.bench.settling import withdraw
 from moe_autotune.core.versions import installed_versions
 from moe_autotune.export import serving_versions
 from moe_autotune.export.provenance import PROVENANCE_NAME
@@ -126,6 +126,6 @@ def test_withdrawn_advice_leaves_no_patch_and_fails_where_it_was_applied(verify)
     advice = tune("pod.yaml")
     job = read_job({"model": "pod.yaml"}, Path())
     patched(advice)
-    withdraw(advice, advice.advised, job, Path("tuned"), "bench", "was slower")
+    withdraw(advice, job, Path("tuned"), "bench", "was slower")
     assert not Path(advice.shipment.patch).exists() and not Path(advice.shipment.config_map).exists()
     assert verify(advice) == {"withdrawn"}

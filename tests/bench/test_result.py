@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from moe_autotune.bench import evidence
 from moe_autotune.bench.answers import agreement
-from moe_autotune.bench.loads import choose_loads
-from moe_autotune.bench.record import Side
+from moe_autotune.bench.commands import runnable_command
+from moe_autotune.bench.loads import Sizes, choose_loads
+from moe_autotune.bench.record import Side, Turn
 from moe_autotune.bench.report import markdown, result_parts
 from moe_autotune.bench.store import load_result, result_record
 from moe_autotune.core.errors import CacheError
@@ -75,7 +76,7 @@ def test_answers_agree_up_to_their_first_difference():
 
 @given(st.integers(1, 2048), st.integers(32, 200_000))
 def test_the_default_loads_fit_any_server(seqs, length):
-    for load in choose_loads(Limits(batch_tokens=8192, seqs=seqs, length=length)):
+    for load in choose_loads(Limits(batch_tokens=8192, seqs=seqs, length=length), Sizes()):
         assert load.concurrency <= min(seqs, load.requests) and load.input_tokens + load.output_tokens < length - 8
 
 
@@ -83,12 +84,13 @@ def test_the_default_loads_fit_any_server(seqs, length):
     ("line", "is_proved"), [("", True), ("Using default MoE config. Config file not found at E.json", False)]
 )
 def test_our_kernels_may_leave_the_advised_table_unread_but_not_unfound(line, is_proved):
-    job = read_job({"server_args": "vllm serve Qwen/Qwen3-30B-A3B"}, Path())
+    command = runnable_command(read_job({"server_args": "vllm serve Qwen/Qwen3-30B-A3B"}, Path()))
+    turn = Turn(side=1, start_s=0, readings=())
     variables = {"MOE_AUTOTUNE_KERNELS": "/ours", "VLLM_TUNED_CONFIG_FOLDER": "/ours"}
     sides = [Side(label="as it is"), Side(label="ours", environment=variables)]
     log = "".join(f"{PREFIX}{each}\n" for each in ("moe-autotune runs its own kernels on batches of 1 token", line))
     if is_proved:
-        assert evidence.read(job, log, sides, 1).loaded == ("MOE_AUTOTUNE_KERNELS",)
+        assert evidence.with_proof(turn, command, log, sides).loaded == ("MOE_AUTOTUNE_KERNELS",)
     else:
         with pytest.raises(evidence.ServerError, match="did not act on VLLM_TUNED_CONFIG_FOLDER"):
-            evidence.read(job, log, sides, 1)
+            evidence.with_proof(turn, command, log, sides)

@@ -3,16 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from moe_autotune.engines.bench import (
-    NO_HTTP,
-    NO_TOKENIZER,
-    RAY,
-    SEVERAL_NODES,
-    SHARED_CACHE,
-    SHARED_WEIGHTS,
-    BenchUse,
-    Drive,
-)
+from moe_autotune.engines.bench import BenchUse, Drive, Obstacle
 from moe_autotune.server.release import Release
 
 
@@ -52,12 +43,12 @@ BENCH = BenchUse(
     client_flags=r"$^",  # it asks the server for its tokenizer
     dropped_flags=r"--(ssl-[\w-]+|enable-ssl-refresh|(nccl|grpc)-port|dist-init-addr|log-level|kv-events-config)( |$)",
     refused_flags={
-        r"--nnodes (?!1$)": SEVERAL_NODES,
-        r"--use-ray": RAY,
-        r"--disaggregation-mode (?!null)|--enable-lmcache|--hicache-storage-backend ": SHARED_CACHE,
-        r"--load-format ipc.cache|--weight-cache-mode (?!off|none)": SHARED_WEIGHTS,
-        r"--skip-tokenizer-init": NO_TOKENIZER,
-        r"--(smg-)?grpc-mode": NO_HTTP,
+        r"--nnodes (?!1$)": Obstacle.SEVERAL_NODES,
+        r"--use-ray": Obstacle.RAY,
+        r"--disaggregation-mode (?!null)|--enable-lmcache|--hicache-storage-backend ": Obstacle.SHARED_CACHE,
+        r"--load-format ipc.cache|--weight-cache-mode (?!off|none)": Obstacle.SHARED_WEIGHTS,
+        r"--skip-tokenizer-init": Obstacle.NO_TOKENIZER,
+        r"--(smg-)?grpc-mode": Obstacle.NO_HTTP,
     },
     keyless_flags=r"--tokenizer-worker-num (?!1$)",
     client_trusts_model=True,

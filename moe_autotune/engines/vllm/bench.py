@@ -3,16 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from moe_autotune.engines.bench import (
-    NO_HTTP,
-    NO_TOKENIZER,
-    RAY,
-    SEVERAL_NODES,
-    SHARED_CACHE,
-    SHARED_WEIGHTS,
-    BenchUse,
-    Drive,
-)
+from moe_autotune.engines.bench import BenchUse, Drive, Obstacle
 from moe_autotune.server.release import Release
 
 
@@ -52,14 +43,14 @@ BENCH = BenchUse(
     client_flags=r"--(tokenizer|tokenizer-mode|trust-remote-code)( |$)",
     dropped_flags=r"--(uds|ssl-[\w-]+|enable-ssl-refresh|log-level|kv-events-config[\w.-]*)( |$)",
     refused_flags={
-        r"(--nnodes|-n) (?!1$)|--headless": SEVERAL_NODES,
-        r"--data-parallel-([\w-]*lb|rank|start-rank)|-dp[ehmnr]\b": SEVERAL_NODES,
-        r"(--data-parallel-address|-dpa) (?!127\.|localhost)": SEVERAL_NODES,
-        r"(--distributed-executor-backend|--data-parallel-backend|-dpb) ray": RAY,
-        r"--(kv|ec)-transfer-config": SHARED_CACHE,
-        r"--load-format ipc.cache|--weight-cache-mode (?!off|none)": SHARED_WEIGHTS,
-        r"--skip-tokenizer-init|--tokens-only": NO_TOKENIZER,
-        r"--grpc( |$)": NO_HTTP,
+        r"(--nnodes|-n) (?!1$)|--headless": Obstacle.SEVERAL_NODES,
+        r"--data-parallel-([\w-]*lb|rank|start-rank)|-dp[ehmnr]\b": Obstacle.SEVERAL_NODES,
+        r"(--data-parallel-address|-dpa) (?!127\.|localhost)": Obstacle.SEVERAL_NODES,
+        r"(--distributed-executor-backend|--data-parallel-backend|-dpb) ray": Obstacle.RAY,
+        r"--(kv|ec)-transfer-config": Obstacle.SHARED_CACHE,
+        r"--load-format ipc.cache|--weight-cache-mode (?!off|none)": Obstacle.SHARED_WEIGHTS,
+        r"--skip-tokenizer-init|--tokens-only": Obstacle.NO_TOKENIZER,
+        r"--grpc( |$)": Obstacle.NO_HTTP,
         r"(--compilation-config|-cc)\b.*cache.dir": "the servers would share its cache_dir",
     },
     variables=_variables,

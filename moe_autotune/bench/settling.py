@@ -1,38 +1,40 @@
-"""Taking advice back, because the whole server was the worse for it."""
+"""What a benchmark does to its advice: it takes it back if the whole server was the worse for it."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from moe_autotune.advice.command import stored_command
 from moe_autotune.advice.folder import save_advice
-from moe_autotune.advice.record import Advice, Decision, Row, Status
+from moe_autotune.advice.record import Advice, Decision, Status
+from moe_autotune.bench.phrases import withdrawal_reason
+from moe_autotune.bench.record import Result
+from moe_autotune.bench.sides import tested_row
+from moe_autotune.bench.verdict import LEAST_ROUNDS
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import CACHE_SUFFIX, file_stem
-from moe_autotune.core.environment import Environment
 from moe_autotune.core.files import exists
 from moe_autotune.export.provenance import PROVENANCE_NAME
 from moe_autotune.export.withdrawal import SUFFIX, Withdrawal, why_withdrawn
 from moe_autotune.planning.job import Job, all_shares
 
 
-def heeding_withdrawals(rows: Sequence[Row], job: Job, here: Environment, folder: Path) -> list[Row]:
-    """For `tune`, so that it never gives the same advice again."""
+def settle(advice: Advice, result: Result, job: Job, folder: Path, name: str) -> bool:
+    """Withdraw the advice, or lift this benchmark's earlier withdrawal of it. Whether it did the latter."""
+    if reason := withdrawal_reason(result):
+        withdraw(advice, job, folder, name, reason)
+        return False
+    is_cleared = len(result.rounds) >= max(result.rounds_wanted, LEAST_ROUNDS) and len(result.live_sides) > 1
+    marks = list(filter(exists, _mark_paths(folder, name))) if is_cleared else []
+    for path in marks:
+        path.unlink()
+    return bool(marks)
 
-    def heeding(row: Row) -> Row:
-        if row.status is not Status.FASTER or not row.backend:
-            return row
-        reason = why_withdrawn(folder, job.engine.name, row.backend, job.problems(here.device)[0], here)
-        return replace(row, status=Status.WITHDRAWN, reason=reason) if reason else row
 
-    return list(map(heeding, rows))
-
-
-def withdraw(advice: Advice, row: Row, job: Job, folder: Path, name: str, reason: str) -> None:
-    """Mark the row's results wherever `verify` may be pointed, and rewrite the advice and its page."""
-    assert row.backend
+def withdraw(advice: Advice, job: Job, folder: Path, name: str, reason: str) -> None:
+    """Mark the tested results wherever `verify` may be pointed, and rewrite the advice and its page."""
+    row = tested_row(advice)
+    assert row and row.backend
     environment = advice.measured_with
     mark = Withdrawal(
         engine=job.engine.name,
@@ -48,27 +50,19 @@ def withdraw(advice: Advice, row: Row, job: Job, folder: Path, name: str, reason
         return
     why = why_withdrawn(folder, mark.engine, mark.backend, mark.problem, environment) or reason
     withdrawn = replace(row, status=Status.WITHDRAWN, reason=why)
-    # All that is optional in the advice says how to follow it.
-    defaults: dict[str, Any] = {each.name: None for each in dataclasses.fields(advice) if each.default is None}
     kept = replace(
-        replace(advice, **defaults),
+        advice,
         decision=Decision.KEEP,
         summary=f"Change nothing. The advice was {row.label}, but with it the whole server {reason}.",
-        command=stored_command(job),
+        command=stored_command(job.launch),
+        whole_command=None,
+        shipment=None,
         verify_command=None,
         advised=None,
         kernels=tuple(withdrawn if each == row else each for each in advice.kernels),
         notes=("Tune again for the next best, if there is one. Finished timings are reused.",),
     )
     save_advice(kept, list(_caches(advice, folder)), folder)
-
-
-def lift_withdrawal(folder: Path, name: str) -> bool:
-    """Remove the marks of that name. Whether there were any."""
-    paths = list(filter(exists, _mark_paths(folder, name)))
-    for path in paths:
-        path.unlink()
-    return bool(paths)
 
 
 def _mark_paths(folder: Path, name: str) -> list[Path]:
