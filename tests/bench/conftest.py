@@ -4,10 +4,11 @@ import sys
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import pytest
 
-from moe_autotune.bench import process, run, server
+from moe_autotune.bench import commands, process, run, server
 from moe_autotune.core.files import write_atomically
 from tests.support import H100, is_running, run_cli
 
@@ -15,6 +16,7 @@ FAKE = Path(__file__).with_name("fake_engine.py")
 MODEL = "Qwen/Qwen3-30B-A3B-FP8"
 SERVE = ("vllm", "serve", MODEL)
 ONE_LOAD = ("--concurrency=4", "--rounds=2")
+ONE_ROUND = ("--concurrency=1", "--rounds=1")
 
 
 class FakeEngine:
@@ -29,7 +31,10 @@ class FakeEngine:
         program, package = folder / "bin" / "vllm", folder / "python" / "vllm"
         program.parent.mkdir()
         program.write_text(f'#!/bin/sh\nexec {sys.executable} -S {FAKE} "$@"\n')
-        program.chmod(0o755)
+        self.python = program.with_name("bare-python")  # which starts sooner
+        self.python.write_text(f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')
+        for path in (program, self.python):
+            path.chmod(0o755)
         (package / "entrypoints" / "cli").mkdir(parents=True)
         (package / "__init__.py").touch()
         (package / "entrypoints" / "cli" / "main.py").symlink_to(FAKE)
@@ -73,6 +78,7 @@ def engine(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(run, "TemporaryDirectory", partial(TemporaryDirectory, dir=fake.scratch))
     monkeypatch.setattr(run, "query_gpu", lambda entry: (H100, H100.memory_bytes))
+    monkeypatch.setattr(commands, "sys", SimpleNamespace(executable=str(fake.python)))
     monkeypatch.setattr(process, "GRACE_S", 0.2)
     monkeypatch.setattr(server, "_DYING_S", 0.3)
     yield fake

@@ -1,18 +1,18 @@
 """A small server and client that talk like vLLM's. FAKE_SCRIPT names a JSON file that says how each side behaves.
 
-Its keys are kernels, or "bounded". Every process adds a line about itself to the file FAKE_EVENTS.
+Its keys are kernels, or "bounded". Every process adds a line about itself to the file FAKE_EVENTS. It speaks HTTP
+on bare sockets, because importing Python's own server and client would take most of each test's time.
 """
 
-import argparse
-import http.server
 import json
 import os
 import signal
-import subprocess
+import socket
 import sys
 import time
-import urllib.request
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 KERNELS = {"triton": "TRITON", "marlin": "MARLIN", "flashinfer_cutlass": "FLASHINFER_CUTLASS", "deep_gemm": "DEEPGEMM"}
 PREFIX = "(EngineCore pid=7) INFO 01-01 00:00:00 [core.py:1] "
@@ -33,10 +33,10 @@ def variables():
 
 
 def parse(words, *flags):
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    for flag in flags:
-        parser.add_argument(flag)
-    return parser.parse_known_args(words)[0]
+    """Each flag's last value."""
+    parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    values = dict(pairwise(parts))
+    return SimpleNamespace(**{flag[2:].replace("-", "_"): values.get(flag) for flag in flags})
 
 
 def say(text):
@@ -51,7 +51,7 @@ def serve(words):
     part = script.get(name, {})
     if part.get("stubborn"):  # with a worker that has left the session, and whose parent has gone
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        subprocess.run(["setsid", "--fork", sys.executable, "-S", __file__, "idle"], check=True)
+        os.spawnlp(os.P_WAIT, "setsid", "setsid", "--fork", sys.executable, "-S", __file__, "idle")
     store = [path.name for path in Path(os.environ["VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"]).glob("*")]
     record(kind="server", name=name, words=words, variables=variables(), cwd=str(Path.cwd()), store=store)
     (tactics := Path(os.environ["VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"], "picked.json")).parent.mkdir(
@@ -68,7 +68,10 @@ def serve(words):
         time.sleep(600)
     say(f"GPU KV cache size: {part.get('kv', 100_000):,} tokens, Maximum concurrency for 4,096 tokens per request: 9x")
     say(f"Starting vLLM server on http://{given.host}:{given.port}")
-    http.server.HTTPServer((given.host, int(given.port)), handler(given.api_key, part)).serve_forever()
+    listener = socket.create_server((given.host, int(given.port)))
+    while True:
+        with listener.accept()[0] as connection, connection.makefile("rb") as request:
+            connection.sendall(answer(request, given.api_key, part).encode())
 
 
 def log_start(words, given, kernel, part):
@@ -81,32 +84,32 @@ def log_start(words, given, kernel, part):
         say(part.get("says", "moe-autotune runs TritonExperts in pieces of up to 1,024 tokens, with about 1.0 MiB."))
 
 
-def handler(api_key, part):
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            if self.path == "/load" and (error := part.get("crashes")):
-                print(CRASH.format("EngineCore encountered a fatal error.", "execute_model", error), flush=True)
-                os._exit(1)
-            self.answer({"/health": None, "/v1/models": {"data": [{"id": "m"}]}, "/load": part}[self.path])
-
-        def do_POST(self):
-            prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
-            self.answer({"choices": [{"text": part.get("answer", "same") + prompt}]})
-
-        def answer(self, body):
-            is_allowed = self.path == "/health" or self.headers["Authorization"] == f"Bearer {api_key}"
-            self.send_response(200 if is_allowed else 401)
-            self.end_headers()
-            self.wfile.write(b"" if body is None else json.dumps(body).encode())
-
-    return Handler
+def answer(request, api_key, part):
+    path = request.readline().decode().split()[1]
+    headers = dict(line.decode().strip().split(": ", 1) for line in iter(request.readline, b"\r\n"))
+    sent = request.read(int(headers.get("Content-Length", 0)))
+    if path == "/health":
+        return "HTTP/1.0 200 OK\r\n\r\n"
+    if headers["Authorization"] != f"Bearer {api_key}":
+        return "HTTP/1.0 401 Unauthorized\r\n\r\n"
+    if path == "/load" and (error := part.get("crashes")):
+        print(CRASH.format("EngineCore encountered a fatal error.", "execute_model", error), flush=True)
+        os._exit(1)
+    if sent:
+        body = {"choices": [{"text": part.get("answer", "same") + json.loads(sent)["prompt"]}]}
+    else:
+        body = {"/v1/models": {"data": [{"id": "m"}]}, "/load": part}[path]
+    return f"HTTP/1.0 200 OK\r\n\r\n{json.dumps(body)}"
 
 
 def drive(words):
     given = parse(words, "--base-url", "--header", "--num-prompts", "--result-filename", "--seed")
     record(kind="client", words=words, cwd=str(Path.cwd()))
-    request = urllib.request.Request(f"{given.base_url}/load", headers=dict([given.header.split("=", 1)]))
-    part = json.load(urllib.request.urlopen(request))
+    host, port = given.base_url.removeprefix("http://").split(":")
+    with socket.socket() as connection:
+        connection.connect((host, int(port)))
+        connection.sendall(f"GET /load HTTP/1.0\r\n{given.header.replace('=', ': ', 1)}\r\n\r\n".encode())
+        part = json.loads(connection.makefile().readlines()[-1])
     time.sleep(part.get("client_sleeps", 0))
     if error := part.get("client_fails"):
         sys.exit(error)

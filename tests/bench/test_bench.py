@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,18 +13,32 @@ from moe_autotune.bench import run
 from moe_autotune.bench.phrases import MADE_UP
 from moe_autotune.core.errors import UnavailableError
 from tests.advice.machine import Machine, without_slow_parts
-from tests.bench.conftest import MODEL, ONE_LOAD, SERVE
+from tests.bench.conftest import MODEL, ONE_LOAD, ONE_ROUND, SERVE
 from tests.support import H100, parse_page, run_cli
 
 BOUNDED = ("MOE_AUTOTUNE_WORKSPACE=auto", *SERVE)
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 
 
-def tune(engine, speeds=None):
-    """By default to advice for the tuned Triton kernel, with Marlin as the next best."""
-    machine = Machine(speeds or {"triton+": 0.5, "marlin": 0.8})
+def tune(folder):
+    """To advice for the tuned Triton kernel, with Marlin as the next best."""
     with without_slow_parts():
-        return machine.tune(engine.tuned, shlex.join(SERVE), tune_max_num_tokens=1).advice
+        return Machine({"triton+": 0.5, "marlin": 0.8}).tune(folder, shlex.join(SERVE), tune_max_num_tokens=1).advice
+
+
+@pytest.fixture(scope="module")
+def tuned_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("once") / "tuned"
+    return tune(folder), folder, shutil.copytree(folder, folder.with_name("as tuned"))
+
+
+@pytest.fixture
+def advice(engine, tuned_once):
+    """The advice names its folder, so that is restored in its place."""
+    advice, engine.tuned, as_tuned = tuned_once
+    shutil.rmtree(engine.tuned, ignore_errors=True)
+    shutil.copytree(as_tuned, engine.tuned)
+    return advice
 
 
 def verify(advice):
@@ -34,8 +49,7 @@ def record_of(done):
     return json.loads(done.stdout)
 
 
-def test_advice_is_measured_in_turns_and_proved_from_the_logs(engine):
-    advice = tune(engine)
+def test_advice_is_measured_in_turns_and_proved_from_the_logs(engine, advice):
     engine.behave(triton={"speed": 1.1, "kv": 80_000, "answer": "sample"})
     done = engine.bench(*SERVE, "--rounds=2", "--json")
     record = record_of(done)
@@ -76,8 +90,7 @@ def test_advice_is_measured_in_turns_and_proved_from_the_logs(engine):
         ({"crashes": "RuntimeError: CUDA error"}, "failed"),
     ],
 )
-def test_a_server_that_is_the_worse_for_it_withdraws_the_advice_everywhere(engine, part, verdict):
-    advice = tune(engine)
+def test_a_server_that_is_the_worse_for_it_withdraws_the_advice_everywhere(engine, advice, part, verdict):
     engine.behave(triton=part)
     done = engine.bench(*SERVE, *ONE_LOAD, "--json")
     assert (done.exit_code, record_of(done)["verdict"]) == (1, verdict)
@@ -91,7 +104,7 @@ def test_a_server_that_is_the_worse_for_it_withdraws_the_advice_everywhere(engin
     assert checked.exit_code == 1 and "WITHDRAWN" in checked.stdout
     assert "are withdrawn" in run_cli("export", engine.tuned, "--engine=vllm", "-o", engine.tuned.parent / "out").stdout
 
-    again = tune(engine)
+    again = tune(engine.tuned)
     assert again.advised.kernel == "marlin" and "withdrawn" in [row.status for row in again.kernels]
     assert verify(again).exit_code == 0
 
@@ -108,15 +121,14 @@ def test_a_withdrawal_takes_the_patch_of_a_script_with_it(engine, tmp_path):
     assert not Path(advice.shipment.patch).exists() and ".patch" not in run_cli("show", engine.tuned).stdout
 
 
-def test_measuring_again_can_clear_the_advice(engine):
-    tune(engine)
+def test_measuring_again_can_clear_the_advice(engine, advice):
     engine.behave(triton={"speed": 0.9})
     engine.bench(*SERVE, *ONE_LOAD)
     assert "SLOWER" in engine.bench(*SERVE, *ONE_LOAD).stdout and len(engine.started) == 4
     engine.behave(triton={"speed": 1.1})
     assert "Tune again to get it back" in engine.bench(*SERVE, *ONE_LOAD, "--fresh").stderr
     assert list(engine.tuned.glob("*.bench.json.kept-1"))
-    advice = tune(engine)
+    advice = tune(engine.tuned)
     assert advice.advised.label == "triton, tuned" and verify(advice).exit_code == 0
 
 
@@ -134,26 +146,24 @@ def test_measuring_again_can_clear_the_advice(engine):
         ({"baseline": {"client_fails": "OSError: no tokenizer"}}, "OSError: no tokenizer"),
     ],
 )
-def test_what_proves_nothing_is_explained_and_withdraws_nothing(engine, parts, words):
-    advice = tune(engine)
+def test_what_proves_nothing_is_explained_and_withdraws_nothing(engine, advice, parts, words):
     ours = advice.advised.environment["VLLM_TUNED_CONFIG_FOLDER"]
     engine.behave(**json.loads(json.dumps(parts).replace("OURS", ours)))
-    done = engine.bench(*SERVE, *ONE_LOAD)
+    done = engine.bench(*SERVE, *ONE_ROUND)
     assert done.exit_code == 1 and words in done.stderr
     assert verify(advice).exit_code == 0
 
 
-def test_a_folder_that_has_moved_gives_the_server_its_new_path(engine):
-    tune(engine)
-    engine.tuned = engine.tuned.rename(engine.tuned.with_name("a new place"))
-    assert engine.bench(*SERVE, "--concurrency=1", "--rounds=1").exit_code == 0
+def test_a_folder_that_has_moved_gives_the_server_its_new_path(engine, advice, tmp_path):
+    engine.tuned = engine.tuned.rename(tmp_path / "a new place")
+    assert engine.bench(*SERVE, *ONE_ROUND).exit_code == 0
     assert Path(engine.events("server")[1]["variables"]["VLLM_TUNED_CONFIG_FOLDER"]).parent == engine.tuned
 
 
 def test_the_bound_alone_needs_no_tuning_and_more_rounds_resume(engine, monkeypatch):
     monkeypatch.setenv("MOE_AUTOTUNE_WORKSPACE", "1GiB")
     engine.behave(bounded={"kv": 150_000})
-    first = engine.bench(*SERVE, "--load-format", "dummy", "--concurrency=1", "--rounds=1").stdout
+    first = engine.bench(*SERVE, "--load-format", "dummy", *ONE_ROUND).stdout
     assert "NO DIFFERENCE SHOWN" in first and "One round cannot tell" in first and "1.500x" in first
     assert "routing is not real" in first and "greedy" not in first
     engine.bench(*SERVE, "--load-format", "dummy", "--concurrency=1", "--rounds=2")
@@ -163,13 +173,13 @@ def test_the_bound_alone_needs_no_tuning_and_more_rounds_resume(engine, monkeypa
 @pytest.mark.parametrize(("change", "resumes"), [(("--port=1", "--api-key=new"), True), (("--unread-flag=2",), False)])
 def test_a_value_that_we_do_not_read_still_makes_another_benchmark(engine, change, resumes):
     for more in ((), change):
-        engine.bench("--concurrency=1", "--rounds=1", *BOUNDED, "--unread-flag=1", *more)
+        engine.bench(*ONE_ROUND, *BOUNDED, "--unread-flag=1", *more)
     assert len(engine.started) == (2 if resumes else 4)
 
 
 def test_a_bound_that_the_plugin_declines_is_reported_in_its_words(engine):
     engine.behave(bounded={"says": "moe-autotune leaves the workspace of X unbounded, because it is batched."})
-    done = engine.bench(*ONE_LOAD, *BOUNDED)
+    done = engine.bench(*ONE_ROUND, *BOUNDED)
     assert done.exit_code == 1 and "because it is batched" in done.stderr
 
 
@@ -196,9 +206,9 @@ def test_the_address_and_the_key_are_ours_and_no_secret_is_kept_or_shown(engine,
         f"nohup vllm serve {MODEL} --host 0.0.0.0 --port $PORT --api-key second-secret --uds /tmp/u \\\n"
         "  --hf-token third-secret --chat-template 'a $(touch x) b' --trust-remote-code > log.txt\n"
     )
-    screens = [engine.bench(script, *ONE_LOAD, *more) for more in (["--dry-run", "--gpu=H100"], ["--json"], [])]
+    screens = [engine.bench(script, *ONE_ROUND, *more) for more in (["--dry-run", "--gpu=H100"], ["--json"], [])]
     engine.behave(bounded={"fails": "ValueError: bad first-secret and third-secret"})
-    screens.append(engine.bench(script, *ONE_LOAD, "--fresh"))
+    screens.append(engine.bench(script, *ONE_ROUND, "--fresh"))
     assert [done.exit_code for done in screens] == [0, 0, 0, 1] and "ValueError: bad" in screens[-1].stderr
     assert "-secret" not in engine.stored_text + "".join(done.stdout + done.stderr for done in screens)
 
@@ -213,7 +223,7 @@ def test_the_address_and_the_key_are_ours_and_no_secret_is_kept_or_shown(engine,
 def test_a_config_file_is_held_to_the_rules_for_flags(engine, tmp_path):
     def with_config(text):
         (path := tmp_path / "vllm.yaml").write_text(text)
-        return engine.bench("--concurrency=1", "--rounds=1", *BOUNDED, "--config", path, "--kv-events-config={}")
+        return engine.bench(*ONE_ROUND, *BOUNDED, "--config", path, "--kv-events-config={}")
 
     assert "shares its KV cache" in with_config("kv_transfer_config: {kv_role: kv_both}").stderr
     assert "sets --uds" in with_config("uds: /tmp/u").stderr
@@ -232,7 +242,7 @@ def test_sglang_gets_no_key_where_it_would_refuse_one(engine, workers):
 def test_a_given_store_is_copied_so_that_the_server_cannot_write_to_it(engine, tmp_path):
     (store := tmp_path / "store").mkdir()
     (store / "entries.json").touch()
-    engine.bench("--concurrency=1", "--rounds=1", f"VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR={store}", *BOUNDED)
+    engine.bench(*ONE_ROUND, f"VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR={store}", *BOUNDED)
     for event in engine.events("server"):
         assert event["variables"]["VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"] != str(store)
         assert event["store"] == ["entries.json"]
@@ -241,7 +251,7 @@ def test_a_given_store_is_copied_so_that_the_server_cannot_write_to_it(engine, t
 def test_a_stand_ins_timings_are_marked_everywhere(engine, monkeypatch):
     stand_in = replace(H100, name="Stand-in H100 with made-up timings")
     monkeypatch.setattr(run, "query_gpu", lambda entry: (stand_in, stand_in.memory_bytes // 2))
-    arguments = ("--concurrency=1", "--rounds=1", *BOUNDED)
+    arguments = (*ONE_ROUND, *BOUNDED)
     record = record_of(engine.bench("--json", *arguments))
     assert record["is_made_up"] and MADE_UP in record["summary"] and "Another program" in record["notes"][0]
     page = Path(record["page"]).read_text()
@@ -293,8 +303,7 @@ def test_what_cannot_be_measured_is_refused_before_anything_starts(engine, line,
     assert not engine.events() and not engine.tuned.exists()
 
 
-def test_without_a_baseline_or_a_gpu_it_says_so(engine, monkeypatch):
-    advice = tune(engine)
+def test_without_a_baseline_or_a_gpu_it_says_so(engine, advice, monkeypatch):
     assert "there is no baseline" in engine.bench(*shlex.split(advice.command)).stderr
 
     def no_gpu(entry):
