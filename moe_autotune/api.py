@@ -36,7 +36,7 @@ class PlanResult:
     versions: Mapping[str, str]  # of the installed libraries
 
     @property
-    def verdict(self) -> str | None:
+    def verdict(self) -> str:
         return self.plan.verdict.value
 
     def to_dict(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from moe_autotune.advice.agenda import Agenda
 from moe_autotune.advice.conclusion import Findings
-from moe_autotune.advice.contenders import Contender, export_results, make_contenders
+from moe_autotune.advice.contenders import Contender, export_results, make_contender
 from moe_autotune.advice.gaps import duel_allowance_s, skipped_tuners, unfinished_searches
 from moe_autotune.advice.judging import best
 from moe_autotune.advice.lineup import Entrant
@@ -53,12 +53,13 @@ class Comparison:
 
     def run(self) -> Advice:
         exports, unexported = self._measure_and_export()
-        contenders, refused = make_contenders(self._job, exports.values(), self._outcome, self._device)
+        made = [make_contender(self._job, export, self._outcome, self._device) for export in exports.values()]
+        refused = [each for each in made if isinstance(each, Row)]
+        rivals = [each for each in made if isinstance(each, Contender) and not self._is_the_baseline(each)]
         sizes, fault = self._trusted_sizes()
         baseline = None if fault else self._result(self._lineup.baseline)
         maker = RowMaker(self._job, self._device, sizes, baseline, allows_varying=self._agenda.settings.allows_varying)
 
-        rivals = [each for each in contenders if not self._is_the_baseline(each)]
         first_pass = {each.backend: maker.first_pass(each) for each in rivals if each.first_pass}
         duels = _Duelled({}, [], fault) if fault else self._duel(rivals, first_pass, maker, sizes)
         rows = [*(first_pass | duels.rows).values(), *unexported, *refused]
@@ -71,15 +72,14 @@ class Comparison:
             sizes=sizes,
             left_out=[size for size in self._agenda.sizes if size not in sizes],
             rows=self._all_rows(rows, maker, advised, duels.baseline_fault),
-            advised=advised,
-            contenders=contenders,
+            winner=next((each for each in rivals if advised and each.backend == advised.backend), None),
             export_folder=self._export_folder if exports else None,
             top_tokens=min((result.buckets[-1] for result in self._outcome.results.values()), default=0),
             unfinished=[*unfinished_searches(self._outcome), *duels.unreached],
             skipped_tuners=skipped_tuners(self._lineup, self._agenda.tasks, self._outcome),
             engine_notes=self._lineup.notes,
         )
-        return conclude_and_ship(findings, exports, self._tuner.folder)
+        return conclude_and_ship(findings, self._tuner.folder)
 
     def _measure_and_export(self) -> tuple[dict[str, Export], list[Row]]:
         """As `export_results` gives them."""
@@ -125,7 +125,8 @@ class Comparison:
         eager = [size for size in sizes if self._is_eager(size)]
         # The first pass timed graphs, which say little of a server that decodes without them.
         least_gain = 0.0 if any(size.phase is Phase.DECODE for size in eager) else _WITHIN_REACH
-        close = [each for each in rivals if each.backend not in first or _reaches(first[each.backend], least_gain)]
+        behind = {name for name, row in first.items() if row.gain is None or row.gain < least_gain}
+        close = [each for each in rivals if each.backend not in behind]
         terms = Terms(
             sizes=tuple(size.tokens for size in sizes),
             eager_sizes=frozenset(size.tokens for size in eager),
@@ -184,19 +185,12 @@ class Comparison:
             first = maker.baseline(name, advised or next((row for row in timed if row.is_retimed), None))
         rows = [first, *sorted(timed, key=lambda row: -(row.gain or 0))]
         otherwise = _NO_BASELINE if baseline_fault else "its results could not be exported"
-        for entrant in self._lineup.others:
-            name = entrant.kernel.name
+        untimed = [(each.kernel.name, Status.NOT_TIMED, self._fault(each) or otherwise) for each in self._lineup.others]
+        refused = [(name, Status.REFUSED, reason) for name, reason in self._lineup.refused.items()]
+        for name, status, reason in (*untimed, *refused):
             if all(row.kernel != name for row in timed):
-                reason = self._fault(entrant) or otherwise
-                rows.append(Row(label=name, kernel=name, status=Status.NOT_TIMED, reason=reason))
-        for name, reason in self._lineup.refused.items():
-            if all(row.kernel != name for row in timed):
-                rows.append(Row(label=name, kernel=name, status=Status.REFUSED, reason=reason))
+                rows.append(Row(label=name, kernel=name, status=status, reason=reason))
         return rows
-
-
-def _reaches(row: Row, least_gain: float) -> bool:
-    return row.gain is not None and row.gain >= least_gain
 
 
 def _without_gain(row: Row) -> Row:

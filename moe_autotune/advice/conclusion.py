@@ -28,8 +28,7 @@ class Findings:
     sizes: Sequence[Size]
     left_out: Sequence[Size]  # where the baseline could not be trusted
     rows: Sequence[Row]  # the baseline first
-    advised: Row | None
-    contenders: Sequence[Contender]
+    winner: Contender | None
     export_folder: Path | None
     top_tokens: int  # that all results reach
     unfinished: Sequence[str]  # what the time or the effort did not reach
@@ -37,8 +36,8 @@ class Findings:
     engine_notes: Sequence[str] = ()  # where the installed engine and our rules differ
 
     @property
-    def winner(self) -> Contender | None:
-        return next((each for each in self.contenders if self.advised and each.backend == self.advised.backend), None)
+    def advised(self) -> Row | None:
+        return next((row for row in self.rows if self.winner and row.backend == self.winner.backend), None)
 
 
 def conclude(findings: Findings) -> Advice:
@@ -50,7 +49,7 @@ def conclude(findings: Findings) -> Advice:
         summary=summary,
         command=stored_command(served.launch),
         whole_command=whole_command(served.launch),
-        verify_command=_verify_command(findings, winner) if winner and winner.is_as_exported else None,
+        verify_command=_verify_command(findings, winner) if winner and winner.export else None,
         advised=findings.advised,
         export=str(findings.export_folder) if findings.export_folder else None,
         model=job.model.name,
@@ -180,4 +179,4 @@ def _about_the_command(findings: Findings) -> Iterator[str]:
             "The draft model gets the same kernel, and the server will not start if that refuses the draft's "
             f"precision. Then give the draft its own, with {findings.job.deployment.draft_kernel_setting}."
         )
-    yield from winner.notes
+    yield from winner.export.notes if winner.export else ()

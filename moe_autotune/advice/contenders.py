@@ -1,6 +1,5 @@
 """Contenders: each way to serve the layer that this run has results for, with the settings that its exporter gives."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,8 +28,7 @@ class Contender:
     kernel: Kernel
     change: Change
     job: Job  # with that change
-    notes: tuple[str, ...]
-    is_as_exported: bool  # or else its folder holds only defaults, and is left out
+    export: Export | None  # None where its folder holds only defaults, and is left out
     first_pass: BackendResult | None  # where its backend is the engine's own layer, and so can be set beside others
 
 
@@ -50,17 +48,8 @@ def export_results(job: Job, outcome: Outcome, folder: Path) -> tuple[dict[str, 
     return exports, refused
 
 
-def make_contenders(
-    job: Job, exports: Iterable[Export], outcome: Outcome, device: Device
-) -> tuple[list[Contender], list[Row]]:
-    """One for each export, or else its row if the engine would not run it."""
-    made = [_contender(job, export, outcome, device) for export in exports]
-    contenders = [each for each in made if isinstance(each, Contender)]
-    refused = [each for each in made if isinstance(each, Row)]
-    return contenders, refused
-
-
-def _contender(job: Job, export: Export, outcome: Outcome, device: Device) -> Contender | Row:
+def make_contender(job: Job, export: Export, outcome: Outcome, device: Device) -> Contender | Row:
+    """Or else its row, if the engine would not run it."""
     is_as_exported = not export.environment or _holds_more_than_defaults(export.backend, outcome)
     change = with_plugin_list(job, export.change) if is_as_exported else _without_variables(export.change)
     change |= keeping_layer(job, job.changed(change), device)
@@ -82,8 +71,7 @@ def _contender(job: Job, export: Export, outcome: Outcome, device: Device) -> Co
         kernel=kernel,
         change=change,
         job=changed,
-        notes=export.notes if is_as_exported else (),
-        is_as_exported=is_as_exported,
+        export=export if is_as_exported else None,
         first_pass=next(results) if export.backend in LAYER_BACKENDS else None,
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from moe_autotune.advice.command import PLACEHOLDER, shell_line
 from moe_autotune.advice.record import Advice, Row, Shipment, Size, Status, Timing
-from moe_autotune.core.units import format_bytes, format_latency
+from moe_autotune.core.units import counted, format_bytes, format_latency
 
 _STATUS_WORDS = {Status.SAME: "within the noise", Status.NOT_TIMED: "not timed", Status.BARRED: "not advised"}
 
@@ -108,11 +108,10 @@ def _step_cells(timing: Timing, moe_layers: int) -> dict[str, str]:
         after = format_latency(timing.layer_us * factor)
         return f"{format_latency(timing.baseline_layer_us * factor)} -> {after}" if timing.baseline_layer_us else after
 
-    step = "Per step (1 MoE layer)" if moe_layers == 1 else f"Per step ({moe_layers} MoE layers)"
     cells = {
         "Phase": timing.phase.value,
         "Tokens": f"{timing.tokens:,}",
         "Per layer": change(1),
-        step: change(moe_layers),
+        f"Per step ({counted(moe_layers, 'MoE layer')})": change(moe_layers),
     }
     return cells | ({"Gain": f"{timing.gain:.2f}x"} if timing.gain else {})

@@ -8,6 +8,7 @@ from moe_autotune.bench.loads import describe_load
 from moe_autotune.bench.record import BASELINE, Result, Subject
 from moe_autotune.bench.verdict import Judgement, Verdict, has_interval, judge_all
 from moe_autotune.core.faster import VETO, Gain
+from moe_autotune.core.units import counted
 
 MADE_UP = "These timings are made up: the GPU is a stand-in."
 _LEAST_SHARED = 0.25  # of an answer; rounding alone seldom parts two servers so early
@@ -55,7 +56,7 @@ def cells(result: Result, judgement: Judgement) -> list[dict[str, str]]:
 
 def legend(result: Result) -> str:
     done, wanted = len(result.rounds), result.rounds_wanted
-    rounds = f"{done} of {wanted} rounds" if done < wanted else "1 round" if done == 1 else f"{done} rounds"
+    rounds = f"{done} of {wanted} rounds" if done < wanted else counted(done, "round")
     return (
         f"Means of {rounds}, ± half of their range. A gain above 1 is better, and its brackets hold a 95% interval. "
         "A load is so many requests at once, with so many random tokens in and out."

@@ -52,14 +52,19 @@ def export(
 
 
 def _record(export: Export) -> dict[str, object]:
-    record = {key: getattr(export, key) for key in ("backend", "files", "environment", "flags", "notes")}
-    return record | {"files": list(map(str, export.files))}
+    return {
+        "backend": export.backend,
+        "files": list(map(str, export.files)),
+        "environment": export.environment,
+        "flags": export.flags,
+        "notes": export.notes,
+    }
 
 
 def _describe(export: Export, exported: Exported) -> str:
     names = [str(path.relative_to(exported.folder)) for path in export.files if path.is_relative_to(exported.folder)]
     if len(names) > _MOST_FILES_LISTED:  # a store has a file for each entry
-        names = list(dict.fromkeys(name.partition("/")[0] + name.partition("/")[1] for name in names))
+        names = list(dict.fromkeys("".join(name.partition("/")[:2]) for name in names))
     sections = {
         f"Wrote {export.backend} for {exported.engine} to {exported.folder}:": names,
         "Set on every node:": [f"export {name}={shlex.quote(value)}" for name, value in export.environment.items()],

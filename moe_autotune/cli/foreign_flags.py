@@ -28,10 +28,5 @@ def _owners(ctx: click.Context, flag: str) -> list[str]:
     root = ctx.find_root()
     if not isinstance(group := root.command, click.Group):
         return []
-    owners = []
-    for name in group.list_commands(root):
-        command = group.get_command(root, name)
-        params = command.params if command else []
-        if any(flag in (*param.opts, *param.secondary_opts) for param in params):
-            owners.append(name)
-    return owners
+    commands = {name: group.get_command(root, name) for name in group.list_commands(root)}
+    return [name for name, command in commands.items() if command and any(flag in each.opts for each in command.params)]

@@ -7,7 +7,7 @@ values. So a command's own options are picked out for click, and the readers tak
 import difflib
 import select
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +63,8 @@ class JobCommand(click.Command):
             return super().parse_args(ctx, own)
         settings, loose = read_words(others)
         _refuse_strays(ctx, settings, others, options)
-        # The command's own arguments come first. If they are any number, only --model can name a model.
-        counts = [param.nargs for param in self.params if isinstance(param, click.Argument)]
-        extra = [] if -1 in counts else loose[sum(counts) :]
+        # The command's own arguments come first.
+        extra = loose[sum(isinstance(param, click.Argument) for param in self.params) :]
         if len(extra) > 1:
             raise InputError(f"{shown(extra[1])} follows the model, {shown(extra[0])}, with no flag before it.")
         if extra:
@@ -84,8 +83,8 @@ class JobCommand(click.Command):
         def job_for(engine: str) -> Job:
             job = read_job(settings, Path(), default_engine=engine)
             refuse_foreign_flags(ctx, job.ignored, in_serve_command=True)
-            for line in _notes(job) if self.prints_notes else ():
-                note(line)
+            if self.prints_notes:
+                _print_notes(job)
             return job
 
         if self.needs_job:
@@ -111,7 +110,7 @@ class JobCommand(click.Command):
 
     def _options(self, ctx: click.Context) -> dict[str, click.Option]:
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
-        return {name: option for option in options for name in (*option.opts, *option.secondary_opts)}
+        return {name: option for option in options for name in option.opts}
 
 
 def _separate(args: list[str], options: dict[str, click.Option]) -> tuple[list[str], list[str]]:
@@ -132,9 +131,8 @@ def _separate(args: list[str], options: dict[str, click.Option]) -> tuple[list[s
             others.append(word)
             continue
         own += [name, value] if equals and not name.startswith("--") else [name + equals + value]
-        for _ in range(0 if equals or option.is_flag or option.count else option.nargs):
-            if pending and not is_flag(pending[-1]):
-                own.append(pending.pop())
+        if pending and not (equals or option.is_flag or is_flag(pending[-1])):
+            own.append(pending.pop())
         if position >= prefix.stop:
             is_in_command = is_in_command and name == "--seed"
             if is_in_command:  # the server has a seed too, and must keep it
@@ -194,7 +192,8 @@ def _help_row(setting: Setting) -> tuple[str, str]:
     return f"{', '.join([*short, setting.flag])} {setting.metavar}".strip(), setting.help + also
 
 
-def _notes(job: Job) -> Iterator[str]:
-    yield from (f"Note: {text}" for text in job.model.notes)
+def _print_notes(job: Job) -> None:
+    for text in job.model.notes:
+        note(f"Note: {text}")
     if job.ignored:
-        yield f"Ignored: {', '.join(job.ignored)}"
+        note(f"Ignored: {', '.join(job.ignored)}")

@@ -32,10 +32,8 @@ def selftest(path: Path, only: tuple[str, ...], time_limit: str, device: str | N
     report = Report(cluster.environment)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         stages = plan_stages(cluster.environment, cluster.slots[0].device, Path(folder))
-        for stage in stages:
-            stage.steps[:] = [
-                step for step in stage.steps if not only or any(t.lower() in step.name.lower() for t in only)
-            ]
+        for stage in stages if only else ():
+            stage.steps[:] = [step for step in stage.steps if any(text.lower() in step.name.lower() for text in only)]
         if not any(stage.steps for stage in stages):
             raise InputError(f"No step's name holds {shown(only[0])}. Try kernels, memory, tune, latency or engine.")
         report.save(path)

@@ -33,9 +33,8 @@ def show(sources: tuple[str, ...], rejections: bool, page: Path | None, as_json:
         raise damage[0]
     standings = _standings(found)
     advices = load_advice(caches, note)
-    benchmarks = [
-        each for folder in dict.fromkeys(path.parent for path in caches) for each in load_results(folder, note)
-    ]
+    folders = dict.fromkeys(path.parent for path in caches)
+    benchmarks = [each for folder in folders for each in load_results(folder, note)]
     if page:
         from moe_autotune.advice.report import advice_parts
         from moe_autotune.bench.report import result_parts

@@ -94,26 +94,31 @@ def _dry_run(job: Job, options: dict[str, Any], device: str | None, ray_address:
             for task in agenda.tasks.tasks
         ]
         kernels = [entrant.kernel.name for entrant in agenda.lineup.entrants] if agenda.lineup else []
-        record = {"dry_run": True, "device": cluster.environment.device.name, "tasks": tasks}
-        print_json(
-            {**record, "skipped": agenda.tasks.skipped, "compared_kernels": kernels, "no_advice": agenda.no_advice}
-        )
+        record = {
+            "dry_run": True,
+            "device": cluster.environment.device.name,
+            "tasks": tasks,
+            "skipped": agenda.tasks.skipped,
+            "compared_kernels": kernels,
+            "no_advice": agenda.no_advice,
+        }
+        print_json(record)
 
 
 def _record(outcome: "Outcome") -> dict[str, Any]:
     path, cache = next(iter(outcome.caches.items()))  # the ranks with the most experts
+    result = cache.backends[cache.recommended]
+    buckets = []
+    for winner, tactic in zip(result.winners, cache.tactics(cache.recommended), strict=True):
+        listed = {name: value for name, value in vars(winner).items() if name not in _UNLISTED}
+        buckets.append({**listed, "tactic": tactic})
     return {
         "cache": str(path.absolute()),
         "caches": [str(each.absolute()) for each in outcome.caches],
         "device": cache.environment.device.name,
         "backend": cache.recommended,
-        "limited_by": cache.backends[cache.recommended].limited_by,
+        "limited_by": result.limited_by,
         "trials_run": outcome.trials_run,
         "trials_reused": outcome.trials_reused,
-        "buckets": [
-            {**{name: value for name, value in vars(winner).items() if name not in _UNLISTED}, "tactic": tactic}
-            for winner, tactic in zip(
-                cache.backends[cache.recommended].winners, cache.tactics(cache.recommended), strict=True
-            )
-        ],
+        "buckets": buckets,
     }

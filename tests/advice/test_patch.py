@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 from moe_autotune.advice.patch.patcher import NoPatchError, Patcher
-from moe_autotune.advice.patch.reading import Reading
 from moe_autotune.export.config_map import ConfigMap
 from moe_autotune.readers.job import read_job
 from moe_autotune.server.change import Change
@@ -58,7 +57,7 @@ def diff_for(folder, text, name="file", config_map=CONFIG_MAP):
     (folder / "file").write_bytes(text.encode())
     job, tables = job_in(folder, name), folder / "tuned/tables"
     file, change = job.launch.file, Change(variables={TABLES: str(tables)}) | job.engine.naming("triton")
-    return Patcher(file, Reading.of(file, file.text)).diff(change, tables, config_map if "apiVersion" in text else None)
+    return Patcher(file).diff(change, tables, config_map if "apiVersion" in text else None)
 
 
 def apply(folder, diff, *tool):

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 from collections.abc import Iterator, Sequence
 
 from moe_autotune.readers.launch.docker import CONTAINER_TOOLS
@@ -14,7 +15,7 @@ _RUN = re.compile(rf"""\b(?:{"|".join(CONTAINER_TOOLS)})\s+(?:container\s+)?run\
 Span = tuple[int, int]
 
 
-def line_spans(text: str, within: Span) -> list[Span]:
+def line_spans(text: str, within: Span = (0, sys.maxsize)) -> list[Span]:
     """Of the lines that the span touches, each without its line break."""
     lines = (found.span() for found in re.finditer(r"(?m)^.*\S.*$", text))
     return [(start, end) for start, end in lines if start < within[1] and end > within[0]]
@@ -39,12 +40,14 @@ def with_arguments(text: str, lines: Sequence[Span], words: Sequence[str], *, is
             yield _after(text, end, indent + (f"{listed}," if line.endswith(",") else f"{joined} \\"))
         elif is_yaml or not line.rstrip().endswith(")"):
             yield _after(text, end, indent + joined)
-            yield from [_after(text, end, f"{indent}  {joined}")] * is_yaml  # a plain scalar goes on below its key
+            if is_yaml:  # a plain scalar goes on below its key
+                yield _after(text, end, f"{indent}  {joined}")
     for start, end in reversed(lines):
         for found in reversed(list(_WORD_END.finditer(text[start:end]))):
             position = start + found.start()
-            for addition in (f" {joined}", f", {listed}")[: 1 + is_yaml]:
-                yield text[:position] + addition + text[position:]
+            yield f"{text[:position]} {joined}{text[position:]}"
+            if is_yaml:
+                yield f"{text[:position]}, {listed}{text[position:]}"
 
 
 def with_assignment(text: str, lines: Sequence[Span], assignment: str, program: str) -> Iterator[str]:
@@ -79,5 +82,5 @@ def command_lines(text: str, number: int, words: Sequence[str]) -> list[Span]:
     command = re.compile(r"(?:.*\\\n)*.*").match(text, start)
     own = line_spans(text, command.span()) if command else []
     telling = {word for word in words if word.startswith("-")} | {words[-1], "serve"}
-    others = [span for span in line_spans(text, (0, len(text))) if telling & set(text[slice(*span)].split())]
+    others = [span for span in line_spans(text) if telling & set(text[slice(*span)].split())]
     return [*(span for span in others if span not in own), *own]

@@ -29,12 +29,10 @@ def unified_diff(name: str, saved: str, old: str, new: str, may_copy: Callable[[
     parts, shift = [f"--- a/{name}\n+++ b/{name}\n"], 0
     for index, block in enumerate(blocks):
         # A hunk's context is the same on both sides, or else patch takes it for the file's start or end.
-        gaps = [block.start - each.end for each in blocks[:index]] + [
-            each.start - block.end for each in blocks[index + 1 :]
-        ]
+        gaps = [block.start - each.end for each in blocks[:index]]
+        gaps += [each.start - block.end for each in blocks[index + 1 :]]
         most = min([_MOST_CONTEXT_LINES, *(gap // 2 for gap in gaps)])
-        widths = (width for width in range(most + 1) if all(map(may_copy, _around(lines, block, width))))
-        width = max(widths)
+        width = max(width for width in range(most + 1) if all(map(may_copy, _around(lines, block, width))))
         first, last = max(block.start - width, 0), min(block.end + width, len(lines))
         growth = len(block.added) - (block.end - block.start)
         parts.append(f"@@ -{_span(first, last - first)} +{_span(first + shift, last - first + growth)} @@\n")

@@ -5,8 +5,9 @@ import itertools
 import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -19,6 +20,7 @@ from moe_autotune.core.errors import InputError
 from moe_autotune.export.config_map import MOUNT_PATH, VOLUME_NAME, ConfigMap
 from moe_autotune.planning.launch import Argument, ConfigMapVolume, Launch, ServeFile
 from moe_autotune.readers.files.documents import MAX_YAML_BYTES
+from moe_autotune.readers.launch.choice import is_chosen
 from moe_autotune.readers.launch.edits import edited
 from moe_autotune.server.change import Change
 
@@ -32,14 +34,12 @@ class NoPatchError(Exception):
     """Its text is a clause that says why."""
 
 
-@dataclass
 class Patcher:
-    file: ServeFile
-    original: Reading
-
-    def __post_init__(self) -> None:
-        self.reading = self.original
-        self._chosen = self.original.chosen(self.file.choice)
+    def __init__(self, file: ServeFile) -> None:
+        """Raises `InputError`."""
+        self.file = file
+        self.original = self.reading = Reading.of(file, file.text)
+        self.chosen = [index for index, each in enumerate(self.original.commands) if is_chosen(each, file.choice)]
         sites = [each.site for each in self.original.commands]
         names = [name for site in sites for name in (*site.names, site.image.partition("@")[0])]
         self._publicity = Publicity(self.original.launches, names)
@@ -47,15 +47,19 @@ class Patcher:
     def diff(self, change: Change, folder: Path | None, config_map: ConfigMap | None) -> str:
         """`folder` is what the change's variables name, if any do. Raises `NoPatchError`."""
         saved = self._saved_text()
-        for index in self._chosen:
+        for index in self.chosen:
             is_mounted = folder is not None and self.original.launches[index].mounts is not None
             site = self.original.commands[index].site
             if is_mounted and not (site.place or site.image):
                 raise NoPatchError("we cannot tell how the folder would reach that server")
             for name, value in change.variables.items():
-                self._set_variable(index, name, MOUNT_PATH if is_mounted and value == str(folder) else value)
-            if folder and is_mounted:
-                self._mount(index, folder, config_map)
+                seen = MOUNT_PATH if is_mounted and value == str(folder) else value
+                self._edit(index, name, _gaining("variables", name, seen), self._with_variable(index, name, seen))
+            if is_mounted and config_map:
+                goal = _gaining("config_maps", MOUNT_PATH, ConfigMapVolume(config_map.name, config_map.keys, None))
+                self._edit(index, "the volume", goal, self._with_config_map(index, config_map))
+            elif is_mounted and folder:
+                self._edit(index, "the mount", _gaining("mounts", MOUNT_PATH, folder), self._with_mount(index, folder))
             for key, words in change.flags.items():
                 self._set_flag(index, Argument(words, key))
         return unified_diff(
@@ -85,17 +89,11 @@ class Patcher:
         added = command_edits.with_arguments(text, lines, argument.words, is_yaml=self.reading.documents is not None)
         self._edit(index, argument.words[0], is_set, itertools.chain(*replaced, added))
 
-    def _set_variable(self, index: int, name: str, value: str) -> None:
-        def is_set(after: Launch, before: Launch) -> bool:
-            return _server(after) == _server(replace(before, variables={**before.variables, name: value}))
-
-        self._edit(index, name, is_set, self._with_variable(index, name, value))
-
     def _with_variable(self, index: int, name: str, value: str) -> Iterator[str]:
         text, command = self.reading.text, self.reading.commands[index]
         assignment = f"{name}={shlex.quote(value)}"
         if earlier := command.launch.variables.get(name):
-            lines = [span for span in command_edits.line_spans(text, (0, len(text))) if name in text[slice(*span)]]
+            lines = [span for span in command_edits.line_spans(text) if name in text[slice(*span)]]
             yield from command_edits.with_replaced(text, lines, earlier, shlex.quote(value))
         if "containers" in command.site.place:
             entry = {"name": name, "value": value}
@@ -109,42 +107,23 @@ class Patcher:
         else:
             yield from command_edits.with_assignment(text, self._lines(index), assignment, command.words[0])
 
-    def _mount(self, index: int, folder: Path, config_map: ConfigMap | None) -> None:
-        command = self.reading.commands[index]
-        if config_map:
-            self._mount_config_map(index, config_map)
-            return
-
-        def is_mounted(after: Launch, before: Launch) -> bool:
-            return _server(after) == _server(replace(before, mounts={**(before.mounts or {}), MOUNT_PATH: folder}))
-
+    def _with_mount(self, index: int, folder: Path) -> Iterator[str]:
+        text, command = self.reading.text, self.reading.commands[index]
         if command.site.place:
             beside = Path(self.file.name).parent.resolve()
             source = f"./{folder.relative_to(beside)}" if folder.is_relative_to(beside) else folder
             place, volume = (*command.site.place, "volumes"), f"{source}:{MOUNT_PATH}:ro"
-            edits = YamlText(self.reading.text).with_item(place, volume, lambda item: MOUNT_PATH in item.split(":"))
-        elif MOUNT_PATH in (mounts := command.launch.mounts or {}):
-            lines = command_edits.line_spans(self.reading.text, (0, len(self.reading.text)))
-            edits = command_edits.with_replaced(self.reading.text, lines, str(mounts[MOUNT_PATH]), str(folder))
+            yield from YamlText(text).with_item(place, volume, lambda item: MOUNT_PATH in item.split(":"))
+        elif earlier := (command.launch.mounts or {}).get(MOUNT_PATH):
+            yield from command_edits.with_replaced(text, command_edits.line_spans(text), str(earlier), str(folder))
         else:
             volume = shlex.quote(f"{folder}:{MOUNT_PATH}:ro")
-            edits = command_edits.with_docker_option(self.reading.text, f"-v {volume}")
-        self._edit(index, "the mount", is_mounted, edits)
+            yield from command_edits.with_docker_option(text, f"-v {volume}")
 
-    def _mount_config_map(self, index: int, config_map: ConfigMap) -> None:
-        def is_mounted(after: Launch, before: Launch) -> bool:
-            volume = ConfigMapVolume(config_map.name, config_map.keys, None)
-            return _server(after) == _server(replace(before, config_maps={**before.config_maps, MOUNT_PATH: volume}))
-
-        place = self.reading.commands[index].site.place
-        edits = (
-            whole
-            for half in YamlText(self.reading.text).with_item(
-                (*place, "volumeMounts"), config_map.mount, VOLUME_NAME.__eq__
-            )
-            for whole in YamlText(half).with_item((*place[:-2], "volumes"), config_map.volume, VOLUME_NAME.__eq__)
-        )
-        self._edit(index, "the volume", is_mounted, edits)
+    def _with_config_map(self, index: int, config_map: ConfigMap) -> Iterator[str]:
+        container, is_ours = self.reading.commands[index].site.place, VOLUME_NAME.__eq__
+        for text in YamlText(self.reading.text).with_item((*container, "volumeMounts"), config_map.mount, is_ours):
+            yield from YamlText(text).with_item((*container[:-2], "volumes"), config_map.volume, is_ours)
 
     def _lines(self, index: int) -> list[command_edits.Span]:
         """Those that may hold the command."""
@@ -184,9 +163,19 @@ class Patcher:
             return None
         for each, (new, old) in enumerate(zip(after.launches, before.launches, strict=True)):
             is_left_alone = each != index and _server(new) == _server(old)
-            if not (is_left_alone or (each in self._chosen and goal(new, old))):
+            if not (is_left_alone or (each in self.chosen and goal(new, old))):
                 return None
         return after
+
+
+def _gaining(field: str, key: str, value: object) -> Goal:
+    """One of the launch's mappings gains that entry, and nothing else changes."""
+
+    def goal(after: Launch, before: Launch) -> bool:
+        changes: dict[str, Any] = {field: {**(getattr(before, field) or {}), key: value}}
+        return _server(after) == _server(replace(before, **changes))
+
+    return goal
 
 
 def _server(launch: Launch) -> object:

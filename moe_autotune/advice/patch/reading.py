@@ -1,13 +1,16 @@
 """What our own reader makes of a file's text, for comparing it before and after an edit."""
 
 import copy
+import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from moe_autotune.planning.launch import Launch, ServeFile
 from moe_autotune.readers.files.sources import Source
-from moe_autotune.readers.launch.choice import find_commands, is_chosen
+from moe_autotune.readers.launch.choice import find_commands
 from moe_autotune.readers.launch.search import Search
 from moe_autotune.readers.launch.serve_command import ServeCommand
 
@@ -36,9 +39,6 @@ class Reading:
         launches = [replace(each.launch, arguments=each.arguments()) for each in commands]
         return cls(text, commands, launches, search.findings.others, source.documents, frozenset(search.usage.names))
 
-    def chosen(self, choice: str) -> list[int]:
-        return [index for index, command in enumerate(self.commands) if is_chosen(command, choice)]
-
     def keeps_the_rest(self, before: "Reading", index: int) -> bool:
         """Whether all is as it was, but for one server's command and for at most one item of some lists."""
         if self.other_commands != before.other_commands or len(self.commands) != len(before.commands):
@@ -52,18 +52,21 @@ class Reading:
 
     def _taken_apart(self, place: tuple[str | int, ...]) -> tuple[Any, dict[tuple[int, str], list[Any]]]:
         rest, lists = copy.deepcopy(self.documents), {}
-        for depth in (len(place), len(place) - 2) if "containers" in place else (len(place),):  # a pod has the volumes
-            holder: Any = rest
-            for key in place[:depth]:
-                holder = holder[key]
+        depths = [len(place), len(place) - 2] if "containers" in place else [len(place)]  # a pod has the volumes
+        for depth in depths:
+            holder = value_at(rest, place[:depth])
             for key in _EDITED_KEYS:
                 holder.pop(key, None)
             for key in _EXTENDED_KEYS:
                 items = holder.pop(key, None) or []
-                lists[depth, key] = (
-                    [f"{name}={value}" for name, value in items.items()] if isinstance(items, dict) else items
-                )
+                if isinstance(items, dict):
+                    items = [f"{name}={value}" for name, value in items.items()]
+                lists[depth, key] = items
         return rest, lists
+
+
+def value_at(documents: Any, place: Sequence[str | int]) -> Any:
+    return functools.reduce(operator.getitem, place, documents)
 
 
 def _is_variable(item: Any) -> bool:
