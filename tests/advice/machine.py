@@ -1,9 +1,12 @@
 """A machine whose workers answer from a script, so that a whole comparison runs in a moment."""
 
 import contextlib
+import functools
 import itertools
 import json
 from dataclasses import dataclass, field
+from importlib import metadata
+from types import SimpleNamespace
 from unittest import mock
 
 from moe_autotune import api
@@ -24,12 +27,44 @@ from tests.support import H100
 SERVERS_TACTIC, OTHER_TACTIC = write_choice(0, [8, 0]), write_choice(0, [16, 1])
 
 
+def _unlocked(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return contextlib.nullcontext()
+
+
+@functools.cache
+def _distributions(name):
+    return [SimpleNamespace(version=each.version) for each in metadata.distributions(name=name)]
+
+
+_INSTALLED = SimpleNamespace(distributions=_distributions, entry_points=metadata.entry_points)
+
+
+@functools.cache
+def _our_candidates(space, tokens):
+    """The default, and one other tactic that is a little faster."""
+    default, *others = itertools.islice(space.listing(tokens), 2)
+    return Candidates(default, tuple((other.params,) for other in others))
+
+
+@functools.cache
+def _default(space, tokens):
+    return space.default(tokens)
+
+
 @contextlib.contextmanager
 def without_slow_parts():
-    """Routing real sizes for the roofline, and importing FlashInfer for a store that no scripted run reads."""
+    """What no scripted run looks at, and other tests do.
+
+    That is routing real sizes for the roofline, importing FlashInfer for its store, locking the journal for each line,
+    waiting for the disk, and reading the installed packages' versions anew.
+    """
     with (
         mock.patch("moe_autotune.tuning.device_tuner.layer_work", lambda *_: Work(1, 1)),
         mock.patch("moe_autotune.export.flashinfer_export._own_store", lambda *_: None),
+        mock.patch("moe_autotune.tuning.journal.locked", _unlocked),
+        mock.patch("os.fsync", lambda _: None),
+        mock.patch("moe_autotune.core.versions.metadata", _INSTALLED),
     ):
         yield
 
@@ -123,7 +158,7 @@ class _Worker:
 
     def candidates(self, tokens):
         if not self._is_layer:
-            return self._our_candidates(tokens)
+            return _our_candidates(self._space, tokens)
         params = {CLASS: f"{self._space.kernel} class"}
         if not self._space.searches:
             return Candidates(Tactic(self._space.name, params))
@@ -132,11 +167,6 @@ class _Worker:
             return Candidates(default, doubt="its tuner gave up")
         entries = json.dumps({"moe": [f"('moe', {tokens})", ["Runner", [8, 0], ["policy"]]]})
         return Candidates(default, (({"moe": OTHER_TACTIC},),), opaque=True, tuner_entries=entries)
-
-    def _our_candidates(self, tokens):
-        """The default, and one other tactic that is a little faster."""
-        default, *others = itertools.islice(self._space.listing(tokens), 2)
-        return Candidates(default, tuple((other.params,) for other in others))
 
     def repeats(self, tactic, tokens):
         return self._name.rstrip("+") not in self._machine.varying
@@ -158,7 +188,7 @@ class _Worker:
         name = self._name.rstrip("+") + "+" if tactic.params.get("moe") == OTHER_TACTIC else self._name
         speed = machine.speeds.get(name, machine.speeds.get(name.rstrip("+"), 1.0))
         factor = speed(tokens) if callable(speed) else speed
-        if not (self._is_layer or machine.finds_nothing or tactic == self._space.default(tokens)):
+        if not (self._is_layer or machine.finds_nothing or tactic == _default(self._space, tokens)):
             factor *= 0.9
         if machine.by_routing:
             factor *= machine.by_routing(self._name, turn)

@@ -1,15 +1,18 @@
 """The command, on a fake server and client."""
 
+import contextlib
 import json
 import shlex
 import shutil
+import subprocess
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from moe_autotune.advice.record import Advice
-from moe_autotune.bench import run
+from moe_autotune.bench import process, run, server
 from moe_autotune.bench.phrases import MADE_UP
 from moe_autotune.core.errors import UnavailableError
 from tests.advice.machine import Machine, without_slow_parts
@@ -18,6 +21,19 @@ from tests.support import H100, parse_page, run_cli
 
 BOUNDED = ("MOE_AUTOTUNE_WORKSPACE=auto", *SERVE)
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+
+
+@pytest.fixture(autouse=True)
+def _clients_without_guardians(monkeypatch):
+    """Here they end at once. test_stopping.py has those that do not."""
+
+    def running(line, folder):
+        if " bench serve " not in line:
+            return process.running(line, folder)
+        done = subprocess.run(["bash"], input=line, capture_output=True, text=True)
+        return contextlib.nullcontext(SimpleNamespace(status=done.returncode, log=done.stderr))
+
+    monkeypatch.setattr(server, "running", running)
 
 
 def tune(folder):
@@ -212,11 +228,11 @@ def test_the_address_and_the_key_are_ours_and_no_secret_is_kept_or_shown(engine,
     assert [done.exit_code for done in screens] == [0, 0, 0, 1] and "ValueError: bad" in screens[-1].stderr
     assert "-secret" not in engine.stored_text + "".join(done.stdout + done.stderr for done in screens)
 
-    server, client = engine.events("server")[0], engine.events("client")[0]
-    assert not {"0.0.0.0", "second-secret", "--uds"} & set(server["words"])
-    assert {"127.0.0.1", "third-secret", "a $(touch x) b"} <= set(server["words"])
-    assert server["variables"]["HF_TOKEN"] == "first-secret" and server["variables"]["VLLM_CACHE_ROOT"] != "/shared"
-    assert server["cwd"] == client["cwd"] == str(work) and not list(work.iterdir())
+    served, client = engine.events("server")[0], engine.events("client")[0]
+    assert not {"0.0.0.0", "second-secret", "--uds"} & set(served["words"])
+    assert {"127.0.0.1", "third-secret", "a $(touch x) b"} <= set(served["words"])
+    assert served["variables"]["HF_TOKEN"] == "first-secret" and served["variables"]["VLLM_CACHE_ROOT"] != "/shared"
+    assert served["cwd"] == client["cwd"] == str(work) and not list(work.iterdir())
     assert "--trust-remote-code" in client["words"]
 
 
