@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from moe_autotune.advice.command import changed_launch, stored_command, whole_command
+from moe_autotune.bench import distrusting
 from moe_autotune.bench.record import Side
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.files import read_text
@@ -78,7 +79,9 @@ class ServerCommand:
         return _line(isolated, isolated.prefix, (*isolated.arguments, Argument(self.address_flags(port, api_key))))
 
     def client_words(self, drive: Drive) -> list[str]:
-        return [sys.executable, "-P", "-m", *self.engine.bench.client(drive, self.release)]
+        is_too_trusting = self.engine.bench.client_trusts_model and not self._matching("--trust-remote-code$")
+        starter = distrusting.__file__ if is_too_trusting else "-m"
+        return [sys.executable, "-P", starter, *self.engine.bench.client(drive, self.release)]
 
     def client_line(self, drive: Drive) -> str:
         """In the server's working folder and with its variables, which the way to its tokenizer may need."""
@@ -115,13 +118,6 @@ def runnable_command(job: Job) -> ServerCommand:
             "a scheduler.",
             "Open a shell where the server runs, with the folder of results in reach, and give bench this command "
             f"there:\n  {stored_command(plain)}",
-        )
-    is_trusted = any(_matches(each, "--trust-remote-code") for each in (*launch.arguments, *configured))
-    if engine.bench.client_trusts_model and not is_trusted:
-        raise InputError(
-            f"{engine.title}'s benchmark client runs any code that comes with the model's tokenizer, and your command "
-            "does not allow that.",
-            "If you trust the model's files, add --trust-remote-code.",
         )
     overruled = [flag.partition("=")[0] for flag in engine.bench.server_flags]
     for argument in configured:

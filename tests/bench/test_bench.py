@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from moe_autotune.advice.record import Advice
-from moe_autotune.bench import process, run, server
+from moe_autotune.bench import distrusting, process, run, server
 from moe_autotune.bench.phrases import MADE_UP
 from moe_autotune.core.errors import UnavailableError
 from tests.advice.machine import Machine, without_slow_parts
@@ -250,9 +250,16 @@ def test_a_config_file_is_held_to_the_rules_for_flags(engine, tmp_path):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sglang_gets_no_key_where_it_would_refuse_one(engine, workers):
-    serve = ("sglang", "serve", "--model-path", MODEL, "--trust-remote-code", f"--tokenizer-worker-num={workers}")
+    serve = ("sglang", "serve", "--model-path", MODEL, f"--tokenizer-worker-num={workers}")
     record = record_of(engine.bench("--dry-run", "--gpu=H100", "--compare=workspace", "--json", *serve))
     assert ("--api-key=KEY" in record["added_flags"]) is (workers == 1)
+
+
+@pytest.mark.parametrize("flags", [(), ("--trust-remote-code",)])
+def test_sglangs_client_trusts_the_model_only_where_the_server_does(engine, flags):
+    serve = ("sglang", "serve", "--model-path", MODEL, *flags)
+    record = record_of(engine.bench("--dry-run", "--gpu=H100", "--compare=workspace", "--json", *serve))
+    assert {shlex.split(each["command"])[2] for each in record["clients"]} == {"-m" if flags else distrusting.__file__}
 
 
 def test_a_given_store_is_copied_so_that_the_server_cannot_write_to_it(engine, tmp_path):
@@ -301,7 +308,6 @@ def test_a_dry_run_shows_the_commands_and_starts_nothing(engine):
             f'HF_TOKEN:?}}" vllm serve --model {MODEL}',
         ),
         ("BOUNDED --load-format ipc_cache", "shares its weights"),
-        (f"sglang serve --model-path {MODEL}", "add --trust-remote-code"),
         ("sudo SERVE", "Open a shell where the server runs"),
         ("env A=1 srun --gpus 1 SERVE", "Open a shell where the server runs"),
         ("BOUNDED --max-model-len 1024 --input-len 1000 --output-len 100", "context holds 1,024"),

@@ -13,6 +13,8 @@ def _client(drive: Drive, release: Release) -> list[str]:
         "sglang.benchmark.server_traffic" if release.rules >= (1, 0, 0) else "sglang.benchmark.serving",
         "--backend=sglang",
         f"--base-url={drive.url}",
+        # No request holds it. By default it is the served name, which the client would fetch from the hub and trust.
+        "--model=/dev/null",
         # Its dataset `random` would download ShareGPT. As text, the ids would come back in another number.
         *("--dataset-name=random-ids", "--tokenize-prompt"),
         f"--random-input-len={load.input_tokens}",
