@@ -14,7 +14,7 @@ from moe_autotune.bench import distrusting
 from moe_autotune.bench.record import Side
 from moe_autotune.core.errors import InputError
 from moe_autotune.core.files import read_text
-from moe_autotune.core.values import flag_name, printable
+from moe_autotune.core.values import flag_name, key_name, printable
 from moe_autotune.engines.bench import Drive
 from moe_autotune.engines.engine import Engine
 from moe_autotune.planning.job import Job
@@ -49,6 +49,10 @@ class ServerCommand:
     release: Release  # of the client, which comes from our own Python
     launch: Launch
     configured: tuple[Argument, ...] = ()  # the flags that its --config file stands for
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        return *self.configured, *self.launch.arguments
 
     @property
     def variables(self) -> dict[str, str]:
@@ -91,7 +95,9 @@ class ServerCommand:
         return _line(self.launch, prefix, self._matching(self.engine.bench.client_flags))
 
     def _matching(self, pattern: str) -> tuple[Argument, ...]:
-        return tuple(each for each in (*self.configured, *self.launch.arguments) if _matches(each, pattern))
+        """Of a flag and its `--no-` form, the last one holds."""
+        last = {key_name(each.words[0].partition("=")[0]).removeprefix("no_"): each for each in self.arguments}
+        return tuple(each for each in last.values() if _matches(each, pattern))
 
 
 def runnable_command(job: Job) -> ServerCommand:
@@ -149,9 +155,10 @@ def _configured(launch: Launch) -> Iterator[Argument]:
         except (InputError, yaml.YAMLError):
             raise InputError(f"bench cannot read the --config file {path}.", "Give its absolute path.") from None
         for name, value in settings.items() if isinstance(settings, dict) else ():
-            if value is not None and value is not False:
-                flag = flag_name(str(name))
-                yield Argument((flag,) if value is True else (flag, str(value)))
+            if isinstance(value, bool):
+                yield Argument((flag_name(str(name) if value else f"no_{name}"),))
+            elif value is not None:
+                yield Argument((flag_name(str(name)), str(value)))
 
 
 def _matches(argument: Argument, pattern: str) -> bool:

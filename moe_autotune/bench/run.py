@@ -156,11 +156,10 @@ def _identity(command: ServerCommand, result: Result) -> str:
     """Values that we do not read may change the speed too. They enter only this short digest."""
     launch = command.launch
     steering = {name: value for name, value in os.environ.items() if is_kept_variable(name, value)}
-    configs = [Path(each.words[-1].removeprefix("--config=")) for each in launch.arguments if each.key == "config"]
     exports = [Path(value, PROVENANCE_NAME) for side in result.sides for value in side.environment.values()]
     return digest(
         [launch.prefix, launch.setup, launch.variables, [each.words for each in launch.arguments], steering],
-        [path.read_bytes().hex() for path in configs if exists(path)],
+        [each.words for each in command.configured],
         [content_digest(path) for path in exports if path.is_absolute() and exists(path)],
         [result.measured_with, result.loads, result.sides],
     )

@@ -248,6 +248,20 @@ def test_a_config_file_is_held_to_the_rules_for_flags(engine, tmp_path):
     assert "--kv-events-config={}" not in engine.events("server")[0]["words"]
 
 
+def test_a_config_file_counts_for_trust_secrets_and_resuming(engine, tmp_path, monkeypatch):
+    def with_config(text):
+        (tmp_path / "vllm.yaml").write_text(f"trust-remote-code: true\n{text}")
+        return engine.bench(*ONE_ROUND, *BOUNDED, "--config", "~/vllm.yaml", "--no-trust-remote-code")
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert with_config("").exit_code == 0
+    assert "--trust-remote-code" not in engine.events("client")[0]["words"]
+    engine.behave(baseline={"fails": "ValueError: bad filed-secret"})
+    errors = with_config("hf-token: filed-secret").stderr
+    assert "ValueError: bad" in errors, "it kept the rounds of another config"
+    assert "filed-secret" not in errors
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sglang_gets_no_key_where_it_would_refuse_one(engine, workers):
     serve = ("sglang", "serve", "--model-path", MODEL, f"--tokenizer-worker-num={workers}")
