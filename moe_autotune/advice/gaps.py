@@ -25,7 +25,7 @@ def budget_warning(lineup: Lineup, tasks: Tasks, settings: Settings) -> str | No
     return (
         f"Warning: {format_duration(settings.time_budget_s)} is probably too short for a comparison, so there may be "
         f"no advice. Starting its {workers} workers takes about {format_duration(least_s)}, before any search. "
-        "Raise --time-budget, or run the same command again: it resumes."
+        "Raise --time-budget. Finished timings are reused."
     )
 
 
