@@ -36,6 +36,12 @@ class Findings:
     engine_notes: Sequence[str] = ()  # where the installed engine and our rules differ
 
     @property
+    def is_short(self) -> bool:
+        """Whether the results end below batches that the server runs, and that a usual tuning reaches."""
+        reachable_tokens = self.job.tokens(self.environment.device).serving
+        return self.top_tokens < min(reachable_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)
+
+    @property
     def advised(self) -> Row | None:
         return next((row for row in self.rows if self.winner and row.backend == self.winner.backend), None)
 
@@ -100,9 +106,9 @@ def _decision(findings: Findings) -> tuple[Decision, str]:
 
 def verify_start(findings: Findings) -> list[str]:
     device, winner = findings.environment.device, findings.winner
-    reachable_tokens = findings.job.tokens(device).serving
-    is_short = findings.top_tokens < min(reachable_tokens, DEFAULT_TUNE_MAX_NUM_TOKENS)
-    words = ["moe-autotune", "verify", str(findings.export_folder), *(["--allow-untuned-sizes"] if is_short else [])]
+    words = ["moe-autotune", "verify", str(findings.export_folder)]
+    if findings.is_short:
+        words.append("--allow-untuned-sizes")
     expected = expected_kernel(winner.job, device) if winner else None
     if winner and isinstance(expected, Kernel) and expected.name != winner.kernel.name:
         words += ["--backend", winner.backend]  # `verify` asks no engine, and would look for the expected kernel
@@ -157,6 +163,11 @@ def _about_the_limits(findings: Findings) -> Iterator[str]:
         yield f"The baseline did not run as the server would at these sizes, which are left out: {sizes}."
     if findings.sizes and all(size.phase is Phase.DECODE for size in findings.sizes):
         yield f"Prefill was not timed, because the buckets end at {format_tokens(findings.sizes[-1].tokens)}."
+    elif findings.winner and findings.is_short:
+        yield (
+            f"This server runs batches above {format_tokens(findings.top_tokens)}, where the results end, and may be "
+            "slower at those. To time them, raise --tune-max-num-tokens or the memory budget."
+        )
     if job.gpu and job.gpu.name != device.name:
         yield f"This holds for {device.name}, on which it was measured, and not for {job.gpu.name}."
     for name, switch in job.deployment.kernel_switches().items():

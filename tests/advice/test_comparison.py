@@ -51,7 +51,7 @@ def test_a_tuned_kernel_is_timed_with_its_export_and_advised_with_those_settings
     assert advice.advised.gain == pytest.approx(1.25)
     assert all("hunter2" not in path.read_text() for path in tmp_path.rglob("*") if path.is_file())
     assert "hunter2" not in str(advice) + json.dumps(advice.to_dict())
-    assert not machine.alive
+    assert not machine.alive and "runs batches above" not in str(advice)
     check_verify_accepts(advice)
 
 
@@ -120,6 +120,7 @@ def test_the_sizes_that_matter_decide_a_mixed_case_from_the_journal(tmp_path):
     advice = machine.tune(tmp_path, FP8, sizes="decode", tune_max_num_tokens=512).advice
     assert (advice.advised.label, advice.advised.gain) == ("marlin", pytest.approx(2))
     assert any("At 512 tokens it is slower" in note for note in advice.notes)
+    assert any("runs batches above 512 tokens" in note for note in advice.notes)
     assert machine.samples == samples
 
 
