@@ -14,6 +14,7 @@ from moe_autotune.readers.job import read_job
 from moe_autotune.report.plan_record import plan_record
 
 QWEN = "vllm serve qwen3-30b-a3b"
+GEMMA_FP8_CACHE = "vllm serve gemma-4-26b-a4b --attention-backend FLASH_ATTN --kv-cache-dtype fp8"
 DEEP_EP = "-dp 2 -ep --all2all-backend deepep_low_latency"
 
 
@@ -99,6 +100,7 @@ def test_the_batch_limit_follows_the_release_and_the_gpus_name(version, gpu, tok
             "heads of 512",
             "--attention-backend auto",
         ),
+        ("B200", GEMMA_FP8_CACHE, "fp8 with heads of 512", "--attention-backend auto"),
         ("H200", "vllm serve deepseek-v3 -tp 8 --attention-backend FLASHINFER", "latent", "--attention-backend auto"),
         ("H200", f"{QWEN} --attention-backend FLASH_ATN", "FLASH_ATTN", "--attention-backend auto"),
         ("A100", "vllm serve gpt-oss-20b --attention-backend FLASH_ATTN", "sinks", "--attention-backend auto"),
@@ -121,6 +123,7 @@ def test_a_refusal_names_its_cause_and_has_a_remedy(gpu, line, words, remedy):
     ("version", "line"),
     [
         ("0.36.0", "vllm serve gemma-4-26b-a4b --attention-backend FLASH_ATTN"),
+        ("0.36.0", GEMMA_FP8_CACHE),
         ("0.36.0", f"{QWEN}-fp8 --quantization fp8"),
         ("0.36.0", "vllm serve glm-5.2-nvfp4 -tp 8 --quantization modelopt"),
         ("0.36.0", f"{QWEN} {DEEP_EP} --enable-dbo"),

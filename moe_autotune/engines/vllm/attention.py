@@ -25,8 +25,10 @@ _OBJECTIONS = {
     "sinks": "has no attention sinks on this GPU",
     "dtype": "does not run in {dtype}",
     "block": "does not take --block-size {block}",
+    "head's cache": "does not take a KV cache of {cache} with heads of {head} on this GPU",
 }
-_FIXES = {"cache": "Give --kv-cache-dtype bfloat16.", "block": "Remove --block-size."}
+_WIDE_CACHE = "Give --kv-cache-dtype bfloat16."
+_FIXES = {"cache": _WIDE_CACHE, "head's cache": _WIDE_CACHE, "block": "Remove --block-size."}
 
 
 def attention_refusal(deployment: VllmDeployment, model: Model, device: Device) -> Refusal | None:
@@ -97,4 +99,4 @@ def _triton_refusal(deployment: VllmDeployment, backend: str, layer: Features) -
         return None
     who = "The checkpoint" if deployment.kv_cache_dtype == AUTO else "--kv-cache-dtype"
     cause = f"{who} asks for an FP8 KV cache, which this model's attention kernel lacks on Ampere."
-    return Refusal(cause, _FIXES["cache"])
+    return Refusal(cause, _WIDE_CACHE)

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from moe_autotune.engines.vllm.attention import BLOCK_TOKENS, HEAD_SIZES
+from moe_autotune.engines.vllm.rules import refused_aspect
 from tests.releases.asking_vllm import layers, machine, tables
 
 _ASPECTS = {name: (name,) for name in ("kind", "head", "cache", "sinks", "dtype", "block")}
@@ -124,7 +125,14 @@ def ask():
     starts = [usual | shape | {"cache": cache, "dtype": "bf16"} for cache in caches for shape in shapes]
     for name in sorted({name for _, order in orders for name in order.split()}):
         contexts = tables.each_of(domain(), ["arch"])
-        facts[f"attention {name}"] = tables.refusals(
-            functools.partial(accepts, name), contexts, starts, _ASPECTS, domain()
-        )
+        refusals = tables.refusals(functools.partial(accepts, name), contexts, starts, _ASPECTS, domain())
+        facts[f"attention {name}"] = refusals | _refused_pairs(name, usual, refusals)
     return facts
+
+
+def _refused_pairs(name, usual, refusals):
+    """A size of head may run on an older kernel, which lacks some of the backend's caches."""
+    pairs = tables.each_of(domain(), ("arch", "head", "cache"))
+    answered = [(each, accepts(name, usual | each)) for each in pairs if not refused_aspect(refusals, usual | each)]
+    conditions = tables.Table(answered).conditions(False)
+    return {"head's cache": conditions} if conditions else {}
