@@ -276,3 +276,10 @@ def test_any_config_gives_a_possible_model_or_an_input_error(changes):
     with suppress(InputError):
         model = resolved(**changes)
         assert 1 <= model.top_k <= model.num_experts and model.num_moe_layers >= 1
+
+
+def test_an_mxfp4_checkpoints_pattern_of_layers_leaves_only_those_in_16_bits(tmp_path):
+    quantization = {"quant_method": "mxfp4", "modules_to_not_convert": [r"re:model\.layers\.[01]\.mlp\.experts"]}
+    changes = ModelChanges(config_keys={"quantization_config": quantization})
+    layers = read_model("gpt-oss-20b", tmp_path, changes).body.layers
+    assert [index for index, layer in enumerate(layers) if layer.has_wide_experts] == [0, 1]
