@@ -1,5 +1,6 @@
 """The tables of Triton configurations that vLLM and SGLang load: their paths, their rows and what switches them on."""
 
+import functools
 import importlib.util
 import json
 import re
@@ -158,6 +159,7 @@ class CacheTables:
         buckets, winners = self._result.buckets, self._cache.tactics(self.space.name)
         default, landmarks = self._engine_choice()
 
+        @functools.cache
         def served(tokens: int) -> Tactic:
             index = bisect_left(buckets, tokens)
             if index == len(buckets):
