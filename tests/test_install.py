@@ -56,10 +56,17 @@ def git_url_of(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package_of", [wheel_of, git_url_of])
-def test_the_main_job_runs_when_installed(source, tmp_path, package_of):
+def install(package, site):
+    """The content of each file, but for those that say where the package came from."""
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package)
+    files = (path for path in site.rglob("*") if path.is_file() and path.name not in ("RECORD", "direct_url.json"))
+    return {path.relative_to(site): path.read_bytes() for path in files}
+
+
+def test_a_wheel_and_a_git_url_install_the_same_files_and_the_main_job_runs_from_them(source, tmp_path):
     site = tmp_path / "site"
-    run(*PIP, "install", *OFFLINE, "--target", site, package_of(source))
+    from_git = install(git_url_of(source), tmp_path / "from-git")  # first, or the wheel's build would be committed
+    assert install(wheel_of(source), site) == from_git
     shutil.rmtree(source)
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     flags = "--device", "cpu", "--tune-max-num-tokens", 2, "-o", "tuned", "--json"

@@ -12,7 +12,7 @@ from moe_autotune.core.formats.kernel_rounding import WEIGHT_ONLY, Inputs, Round
 from moe_autotune.kernels.quantization import dequantize_weight
 from moe_autotune.kernels.reference import reference_moe
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
-from moe_autotune.kernels.weights import Projection, codec_of
+from moe_autotune.kernels.weights import Batch, Projection, codec_of
 from moe_autotune.measure.accuracy import CheckPool
 from tests.engines.vllm_classes import described_classes
 from tests.measure.imitation import Imitation
@@ -70,7 +70,10 @@ def imitated(precision, imitation, tokens, fault=None):
     rows = pool_of(precision, WEIGHT_ONLY).fill(batch, draw=0)
     if fault:
         weights = weights._replace(down=fault(weights.down, batch))
-    return imitation.run(problem, weights, batch), rows
+    # A large batch repeats the pool's tokens, so each is computed once.
+    distinct, places = rows.unique(return_inverse=True)
+    firsts = (rows == distinct[:, None]).int().argmax(1)
+    return imitation.run(problem, weights, Batch(*(part[firsts] for part in batch)))[places], rows
 
 
 def drop_an_expert(down, batch):

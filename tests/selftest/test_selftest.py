@@ -11,9 +11,9 @@ from moe_autotune.core.errors import MoeAutotuneError, UnavailableError
 from moe_autotune.core.versions import installed_versions
 from moe_autotune.selftest import checks
 from moe_autotune.selftest.run import run_steps
-from moe_autotune.selftest.stages import plan_stages
+from moe_autotune.selftest.stages import _CPU_CASES, plan_stages
 from moe_autotune.selftest.step import Finding, Step
-from tests.support import CPU, H100, run_cli
+from tests.support import CPU, H100, TINY, run_cli
 from tests.workers.troublemaker import Troublemaker
 
 FINE = functools.partial(Finding, "fine")
@@ -42,7 +42,9 @@ def test_steps_beyond_the_time_limit_are_skipped_and_never_passed(monkeypatch):
     assert "first build" in build.detail
 
 
-def test_without_a_gpu_it_runs_what_can_run(tmp_path):
+def test_without_a_gpu_it_runs_what_can_run(tmp_path, monkeypatch):
+    small_cases = [case._replace(problem=TINY) for case in _CPU_CASES]
+    monkeypatch.setattr("moe_autotune.selftest.stages._CPU_CASES", small_cases)
     only = [word for text in ("kernels", "cpu", "layer", "graph") for word in ("--only", text)]
     result = run_cli("selftest", "--device", "cpu", *only, "-o", tmp_path, "--json")
     report = json.loads((tmp_path / "selftest.json").read_text())

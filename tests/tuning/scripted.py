@@ -28,13 +28,20 @@ PROBLEM = Problem(num_experts=8, top_k=2, hidden_size=64, intermediate_size=32)
 SPEEDS_US = {"loop": 100.0, "native": 50.0, "grouped_mm": 70.0, "upcast": 200.0}
 
 
+@functools.lru_cache(maxsize=64)  # each sample of a trial asks again
 def made_up_latency_us(tactic, tokens, seed=0):
     """Each value of each parameter has a seeded effect, which drifts with the size. It only steers a search."""
     log_latency = 0.0
     for name, value in tactic.params.items():
-        draw = random.Random(f"{seed} {name} {value}")
-        log_latency += draw.gauss(0, 0.08) + draw.gauss(0, 0.04) * math.log2(tokens) / 6
+        effect, drift = _effects(f"{seed} {name} {value}")
+        log_latency += effect + drift * math.log2(tokens) / 6
     return 100 * math.exp(log_latency + random.Random(f"{seed} {tactic}").gauss(0, 0.02))
+
+
+@functools.cache
+def _effects(seed):
+    draw = random.Random(seed)
+    return draw.gauss(0, 0.08), draw.gauss(0, 0.04)
 
 
 @dataclass

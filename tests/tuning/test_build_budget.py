@@ -7,11 +7,18 @@ import pytest
 from moe_autotune import Problem
 from moe_autotune.backends import make_space
 from moe_autotune.backends.space import Compiled
+from moe_autotune.measure.roofline import Work
 from tests.support import H100
 from tests.tuning.scripted import Script, made_up_latency_us
 
 QWEN = Problem(num_experts=128, top_k=8, hidden_size=2048, intermediate_size=768)
 DEEPSEEK = Problem(num_experts=256, top_k=8, hidden_size=7168, intermediate_size=2048, precision="fp8_block", ep_size=8)
+
+
+@pytest.fixture(autouse=True)
+def _without_routing_real_sizes(monkeypatch):
+    """Only the roofline needs that, and no test here reads it."""
+    monkeypatch.setattr("moe_autotune.tuning.device_tuner.layer_work", lambda *_: Work(1, 1))
 
 
 def tune(folder, space, cap):

@@ -10,12 +10,14 @@ import psutil
 import pytest
 
 from moe_autotune import TacticCache
+from moe_autotune.workers import cluster
 from tests.support import CPU, TINY, TINY_FLAGS, is_running, run_cli, tune_on_cpu, wait_until
 from tests.tuning.sabotage import sabotage
+from tests.workers.in_process import InProcessWorker
 
 
 def tuned(tmp_path, cap=2, **faults):
-    limit_s = 5 if "hang" in faults.values() else 120
+    limit_s = 2 if "hang" in faults.values() else 120
     path = tune_on_cpu(TINY, CPU, "cpu", tmp_path, cap, functools.partial(sabotage, **faults), trial_limit_s=limit_s)
     return TacticCache.load(path).backends["cpu"]
 
@@ -29,7 +31,7 @@ def test_a_segfault_a_hang_and_a_nan_each_cost_one_tactic(tmp_path):
     assert [winner.params["gemm"] for winner in result.winners] == ["loop", "loop"]
     assert reasons(result) == {
         "native": "crash: Segmentation fault",
-        "grouped_mm": "hang: no answer in 5 s",
+        "grouped_mm": "hang: no answer in 2 s",
         "upcast": "wrong result: at 1 tokens, 1 of 1 rows hold NaN or infinity, or were never written",
     }
 
@@ -44,7 +46,7 @@ def test_a_plain_memory_error_lowers_the_cap(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_leaves_no_worker_and_the_same_command_resumes(tmp_path, stop):
+def test_a_stopped_run_leaves_no_worker_and_the_same_command_resumes(tmp_path, monkeypatch, stop):
     def journaled():
         return sum(path.read_text().count("\n") for path in tmp_path.glob("*.jsonl"))
 
@@ -64,6 +66,7 @@ def test_a_stopped_run_leaves_no_worker_and_the_same_command_resumes(tmp_path, s
         assert process.returncode == 130
         assert "the same command resumes" in errors and "Traceback" not in errors
     kept = journaled()
+    monkeypatch.setattr(cluster, "Slot", functools.partial(cluster.Slot, make_worker=InProcessWorker))
     resumed = json.loads(run_cli(*args, "--json").stdout)
     assert resumed["trials_reused"] == kept
     assert resumed["trials_run"] > 0

@@ -1,7 +1,10 @@
-"""Plan, tune, cache and serve, with real workers and the stand-in in each."""
+"""Plan, tune, cache and serve, with a real meter on the stand-in."""
 
+import contextlib
 import json
 from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -20,12 +23,27 @@ from moe_autotune.runtime import TunedMoE
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task
 from moe_autotune.tuning.tuner import Tuner
-from moe_autotune.workers.cluster import Cluster
+from moe_autotune.workers.cluster import Cluster, Slot
 from tests.flashinfer_stand_in import PRECISIONS, gpu_for, setup_for, standing_in
 from tests.flashinfer_stand_in.layers import BACKEND, problem_of
-from tests.support import B200, H100, cpu_slot, tune_on_cpu
+from tests.support import B200, H100, cpu_slot
+from tests.workers.in_process import InProcessWorker
 
 FAST_IDS = (2, 5)
+
+
+@contextlib.contextmanager
+def slot_here(device, **options):
+    """Workers in this process, on the stand-in and its clock."""
+    with standing_in(device, **options) as module:
+        clock = SimpleNamespace(perf_counter_ns=module.read_clock_ns)
+        with mock.patch("moe_autotune.measure.timing.time", clock):
+            yield Slot("cpu", InProcessWorker)
+
+
+def tune(slot, device, folder, tasks):
+    cluster = Cluster(environment=Environment(device, installed_versions()), slots=(slot,))
+    return Tuner(cluster, folder).run(tasks, Settings())
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -36,10 +54,9 @@ def test_the_fastest_ids_reach_the_kernel(precision, tmp_path):
     plan = plan_tuning(read_job({**sizes, **deployment, "precision": str(precision)}, tmp_path), device, GIB)
     (problem,) = plan.problems
     buckets = plan.backends[BACKEND].largest
-    cluster = Cluster(
-        environment=Environment(device, installed_versions()), slots=(cpu_slot(setup_for(device, **options)),)
-    )
-    outcome = Tuner(cluster, tmp_path).run([Task(make_space(BACKEND, problem, device), buckets)], Settings())
+    with slot_here(device, **options) as here:
+        slot = cpu_slot(setup_for(device, **options)) if precision == "bf16" else here  # once in a real process
+        outcome = tune(slot, device, tmp_path, [Task(make_space(BACKEND, problem, device), buckets)])
     assert not outcome.dropped
 
     weights, batch = synthetic_weights(problem), synthetic_batch(problem, 100)
@@ -67,8 +84,9 @@ def test_a_fast_but_wrong_id_loses(tmp_path):
     problem = problem_of(
         "mxfp4", activation=Activation(alpha=1.702, beta=1, limit=7), has_bias=True, deterministic=True
     )
-    setup = setup_for(B200, tactic_counts=(2, 4), fast_ids=(1, 3), wrong_ids=(1,))
-    path = tune_on_cpu(problem, B200, BACKEND, tmp_path, cap=1, setup=setup)
+    space = make_space(BACKEND, problem, B200)
+    with slot_here(B200, tactic_counts=(2, 4), fast_ids=(1, 3), wrong_ids=(1,)) as slot:
+        (path,) = tune(slot, B200, tmp_path, [Task(space, plan_buckets(space, 1, 1, GIB))]).caches
     cache = TacticCache.load(path)
     assert cache.lookup(1).params == {"gemm1": -1, "gemm2": 3}
     assert [rejection.params["gemm1"] for rejection in cache.backends[BACKEND].rejections] == [1]
@@ -76,10 +94,11 @@ def test_a_fast_but_wrong_id_loses(tmp_path):
 
 def test_without_nvcc_one_line_says_so_and_the_other_backends_go_on(tmp_path):
     problem = problem_of("bf16", hidden_size=32, intermediate_size=32)
-    setup = setup_for(H100, build_error=RuntimeError("Could not find nvcc and default cuda_home doesn't exist"))
+    error = RuntimeError("Could not find nvcc and default cuda_home doesn't exist")
     spaces = [make_space(BACKEND, problem, H100), make_space("cpu", problem, Device(name="CPU"))]
-    cluster = Cluster(environment=Environment(spaces[1].device, installed_versions()), slots=(cpu_slot(setup),))
-    outcome = Tuner(cluster, tmp_path).run([Task(each, plan_buckets(each, 1, 1, GIB)) for each in spaces], Settings())
+    tasks = [Task(each, plan_buckets(each, 1, 1, GIB)) for each in spaces]
+    with slot_here(H100, build_error=error) as slot:
+        outcome = tune(slot, spaces[1].device, tmp_path, tasks)
     assert outcome.dropped.keys() == {spaces[0]}
     assert outcome.dropped[spaces[0]].startswith("needs nvcc to compile its kernels")
     assert [cache.recommended for cache in outcome.caches.values()] == ["cpu"]
