@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moe_autotune.backends import make_space
+from moe_autotune.backends.space import Space
 from moe_autotune.core.device import Device
 from moe_autotune.core.environment import Environment
 from moe_autotune.core.formats import Precision
@@ -55,9 +56,8 @@ def plan_stages(environment: Environment, device: str, folder: Path) -> list[Sta
     own = "triton" if on_gpu else "cpu"
     cases = _GPU_CASES if on_gpu else _CPU_CASES
     kernels = [Step("kernels: cpu", checks.cpu_kernels), *_triton_steps(environment, device)]
-    memory = [
-        step for name in (own, "vllm_triton", "sglang_triton") for step in _memory_steps(name, environment, device)
-    ]
+    checked = (own, *(engine.triton_backend for engine in ENGINES.values()))
+    memory = [step for name in checked for step in _memory_steps(name, environment, device)]
     timed = [step for case in cases for step in _tuning_steps(case, own, environment, device, folder)]
     rivals = [_rival_step(name, case, environment, device) for name in RIVALS if name != _CUTLASS for case in cases]
     layers = [space for engine in ENGINES for space in _layers(engine, environment)]
@@ -94,7 +94,7 @@ def _triton_steps(environment: Environment, device: str) -> Iterator[Step]:
 def _memory_steps(backend: str, environment: Environment, device: str) -> Iterator[Step]:
     for precision in _GPU_PRECISIONS if device != "cpu" else (Precision.BF16,):
         space = make_space(backend, dataclasses.replace(checks.SMALL, precision=precision), environment.device)
-        skipped = space.unsupported() or space.unavailable(environment.versions)
+        skipped = _obstacle(space, environment)
         yield Step(f"memory: {backend}, {precision}", partial(checks.backend_memory, space, device), skipped)
 
 
@@ -113,7 +113,7 @@ def _layer_step(space: LayerSpace, device: str) -> Step:
 
 def _tuning_steps(case: _Case, backend: str, environment: Environment, device: str, folder: Path) -> Iterator[Step]:
     space = make_space(backend, case.problem, environment.device)
-    skipped = space.unsupported() or space.unavailable(environment.versions)
+    skipped = _obstacle(space, environment)
     tune = partial(checks.tune, case.problem, backend, case.sizes[-1], case.tuning_s, folder, device)
     yield Step(f"tune: {backend}, {case.name}", tune, skipped, limit_s=case.tuning_s + 90)
     if device != "cpu":  # here, where steps run one at a time, because it reads the whole GPU's free memory
@@ -128,5 +128,8 @@ def _tuning_steps(case: _Case, backend: str, environment: Environment, device: s
 def _rival_step(name: str, case: _Case, environment: Environment, device: str) -> Step:
     space = timed_space(name, case.problem, environment.device)
     timing = partial(checks.latency, space, case.sizes, None, device)
-    skipped = space.unsupported() or space.unavailable(environment.versions)
-    return Step(f"latency: {name}, {case.name}", timing, skipped)
+    return Step(f"latency: {name}, {case.name}", timing, _obstacle(space, environment))
+
+
+def _obstacle(space: Space, environment: Environment) -> str | None:
+    return space.unsupported() or space.unavailable(environment.versions)

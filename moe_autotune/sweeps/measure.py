@@ -70,9 +70,7 @@ def _time_rows(
     while waiting := [row for row in rows if row.tokens not in done]:
         piece_tokens = result.piece_tokens if space.serves else None
         workload = Workload(space, waiting[-1].tokens, settings.routing, settings.seed, piece_tokens)
-        cluster, journal = tuner.cluster, tuner.journal(space.problem)
-        meter = JournaledMeter(cluster.slots[0], workload, journal, settings.trial_limit_s, cluster.cpu_threads)
-        with contextlib.closing(meter):
+        with contextlib.closing(tuner.meter(workload, settings)) as meter:
             try:
                 for row in waiting:
                     tuner.progress.status(f"{space.name}: timing {format_tokens(row.tokens)}")

@@ -76,9 +76,7 @@ class _Side:
     def meter(self) -> JournaledMeter:
         """Its worker starts with the first answer that the journal lacks."""
         if self._meter is None:
-            cluster, journal = self._tuner.cluster, self._tuner.journal(self.workload.space.problem)
-            limit_s = self._terms.settings.trial_limit_s
-            self._meter = JournaledMeter(cluster.slots[0], self.workload, journal, limit_s, cluster.cpu_threads)
+            self._meter = self._tuner.meter(self.workload, self._terms.settings)
             self._meter.end_s = self._terms.end_s
         return self._meter
 

@@ -51,16 +51,16 @@ class Progress:
 
 
 class Share:
-    """A fixed amount of a run's work, which is never overdrawn however often its steps are repeated."""
+    """One unit of a run's work, which is never overdrawn however often its steps are repeated."""
 
-    def __init__(self, progress: Progress, work: float) -> None:
-        self._progress, self._work = progress, work
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
         self._steps: dict[object, float] = {}
 
     def finish_step(self, step: object, fraction: float, *, measured: bool) -> None:
         if step not in self._steps:
             self._steps[step] = fraction
-            self._progress.advance(fraction * self._work, measured=measured)
+            self._progress.advance(fraction, measured=measured)
 
     def finish(self) -> None:
         self.finish_step(self, 1 - sum(self._steps.values()), measured=False)

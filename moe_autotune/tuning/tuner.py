@@ -12,10 +12,11 @@ from moe_autotune.cache.store import store_results
 from moe_autotune.core.errors import UnavailableError
 from moe_autotune.core.problem import Problem
 from moe_autotune.core.tactic import Tactic
+from moe_autotune.measure.meter import Workload
 from moe_autotune.tuning.backend_tuner import tune_backend
 from moe_autotune.tuning.device_tuner import Assignment
 from moe_autotune.tuning.journal import Journal
-from moe_autotune.tuning.journaled_meter import VARIES, OutOfTimeError
+from moe_autotune.tuning.journaled_meter import VARIES, JournaledMeter, OutOfTimeError
 from moe_autotune.tuning.progress import Progress, Share
 from moe_autotune.tuning.settings import Settings
 from moe_autotune.tuning.tasks import Task, check_deny_rules
@@ -71,6 +72,11 @@ class Tuner:
             self._journals[problem] = journal
         return self._journals[problem]
 
+    def meter(self, workload: Workload, settings: Settings) -> JournaledMeter:
+        """On the first device, for what is timed after tuning. Close it."""
+        cluster, journal = self.cluster, self.journal(workload.space.problem)
+        return JournaledMeter(cluster.slots[0], workload, journal, settings.trial_limit_s, cluster.cpu_threads)
+
     def run(
         self,
         tasks: Sequence[Task],
@@ -116,7 +122,7 @@ class Tuner:
 
         Its searches end by `deadline_s`, and nothing is measured after `end_s` but its first default.
         """
-        share = Share(self.progress, 1)
+        share = Share(self.progress)
         assignment = Assignment(
             space=task.space,
             buckets=task.plan.buckets,

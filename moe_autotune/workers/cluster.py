@@ -124,10 +124,10 @@ def gather(slots: Sequence[Slot], readings: Sequence[Reading | WorkerError]) -> 
 
 
 def _with_compilers(slot: Slot, cores: int) -> Slot:
-    # One core is left to the worker that times.
-    return (
-        slot if slot.device == "cpu" else replace(slot, compile_workers=min(max(cores - 1, 1), _MOST_COMPILE_WORKERS))
-    )
+    if slot.device == "cpu":
+        return slot
+    spare_cores = max(cores - 1, 1)  # one is left to the worker that times
+    return replace(slot, compile_workers=min(spare_cores, _MOST_COMPILE_WORKERS))
 
 
 def _probe(slot: Slot) -> Reading | WorkerError:
