@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.records import NOT_RECORDED
@@ -48,7 +49,7 @@ class Device:
     def is_gpu(self) -> bool:
         return self.arch > 0
 
-    @property
+    @cached_property
     def family(self) -> Family:
         return next(family for family in reversed(Family) if family.value <= max(self.arch, 0))
 
