@@ -177,15 +177,14 @@ class EngineTritonRunner(Runner[EngineTritonSpace]):
             "block_shape": list(block) if problem.format.block_scaled else None,
         }
 
-
-def scale_options(packed: Packed) -> dict[str, Tensor | None]:
-    """Under both engines' names."""
-    return {
-        "w1_scale": packed.get("gate_up_scale"),
-        "w2_scale": packed.get("down_scale"),
-        "a1_scale": packed.get("gate_up_input_scale"),
-        "a2_scale": packed.get("down_input_scale"),
-    }
+    def _scale_options(self, packed: Packed) -> dict[str, Tensor | None]:
+        """Under both engines' names."""
+        return {
+            "w1_scale": packed.get("gate_up_scale"),
+            "w2_scale": packed.get("down_scale"),
+            "a1_scale": packed.get("gate_up_input_scale"),
+            "a2_scale": packed.get("down_input_scale"),
+        }
 
 
 def meta_tensor(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:

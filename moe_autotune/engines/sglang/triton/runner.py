@@ -19,14 +19,7 @@ from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import ceil_div, round_up
 from moe_autotune.engines.sglang.releases import RELEASES
 from moe_autotune.engines.sglang.triton.space import ACTIVATIONS, SglangTritonSpace
-from moe_autotune.engines.triton.runner import (
-    EngineTritonRunner,
-    Launch,
-    meta_tensor,
-    recorded_launches,
-    replaced,
-    scale_options,
-)
+from moe_autotune.engines.triton.runner import EngineTritonRunner, Launch, meta_tensor, recorded_launches, replaced
 from moe_autotune.engines.triton.space import DOWN, Config, down_config, up_config
 from moe_autotune.kernels.weights import Batch
 
@@ -90,7 +83,7 @@ class SglangTritonRunner(EngineTritonRunner):
                 per_channel_quant=problem.per_channel,
                 block_shape=self._block_shape,
                 filter_expert=expert_map is not None,
-                **scale_options(packed),
+                **self._scale_options(packed),
                 **({"w2_block_shape": list(self.space.blocks()[1])} if self._splits_blocks else {}),
                 **_activation_options(problem.activation),
             )

@@ -16,14 +16,7 @@ from moe_autotune.backends.runner import Packed
 from moe_autotune.backends.space import Candidates
 from moe_autotune.core.tactic import Tactic
 from moe_autotune.core.units import ceil_div
-from moe_autotune.engines.triton.runner import (
-    EngineTritonRunner,
-    Launch,
-    meta_tensor,
-    recorded_launches,
-    replaced,
-    scale_options,
-)
+from moe_autotune.engines.triton.runner import EngineTritonRunner, Launch, meta_tensor, recorded_launches, replaced
 from moe_autotune.engines.triton.space import Config
 from moe_autotune.engines.vllm.experts import activation_name
 from moe_autotune.engines.vllm.triton.space import VllmTritonSpace
@@ -108,7 +101,7 @@ class VllmTritonRunner(EngineTritonRunner):
             block_shape=self._block_shape,
             w1_bias=packed.get("gate_up_bias"),
             w2_bias=packed.get("down_bias"),
-            **scale_options(packed),
+            **self._scale_options(packed),
         )
 
     def _launches(self, up: Config, down: Config, tokens: int) -> list[Launch]:
