@@ -17,7 +17,6 @@ from moe_autotune.planning.choice.switching import objection_to_switch
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import ServerPlan, make_plan
-from moe_autotune.server.families import deep_gemm_costs_accuracy
 from moe_autotune.tuning.duel import Duel
 from moe_autotune.tuning.journaled_meter import OutOfTimeError
 from moe_autotune.tuning.layer_setup import server_setup
@@ -115,8 +114,6 @@ class RowMaker:
                 f"at {format_tokens(duel.newly_varying[0])} its output differs from run to run, and the baseline's "
                 "does not. To accept that, tune again with --allow-varying"
             )
-        if contender.kernel.name == "deep_gemm" and deep_gemm_costs_accuracy(changed.model, self._device):
-            return "vLLM has found that its power-of-two scales cost this model accuracy on Blackwell"
         before, after = self._plan_before, self._plan(changed)
         order = list(Verdict)
         if order.index(after.verdict) > order.index(before.verdict):

@@ -14,10 +14,13 @@ import pytest
 from moe_autotune.advice.record import Advice
 from moe_autotune.bench import distrusting, process, run, server
 from moe_autotune.bench.phrases import MADE_UP
+from moe_autotune.bench.record import Subject
+from moe_autotune.bench.sides import choose_contest
 from moe_autotune.core.errors import UnavailableError
+from moe_autotune.readers.job import read_job
 from tests.advice.machine import Machine, without_slow_parts
 from tests.bench.conftest import MODEL, ONE_LOAD, ONE_ROUND, SERVE
-from tests.support import H100, parse_page, run_cli
+from tests.support import B200, H100, parse_page, run_cli
 
 BOUNDED = ("MOE_AUTOTUNE_WORKSPACE=auto", *SERVE)
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -203,6 +206,12 @@ def test_a_layer_that_one_gpu_cannot_time_gets_its_kernels_compared(engine):
     serve = (*SERVE, "-dp", "2", "-ep", "--all2all-backend", "deepep_low_latency")
     servers = record_of(engine.bench(*serve, "--dry-run", "--gpu=H100", "--json"))["servers"]
     assert len(servers) > 1 and all("--moe-backend" in each["command"] for each in servers[1:])
+
+
+def test_a_kernel_that_costs_the_model_accuracy_is_measured_with_a_warning(tmp_path):
+    job = read_job({"server_args": "vllm serve qwen3.5-35b-a3b", "precision": "fp8_block"}, tmp_path)
+    notes = choose_contest(job, {}, B200, tmp_path, Subject.KERNELS).notes
+    assert any("Against deep_gemm" in note and "accuracy" in note for note in notes)
 
 
 def test_a_kernel_that_fails_drops_out_and_the_fastest_wins(engine):

@@ -4,6 +4,7 @@ from moe_autotune.core.device import Device
 from moe_autotune.core.variables import KERNELS_VARIABLE
 from moe_autotune.planning.choice.repeatability import is_repeatable
 from moe_autotune.planning.job import Job
+from moe_autotune.server.families import deep_gemm_costs_accuracy
 from moe_autotune.server.kernel import Kernel
 
 
@@ -14,6 +15,8 @@ def objection_to_switch(job: Job, changed: Job, device: Device, *, allows_varyin
         return None
     if not allows_varying and is_repeatable(job, device) and not is_repeatable(changed, device):
         return "it sums with atomics, so results would vary between runs, which they do not today"
+    if before.name != after.name == "deep_gemm" and deep_gemm_costs_accuracy(changed.model, device):
+        return "vLLM has found that its power-of-two scales cost this model accuracy on Blackwell"
     if _defers_finalize(job, before) and not _defers_finalize(changed, after):
         return (
             f"with {before.name}, {engine.title} can sum this model's experts inside the step that follows the "
