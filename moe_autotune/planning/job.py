@@ -35,7 +35,6 @@ class Job:
     # Those given that may steer the engine. Like `launch`, they hold values that no file may.
     variables: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
     launch: Launch | None = field(default=None, compare=False, repr=False)  # the serve command, if one was given
-    serve_words: tuple[str, ...] = ()  # what we read of it
     spellings: Mapping[str, str] = field(default_factory=dict, compare=False)  # of the settings given, by their keys
     logged: LoggedStart | None = field(default=None, compare=False, repr=False)  # if it was read from a log
     # What the release's parser stops on in the serve command. A change to a setting lifts the one under its key.

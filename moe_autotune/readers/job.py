@@ -21,7 +21,7 @@ from moe_autotune.planning.plugins import left_out
 from moe_autotune.readers.files.presets import local_path
 from moe_autotune.readers.flag_refusals import flag_refusals
 from moe_autotune.readers.gpus import read_gpu
-from moe_autotune.readers.launch.edits import edited, engine_argument, serve_words
+from moe_autotune.readers.launch.edits import edited, engine_argument
 from moe_autotune.readers.launch.node import GPUS_VARIABLE, on_its_node
 from moe_autotune.readers.log.job import logged_job
 from moe_autotune.readers.models.config import SHAPE_FIELDS, resolve_model
@@ -66,7 +66,6 @@ def _job(user: UserValues, base_dir: Path, default_engine: str) -> Job:
         ignored=tuple(name for name in dict.fromkeys(user.ignored) if not (launch and name == GPUS_VARIABLE)),
         variables=user.variables,
         launch=launch,
-        serve_words=serve_words(launch) if launch else (),
         flag_refusals=_flag_refusals(user, engine, deployment.release, launch),
         surprises=tuple(user.reading.surprises) if user.reading else (),
         spellings={key: each.spelling for key, each in user.values.items()},
