@@ -18,7 +18,7 @@ def distrust_models() -> None:
     def load_distrusting(*args: Any, **kwargs: Any) -> Any:
         return load(*args, **{**kwargs, "trust_remote_code": False})
 
-    transformers.AutoTokenizer.from_pretrained = staticmethod(load_distrusting)  # type: ignore[method-assign]
+    transformers.AutoTokenizer.from_pretrained = staticmethod(load_distrusting)
     # All of a model's code is imported here, so a client that loads more than its tokenizer runs none either.
     dynamic_module_utils.get_class_in_module = _refuse
 
