@@ -55,6 +55,8 @@ def _value(token: str, tokens: Iterator[str], depth: int) -> Any:
     if token[-1] in "([{":
         inner: dict[Any, Any] = {}
         _read_items(tokens, inner, depth + 1)
+        if ... in inner.values():
+            return ...
         return list(inner.values()) if token in ("(", "[") else inner
     if token[0] == "<":
         return enum[1] if (enum := _ENUM.match(token)) else None

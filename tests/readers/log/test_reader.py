@@ -251,6 +251,11 @@ def test_arguments_read_back_and_a_cut_line_gives_no_wrong_value(arguments, data
     assert not is_whole and all(arguments[key] == value for key, value in found.items())
 
 
+@pytest.mark.parametrize("shortened", ["...", "[1, 2, ..., 512]", "{'sizes': [1, \u2026]}", "Config(mode=0, ...)"])
+def test_a_value_that_somebody_shortened_is_left_out_at_any_depth(shortened):
+    assert read_arguments(f"'a': 1, 'b': {shortened}, 'c': 'x...'}}") == ({"a": 1, "c": "x..."}, False)
+
+
 @pytest.mark.parametrize("noise", ["x", "NCCL INFO Channel 00 : 0 1 2 3\n", "ValueError: no\n"])
 def test_a_long_log_is_read_in_bounded_memory(monkeypatch, noise):
     monkeypatch.setattr(starts, "_BLOCK", MIB // 16)
