@@ -1,5 +1,6 @@
 """What a server's log says of one start. Of its text, this holds only the settings that we read and one error."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -89,10 +90,17 @@ class Failure:
     is_after_cache: bool = False  # whether the KV cache had taken its memory
     is_in_experts: bool = False  # whether it was raised inside the MoE layer
 
-    @property
-    def may_be_by_rule(self) -> bool:
-        """Whether a refusal that a plan finds may be this one. Those with a cure of their own are none of ours."""
-        return self.cause is Cause.REFUSED and not (self.limit or self.change)
+    def agrees_with(self, refusal: str) -> bool:
+        """Whether one that a plan finds is this refusal. Those with a cure of their own are none of ours."""
+        may_be_ours = self.cause is Cause.REFUSED and not (self.limit or self.change)
+        return may_be_ours and not _subjects(self.line).isdisjoint(_subjects(refusal))
+
+
+def _subjects(text: str) -> set[str]:
+    """The numbers and the names of code in a sentence, such as 128, fp8 and moe_backend."""
+    plain = text.lower().replace("-", "_").replace(",", "")
+    words = re.findall(r"[a-z\d]+(?:[_.][a-z\d]+)*", plain)
+    return {word for word in words if not word.isalpha()}
 
 
 @dataclass(frozen=True, kw_only=True)

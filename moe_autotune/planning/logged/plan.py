@@ -122,8 +122,8 @@ class LoggedPlan(ServerPlan):
     def is_failure_foreseen(self) -> bool:
         """Whether the arithmetic finds what stopped the logged start, and so can be trusted to find a cure."""
         cause, logged = self.log.cause, self.logged
-        if self.log.failure and self.log.failure.may_be_by_rule:
-            return bool(logged.refusals)
+        if self.log.failure and cause is Cause.REFUSED:
+            return any(map(self.log.failure.agrees_with, logged.refusals))
         kinds = {cause, Cause.WEIGHTS} if cause in MEMORY_CAUSES else set()
         return any(each.kind in kinds and not each.is_gap for each in logged.foreseen)
 

@@ -54,8 +54,8 @@ def _possible_job(make_job: Callable[[UserValues], Job], as_logged: UserValues, 
     try:
         job = make_job(as_logged)
         job.problems()
-    except InputError:
-        if log.failure and log.failure.may_be_by_rule and not log.is_started:
+    except InputError as error:
+        if log.failure and log.failure.agrees_with(str(error)) and not log.is_started:
             return None
         raise
     return job

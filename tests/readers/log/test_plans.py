@@ -102,7 +102,8 @@ def test_a_failure_that_the_arithmetic_misses_has_remedies_too(plan, text, remed
 
 
 # 768 does not divide by 5.
-NO_LAYOUT = sample("vllm_refused").replace("'moe_backend': 'deep_gemm'", "'tensor_parallel_size': 5")
+OTHERWISE_REFUSED = sample("vllm_refused").replace("'moe_backend': 'deep_gemm'", "'tensor_parallel_size': 5")
+NO_LAYOUT = OTHERWISE_REFUSED.replace("moe_backend='deep_gemm' is not supported", "32 is not divisible by 5")
 
 
 def test_a_refused_layout_that_cannot_be_has_a_verdict_and_remedies(plan, tmp_path):
@@ -122,7 +123,7 @@ def test_a_refused_layout_that_cannot_be_has_a_verdict_and_remedies(plan, tmp_pa
 
 def test_a_layout_that_cannot_be_is_bad_input_unless_the_log_was_refused_with_it(plan):
     got_past = STARTED.replace("'max_num_seqs'", "'tensor_parallel_size': 5, 'max_num_seqs'")
-    for text, flags in ((sample("vllm_refused"), "-tp 5"), (got_past, "")):
+    for text, flags in ((sample("vllm_refused"), "-tp 5"), (got_past, ""), (OTHERWISE_REFUSED, "-tp 4")):
         with pytest.raises(moe_autotune.InputError, match="does not divide among 5 ranks"):
             plan(text, flags)
 
@@ -132,6 +133,12 @@ def test_mending_one_refusal_does_not_cure_another_that_the_log_shows(plan):
     text = until("non-default").replace("16384", "65536") + crash(error)
     assert changes(plan(text))[0] == "--trust-remote-code"
     assert plan(text, "--max-model-len 16384")["verdict"] == "at_risk"
+
+
+def test_mending_our_refusal_does_not_cure_a_logged_one_about_something_else(plan):
+    text = sample("vllm_refused").replace("moe_backend='deep_gemm' is", "Model architectures ['X'] are")
+    assert plan(sample("vllm_refused"), "--moe-backend triton")["verdict"] == "fits"
+    assert plan(text, "--moe-backend triton")["verdict"] == "at_risk"
 
 
 def test_a_remedy_for_a_layout_keeps_expert_parallelism(plan):
