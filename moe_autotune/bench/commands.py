@@ -23,6 +23,7 @@ from moe_autotune.readers.files.documents import MAX_YAML_BYTES
 from moe_autotune.readers.files.presets import local_path
 from moe_autotune.readers.launch.command_line import read_arguments
 from moe_autotune.readers.launch.quoting import ASSIGNMENT
+from moe_autotune.readers.log.quoting import secrets_in
 from moe_autotune.server.change import Change
 from moe_autotune.server.release import Release
 
@@ -49,6 +50,7 @@ class ServerCommand:
     release: Release  # of the client, which comes from our own Python
     launch: Launch
     configured: tuple[Argument, ...] = ()  # the flags that its --config file stands for
+    secrets: frozenset[str] = frozenset()  # among all that the user gave, whether or not the server gets it
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
@@ -135,7 +137,13 @@ def runnable_command(job: Job) -> ServerCommand:
     dropped = f"{_OVERRULED_FLAGS}|{engine.bench.dropped_flags}"
     kept = tuple(argument for argument in launch.arguments if not _matches(argument, dropped))
     release = engine.releases.installed() or job.deployment.release
-    return ServerCommand(engine, release, replace(launch, arguments=kept), configured)
+    secrets = frozenset(secret for argument in (*launch.arguments, *configured) for secret in _secrets(argument))
+    return ServerCommand(engine, release, replace(launch, arguments=kept), configured, secrets)
+
+
+def _secrets(argument: Argument) -> Iterator[str]:
+    flag, *attached = argument.words[0].split("=", 1)
+    return secrets_in([*attached, *argument.words[1:]], flag)
 
 
 def _line(launch: Launch, prefix: tuple[str, ...], arguments: tuple[Argument, ...]) -> str:
@@ -158,7 +166,8 @@ def _configured(launch: Launch) -> Iterator[Argument]:
             if isinstance(value, bool):
                 yield Argument((flag_name(str(name) if value else f"no_{name}"),))
             elif value is not None:
-                yield Argument((flag_name(str(name)), str(value)))
+                values = value if isinstance(value, list) else [value]
+                yield Argument((flag_name(str(name)), *map(str, values)))
 
 
 def _matches(argument: Argument, pattern: str) -> bool:

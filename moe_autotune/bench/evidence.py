@@ -122,6 +122,4 @@ def _last_words(command: ServerCommand, text: str) -> str:
 
 
 def _quoted(command: ServerCommand, line: str) -> str:
-    arguments = [[*each.words[0].split("=", 1), *each.words[1:]] for each in command.arguments]
-    values = {flag: words for flag, *words in arguments}
-    return quotable(line, set(secrets_in({**command.variables, **values})))
+    return quotable(line, {*command.secrets, *secrets_in(command.variables)})

@@ -258,17 +258,18 @@ def test_a_config_file_is_held_to_the_rules_for_flags(engine, tmp_path):
 
 
 def test_a_config_file_counts_for_trust_secrets_and_resuming(engine, tmp_path, monkeypatch):
-    def with_config(text):
+    def with_config(text, *flags):
         (tmp_path / "vllm.yaml").write_text(f"trust-remote-code: true\n{text}")
-        return engine.bench(*ONE_ROUND, *BOUNDED, "--config", "~/vllm.yaml", "--no-trust-remote-code")
+        return engine.bench(*ONE_ROUND, *BOUNDED, "--config", "~/vllm.yaml", "--no-trust-remote-code", *flags)
 
     monkeypatch.setenv("HOME", str(tmp_path))
     assert with_config("").exit_code == 0
     assert "--trust-remote-code" not in engine.events("client")[0]["words"]
-    engine.behave(baseline={"fails": "ValueError: bad filed-secret"})
-    errors = with_config("hf-token: filed-secret").stderr
+    engine.behave(baseline={"fails": "ValueError: bad filed-secret, listed-secret and typed-secret"})
+    overruling = "--hf-token", "hf_other", "--api-key", "typed-secret"
+    errors = with_config("hf-token: filed-secret\napi-key: [listed-secret, other]", *overruling).stderr
     assert "ValueError: bad" in errors, "it kept the rounds of another config"
-    assert "filed-secret" not in errors
+    assert "-secret" not in errors
 
 
 @pytest.mark.parametrize("workers", [1, 2])
