@@ -74,12 +74,17 @@ class Comparison:
             rows=self._all_rows(rows, maker, advised, duels.baseline_fault),
             winner=next((each for each in rivals if advised and each.backend == advised.backend), None),
             export_folder=self._export_folder if exports else None,
-            top_tokens=min((result.buckets[-1] for result in self._outcome.results.values()), default=0),
+            top_tokens=self._top_tokens(advised),
             unfinished=[*unfinished_searches(self._outcome), *duels.unreached],
             skipped_tuners=skipped_tuners(self._lineup, self._agenda.tasks, self._outcome),
             engine_notes=self._lineup.notes,
         )
         return conclude_and_ship(findings, self._tuner.folder)
+
+    def _top_tokens(self, advised: Row | None) -> int:
+        results = self._outcome.results
+        spaces = [space for space in results if advised and space.name == advised.backend] or results
+        return min((results[space].buckets[-1] for space in spaces), default=0)
 
     def _measure_and_export(self) -> tuple[dict[str, Export], list[Row]]:
         """As `export_results` gives them."""

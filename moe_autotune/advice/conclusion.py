@@ -30,7 +30,7 @@ class Findings:
     rows: Sequence[Row]  # the baseline first
     winner: Contender | None
     export_folder: Path | None
-    top_tokens: int  # that all results reach
+    top_tokens: int  # that the advised results reach, or else all
     unfinished: Sequence[str]  # what the time or the effort did not reach
     skipped_tuners: Mapping[str, str]  # and why
     engine_notes: Sequence[str] = ()  # where the installed engine and our rules differ

@@ -12,6 +12,8 @@ import moe_autotune
 from moe_autotune.advice.record import Status
 from moe_autotune.core.buckets import bucket_ladder
 from moe_autotune.core.variables import ENTRIES_VARIABLE
+from moe_autotune.measure.trial import Failure
+from moe_autotune.workers.worker import WorkerError
 from tests.advice.machine import Machine
 from tests.support import B200, H100, TINY_FLAGS, parse_page, run_cli
 
@@ -108,6 +110,18 @@ def test_a_kernel_far_behind_is_not_timed_again(tmp_path):
     row = rows(machine.tune(tmp_path, FP8, tune_max_num_tokens=16).advice)["marlin"]
     assert (row.status, row.is_retimed, row.gain) == (Status.SLOWER, False, pytest.approx(0.5))
     assert machine.started.count("marlin") == 1
+
+
+def test_a_loser_that_runs_out_of_memory_early_does_not_shorten_the_winner(tmp_path):
+    def cutlass(tokens):
+        if tokens > 1024:
+            raise WorkerError(Failure.OUT_OF_MEMORY, "out of memory")
+        return 1.3
+
+    advice = Machine({"triton": 1.5, "triton+": 0.8, "flashinfer_cutlass": cutlass}).tune(tmp_path, BF16).advice
+    assert advice.advised.label == "triton, tuned"
+    assert "runs batches above" not in str(advice) and "--allow-untuned-sizes" not in advice.verify_command
+    check_verify_accepts(advice)
 
 
 def test_the_sizes_that_matter_decide_a_mixed_case_from_the_journal(tmp_path):
