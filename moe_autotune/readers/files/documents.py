@@ -34,7 +34,7 @@ def parse_yaml(text: str, where: object) -> list[Any]:
     """Each document in the text that is not empty."""
     text = text.replace("\xa0", " ")  # web pages put in no-break spaces
     try:
-        _check_depth(text, where)
+        _check_events(text, where)
         roots = list(yaml.compose_all(text, Loader))
         _check_nodes(roots, where)
         documents = map(Loader("").construct_document, roots)
@@ -102,14 +102,16 @@ def _too_deep(where: object) -> InputError:
     return InputError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels. Is it the right file?")
 
 
-def _check_depth(text: str, where: object) -> None:
-    """From the parser's events, since making nodes of them recurses in C."""
+def _check_events(text: str, where: object) -> None:
+    """Making nodes of the parser's events recurses in C, and an alias then repeats its value."""
     depth = 0
     for event in yaml.parse(text, Loader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise _too_deep(where)
+        if isinstance(event, yaml.ScalarEvent) and _LONG_NUMBER.fullmatch(event.value):
+            raise InputError(f"{where} holds a number of over 200 digits. Is it the right file?")
 
 
 def _check_nodes(roots: list[yaml.Node], where: object) -> None:
@@ -123,8 +125,6 @@ def _check_nodes(roots: list[yaml.Node], where: object) -> None:
             nodes += chain.from_iterable(node.value)
         elif isinstance(node, yaml.SequenceNode):
             nodes += node.value
-        elif _LONG_NUMBER.fullmatch(node.value):
-            raise InputError(f"{where} holds a number of over 200 digits. Is it the right file?")
         if len(nodes) > MAX_YAML_VALUES:
             raise InputError(f"{where} holds over {MAX_YAML_VALUES:,} values, the limit, with its aliases expanded.")
 
