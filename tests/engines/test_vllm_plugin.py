@@ -436,3 +436,13 @@ def test_merging_into_sglangs_stores_covers_its_own_cap(precision, options, tmp_
     served = in_engine(serve_with_sglang, problem, (3, 100), environment, store, 24)
     assert served.calls == [(3, ids_for(problem, 3)), (100, ids_for(problem, 24))]
     assert served.profiled == served.mismatches == []
+
+
+def test_above_our_cap_sglang_keeps_what_it_tuned(tmp_path):
+    problem, store = problem_of("bf16", deterministic=True), tmp_path / "sglang/managed/1f2e/rank_tp0_pp0_dp0"
+    stock = in_engine(serve_with_sglang, problem, (9, 100), {}, store, 24)
+    export(cache_for(problem, cap=8), "sglang", tmp_path / "out", merge_into=tmp_path / "sglang")
+    served = in_engine(serve_with_sglang, problem, (8, 9, 100), {}, store, 24)
+    assert served.calls == [(8, ids_for(problem, 8)), *stock.calls]
+    assert all(ids != ids_for(problem, 8) for _, ids in stock.calls)
+    assert served.profiled == served.mismatches == []
