@@ -1,7 +1,7 @@
 """Exporting CUTLASS tactics to FlashInfer's tuner, alone or inside vLLM or SGLang, and checking such an export."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from moe_autotune.backends.flashinfer_cutlass.call_forms import BACKEND
@@ -27,8 +27,15 @@ from moe_autotune.export.flashinfer_files import (
     identity,
     mismatch,
 )
-from moe_autotune.export.flashinfer_keys import Key, cutlass_use, finalize_forms, flashinfer_version, tuner_entries
-from moe_autotune.export.provenance import Export
+from moe_autotune.export.flashinfer_keys import (
+    Key,
+    cutlass_use,
+    filler_entries,
+    finalize_forms,
+    flashinfer_version,
+    tuner_entries,
+)
+from moe_autotune.export.provenance import Export, Provenance
 
 _STORE_FROM = (0, 7, 0)
 
@@ -56,18 +63,13 @@ class CutlassExporter(Exporter):
         for reason in self._refusals(caches):
             raise InputError(f"{reason}.")
         targets = _merge_targets(merge_into, caches, self.engine) if merge_into else []
-        entries = _entries(caches, self.engine)
-        files = SingleFile.for_export(folder / FILE_NAME, caches[0]).write(entries)
+        earlier = _earlier_entries(folder, self.engine)
+        files = self._write_own(SingleFile.for_export(folder / FILE_NAME, caches[0]), caches, earlier)
         if store := _own_store(folder, caches[0]):
-            files += store.write(entries)
+            files += self._write_own(store, caches, earlier)
         if self._has_plugin:
             files += _write_for_plugin(caches, folder)
-        # The same entries for every rank, since vLLM discards files that differ in size.
-        merged = _entries(caches, self.engine, [key for target in targets for key in target.stored_keys()])
-        for target in targets:
-            target.merge(merged)
-
-        notes = [f"Merged {len(merged)} entries into {target.path}, keeping its others." for target in targets]
+        notes = self._merge(targets, caches)
         if targets:
             notes.append("Each node has files of its own: merge on all of them, while the server is stopped.")
         if store:
@@ -111,7 +113,7 @@ class CutlassExporter(Exporter):
         """Why the export in `folder` would not deliver these caches' tactics. Other entries beside ours do no harm."""
         if reasons := self._refusals(caches):
             return reasons
-        entries = _entries(caches, self.engine)
+        entries, fillers = _entries(caches, self.engine), _fillers(caches, self.engine)
         try:
             files: list[TunerFile] = [SingleFile.load(folder / FILE_NAME)]
             if (folder / STORE_NAME).is_dir():
@@ -124,9 +126,34 @@ class CutlassExporter(Exporter):
         for file in files:
             if reason := mismatch(file, caches[0]):
                 reasons.append(reason)
-            elif lost := sum(not file.holds(key, tactic_id) for key, tactic_id in entries.items()):
-                reasons.append(f"{file.path} has lost or changed {lost} of the {len(entries)} exported entries")
+                continue
+            stored = set(file.stored_keys())
+            # An earlier release gave engines fillers too. They pass while they repeat this top bucket.
+            expected = {key: id_ for key, id_ in fillers.items() if str(key) in stored} | entries
+            changed = [key for key, id_ in expected.items() if not file.holds(key, id_)]
+            if lost := sum(not (key in fillers and file.was_tuned(key)) for key in changed):
+                reasons.append(f"{file.path} has lost or changed {lost} of the {len(expected)} exported entries")
         return reasons
+
+    def _write_own(self, file: TunerFile, caches: Caches, earlier: Mapping[Key, int]) -> list[Path]:
+        """Above our top bucket, what FlashInfer's tuner saved into the export stays, and what we left there goes."""
+        known_keys = file.stored_keys()
+        fillers = _fillers(caches, self.engine, known_keys)
+        tuned = {key for key in fillers if file.was_tuned(key, earlier.get(key))}
+        entries = {key: id_ for key, id_ in _entries(caches, self.engine, known_keys).items() if key not in tuned}
+        return file.write(entries, unwanted=fillers.keys() - tuned - entries.keys())
+
+    def _merge(self, targets: Sequence[TunerFile], caches: Caches) -> list[str]:
+        """A note for each. Nothing is removed: vLLM would not tune a gap in a rank's file."""
+        # The same entries for every rank, since vLLM discards files that differ in size.
+        known_keys = [key for target in targets for key in target.stored_keys()]
+        entries, fillers = _entries(caches, self.engine, known_keys), _fillers(caches, self.engine, known_keys)
+        notes = []
+        for target in targets:
+            merged = {key: id_ for key, id_ in entries.items() if not (key in fillers and target.was_tuned(key))}
+            target.merge(merged)
+            notes.append(f"Merged {len(merged)} entries into {target.path}, keeping its others.")
+        return notes
 
     def _refusals(self, caches: Caches) -> list[str]:
         reasons = [reason for cache in caches if (reason := self.refusal(cache.problem))]
@@ -154,6 +181,17 @@ def _write_for_plugin(caches: Caches, folder: Path) -> list[Path]:
 
 def _entries(caches: Caches, engine: str, known_keys: Sequence[str] = ()) -> dict[Key, int]:
     return {key: id_ for cache in caches for key, id_ in tuner_entries(cache, engine, known_keys).items()}
+
+
+def _fillers(caches: Caches, engine: str, known_keys: Sequence[str] = ()) -> dict[Key, int]:
+    return {key: id_ for cache in caches for key, id_ in filler_entries(cache, engine, known_keys).items()}
+
+
+def _earlier_entries(folder: Path, engine: str) -> dict[Key, int]:
+    """All that the folder's last export may have written, in this release or an earlier one."""
+    earlier = Provenance.find(folder)
+    caches = [cache for cache in earlier.caches if cache.recommended == BACKEND] if earlier else []
+    return _fillers(caches, engine) | _entries(caches, engine)
 
 
 def _merge_targets(path: Path, caches: Caches, engine: str) -> list[TunerFile]:

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -14,8 +14,9 @@ from typing import Any
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import locked
 from moe_autotune.core.errors import InputError
-from moe_autotune.core.files import read_text, write_atomically
+from moe_autotune.core.files import read_text, write_atomically, write_error
 from moe_autotune.core.units import MIB
+from moe_autotune.core.versions import release
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.export.flashinfer_keys import RUNNER, Dtype, Key, flashinfer_version
 
@@ -32,6 +33,7 @@ _MANIFEST = "manifest.json"
 _OTHER_LIBRARIES = ("cuda", "cublas", "cudnn", "cudnn_frontend", "cutlass_dsl")
 # What FlashInfer's tuner asks of a CUTLASS MoE entry. It times any entry without this again, and overwrites it.
 _PROFILING_POLICY = ["cuda_graph_profile_replays", None, "l2_cache_policy", "hot"]
+_POLICY_IN_FILES_FROM = (0, 7, 1)
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,22 @@ class SingleFile:
     def holds(self, key: Key, tactic_id: int) -> bool:
         return self.content.get(str(key), [])[:2] == [RUNNER, tactic_id]
 
-    def write(self, entries: Mapping[Key, int]) -> list[Path]:
-        """Save the file with these entries added to its own."""
+    def was_tuned(self, key: Key, exported_id: int | None = None) -> bool:
+        """Whether FlashInfer's tuner may have chosen the entry. It adds a profiling policy, and we never do.
+
+        An older one adds none, so there only the id that we are known to have exported is taken for ours.
+        """
+        entry = self.content.get(str(key), [])
+        if release(str(self.metadata.get("flashinfer_version"))) >= _POLICY_IN_FILES_FROM:
+            return len(entry) > 2
+        return entry not in ([], [RUNNER, exported_id])
+
+    def write(self, entries: Mapping[Key, int], unwanted: Iterable[Key] = ()) -> list[Path]:
+        """Save the file with these entries added to its own, less the `unwanted`."""
+        removed = set(map(str, unwanted))
+        kept = {key: entry for key, entry in self.content.items() if key not in removed}
         added = {str(key): [RUNNER, tactic_id] for key, tactic_id in entries.items()}
-        write_atomically(self.path, json.dumps({**self.content, **added}, indent=2) + "\n")
+        write_atomically(self.path, json.dumps({**kept, **added}, indent=2) + "\n")
         return [self.path]
 
     def merge(self, entries: Mapping[Key, int]) -> None:
@@ -103,8 +117,20 @@ class ManagedStore:
         entry, wanted = _read_entry(self._entry_path(key)), _entry(key, tactic_id)
         return all(entry.get(name) == wanted[name] for name in ("key", "runner", "tactic", "profiling_policy"))
 
-    def write(self, entries: Mapping[Key, int]) -> list[Path]:
-        """Add these entries to the store's own."""
+    def was_tuned(self, key: Key, exported_id: int | None = None) -> bool:
+        """Whether FlashInfer's tuner wrote the entry. It writes the same fields as we do, but on several lines."""
+        try:
+            return "\n" in read_text(self._entry_path(key), MAX_FILE_BYTES).strip()
+        except InputError:
+            return False
+
+    def write(self, entries: Mapping[Key, int], unwanted: Iterable[Key] = ()) -> list[Path]:
+        """Add these entries to the store's own, less the `unwanted`."""
+        for path in map(self._entry_path, unwanted):
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                raise write_error(path, error) from None
         if not (manifest := self.path / _MANIFEST).exists():
             write_atomically(manifest, json.dumps(self.metadata, indent=2, sort_keys=True))
         for key, tactic_id in entries.items():

@@ -43,10 +43,22 @@ def cutlass_use(engine: str) -> CutlassUse:
 
 
 def tuner_entries(cache: TacticCache, engine: str, known_keys: Iterable[str] = ()) -> dict[Key, int]:
-    """The id for each key that the engine can look up. `known_keys` are those that it has tuned for itself."""
+    """The id for each key that we export. `known_keys` are those that the tuner's files already have."""
+    sizes, larger_sizes = _split_sizes(cache, engine, known_keys)
+    if engine not in ENGINES:  # a program only replays the file, and a gap would get it the first tactic of the list
+        sizes += larger_sizes
+    return _entries_at(sizes, cache, engine)
+
+
+def filler_entries(cache: TacticCache, engine: str, known_keys: Iterable[str] = ()) -> dict[Key, int]:
+    """The top bucket's ids for the sizes above it, which we never timed. An engine tunes those for itself."""
+    _, larger_sizes = _split_sizes(cache, engine, known_keys)
+    return _entries_at(larger_sizes, cache, engine)
+
+
+def _entries_at(sizes: Sequence[int], cache: TacticCache, engine: str) -> dict[Key, int]:
     result, version = cache.backends[BACKEND], flashinfer_version(cache)
     use = cutlass_use(engine)
-    sizes = _covered_sizes(result.buckets, engine, known_keys)
     entries: dict[Key, int] = {}
     forms = call_forms(cache.problem, use.caller, cache.environment.device)
     for form, tokens, stage in itertools.product(forms, sizes, STAGES):
@@ -68,18 +80,17 @@ def flashinfer_version(cache: TacticCache) -> str:
     return cache.environment.versions.get("flashinfer", "unknown")
 
 
-def _covered_sizes(buckets: Sequence[int], engine: str, known_keys: Iterable[str]) -> list[int]:
-    """FlashInfer's buckets, as far as the one that holds our top bucket. Above it, an engine tunes for itself."""
-    known = {int(match[1]) for match in map(_KEY_TOKENS.match, known_keys) if match}
+def _split_sizes(cache: TacticCache, engine: str, known_keys: Iterable[str]) -> tuple[list[int], list[int]]:
+    """FlashInfer's buckets as far as the one that holds our top bucket, and those above it."""
+    buckets = cache.backends[BACKEND].buckets
     sizes = set(bucket_ladder(DEFAULT_TUNE_MAX_NUM_TOKENS))
     if not cutlass_use(engine).keeps_default_cap:  # a cap that is off the ladder is a bucket too
-        sizes.update(buckets, known)
+        sizes.update(buckets)
+        sizes.update(int(match[1]) for match in map(_KEY_TOKENS.match, known_keys) if match)
     ladder = bucket_ladder(MAX_TOKENS)
     top_tokens = ladder[bucket_index(ladder, buckets[-1])]
     covered = {tokens for tokens in sizes if tokens <= top_tokens}
-    if engine not in ENGINES:  # a program only replays the file, and a gap would get it the first tactic of the list
-        covered |= sizes - known
-    return sorted(covered)
+    return sorted(covered), sorted(sizes - covered)
 
 
 def _key_options(

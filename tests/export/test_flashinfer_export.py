@@ -16,7 +16,8 @@ from moe_autotune.backends.flashinfer_cutlass.library import CutlassLibrary
 from moe_autotune.core.buckets import bucket_ladder
 from moe_autotune.export import flashinfer_files
 from moe_autotune.export.flashinfer_export import FILE_NAME, STORE_NAME, CutlassExporter
-from moe_autotune.export.flashinfer_keys import tuner_entries
+from moe_autotune.export.flashinfer_keys import filler_entries, tuner_entries
+from moe_autotune.export.writer import export_caches
 from moe_autotune.kernels.synthetic import synthetic_batch, synthetic_weights
 from tests.flashinfer_stand_in import PRECISIONS, AutoTuner, core, gpu_for, standing_in
 from tests.flashinfer_stand_in.layers import BACKEND, GPT_OSS, cache_for, ids_for, problem_of
@@ -123,7 +124,7 @@ def test_keys_follow_the_version_that_was_tuned(version, options):
         ("sglang", 48, [56, 128], [48, 56, 64]),
         ("sglang", 8192, [16384], [4096, 8192]),
         ("flashinfer", 48, [], [4096, 8192]),
-        ("flashinfer", 48, [4096, 8192], [3072, 3584]),
+        ("flashinfer", 48, [4096, 8192, 10_000], [4096, 8192, 10_000]),
     ],
 )
 def test_sizes_that_were_never_timed_are_left_to_whoever_tunes_them(engine, cap, known, top_sizes):
@@ -131,6 +132,79 @@ def test_sizes_that_were_never_timed_are_left_to_whoever_tunes_them(engine, cap,
     entries = tuner_entries(cache_for(problem_of("bf16"), cap=cap), engine, keys)
     sizes = sorted({shapes[0][0] for _, _, shapes, _ in entries})
     assert sizes[-len(top_sizes) :] == top_sizes
+
+
+def calling(path, is_tuning):
+    from flashinfer import autotune, autotune_v2
+
+    if path.name == FILE_NAME:
+        return autotune(is_tuning, cache=str(path))
+    return autotune_v2(mode="tune" if is_tuning else "replay", cache_root=path)
+
+
+def ids_from(path, cache, sizes, monkeypatch, is_tuning=False):
+    """What a program gets from the file or store. If it is tuning, it first saves there what was missing."""
+    with standing_in(H100, computes=False) as module:
+        with calling(path, is_tuning):
+            call_untuned(cache, [1], monkeypatch)
+        module.calls.clear()
+        call_untuned(cache, sizes, monkeypatch)
+    return [call.profile_ids for call in module.calls]
+
+
+@pytest.mark.parametrize("name", [FILE_NAME, STORE_NAME])
+def test_a_merge_fills_a_programs_gaps_and_replaces_only_our_own_fillers(name, tmp_path, monkeypatch):
+    theirs, ours = (problem_of("bf16", hidden_size=size, ep_size=2) for size in (64, 32))
+    target = tmp_path / name
+    (tuned,) = ids_from(target, cache_for(theirs), [32], monkeypatch, is_tuning=True)
+    for cap in (4, 16):
+        export(cache_for(ours, cap=cap), "flashinfer", tmp_path / "out", merge_into=target)
+        assert ids_from(target, cache_for(ours), [32], monkeypatch) == [ids_for(ours, cap)]
+    export(cache_for(theirs, cap=16), "flashinfer", tmp_path / "out", merge_into=target)
+    assert ids_from(target, cache_for(theirs), (16, 32), monkeypatch) == [ids_for(theirs, 16), tuned]
+
+
+@pytest.mark.parametrize("name", [FILE_NAME, STORE_NAME])
+@pytest.mark.parametrize("engine", ["vllm", "flashinfer"])
+def test_exporting_again_keeps_what_was_tuned_into_the_export(engine, name, tmp_path, monkeypatch):
+    cache = cache_for(problem_of("bf16", ep_size=2))
+    (tuned,) = ids_from(tmp_path / name, cache, [128], monkeypatch, is_tuning=True)
+    tuned_keys = set(flashinfer_files.find_tuner_files(tmp_path / name)[0].stored_keys())
+    export(cache, engine, tmp_path)
+    assert tuned_keys <= set(flashinfer_files.find_tuner_files(tmp_path / name)[0].stored_keys())
+    assert ids_from(tmp_path / name, cache, (64, 128), monkeypatch) == [ids_for(cache.problem, 64), tuned]
+    assert CutlassExporter(engine).damage([cache], tmp_path) == []
+
+
+def test_exporting_again_removes_the_fillers_that_an_earlier_release_gave_an_engine(tmp_path):
+    small, large = (cache_for(problem_of("bf16"), cap=cap) for cap in (64, 1024))
+    export(small, "vllm", tmp_path)
+    for file in (*flashinfer_files.find_tuner_files(tmp_path), flashinfer_files.SingleFile.load(tmp_path / FILE_NAME)):
+        file.write(filler_entries(small, "vllm"))
+    assert CutlassExporter("vllm").damage([small], tmp_path) == []
+    reasons = CutlassExporter("vllm").damage([large], tmp_path)
+    assert sum("lost or changed 28 of the 42" in each for each in reasons) == 2  # the file and the store
+
+    export(large, "vllm", tmp_path)
+    (store,) = flashinfer_files.find_tuner_files(tmp_path)
+    wanted = set(map(str, tuner_entries(large, "vllm")))
+    assert set(store.stored_keys()) == wanted
+    assert json.loads((tmp_path / FILE_NAME).read_text()).keys() == {"_metadata", *wanted}
+
+
+def test_where_flashinfer_does_not_mark_its_entries_only_those_of_the_last_export_are_ours(tmp_path):
+    small, large = (in_version(cache_for(problem_of("bf16"), cap=cap), "0.7.0") for cap in (64, 1024))
+    source, path = tmp_path / "cache.json", tmp_path / "out" / FILE_NAME
+    small.save(source)
+    export_caches([source], "flashinfer", path.parent)
+    *fillers, (tuned_key, _) = filler_entries(large, "flashinfer").items()
+    flashinfer_files.SingleFile.load(path).write({tuned_key: 80})
+
+    large.save(source)
+    export_caches([source], "flashinfer", path.parent)
+    file = flashinfer_files.SingleFile.load(path)
+    assert file.holds(tuned_key, 80)
+    assert all(file.holds(*filler) for filler in fillers)
 
 
 @pytest.mark.parametrize(
