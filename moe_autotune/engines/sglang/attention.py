@@ -95,7 +95,7 @@ def _paged_default(deployment: SglangDeployment, model: Model, device: Device) -
     if model.body.is_latent:
         return "trtllm_mla" if is_paged and rules.asked_class(model) != USUAL_CLASS else None
     # Qwen's hybrids have pages of one token only for the sake of their prefix cache.
-    is_freed = model.architecture.startswith("Qwen") and deployment.disable_radix_cache
+    is_freed = model.architecture.startswith("Qwen") and not deployment.has_radix_cache
     return "trtllm_mha" if is_paged or is_freed else None
 
 

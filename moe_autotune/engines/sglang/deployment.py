@@ -18,10 +18,12 @@ A2A_BACKENDS = (
     *("none", "deepep", "deepep_v2", "mooncake", "nixl", "mori", "pplx", "megamoe"),
     *("flashinfer_nvlink_one_sided", "flashinfer", "flashinfer_megamoe", "ascend_fuseep", "ascend_ops", "ascend_tp"),
 )
+EAGLE_METHODS = ("eagle", "eagle3", "nextn", "standalone")  # of speculation, which draft step by step
 UNCHUNKED = -1  # as a batch limit: prompts are not chunked
 
 _EXCHANGES = {"none": None, "flashinfer": "flashinfer_nvlink_one_sided"}
 _SPECULATING_REQUESTS = 48  # its default of --max-running-requests under speculation
+_MOST_REQUESTS_WITH_ARRIVALS = 32
 _UP_TARGETS = ("gate_proj", "up_proj", "gate_up_proj")
 _DOWN_TARGETS = ("down_proj",)
 
@@ -54,10 +56,20 @@ class SglangDeployment(Deployment):
     disable_multimodal: bool = False
     speculates_across_stages: bool = False
     speculative_num_draft_tokens: int | None = None
-    speculative_eagle_topk: int = 1
+    speculative_num_steps: int | None = None
+    speculative_eagle_topk: int | None = None
+    speculative_ngram_max_bfs_breadth: int = 10
     page_size: int | None = None
     max_total_tokens: int | None = None
     disable_radix_cache: bool = False
+    disaggregation_decode_enable_radix_cache: bool = False
+    disaggregation_decode_extra_slots: int | None = None
+    disable_overlap_schedule: bool = False
+    mamba_radix_cache_strategy: str = "auto"
+    linear_attn_backend: str = "triton"
+    linear_attn_decode_backend: str | None = None
+    linear_attn_verify_backend: str | None = None
+    replays_states: bool = False
     max_mamba_cache_size: int | None = None
     mamba_full_memory_ratio: float = 0.9  # the states' pool, over the tokens'
     swa_full_tokens_ratio: float = 0.8  # the tokens of layers with a window, over the others'
@@ -111,6 +123,31 @@ class SglangDeployment(Deployment):
         """On one attention rank, or 0 where the size of the cache decides."""
         requests = self.max_num_seqs or (_SPECULATING_REQUESTS if self.speculative_method else 0)
         return requests and max(requests // self.seqs_ranks, 1)
+
+    @property
+    def arriving_requests(self) -> int:
+        """For how many more a decode server keeps room, while a prefill server sends them."""
+        if self.disaggregation_mode != "decode":
+            return 0
+        if self.disaggregation_decode_extra_slots is not None:
+            return self.disaggregation_decode_extra_slots
+        requests = self.running_requests
+        if self.rules.has_flag("--disaggregation-decode-extra-slots"):  # whose default goes by the flags alone
+            requests = max(self.max_num_seqs // self.num_caches, 1) if self.max_num_seqs else 0
+        return 2 * requests if requests <= _MOST_REQUESTS_WITH_ARRIVALS else 0
+
+    @property
+    def has_radix_cache(self) -> bool:
+        if self.disaggregation_mode == "decode":
+            return self.disaggregation_decode_enable_radix_cache
+        return not self.disable_radix_cache
+
+    @property
+    def drafts_tree(self) -> bool:
+        """Whether a draft branches, or is a chain of tokens."""
+        if self.speculative_method == "ngram":
+            return self.speculative_ngram_max_bfs_breadth > 1
+        return self.speculative_method in EAGLE_METHODS and (self.speculative_eagle_topk or 1) > 1
 
     @property
     def exchange(self) -> str | None:

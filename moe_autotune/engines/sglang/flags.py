@@ -1,6 +1,7 @@
 """SGLang's own flags and variables, and the words that start it."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from moe_autotune.core.setting import Setting, is_given, one_of, parse_ranks
 from moe_autotune.core.values import parse_count, parse_number, parse_switch, parse_text, parse_word
@@ -45,13 +46,24 @@ _SETTINGS = (
     Setting("enable_multimodal", parse_switch),
     Setting("disable_multimodal", parse_switch),
     Setting("speculative_num_draft_tokens", parse_count, "N"),
+    Setting("speculative_num_steps", partial(parse_count, least=0), "N"),
     Setting("speculative_eagle_topk", parse_count, "N"),
+    Setting("speculative_ngram_max_bfs_breadth", parse_count, "N"),
     Setting("lora_paths", is_given, "PATH..."),
     Setting("lora_backend", parse_word, "NAME"),
     # The cache's pools
     Setting("page_size", parse_count, "N"),
     Setting("max_total_tokens", parse_count, "N"),
     Setting("disable_radix_cache", parse_switch),
+    Setting("disaggregation_decode_enable_radix_cache", parse_switch),
+    Setting("disaggregation_decode_extra_slots", partial(parse_count, least=0), "N"),
+    Setting("disable_overlap_schedule", parse_switch),
+    Setting("mamba_radix_cache_strategy", parse_word, "NAME", aliases=("mamba_scheduler_strategy",)),
+    Setting("linear_attn_backend", parse_word, "NAME"),
+    Setting("linear_attn_decode_backend", parse_word, "NAME"),
+    Setting("linear_attn_verify_backend", parse_word, "NAME"),
+    Setting("enable_linear_replayssm", parse_switch),
+    Setting("enable_linear_replayssm_spec", parse_switch, aliases=("enable_gdn_replayssm_spec",)),
     Setting("max_mamba_cache_size", parse_count, "N"),
     Setting("mamba_full_memory_ratio", parse_number, "RATIO"),
     Setting("swa_full_tokens_ratio", parse_number, "RATIO"),
@@ -75,7 +87,10 @@ FLAGS = Flags(
         *("kv_transfer_config", "kv_offloading_size", "enable_cumem_allocator", "enable_sleep_mode"),
         "enable_prefix_caching",
     ),
-    implied={"overlaps_batches": ("enable_two_batch_overlap", "enable_single_batch_overlap")},
+    implied={
+        "overlaps_batches": ("enable_two_batch_overlap", "enable_single_batch_overlap"),
+        "replays_states": ("enable_linear_replayssm", "enable_linear_replayssm_spec"),
+    },
     variables={
         "allows_long_context": ("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN",),
         "speculates_across_stages": ("SGLANG_ENABLE_PP_SPEC",),

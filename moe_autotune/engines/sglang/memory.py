@@ -21,6 +21,7 @@ class _Pools:
     token_bytes: float  # with the windows' share of it, where their pool grows with the tokens'
     unpriced_bytes: int = 0  # more for each token, which it takes from outside the static share
     fixed_bytes: int = 0  # of the pools that flags size
+    outside_bytes: int = 0  # of those, what it takes from outside the static share
     least_tokens: int = 0  # with which the windows' pool holds one request
     states: StatePool | None = None  # where their pool grows with the cache
 
@@ -31,6 +32,7 @@ def cache_bytes(rank: Rank[SglangDeployment], usage: Usage) -> int:
     if body.cache_gap or any(each.is_packed for each in body.attentions):
         return room_bytes
     pools = _pools(rank)
+    room_bytes += pools.outside_bytes
     tokens_bytes: float = room_bytes - pools.fixed_bytes
     if pools.states:
         tokens_bytes -= pools.states.taken_bytes(tokens_bytes)
@@ -87,8 +89,12 @@ def _pools(rank: Rank[SglangDeployment]) -> _Pools:
     if not slot_bytes:
         return pools
     states = StatePool(deployment, model, device, slot_bytes)
-    fixed_bytes = pools.fixed_bytes + states.fixed_bytes
-    return replace(pools, fixed_bytes=fixed_bytes, states=None if states.given_slots else states)
+    return replace(
+        pools,
+        fixed_bytes=pools.fixed_bytes + states.fixed_bytes + states.arrivals_bytes,
+        outside_bytes=0 if deployment.rules.has("arrivals_in_share") else states.arrivals_bytes,
+        states=None if states.given_slots else states,
+    )
 
 
 def _unpriced_bytes(deployment: SglangDeployment, model: Model, device: Device) -> int:
@@ -110,8 +116,11 @@ def _with_windows(
     pools: _Pools, deployment: SglangDeployment, window_bytes: int, span_tokens: int, device: Device
 ) -> _Pools:
     requests, chunk_tokens = deployment.running_requests, deployment.chunk_tokens(device) // deployment.seqs_ranks
-    if requests and deployment.disable_radix_cache and chunk_tokens > 0 and deployment.rules.has("fixed_window_pool"):
-        tokens = requests * (span_tokens + _TRAILING_TOKENS) + 2 * chunk_tokens  # two chunks are in flight
+    only_decodes = deployment.disaggregation_mode == "decode"
+    is_bounded = requests and not deployment.has_radix_cache and (only_decodes or chunk_tokens > 0)
+    if is_bounded and deployment.rules.has("fixed_window_pool"):
+        in_flight_tokens = deployment.arriving_requests * span_tokens if only_decodes else 2 * chunk_tokens
+        tokens = requests * (span_tokens + _TRAILING_TOKENS) + in_flight_tokens
         return replace(pools, fixed_bytes=window_bytes * min(tokens, deployment.max_total_tokens or tokens))
     ratio = deployment.swa_full_tokens_ratio
     return replace(pools, token_bytes=pools.token_bytes + ratio * window_bytes, least_tokens=int(span_tokens / ratio))

@@ -6,6 +6,8 @@ from dataclasses import replace
 from moe_autotune.core.device import Device
 from moe_autotune.engines.sglang.attention import attention_refusals, page_tokens
 from moe_autotune.engines.sglang.deployment import UNCHUNKED, SglangDeployment
+from moe_autotune.engines.sglang.speculation import speculation_refusals, speculation_risks
+from moe_autotune.engines.sglang.states import state_refusals, state_risks
 from moe_autotune.server.kernel import Refusal
 from moe_autotune.server.model import Model
 from moe_autotune.server.refusals import length_refusal, split_refusal
@@ -28,10 +30,16 @@ def find_refusals(deployment: SglangDeployment, model: Model, device: Device) ->
         *_exchange_refusals(deployment, model),
         *_model_refusals(deployment, model),
         *attention_refusals(deployment, model, device),
-        _speculation_refusal(deployment),
+        *speculation_refusals(deployment, model, device),
+        *state_refusals(deployment, model, device),
         _page_refusal(deployment, model, device),
     ]
     return list(filter(None, found))
+
+
+def find_risks(deployment: SglangDeployment, model: Model, device: Device) -> list[str]:
+    """What may stop it, where its rules are not all known."""
+    return [*speculation_risks(deployment, model, device), *state_risks(deployment, model, device)]
 
 
 def _split_refusal(deployment: SglangDeployment, model: Model) -> Refusal | None:
@@ -99,20 +107,6 @@ def _model_refusals(deployment: SglangDeployment, model: Model) -> Iterator[Refu
     drops_tower = name.startswith(_WITH_LANGUAGE_MODEL_ONLY) and deployment.rules.has_flag("--language-model-only")
     if deployment.language_model_only and name and not drops_tower:
         yield Refusal(f"SGLang has no --language-model-only for {name}.", "Remove it.")
-
-
-def _speculation_refusal(deployment: SglangDeployment) -> Refusal | None:
-    method, mode = deployment.speculative_method, deployment.disaggregation_mode
-    if deployment.pipeline_parallel_size == 1 or method is None:
-        return None
-    is_eagle = method in ("eagle", "nextn")
-    if deployment.speculates_across_stages:
-        is_taken = is_eagle and mode == "null" and deployment.seqs_ranks == 1
-    else:
-        is_taken = mode == "prefill" and (is_eagle or method in ("dspark", "dflash"))
-    if is_taken and "pipeline_speculation_in_prefill" not in deployment.rules["refused"]:
-        return None
-    return Refusal("SGLang does not run this speculation across pipeline stages.", "Use --pp-size 1.")
 
 
 def _page_refusal(deployment: SglangDeployment, model: Model, device: Device) -> Refusal | None:

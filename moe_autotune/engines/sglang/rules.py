@@ -18,14 +18,24 @@ USUAL_CLASS = "MixtralForCausalLM"  # it has no rules of its own
 
 # What was read and not asked, as most of it shows only once a model loads. Each has its first release.
 _SINCE = {
+    "early_decode_role": (0, 5, 11),  # a decode server loses its radix cache before the model's rules look at that
+    "arrivals_in_state_pool": (0, 5, 11),
+    "no_buffer_on_flashinfer": (0, 5, 11),
+    "wider_extra_buffer": (0, 5, 13),  # for classes other than Qwen's
+    "paged_trees_on_triton": (0, 5, 13),
     "nvfp4_marlin": (0, 5, 13),
     "drafts_in_state_pool": (0, 5, 13),
     "fixed_window_pool": (0, 5, 14),
+    "extra_buffer_by_default": (0, 5, 14),
     "overlap_checks_indexers": (0, 5, 13),
     "pages_for_fa4": (0, 5, 15),
+    "lazy_buffer_with_drafts": (0, 5, 17),
     "shared_indexer_caches": (0, 5, 18),
     "triton_in_place_of_cutlass": (0, 5, 18),
     "prefill_without_drafts": (0, 5, 22),
+    "decode_radix_with_drafts": (0, 5, 23),
+    "dflash_with_dp_attention": (0, 5, 23),
+    "arrivals_in_share": (1, 0, 0),
     "finer_fp8_blocks": (1, 0, 0),
     "compact_draft_states": (1, 0, 0),
 }

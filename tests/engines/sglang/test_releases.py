@@ -83,6 +83,7 @@ def test_the_last_pipeline_stage_takes_the_leftover_layer():
 def test_before_0_5_13_the_drafts_of_all_requests_come_off_the_cache_first():
     """That release asks for 256 x 4 states of 61.4 MiB, which is more than an H200 has left."""
     line = "qwen3.5-35b-a3b --gpu H200 --speculative-algorithm NEXTN --max-running-requests 256"
+    line += " --mamba-scheduler-strategy extra_buffer"
     old, new = on("0.5.12", line), on("0.5.13", line)
     assert old.memory.request.pool_bytes == 256 * 4 * 64_389_120
     assert (old.verdict, new.memory.request.pool_bytes) == ("does_not_fit", 0)
