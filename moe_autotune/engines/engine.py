@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
+from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.core.device import Device
 from moe_autotune.core.problem import Problem
@@ -125,6 +126,7 @@ class Engine(Generic[D]):
     lists_plugin: Callable[[str, str], bool]  # whether a value of that variable lets the named plugin load
     has_cutlass_plugin: bool  # whether our plugin can give its FlashInfer CUTLASS calls our tactics
     fills_memory_first: bool  # whether the KV cache takes its share before any batch runs, leaving scratch the rest
+    reserves_workspace: Callable[[Model, CallMemory], bool] = lambda model, kernel: False  # as it loads the weights
     sizes_packed_caches: bool = False  # whether `size_request` knows those of `Attention.is_packed`
     expandable_segments_caveat: str = ""  # what rules them out, where the flags do not show it
 

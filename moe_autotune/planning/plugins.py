@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from moe_autotune.backends.call_memory import CallMemory
-from moe_autotune.core.device import Family
 from moe_autotune.core.variables import CACHE_VARIABLE, ENTRIES_VARIABLE, KERNELS_VARIABLE, WORKSPACE_VARIABLE
 from moe_autotune.engines.engine import Engine
 from moe_autotune.planning.job import Job
@@ -53,14 +52,8 @@ def obstacle_to_pieces(job: Job, kernel: CallMemory, is_batched: bool) -> str | 
         return pieces.SUMS_EXPERTS_ITSELF
     if job.leaves_out(_OFFLOAD_FLAGS):
         return pieces.OFFLOADS_EXPERTS
-    if _reserves_workspace(job, kernel):
+    if job.engine.reserves_workspace(job.model, kernel):
         return pieces.RESERVES_WORKSPACE
     exchange, has_lora = job.deployment.exchange, job.deployment.has_lora
     context = pieces.KernelContext(kernel=kernel.name, exchange=exchange, is_batched=is_batched, has_lora=has_lora)
     return pieces.obstacle(context)
-
-
-def _reserves_workspace(job: Job, kernel: CallMemory) -> bool:
-    """MXFP4 experts in an FP8 or ModelOpt checkpoint go through another class, which allocates in each call."""
-    is_trtllm = kernel.name == "flashinfer_mxfp4" and kernel.device.family is Family.BLACKWELL
-    return is_trtllm and job.model.checkpoint.method not in ("fp8", "modelopt")

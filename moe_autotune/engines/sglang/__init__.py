@@ -17,6 +17,7 @@ from moe_autotune.engines.sglang.surroundings import (
     defers_finalize,
     marlin_adds_atomically,
     overwrites_shared_input,
+    reserves_workspace,
 )
 from moe_autotune.engines.sglang.weights import loaded_stage
 
@@ -37,6 +38,7 @@ ENGINE = Engine(
     size_request=size_request,
     defers_finalize=defers_finalize,
     overwrites_shared_input=overwrites_shared_input,
+    reserves_workspace=reserves_workspace,
     marlin_adds_atomically=marlin_adds_atomically,
     complete_setup=complete_setup,
     no_autotune_flag="--disable-flashinfer-autotune",

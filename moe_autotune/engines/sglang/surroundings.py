@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from moe_autotune.backends.call_memory import CallMemory
 from moe_autotune.core.buckets import MAX_TOKENS
 from moe_autotune.core.device import Device, Family
 from moe_autotune.core.formats import Precision
@@ -50,6 +51,12 @@ def overwrites_shared_input(deployment: Deployment, model: Model, kernel: Kernel
     is_fused = kernel.problem.top_k > model.top_k
     runs_apart = model.num_shared_experts > 0 and not is_fused and model.architecture not in QWEN_CLASSES
     return kernel.name == "triton" and runs_apart and deployment.has_graphs
+
+
+def reserves_workspace(model: Model, kernel: CallMemory) -> bool:
+    """MXFP4 experts in an FP8 or ModelOpt checkpoint go through another class, which allocates in each call."""
+    is_trtllm = kernel.name == "flashinfer_mxfp4" and kernel.device.family is Family.BLACKWELL
+    return is_trtllm and model.checkpoint.method not in ("fp8", "modelopt")
 
 
 def marlin_adds_atomically(problem: Problem, device: Device) -> bool:
