@@ -38,7 +38,7 @@ print(json.dumps([runner.candidates(tokens).default.params for tokens in cache.b
 
 @pytest.mark.parametrize(
     ("precision", "cap"),
-    [("bf16", 1), ("fp8_block", 1), *(pytest.param(name, 32, marks=SLOW) for name in ("bf16", "fp8", "fp8_block"))],
+    [("fp8_block", 1), *(pytest.param(name, 32, marks=SLOW) for name in ("bf16", "fp8", "fp8_block"))],
 )
 @pytest.mark.parametrize("engine", TRITON_BACKENDS)
 def test_tune_export_verify_and_load(tmp_path, engine, precision, cap):

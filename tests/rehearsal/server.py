@@ -38,7 +38,7 @@ _SETTINGS = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "OMP_NUM_THREADS": "1",
 }
-_START_S, _ANSWER_S, _STOP_S, _POLL_S = 1800, 300, 20, 0.5
+_START_S, _ANSWER_S, _STOP_S, _POLL_S = 1800, 300, 20, 1
 _LOG_TAIL_CHARACTERS = 12_000
 _ASSIGNMENT = re.compile(r"\w+=")
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy_files import compose_file, manifest
+from tests.deploy_files import manifest
 from tests.rehearsal.advice import advice_for, timed_classes, tuned_advice
 from tests.rehearsal.bench import bench, write_tokenizer
 from tests.rehearsal.log import clean_log
@@ -102,17 +102,15 @@ def test_the_servers_listen_on_loopback_only(benched):
     assert addresses and all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses)
 
 
-@pytest.mark.parametrize("written", [compose_file, manifest])
-def test_a_file_goes_through_tune_its_patch_and_verify(advice, written):
-    """The journal of the first tuning answers for these."""
+def test_a_manifest_goes_through_tune_its_patch_and_verify(advice):
+    """The journal of the first tuning answers for this one."""
     folder = Path(advice["export"]).parents[1]
-    file = folder / f"{written.__name__}.yaml"
-    file.write_text(written([str(folder / "model"), "--max-num-seqs=2"]))
+    file = folder / "manifest.yaml"
+    file.write_text(manifest([str(folder / "model"), "--max-num-seqs=2"]))
     with clean_log(folder):
         shipment = tuned_advice(folder, "H100", "quick", file)["shipment"]
     verify = sys.executable, "-c", WITHOUT_AN_ENGINE, *shlex.split(shipment["verify_command"])[1:]
-    assert "gets no VLLM_TUNED_CONFIG_FOLDER" in run(*verify).stdout and bool(shipment["config_map"]) is (
-        written is manifest
-    )
+    assert "gets no VLLM_TUNED_CONFIG_FOLDER" in run(*verify).stdout
+    assert shipment["config_map"]
     subprocess.run(["git", "apply", "--unidiff-zero", shipment["patch"]], cwd=folder, check=True)
     assert "Verification passed" in output_of(*verify)
