@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from moe_autotune.core.device import Device
 from moe_autotune.core.formats import Precision
 from moe_autotune.engines.vllm.attention import attention_refusal
+from moe_autotune.engines.vllm.context_parallel import context_parallel_refusal
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.forms import effect_of_quantization_flag
 from moe_autotune.server.kernel import Refusal
@@ -16,7 +17,7 @@ def find_refusals(deployment: VllmDeployment, model: Model, device: Device) -> l
     found = [
         split_refusal(deployment, model),
         length_refusal(deployment, model, "--max-model-len", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
-        _context_parallel_refusal(deployment, model),
+        context_parallel_refusal(deployment, model),
         deployment.allocator_refusal,
         _quantization_refusal(deployment, model),
         _cache_dtype_refusal(deployment, model) or attention_refusal(deployment, model, device),
@@ -71,25 +72,6 @@ def _overlap_refusal(deployment: VllmDeployment, model: Model) -> Refusal | None
     if refused and deployment.prefill_context_parallel_size > 1:
         obstacles.append("PCP")
     return Refusal(f"vLLM does not combine {flag} with {obstacles[0]}.", f"Remove {flag}.") if obstacles else None
-
-
-def _context_parallel_refusal(deployment: VllmDeployment, model: Model) -> Refusal | None:
-    """Without latent attention, DCP can only take the place of copies of the KV heads."""
-    has_both = deployment.prefill_context_parallel_size > 1 and deployment.data_parallel_size > 1
-    if has_both and (0, 26) <= deployment.release.rules < (0, 30):
-        return Refusal("This release does not combine -pcp with -dp.", "Remove one of them.")
-    ranks = deployment.decode_context_parallel_size // deployment.prefill_context_parallel_size
-    for attention in model.body.attentions if ranks > 1 else ():
-        copies = deployment.tensor_parallel_size // attention.heads
-        if attention.window:
-            return Refusal("vLLM has no decode context parallelism for sliding windows.", "Remove -dcp.")
-        if not attention.is_latent and (ranks > copies or model.body.attention_heads // attention.heads % ranks):
-            return Refusal(
-                f"With {attention.heads} KV heads, vLLM allows -dcp only up to TP / {attention.heads}, and only where "
-                "it divides the query heads of each.",
-                "Lower -dcp.",
-            )
-    return None
 
 
 def _batch_refusals(deployment: VllmDeployment, model: Model) -> Iterator[Refusal]:
