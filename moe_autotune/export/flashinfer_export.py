@@ -31,6 +31,7 @@ from moe_autotune.export.flashinfer_keys import (
     Key,
     cutlass_use,
     filler_entries,
+    filler_origins,
     finalize_forms,
     flashinfer_version,
     tuner_entries,
@@ -147,10 +148,14 @@ class CutlassExporter(Exporter):
         """A note for each. Nothing is removed: vLLM would not tune a gap in a rank's file."""
         # The same entries for every rank, since vLLM discards files that differ in size.
         known_keys = [key for target in targets for key in target.stored_keys()]
-        entries, fillers = _entries(caches, self.engine, known_keys), _fillers(caches, self.engine, known_keys)
+        entries = _entries(caches, self.engine, known_keys)
+        origins = [pair for cache in caches for pair in filler_origins(cache, self.engine, known_keys)]
         notes = []
         for target in targets:
-            merged = {key: id_ for key, id_ in entries.items() if not (key in fillers and target.was_tuned(key))}
+            # An id that does not repeat the one at our top bucket was timed above it, if only for an earlier merge.
+            kept = {key for key, top in origins if target.stored_id(key) not in (None, target.stored_id(top))}
+            kept |= {key for key, _ in origins if target.was_tuned(key)}
+            merged = {key: id_ for key, id_ in entries.items() if key not in kept}
             target.merge(merged)
             notes.append(f"Merged {len(merged)} entries into {target.path}, keeping its others.")
         return notes

@@ -1,6 +1,5 @@
 """FlashInfer's two tuner formats: the single JSON file, and the managed store with a file for each entry."""
 
-import contextlib
 import hashlib
 import itertools
 import json
@@ -14,11 +13,11 @@ from typing import Any
 from moe_autotune.cache import TacticCache
 from moe_autotune.cache.folder import locked
 from moe_autotune.core.errors import InputError
-from moe_autotune.core.files import read_text, write_atomically, write_error
+from moe_autotune.core.files import exists, read_text, write_atomically, write_error
 from moe_autotune.core.units import MIB
 from moe_autotune.core.versions import release
 from moe_autotune.engines.catalog import ENGINES
-from moe_autotune.export.flashinfer_keys import RUNNER, Dtype, Key, flashinfer_version
+from moe_autotune.export.flashinfer_keys import OPERATOR, RUNNER, Dtype, Key, flashinfer_version
 
 FILE_NAME = "flashinfer_autotune.json"  # these two are in an export
 STORE_NAME = "flashinfer_store"
@@ -46,10 +45,18 @@ class SingleFile:
     @classmethod
     def for_export(cls, path: Path, cache: TacticCache) -> "SingleFile":
         """A new one, unless an earlier export's suits the cache: FlashInfer may have saved other operators into it."""
-        with contextlib.suppress(InputError):
-            if (earlier := cls.load(path)).metadata and not mismatch(earlier, cache):
-                return earlier
-        return cls(path, {_METADATA: file_metadata(cache)})
+        new = cls(path, {_METADATA: file_metadata(cache)})
+        if not exists(path):
+            return new
+        read_text(path, MAX_FILE_BYTES)  # FlashInfer saves it for its owner alone, and unreadable is not damaged
+        try:
+            earlier = cls.load(path)
+        except InputError:
+            return new
+        reason = mismatch(earlier, cache) if earlier.metadata else f"{path} names no GPU or release"
+        if reason and earlier._was_saved_by_tuner():
+            raise InputError(f"{reason}, and FlashInfer has saved entries into it. Move it, or choose another folder.")
+        return new if reason else earlier
 
     @classmethod
     def load(cls, path: Path) -> "SingleFile":
@@ -72,6 +79,9 @@ class SingleFile:
 
     def holds(self, key: Key, tactic_id: int) -> bool:
         return self.content.get(str(key), [])[:2] == [RUNNER, tactic_id]
+
+    def stored_id(self, key: Key) -> object:
+        return self.content.get(str(key), [RUNNER, None])[1]
 
     def was_tuned(self, key: Key, exported_id: int | None = None) -> bool:
         """Whether FlashInfer's tuner may have chosen the entry. It adds a profiling policy, and we never do.
@@ -96,6 +106,11 @@ class SingleFile:
         with locked(path := self.path.resolve()):
             SingleFile.load(path).write(entries)
 
+    def _was_saved_by_tuner(self) -> bool:
+        """It names exact libraries in a file that it makes, and adds a key of its own to one of ours."""
+        has_other_keys = any(key != _METADATA and not key.startswith(f"('{OPERATOR}") for key in self.content)
+        return has_other_keys or self.metadata.get("cuda_version") != _ANY_VALUE
+
 
 @dataclass(frozen=True)
 class ManagedStore:
@@ -116,6 +131,9 @@ class ManagedStore:
     def holds(self, key: Key, tactic_id: int) -> bool:
         entry, wanted = _read_entry(self._entry_path(key)), _entry(key, tactic_id)
         return all(entry.get(name) == wanted[name] for name in ("key", "runner", "tactic", "profiling_policy"))
+
+    def stored_id(self, key: Key) -> object:
+        return _read_entry(self._entry_path(key)).get("tactic")
 
     def was_tuned(self, key: Key, exported_id: int | None = None) -> bool:
         """Whether FlashInfer's tuner wrote the entry. It writes the same fields as we do, but on several lines."""

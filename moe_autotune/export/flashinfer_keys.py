@@ -13,6 +13,7 @@ from moe_autotune.core.versions import release
 from moe_autotune.engines.catalog import ENGINES
 from moe_autotune.engines.engine import CutlassUse
 
+OPERATOR = "trtllm::fused_moe"
 RUNNER = "MoERunner"
 Key = tuple[object, ...]  # FlashInfer stores its `str`
 
@@ -56,6 +57,14 @@ def filler_entries(cache: TacticCache, engine: str, known_keys: Iterable[str] = 
     return _entries_at(larger_sizes, cache, engine)
 
 
+def filler_origins(cache: TacticCache, engine: str, known_keys: Iterable[str]) -> Iterator[tuple[Key, Key]]:
+    """Each filler's key, with that of the top bucket's entry which it repeats."""
+    sizes, larger_sizes = _split_sizes(cache, engine, known_keys)
+    origins = _entries_at(sizes[-1:], cache, engine)
+    for tokens in larger_sizes:
+        yield from zip(_entries_at([tokens], cache, engine), origins, strict=True)
+
+
 def _entries_at(sizes: Sequence[int], cache: TacticCache, engine: str) -> dict[Key, int]:
     result, version = cache.backends[BACKEND], flashinfer_version(cache)
     use = cutlass_use(engine)
@@ -67,7 +76,7 @@ def _entries_at(sizes: Sequence[int], cache: TacticCache, engine: str) -> dict[K
         shapes = ((tokens, form.input_width), form.fc1_shape, biases[0], form.fc2_shape, biases[1])
         fuses = fuses_finalize(cache.problem, params)
         for options in _key_options(form, cache.problem, use, release(version), fuses):
-            entries[f"trtllm::fused_moe::{stage}", RUNNER, shapes, options] = int(params[stage])
+            entries[f"{OPERATOR}::{stage}", RUNNER, shapes, options] = int(params[stage])
     return entries
 
 

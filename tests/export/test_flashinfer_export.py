@@ -165,6 +165,38 @@ def test_a_merge_fills_a_programs_gaps_and_replaces_only_our_own_fillers(name, t
 
 
 @pytest.mark.parametrize("name", [FILE_NAME, STORE_NAME])
+def test_a_merge_with_a_lower_cap_keeps_what_an_earlier_one_timed(name, tmp_path, monkeypatch):
+    problem, target = problem_of("bf16", ep_size=2), tmp_path / name
+    ids_from(target, cache_for(problem_of("bf16", hidden_size=64, ep_size=2)), [], monkeypatch, is_tuning=True)
+    for cap in (16, 4):
+        export(cache_for(problem, cap=cap), "flashinfer", tmp_path / "out", merge_into=target)
+    assert ids_from(target, cache_for(problem), (8, 32), monkeypatch) == [ids_for(problem, 8), ids_for(problem, 16)]
+
+
+@pytest.mark.parametrize("was_exported", [False, True])
+def test_a_file_that_flashinfer_saved_for_another_release_is_not_replaced(was_exported, tmp_path):
+    cache, path = cache_for(problem_of("bf16")), tmp_path / FILE_NAME
+    if was_exported:
+        export(in_version(cache, "0.7.1"), "flashinfer", tmp_path)  # only ours, so the next may replace it
+        export(cache, "flashinfer", tmp_path)
+    with standing_in(H100):
+        AutoTuner.get().save_configs(path)
+    path.write_text(text := json.dumps({**json.loads(path.read_text()), **OTHER_OPERATOR}))
+    with pytest.raises(InputError, match="Move it"):
+        export(in_version(cache, "0.7.2"), "flashinfer", tmp_path)
+    assert path.read_text() == text
+
+
+def test_a_damaged_file_is_written_anew_but_not_one_that_cannot_be_read(tmp_path, monkeypatch):
+    cache, path = in_version(cache_for(problem_of("bf16")), "0.7.1"), tmp_path / FILE_NAME
+    path.write_text("{")
+    export(cache, "flashinfer", tmp_path)
+    monkeypatch.setattr(flashinfer_files, "MAX_FILE_BYTES", 10)
+    with pytest.raises(InputError, match=FILE_NAME):
+        export(cache, "flashinfer", tmp_path)
+
+
+@pytest.mark.parametrize("name", [FILE_NAME, STORE_NAME])
 @pytest.mark.parametrize("engine", ["vllm", "flashinfer"])
 def test_exporting_again_keeps_what_was_tuned_into_the_export(engine, name, tmp_path, monkeypatch):
     cache = cache_for(problem_of("bf16", ep_size=2))
