@@ -8,15 +8,18 @@ from moe_autotune.advice.contenders import Contender
 from moe_autotune.advice.judging import cache_objection, judge, overall
 from moe_autotune.advice.record import Row, Size, Status, Timing
 from moe_autotune.cache import BackendResult
+from moe_autotune.core.buckets import DEFAULT_TUNE_MAX_NUM_TOKENS
 from moe_autotune.core.device import Device
 from moe_autotune.core.faster import Gain
 from moe_autotune.core.tactic import Params
 from moe_autotune.core.units import format_tokens
+from moe_autotune.core.variables import CACHE_VARIABLE
 from moe_autotune.engines.layer.space import CLASS
 from moe_autotune.planning.choice.switching import objection_to_switch
 from moe_autotune.planning.fit.verdict import Verdict
 from moe_autotune.planning.job import Job
 from moe_autotune.planning.plan import ServerPlan, make_plan
+from moe_autotune.server.kernel import Kernel
 from moe_autotune.tuning.duel import Duel
 from moe_autotune.tuning.journaled_meter import OutOfTimeError
 from moe_autotune.tuning.layer_setup import server_setup
@@ -125,7 +128,25 @@ class RowMaker:
                 f"naming a kernel makes the engine send tokens with {ours} in place of {theirs}, which is not timed. "
                 "Give --all2all-backend, so that it is the same for every kernel, and tune again"
             )
+        is_remedy = before.verdict is Verdict.DOES_NOT_FIT and after.verdict is not Verdict.DOES_NOT_FIT
+        if not is_remedy and (top_tokens := self._sizes[-1].tokens) < self._tokens_to_compare(contender):
+            return (
+                f"it was compared only up to {format_tokens(top_tokens)}, and may be slower on this server's larger "
+                "batches. Tune again with a higher --tune-max-num-tokens, or more memory"
+            )
         return None
+
+    def _tokens_to_compare(self, contender: Contender) -> int:
+        """How far the comparison must reach, for a change that also alters the batches above it."""
+        job = self._job
+        usual_tokens = min(job.tokens(self._device).serving, DEFAULT_TUNE_MAX_NUM_TOKENS)
+        # The plugin keeps FlashInfer's tuner out, and gives every larger batch the top bucket's tactic.
+        if CACHE_VARIABLE in contender.change.variables:
+            return usual_tokens
+        own = job.kernel(self._device)
+        if isinstance(own, Kernel) and own.name == contender.kernel.name:  # larger batches keep the engine's choice
+            return 0
+        return min(usual_tokens, job.tune_max_num_tokens or usual_tokens)  # users choose a cap, not a lack of memory
 
     @cached_property
     def _plan_before(self) -> ServerPlan:

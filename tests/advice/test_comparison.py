@@ -124,6 +124,36 @@ def test_a_loser_that_runs_out_of_memory_early_does_not_shorten_the_winner(tmp_p
     check_verify_accepts(advice)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "limit"),
+    [
+        ("flashinfer_cutlass", {"tune_max_num_tokens": 2}),
+        ("triton", {"memory_budget": "2.2GiB", "options": {"effort": "none"}}),
+    ],
+)
+def test_a_change_that_may_slow_the_batches_above_the_comparison_is_not_advised(tmp_path, kernel, limit):
+    advice = Machine({kernel: 0.5}).tune(tmp_path, BF16, **limit).advice
+    (row,) = (row for row in advice.kernels if row.backend and row.label.startswith(kernel))
+    assert (advice.command, row.status) == (BF16, Status.BARRED)
+    assert f"only up to {advice.sizes[-1].tokens} tokens" in row.reason
+
+
+@pytest.mark.parametrize(
+    ("line", "stock_verdict"),
+    [
+        (f"{BF16} --max-num-batched-tokens 2 --max-num-seqs 2", "fits"),
+        (
+            "vllm serve glm-5.2-nvfp4 -pcp 4 -ep --max-num-batched-tokens 32K --max-model-len 32K "
+            "--moe-backend flashinfer_cutlass",
+            "does_not_fit",
+        ),
+    ],
+)
+def test_the_cutlass_plugin_is_advised_if_every_batch_was_timed_or_only_it_starts(tmp_path, line, stock_verdict):
+    advice = Machine({"flashinfer_cutlass+": 0.5}, device=B200).tune(tmp_path, line, tune_max_num_tokens=2).advice
+    assert (advice.kernels[0].verdict, advice.advised.label) == (stock_verdict, "flashinfer_cutlass, tuned")
+
+
 def test_the_sizes_that_matter_decide_a_mixed_case_from_the_journal(tmp_path):
     machine = Machine({"marlin": lambda tokens: 0.5 if tokens <= 256 else 1.2})
     advice = machine.tune(tmp_path, FP8, tune_max_num_tokens=512).advice
