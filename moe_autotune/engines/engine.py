@@ -127,6 +127,7 @@ class Engine(Generic[D]):
     has_cutlass_plugin: bool  # whether our plugin can give its FlashInfer CUTLASS calls our tactics
     fills_memory_first: bool  # whether the KV cache takes its share before any batch runs, leaving scratch the rest
     reserves_workspace: Callable[[Model, CallMemory], bool] = lambda model, kernel: False  # as it loads the weights
+    find_risks: Callable[[D, Model, Device], list[str]] = lambda *_: []  # what may stop it, by rules that we lack
     sizes_packed_caches: bool = False  # whether `size_request` knows those of `Attention.is_packed`
     expandable_segments_caveat: str = ""  # what rules them out, where the flags do not show it
 

@@ -119,8 +119,10 @@ class ServerPlan:
 
     def _find_reasons(self) -> list[Reason]:
         reasons = [Reason("refused", Verdict.DOES_NOT_FIT, text) for text in self.refusals]
+        risks = self.job.engine.find_risks(self.job.deployment, self.job.model, self.device)
         if self.kernel and self.kernel.risk:
-            reasons.append(Reason("refused", Verdict.AT_RISK, self.kernel.risk))
+            risks = [self.kernel.risk, *risks]
+        reasons += [Reason("refused", Verdict.AT_RISK, text) for text in risks]
         if self.kernel and self.kernel.name == UNKNOWN:
             text = "This release's MoE kernel for such a job is not known, so its padding and workspace are a guess."
             reasons.append(gap("workspace", text))

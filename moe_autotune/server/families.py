@@ -42,6 +42,7 @@ class Quirks:
             "qwen3_next", "qwen3_5_moe", "afmoe", "hy_v4", "hy_v4_vl", "beam", "muse_spark", "minicpm5_moe"
         )
         self.chunks_attention = among("llama4")
+        self.sees_whole_images = among("gemma4")  # in its sliding layers, an image's tokens see those after them
         self.doubles_sliding_heads = among("mimo_v2_flash")
         self.has_positions = not among("nemotron_h")
         self.has_float32_state_by_default = among("nemotron_h")

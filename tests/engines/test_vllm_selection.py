@@ -54,10 +54,10 @@ def _attention():
 
 
 def _defaults():
-    from tests.releases.asking_vllm import checkpoints, defaults, machine
+    from tests.releases.asking_vllm import checkpoints, context_parallel, defaults, machine
 
     machine.use_variables({})
-    return defaults.ask() | checkpoints.ask()
+    return defaults.ask() | checkpoints.ask() | context_parallel.ask()
 
 
 def test_the_stored_defaults_are_vllms(in_vllm):
@@ -80,6 +80,5 @@ def test_the_padding_is_vllms(in_vllm):
 
 def test_attention_is_refused_where_vllm_refuses_it(in_vllm):
     compared, started, wrong = in_vllm(_attention)
-    # The rules judge heads and caches apart, and FlashAttention on Blackwell refuses one pair of those that it takes.
-    assert not [each for each in wrong if not ("'head': '512'" in each and each.endswith(": None"))]
-    assert len(wrong) < 5 and 0.3 * compared < started < 0.7 * compared
+    assert not wrong, "\n".join(wrong)
+    assert 0.3 * compared < started < 0.7 * compared

@@ -14,7 +14,8 @@ from moe_autotune.readers.job import read_job
 from moe_autotune.report.plan_record import plan_record
 
 QWEN = "vllm serve qwen3-30b-a3b"
-GEMMA_FP8_CACHE = "vllm serve gemma-4-26b-a4b --attention-backend FLASH_ATTN --kv-cache-dtype fp8"
+GEMMA = "vllm serve gemma-4-26b-a4b --attention-backend"
+GEMMA_FP8_CACHE = f"{GEMMA} FLASH_ATTN --kv-cache-dtype fp8 --language-model-only"
 DEEP_EP = "-dp 2 -ep --all2all-backend deepep_low_latency"
 
 
@@ -96,11 +97,19 @@ def test_the_batch_limit_follows_the_release_and_the_gpus_name(version, gpu, tok
     [
         (
             "L40S",
-            "vllm serve gemma-4-26b-a4b -tp 2 --max-model-len 4096 --attention-backend FLASH_ATTN",
+            f"{GEMMA} FLASH_ATTN -tp 2 --max-model-len 4096 --language-model-only",
             "heads of 512",
             "--attention-backend auto",
         ),
         ("B200", GEMMA_FP8_CACHE, "fp8 with heads of 512", "--attention-backend auto"),
+        ("H200", f"{GEMMA_FP8_CACHE} --block-size 32", "--block-size 32 with", "--attention-backend auto"),
+        ("H200", f"{GEMMA} FLASH_ATTN --kv-cache-dtype fp8", "images", "--attention-backend auto"),
+        (
+            "H200",
+            f"VLLM_BATCH_INVARIANT=1 {QWEN} --attention-backend FLASHINFER",
+            "invariant",
+            "--attention-backend auto",
+        ),
         ("H200", "vllm serve deepseek-v3 -tp 8 --attention-backend FLASHINFER", "latent", "--attention-backend auto"),
         ("H200", f"{QWEN} --attention-backend FLASH_ATN", "FLASH_ATTN", "--attention-backend auto"),
         ("A100", "vllm serve gpt-oss-20b --attention-backend FLASH_ATTN", "sinks", "--attention-backend auto"),
@@ -122,7 +131,9 @@ def test_a_refusal_names_its_cause_and_has_a_remedy(gpu, line, words, remedy):
 @pytest.mark.parametrize(
     ("version", "line"),
     [
-        ("0.36.0", "vllm serve gemma-4-26b-a4b --attention-backend FLASH_ATTN"),
+        ("0.36.0", f"{GEMMA} FLASH_ATTN"),
+        ("0.36.0", f"{GEMMA} FLASHINFER"),
+        ("0.34.0", f"{GEMMA} FLASHINFER --language-model-only"),
         ("0.36.0", GEMMA_FP8_CACHE),
         ("0.36.0", f"{QWEN}-fp8 --quantization fp8"),
         ("0.36.0", "vllm serve glm-5.2-nvfp4 -tp 8 --quantization modelopt"),
@@ -134,6 +145,11 @@ def test_a_refusal_names_its_cause_and_has_a_remedy(gpu, line, words, remedy):
 )
 def test_what_the_release_takes_is_not_refused(version, line):
     assert not planned(line, version=version).refusals
+
+
+@pytest.mark.parametrize(("version", "flag"), [("0.34.0", ""), ("0.26.0", "--language-model-only")])
+def test_flashinfer_took_gemmas_images_only_from_0_35(version, flag):
+    assert "image's tokens" in " ".join(planned(f"{GEMMA} FLASHINFER {flag}", "B200", version).refusals)
 
 
 def test_overlap_under_plain_tp_came_with_0_35_and_needs_one_workspace():

@@ -4,6 +4,7 @@ from moe_autotune.backends.flashinfer_cutlass.call_forms import Caller
 from moe_autotune.engines.engine import CutlassUse, Engine, Tables, TimedLayer
 from moe_autotune.engines.vllm.bench import BENCH
 from moe_autotune.engines.vllm.blocks import size_request
+from moe_autotune.engines.vllm.context_parallel import context_parallel_risks
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.experts import KERNEL_NAMES
 from moe_autotune.engines.vllm.flags import FLAGS, KERNEL_FLAG, count_nodes
@@ -26,6 +27,7 @@ ENGINE = Engine(
     kernel_names=KERNEL_NAMES,
     find_kernel=find_kernel,
     find_refusals=find_refusals,
+    find_risks=context_parallel_risks,
     count_nodes=count_nodes,
     loaded_stage=loaded_stage,
     find_overheads=find_overheads,

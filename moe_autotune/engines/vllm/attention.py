@@ -7,6 +7,7 @@ from moe_autotune.core.errors import suggestion
 from moe_autotune.engines.vllm.deployment import VllmDeployment
 from moe_autotune.engines.vllm.rules import Features, decide, nearest_arch, refused_aspect, yes_or_no
 from moe_autotune.server.body import Attention
+from moe_autotune.server.families import Quirks
 from moe_autotune.server.kernel import AUTO, Refusal
 from moe_autotune.server.kv_cache import has_fp8_cache
 from moe_autotune.server.model import Model
@@ -17,6 +18,7 @@ BLOCK_TOKENS = (1, 8, 16, 32, 64, 128, 256)
 
 _OLDEST_WITH_FP8 = 89
 _REFUSING_TRITON_MLA = (0, 26, 0)  # it refuses an FP8 cache on Ampere as it is built, and not when it is asked
+_MINDING_TEXT_ONLY = (0, 27, 0)  # older ones ask a backend for images even where the server takes none
 _OBJECTIONS = {
     "gpu": "does not run on this GPU",
     "kind": "does not have this model's {kind} attention",
@@ -25,10 +27,20 @@ _OBJECTIONS = {
     "sinks": "has no attention sinks on this GPU",
     "dtype": "does not run in {dtype}",
     "block": "does not take --block-size {block}",
+    "dcp": "has no decode context parallelism",
+    "invariant": "is not batch-invariant",
+    "images": "cannot let an image's tokens see each other on this GPU",
     "head's cache": "does not take a KV cache of {cache} with heads of {head} on this GPU",
+    "head's block": "does not take --block-size {block} with a KV cache of {cache} and heads of {head}",
+    "images' cache": "does not take a KV cache of {cache} for this model's images on this GPU",
 }
 _WIDE_CACHE = "Give --kv-cache-dtype bfloat16."
-_FIXES = {"cache": _WIDE_CACHE, "head's cache": _WIDE_CACHE, "block": "Remove --block-size."}
+_FIXES = {
+    **dict.fromkeys(("cache", "head's cache"), _WIDE_CACHE),
+    **dict.fromkeys(("block", "head's block"), "Remove --block-size."),
+    "dcp": "Remove -dcp.",
+    "invariant": "Unset VLLM_BATCH_INVARIANT.",
+}
 
 
 def attention_refusal(deployment: VllmDeployment, model: Model, device: Device) -> Refusal | None:
@@ -57,14 +69,20 @@ def _layers(deployment: VllmDeployment, model: Model, device: Device) -> Iterato
         "arch": nearest_arch(device),
         "sinks": yes_or_no(model.body.has_attention_sinks),
         "dtype": "bf16" if model.precision.quantized else model.precision.value,
+        "dcp": yes_or_no(deployment.decode_context_parallel_size > 1),
+        "invariant": yes_or_no(deployment.enable_deterministic_inference),
     }
     if cache in deployment.rules["attention caches"]:
         features["cache"] = cache
     if deployment.block_size in BLOCK_TOKENS and not model.body.states:  # beside states, vLLM picks a size itself
         features["block"] = str(deployment.block_size)
-    for kind, head in sorted({_shape(each) for each in model.body.attentions}):
+    is_text_only = deployment.language_model_only and deployment.release.rules >= _MINDING_TEXT_ONLY
+    has_images = Quirks(model.family).sees_whole_images and model.body.tower_parameters and not is_text_only
+    # Left to itself, vLLM finds a backend for them, or pairs two.
+    needs_images = has_images and deployment.names_attention_backend
+    for kind, head, has_window in sorted({(*_shape(each), bool(each.window)) for each in model.body.attentions}):
         if head in HEAD_SIZES:
-            yield {**features, "kind": kind, "head": str(head)}
+            yield {**features, "kind": kind, "head": str(head), "images": yes_or_no(needs_images and has_window)}
 
 
 def _shape(attention: Attention) -> tuple[str, int]:
@@ -76,12 +94,17 @@ def _shape(attention: Attention) -> tuple[str, int]:
 def _layer_refusal(deployment: VllmDeployment, named: str, layer: Features) -> Refusal | None:
     rules = deployment.rules
     backends = decide(rules["attention order"], layer).split() if named == AUTO else [named]
+    # Some releases learn only later if their pick has DCP. For sparse attention, we do not know the pick.
+    picks_blindly = named == AUTO and not rules["attention picked for dcp"] and layer["kind"] != "sparse"
     aspects = {}
     for backend in backends:
-        # A backend that vLLM never picks by itself was not asked.
-        aspects[backend] = refused_aspect(rules.get(f"attention {backend}", {}), layer)
+        refusals = rules.get(f"attention {backend}", {})  # one that vLLM never picks by itself was not asked
+        aspects[backend] = refused_aspect(refusals, layer)
         if aspects[backend] is None:
             return _triton_refusal(deployment, backend, layer)
+        if picks_blindly and not refused_aspect(refusals, {**layer, "dcp": "no"}):
+            cause = f"This release picks the attention backend {backend.upper()}, which {_OBJECTIONS['dcp']}."
+            return Refusal(cause, "Remove -dcp, or give another --attention-backend.")
     if named != AUTO:
         objection = _OBJECTIONS[str(aspects[named])].format(**layer)
         return Refusal(f"vLLM refuses --attention-backend {named.upper()}: it {objection}.", "Remove the flag.")

@@ -10,7 +10,7 @@ from moe_autotune.engines.vllm.parallel import ALL_GATHER, ParallelSettings
 from moe_autotune.engines.vllm.releases import RELEASES
 from moe_autotune.server.change import Change, by_flag
 from moe_autotune.server.deployment import PLUGIN_BACKEND, Limits, Tokens
-from moe_autotune.server.kernel import Refusal
+from moe_autotune.server.kernel import AUTO, Refusal
 from moe_autotune.server.model import Model
 from moe_autotune.server.rank import Rank
 
@@ -96,6 +96,13 @@ class VllmDeployment(ParallelSettings):
     @property
     def tunes_after_cache(self) -> bool:
         return not self.has_extensible_cache and not self.kv_cache_memory_bytes
+
+    @property
+    def names_attention_backend(self) -> bool:
+        return self.attention_backend not in (None, AUTO)
+
+    def takes_media(self, model: Model) -> bool:
+        return model.body.tower_parameters > 0 and not self.language_model_only
 
     def memory_share(self, model: Model, device: Device) -> float:
         if self.kv_cache_memory_bytes:  # vLLM then pays no attention to the utilisation

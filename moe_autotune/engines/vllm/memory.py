@@ -82,7 +82,7 @@ def find_overheads(rank: VllmRank) -> list[Overhead]:
 
 
 def _with_guesses(overhead: Overhead, rank: VllmRank, guess: Guess, logit_bytes: int) -> Overhead:
-    has_encoder = rank.model.body.tower_parameters and rank.stage.is_first and not rank.deployment.language_model_only
+    has_encoder = rank.deployment.takes_media(rank.model) and rank.stage.is_first
     encoder_bytes = _pick(_ENCODER, guess) if has_encoder else 0
     return replace(
         overhead,

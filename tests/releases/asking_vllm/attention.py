@@ -14,7 +14,15 @@ from moe_autotune.engines.vllm.attention import BLOCK_TOKENS, HEAD_SIZES
 from moe_autotune.engines.vllm.rules import refused_aspect
 from tests.releases.asking_vllm import layers, machine, tables
 
-_ASPECTS = {name: (name,) for name in ("kind", "head", "cache", "sinks", "dtype", "block")}
+_ASPECTS = {
+    name: (name,) for name in ("kind", "head", "cache", "sinks", "dtype", "block", "dcp", "invariant", "images")
+}
+# A backend may take each of these alone, but run them together on an older kernel, which lacks one.
+_TOGETHER = {
+    "head's cache": ("head", "cache"),
+    "head's block": ("head", "cache", "block"),
+    "images' cache": ("images", "cache", "head"),
+}
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Backends look these up in the model's config. DeepSeek-V3.2's suit all of them, so none is refused for a guess.
 _LATENT = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "kv_lora_rank": 512}
@@ -34,12 +42,20 @@ def domain():
         "sinks": ("no", "yes"),
         "dtype": tuple(_DTYPES),
         "block": ("default", *map(str, BLOCK_TOKENS)),
+        **dict.fromkeys(("dcp", "invariant", "images"), ("no", "yes")),
     }
+
+
+def _is_picked_for_dcp():
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    return "use_dcp" in AttentionSelectorConfig._fields
 
 
 def _selector_config(question):
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
+    dcp = {"use_dcp": question["dcp"] == "yes"} if _is_picked_for_dcp() else {}
     return AttentionSelectorConfig(
         head_size=int(question["head"]),
         dtype=_DTYPES[question["dtype"]],
@@ -48,12 +64,16 @@ def _selector_config(question):
         use_mla=question["kind"] != "plain",
         use_sparse=question["kind"] == "sparse",
         has_sink=question["sinks"] == "yes",
+        use_batch_invariant=question["invariant"] == "yes",
+        use_mm_prefix=question["images"] == "yes",
+        **dcp,
     )
 
 
 def accepts(name, question):
     """Whether the platform finds a backend, under `--attention-backend NAME` or with `auto` by itself."""
     from vllm.platforms import current_platform
+    from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     _import_backends()
@@ -61,12 +81,20 @@ def accepts(name, question):
     machine.use_variables({})
     whole = layers.server()
     shape = _LATENT | _SPARSE if question["kind"] == "sparse" else _LATENT
-    # Gemma 4, which has the plain heads of 512, asks for FlashAttention 4 where there is one.
-    has_fa4 = question["kind"] == "plain" and question["head"] == "512" and 90 <= int(question["arch"]) < 120
-    vars(whole.attention_config)["flash_attn_version"] = 4 if has_fa4 else None
-    with mock.patch.dict(vars(whole.model_config.hf_text_config), shape), contextlib.suppress(ValueError):
-        backend = None if name == "auto" else AttentionBackendEnum[name.upper()]
-        return bool(current_platform.get_attn_backend_cls(backend, _selector_config(question)))
+    # Gemma 4, which has the plain heads of 512 and the images, asks for FlashAttention 4 where there is one.
+    has_images = question["images"] == "yes"
+    is_gemma = question["kind"] == "plain" and (question["head"] == "512" or has_images)
+    backend = None if name == "auto" else AttentionBackendEnum[name.upper()]
+    settings = {"backend": backend, "flash_attn_version": 4 if is_gemma and 90 <= int(question["arch"]) < 120 else None}
+    with (
+        mock.patch.dict(vars(whole.attention_config), settings),
+        mock.patch.dict(vars(whole.model_config.hf_text_config), shape),
+        mock.patch.dict(vars(whole.model_config), is_mm_prefix_lm=has_images),
+        contextlib.suppress(ValueError),
+    ):
+        path = current_platform.get_attn_backend_cls(backend, _selector_config(question))
+        # The runner checks this once the backend is picked.
+        return question["dcp"] == "no" or resolve_obj_by_qualname(path).get_impl_cls().can_return_lse_for_decode
     return False
 
 
@@ -118,6 +146,7 @@ def ask():
         "attention caches": domain()["cache"],
         "attention order": tables.Table(orders).decisions(),
         "attention of their own": _with_own_attention(),
+        "attention picked for dcp": _is_picked_for_dcp(),
     }
     usual = {name: values[0] for name, values in domain().items()}
     shapes = [{}, {"kind": "latent", "head": "576"}, {"kind": "sparse", "head": "576"}]
@@ -126,13 +155,15 @@ def ask():
     for name in sorted({name for _, order in orders for name in order.split()}):
         contexts = tables.each_of(domain(), ["arch"])
         refusals = tables.refusals(functools.partial(accepts, name), contexts, starts, _ASPECTS, domain())
-        facts[f"attention {name}"] = refusals | _refused_pairs(name, usual, refusals)
+        facts[f"attention {name}"] = _with_combinations(name, usual, refusals)
     return facts
 
 
-def _refused_pairs(name, usual, refusals):
-    """A size of head may run on an older kernel, which lacks some of the backend's caches."""
-    pairs = tables.each_of(domain(), ("arch", "head", "cache"))
-    answered = [(each, accepts(name, usual | each)) for each in pairs if not refused_aspect(refusals, usual | each)]
-    conditions = tables.Table(answered).conditions(False)
-    return {"head's cache": conditions} if conditions else {}
+def _with_combinations(name, usual, refusals):
+    for aspect, features in _TOGETHER.items():
+        left = [
+            each for each in tables.each_of(domain(), ("arch", *features)) if not refused_aspect(refusals, usual | each)
+        ]
+        if conditions := tables.Table([(each, accepts(name, usual | each)) for each in left]).conditions(False):
+            refusals = refusals | {aspect: conditions}
+    return refusals

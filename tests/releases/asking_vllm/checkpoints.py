@@ -97,7 +97,7 @@ def server_config(**arguments):
     folder = _folder().name
     in_this_process = mock.patch.object(registry, "_run_in_subprocess", lambda function: function())
     with in_this_process, mock.patch.dict("os.environ", VLLM_CACHE_ROOT=folder):
-        given = EngineArgs(model=folder, skip_tokenizer_init=True, **arguments)
+        given = EngineArgs(**{"model": folder, "skip_tokenizer_init": True, **arguments})
         return given.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 

@@ -165,6 +165,8 @@ def wrong_attention(release, count, seed=0):
         question |= {"sinks": "yes" if head == 64 else "no", "arch": draw.choice(machine.ARCHS[1:])}
         question |= {"cache": draw.choice(("auto", "auto", "fp8", question["cache"]))}
         question |= {"block": draw.choice(("default", "default", question["block"]))}
+        question |= {name: draw.choice(("no", "no", "no", "yes")) for name in ("dcp", "invariant")}
+        question |= {"images": draw.choice(("no", "yes")) if head == 256 and name != "auto" else "no"}
         refusal, is_taken = _our_attention(release, name, question), attention.accepts(name, question)
         started += is_taken
         # Triton's FP8 is refused only as the layer is built.
@@ -176,14 +178,24 @@ def wrong_attention(release, count, seed=0):
 def _our_attention(release, name, question):
     is_latent = question["kind"] != "plain"
     values = int(question["head"]) * (1 if is_latent else 2)
-    cache = Attention(heads=1, head_values=values, is_latent=is_latent, has_top_k=question["kind"] == "sparse")
+    is_sparse, has_images = question["kind"] == "sparse", question["images"] == "yes"
+    cache = Attention(heads=1, head_values=values, is_latent=is_latent, has_top_k=is_sparse, window=1024)
     body = Body(
-        layers=(ModelLayer((), (cache,), True),), has_attention_sinks=question["sinks"] == "yes", cache_gap=None
+        layers=(ModelLayer((), (cache,), True),),
+        has_attention_sinks=question["sinks"] == "yes",
+        tower_parameters=int(has_images),
+        cache_gap=None,
     )
     shape = {"num_experts": 8, "top_k": 2, "hidden_size": 256, "intermediate_size": 256}
     model = Model(name="made up", **shape, precision=Precision(question["dtype"]), body=body)
+    model = replace(model, family="gemma4") if has_images else model
     block = None if question["block"] == "default" else int(question["block"])
     deployment = VllmDeployment(
-        release=release, attention_backend=name, kv_cache_dtype=question["cache"], block_size=block
+        release=release,
+        attention_backend=name,
+        kv_cache_dtype=question["cache"],
+        block_size=block,
+        **dict.fromkeys(("tensor_parallel_size", "decode_context_parallel_size"), 2 if question["dcp"] == "yes" else 1),
+        enable_deterministic_inference=question["invariant"] == "yes",
     )
     return our_attention.attention_refusal(deployment, model, Device(name="GPU", arch=int(question["arch"])))
