@@ -10,7 +10,7 @@ from moe_autotune.engines.sglang.kernels import KERNEL_NAMES, find_kernel
 from moe_autotune.engines.sglang.log import LOG
 from moe_autotune.engines.sglang.memory import cache_bytes, size_request
 from moe_autotune.engines.sglang.overhead import find_overheads
-from moe_autotune.engines.sglang.refusals import find_refusals
+from moe_autotune.engines.sglang.refusals import find_refusals, find_risks
 from moe_autotune.engines.sglang.releases import RELEASES
 from moe_autotune.engines.sglang.surroundings import (
     complete_setup,
@@ -31,6 +31,7 @@ ENGINE = Engine(
     kernel_names=KERNEL_NAMES,
     find_kernel=find_kernel,
     find_refusals=find_refusals,
+    find_risks=find_risks,
     count_nodes=count_nodes,
     loaded_stage=loaded_stage,
     find_overheads=find_overheads,

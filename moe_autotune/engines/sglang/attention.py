@@ -26,11 +26,12 @@ def page_tokens(deployment: SglangDeployment, model: Model, device: Device) -> i
     is_blackwell = device.family is Family.BLACKWELL
     if "fa4" in backends and is_blackwell and not model.body.is_latent and deployment.rules.has("pages_for_fa4"):
         return 128
+    is_qwen_hybrid = model.architecture.startswith("Qwen") and bool(model.body.states)
+    ignores_flag = is_blackwell and is_qwen_hybrid and not deployment.attention_backend
+    given = None if ignores_flag else deployment.page_size
     if backend := next((name for name in _PAGES if name in backends), None):
-        given = deployment.page_size or _USUAL_PAGE
-        return given if given in _PAGES[backend] else _USUAL_PAGE
-    ignores_flag = is_blackwell and model.architecture.startswith("Qwen") and not deployment.attention_backend
-    return 1 if ignores_flag else deployment.page_size or 1
+        return given if given and given in _PAGES[backend] else _USUAL_PAGE
+    return given or 1
 
 
 def cache_dtype(deployment: SglangDeployment, model: Model, device: Device) -> str:
@@ -94,9 +95,12 @@ def _paged_default(deployment: SglangDeployment, model: Model, device: Device) -
     is_paged = (rules.of_class("pages", model, device) or 1) > 1
     if model.body.is_latent:
         return "trtllm_mla" if is_paged and rules.asked_class(model) != USUAL_CLASS else None
-    # Qwen's hybrids have pages of one token only for the sake of their prefix cache.
-    is_freed = model.architecture.startswith("Qwen") and not deployment.has_radix_cache
-    return "trtllm_mha" if is_paged or is_freed else None
+    # Qwen's hybrids have pages of one token for their prefix cache, and for a draft that might branch.
+    is_freed = not deployment.has_radix_cache or deployment.mamba_radix_cache_strategy.startswith("extra_buffer")
+    if deployment.speculative_method:
+        is_paged_block = deployment.speculative_method == "dflash" and rules.has("pages_for_dflash")
+        is_freed = deployment.speculative_eagle_topk == 1 or is_paged_block
+    return "trtllm_mha" if is_paged or (is_freed and model.architecture.startswith("Qwen")) else None
 
 
 def _named_backends(deployment: SglangDeployment) -> dict[str, str]:

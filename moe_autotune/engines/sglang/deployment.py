@@ -19,6 +19,7 @@ A2A_BACKENDS = (
     *("flashinfer_nvlink_one_sided", "flashinfer", "flashinfer_megamoe", "ascend_fuseep", "ascend_ops", "ascend_tp"),
 )
 EAGLE_METHODS = ("eagle", "eagle3", "nextn", "standalone")  # of speculation, which draft step by step
+BLOCK_METHODS = ("dflash", "dspark")  # which draft a block at once
 UNCHUNKED = -1  # as a batch limit: prompts are not chunked
 
 _EXCHANGES = {"none": None, "flashinfer": "flashinfer_nvlink_one_sided"}
@@ -59,13 +60,19 @@ class SglangDeployment(Deployment):
     speculative_num_steps: int | None = None
     speculative_eagle_topk: int | None = None
     speculative_ngram_max_bfs_breadth: int = 10
+    speculative_dflash_block_size: int | None = None
+    speculative_dspark_block_size: int | None = None
+    speculative_adaptive: bool = False
     page_size: int | None = None
     max_total_tokens: int | None = None
     disable_radix_cache: bool = False
     disaggregation_decode_enable_radix_cache: bool = False
     disaggregation_decode_extra_slots: int | None = None
+    enable_pd_role_switch: bool = False
+    enable_unified_memory: bool = False
     disable_overlap_schedule: bool = False
     mamba_radix_cache_strategy: str = "auto"
+    mamba_track_interval: int = 256
     linear_attn_backend: str = "triton"
     linear_attn_decode_backend: str | None = None
     linear_attn_verify_backend: str | None = None
@@ -94,8 +101,6 @@ class SglangDeployment(Deployment):
 
     def __post_init__(self) -> None:
         tp, ep, moe_dp = self.tensor_parallel_size, self.moe_ep_size, self.moe_dp_size
-        if tp % (ep * moe_dp):
-            raise InputError(f"SGLang needs --ep-size ({ep}) x --moe-dp-size ({moe_dp}) to divide --tp-size ({tp}).")
         if moe_dp > 1 and ep > 1 and ep * moe_dp != tp:
             raise InputError(f"SGLang needs --ep-size ({ep}) x --moe-dp-size ({moe_dp}) to equal --tp-size ({tp}).")
         if tp % self.seqs_ranks:
@@ -148,6 +153,18 @@ class SglangDeployment(Deployment):
         if self.speculative_method == "ngram":
             return self.speculative_ngram_max_bfs_breadth > 1
         return self.speculative_method in EAGLE_METHODS and (self.speculative_eagle_topk or 1) > 1
+
+    @property
+    def given_draft_tokens(self) -> int | None:
+        """How many tokens one step verifies, where the flags say."""
+        method = self.speculative_method
+        if method == "dflash" and self.speculative_dflash_block_size:
+            return self.speculative_dflash_block_size
+        if method == "dspark" and self.speculative_dspark_block_size:
+            return self.speculative_dspark_block_size + 1
+        if method in EAGLE_METHODS and self.speculative_num_steps and not self.drafts_tree:
+            return self.speculative_num_steps + 1  # whatever --speculative-num-draft-tokens says
+        return self.speculative_num_draft_tokens
 
     @property
     def exchange(self) -> str | None:
@@ -249,6 +266,9 @@ class SglangDeployment(Deployment):
         return repairs
 
     def layout(self, model: Model, device: Device | None) -> Layout:
+        tp, ep, moe_dp = self.tensor_parallel_size, self.moe_ep_size, self.moe_dp_size
+        if tp % (ep * moe_dp):
+            raise LayoutError(f"SGLang needs --ep-size ({ep}) x --moe-dp-size ({moe_dp}) to divide --tp-size ({tp}).")
         redundant = self.num_redundant_experts or 0
         if (model.num_experts + redundant) % self.moe_ep_size:
             raise LayoutError(
@@ -257,8 +277,8 @@ class SglangDeployment(Deployment):
                 f"{-model.num_experts % self.moe_ep_size}."
             )
         return Layout(
-            ep_size=self.moe_ep_size,
-            tp_size=self.tensor_parallel_size // self.moe_ep_size // self.moe_dp_size,
+            ep_size=ep,
+            tp_size=tp // ep // moe_dp,
             redundant_experts=redundant,
             fused_shared_experts=model.num_shared_experts if fuses_shared_experts(self, model, device) else 0,
         )

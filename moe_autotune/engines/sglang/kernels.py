@@ -11,7 +11,6 @@ from moe_autotune.core.problem import Problem
 from moe_autotune.core.units import round_up
 from moe_autotune.engines.sglang.deployment import SglangDeployment
 from moe_autotune.engines.sglang.lora import lora_refusal
-from moe_autotune.engines.sglang.refusals import find_risks
 from moe_autotune.engines.sglang.runners import (
     DEEPSEEK_CLASSES,
     QWEN_CLASSES,
@@ -77,7 +76,7 @@ def find_kernel(deployment: SglangDeployment, model: Model, problem: Problem, de
         backend=TUNED_BY.get(name) if checked and not is_partial else None,
         is_monolithic=name == "flashinfer_trtllm",
         checked=checked,
-        risk=" ".join(filter(None, [risk, *find_risks(deployment, model, device)])) or None,
+        risk=risk,
     )
 
 

@@ -86,6 +86,7 @@ _ERRORS = (
         Cause.KV_CACHE,
         "the cache has no room for the recurrent states of one request",
     ),
+    KnownError(r"parallel topology is inconsistent", Cause.REFUSED, "its other parallel sizes do not divide --tp-size"),
     KnownError(r"memory capacity is unbalanced", Cause.OTHER, "another process holds memory on some of its GPUs"),
 )
 

@@ -33,13 +33,17 @@ def find_refusals(deployment: SglangDeployment, model: Model, device: Device) ->
         *speculation_refusals(deployment, model, device),
         *state_refusals(deployment, model, device),
         _page_refusal(deployment, model, device),
+        _role_switch_refusal(deployment),
     ]
     return list(filter(None, found))
 
 
 def find_risks(deployment: SglangDeployment, model: Model, device: Device) -> list[str]:
     """What may stop it, where its rules are not all known."""
-    return [*speculation_risks(deployment, model, device), *state_risks(deployment, model, device)]
+    risks = [*speculation_risks(deployment, model, device), *state_risks(deployment, model, device)]
+    if deployment.enable_unified_memory:
+        risks.append("The plan does not size the pool of --enable-unified-memory, or check which flags it rules out.")
+    return risks
 
 
 def _split_refusal(deployment: SglangDeployment, model: Model) -> Refusal | None:
@@ -107,6 +111,14 @@ def _model_refusals(deployment: SglangDeployment, model: Model) -> Iterator[Refu
     drops_tower = name.startswith(_WITH_LANGUAGE_MODEL_ONLY) and deployment.rules.has_flag("--language-model-only")
     if deployment.language_model_only and name and not drops_tower:
         yield Refusal(f"SGLang has no --language-model-only for {name}.", "Remove it.")
+
+
+def _role_switch_refusal(deployment: SglangDeployment) -> Refusal | None:
+    switches = deployment.enable_pd_role_switch and deployment.disaggregation_mode != "null"
+    is_divided = deployment.moe_ep_size > 1 or deployment.exchange or deployment.pipeline_parallel_size > 1
+    if switches and (is_divided or deployment.speculative_method):
+        return Refusal("--enable-pd-role-switch takes no expert parallelism, pipeline or speculation.", "Remove it.")
+    return None
 
 
 def _page_refusal(deployment: SglangDeployment, model: Model, device: Device) -> Refusal | None:

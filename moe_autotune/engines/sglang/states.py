@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from moe_autotune.core.device import Device, Family
 from moe_autotune.engines.sglang.attention import page_tokens
-from moe_autotune.engines.sglang.deployment import EAGLE_METHODS, SglangDeployment
+from moe_autotune.engines.sglang.deployment import BLOCK_METHODS, SglangDeployment
 from moe_autotune.server.kernel import Refusal
 from moe_autotune.server.model import Model
 
@@ -13,6 +13,7 @@ _REQUEST_SLOTS = {"no_buffer": 3, "extra_buffer_lazy": 4, "extra_buffer": 5}  # 
 # How the names of classes begin whose states every release keeps in the radix cache. For others some turn it off.
 _QWEN_CLASSES = ("Qwen", "InternS2")
 _RADIX_CLASSES = (*_QWEN_CLASSES, "NemotronH", "GraniteMoeHybrid")
+_FLA_CHUNK_TOKENS, _MOST_CHUNK_TOKENS = 64, 256  # of Qwen's layers, and of Mamba's, whose config says how many
 _MOST_SHARE = 1 - 1e-9  # a huge ratio would round to all of the cache
 _USUAL_DRAFT_TOKENS, _NGRAM_DRAFT_TOKENS = 4, 12
 _COMPACT_SHARE = 0.027  # of a slot, where a draft's token keeps only its change to the state; for heads of 128
@@ -84,7 +85,7 @@ class StatePool:
         return slots + 1 + (self._requests_in(slots) + 1) * self._draft_slots
 
     def _requests_in(self, slots: int) -> int:
-        return min(self.deployment.running_requests, slots // self._request_slots)
+        return min(self.deployment.running_requests or slots, slots // self._request_slots)
 
     @property
     def _request_slots(self) -> int:
@@ -97,10 +98,8 @@ class StatePool:
         only_prefills = deployment.disaggregation_mode == "prefill" and deployment.rules.has("prefill_without_drafts")
         if method is None or only_prefills or deployment.replays_states:
             return 0
-        if method in EAGLE_METHODS and deployment.speculative_num_steps and not deployment.drafts_tree:
-            return deployment.speculative_num_steps + 1  # whatever --speculative-num-draft-tokens says
         usual_tokens = _NGRAM_DRAFT_TOKENS if method == "ngram" else _USUAL_DRAFT_TOKENS
-        return deployment.speculative_num_draft_tokens or usual_tokens
+        return deployment.given_draft_tokens or usual_tokens
 
     @property
     def _priced_slots(self) -> int:
@@ -117,12 +116,17 @@ class StatePool:
 
 
 def state_refusals(deployment: SglangDeployment, model: Model, device: Device) -> Iterator[Refusal]:
-    if not model.body.states:
-        return
     rules, name = deployment.rules, model.architecture
+    if not model.body.states:
+        asks_buffer = deployment.has_radix_cache and deployment.mamba_radix_cache_strategy.startswith("extra_buffer")
+        if asks_buffer and rules.has("strategy_needs_states") and not model.body.cache_gap:
+            yield Refusal("This model has no states for an extra buffer.", "Remove --mamba-radix-cache-strategy.")
+        return
     is_cached = name.startswith(_RADIX_CLASSES) or (name.startswith("Bailing") and rules.has("wider_extra_buffer"))
     if is_cached and (refusal := _strategy_refusal(deployment, model, device)):
         yield refusal
+    if is_cached and deployment.has_radix_cache and _strategy(deployment) != "no_buffer":
+        yield from _buffer_refusals(deployment, model, device)
     # Under trtllm_mha, older releases turn the radix cache off.
     keeps_cache = is_cached and deployment.has_radix_cache and deployment.attention_backend != "trtllm_mha"
     least_slots = min(_REQUEST_SLOTS.values()) if keeps_cache else 1
@@ -132,6 +136,9 @@ def state_refusals(deployment: SglangDeployment, model: Model, device: Device) -
 
 def state_risks(deployment: SglangDeployment, model: Model, device: Device) -> Iterator[str]:
     """What the plan cannot settle about the states."""
+    backends = (_decode_backend(deployment, device), _verify_backend(deployment, device))
+    if "flashinfer" in backends and device.has_fp4 and deployment.mamba_ssm_cache_dtype != "bfloat16":
+        yield "On this GPU, FlashInfer's linear attention needs states in BF16. Give --mamba-ssm-dtype bfloat16."
     if not model.body.states:
         return
     if _has_fewer_slots(deployment, _request_slots(deployment)):
@@ -142,9 +149,35 @@ def state_risks(deployment: SglangDeployment, model: Model, device: Device) -> I
     is_unsized = deployment.has_radix_cache or (deployment.arriving_requests and not has_given_slots)
     if deployment.disaggregation_mode == "decode" and is_unsized:
         yield "The plan sizes a decode server's states only with --max-running-requests and no radix cache."
-    backends = (_decode_backend(deployment, device), _verify_backend(deployment, device))
-    if "flashinfer" in backends and device.has_fp4 and deployment.mamba_ssm_cache_dtype != "bfloat16":
-        yield "On this GPU, FlashInfer's linear attention needs states in BF16. Give --mamba-ssm-dtype bfloat16."
+    if deployment.enable_pd_role_switch and deployment.disaggregation_decode_extra_slots:
+        yield "With --enable-pd-role-switch, the plan may not size the states of --disaggregation-decode-extra-slots."
+    method = deployment.speculative_method
+    if method in BLOCK_METHODS and not deployment.given_draft_tokens:
+        flag = f"--speculative-{method}-block-size"
+        yield f"Each token of the draft's block takes a state, and only the draft's config says how many. Give {flag}."
+    if method and deployment.speculative_adaptive:
+        yield "The plan does not size the states for the longest draft of --speculative-adaptive."
+    chunk_tokens = _FLA_CHUNK_TOKENS if model.architecture.startswith(_QWEN_CLASSES) else _MOST_CHUNK_TOKENS
+    interval = deployment.mamba_track_interval
+    if deployment.has_radix_cache and interval % max(chunk_tokens, deployment.page_size or 1):
+        yield f"--mamba-track-interval {interval} may be no multiple of the cache's page, or below the model's chunk."
+
+
+def _buffer_refusals(deployment: SglangDeployment, model: Model, device: Device) -> Iterator[Refusal]:
+    rules, interval, page = deployment.rules, deployment.mamba_track_interval, deployment.page_size
+    if page == page_tokens(deployment, model, device) and interval % page:
+        cause = f"--mamba-track-interval ({interval}) is no multiple of --page-size ({page})."
+        yield Refusal(cause, "Change one of them.")
+    if _strategy(deployment) != "extra_buffer_lazy":
+        return
+    if deployment.disable_overlap_schedule or deployment.pipeline_parallel_size > 1:
+        yield Refusal("The strategy extra_buffer_lazy needs the overlap schedule, and one stage.", "Use extra_buffer.")
+    if not rules.has("lazy_buffer_with_drafts"):  # the checks below came with that
+        return
+    if deployment.disaggregation_mode == "prefill" and not rules.has("lazy_buffer_in_prefill"):
+        yield Refusal("In this release, a prefill server takes no extra_buffer_lazy.", "Use extra_buffer.")
+    if deployment.speculative_method == "dflash" and not rules.has("lazy_buffer_with_dflash"):
+        yield Refusal("In this release, extra_buffer_lazy takes no DFLASH.", "Use extra_buffer.")
 
 
 def _strategy_refusal(deployment: SglangDeployment, model: Model, device: Device) -> Refusal | None:
@@ -163,10 +196,12 @@ def _strategy_refusal(deployment: SglangDeployment, model: Model, device: Device
         return None if deployment.linear_attn_backend == "triton" else refusal
     if deployment.mamba_radix_cache_strategy == "no_buffer" and not deployment.disable_overlap_schedule:
         return Refusal("The strategy no_buffer needs --disable-overlap-schedule.", "Give that.")
-    asks_pages = (deployment.page_size or 1) > 1 or deployment.attention_backend == "trtllm_mha"
-    if asks_pages and page_tokens(deployment, model, device) > 1:
+    # Under speculation, a model whose default attention has pages gets the buffer for them.
+    can_buffer = deployment.mamba_radix_cache_strategy == "auto" and deployment.linear_attn_backend == "triton"
+    gets_buffer = can_buffer and deployment.speculative_method and not deployment.attention_backend
+    if page_tokens(deployment, model, device) > 1 and not gets_buffer:
         cause = "With these flags the radix cache keeps states under no_buffer, which takes only pages of one token."
-        return Refusal(cause, "Remove --page-size and trtllm_mha, or give --disable-radix-cache.")
+        return Refusal(cause, "Give --disable-radix-cache, or flashinfer attention with --page-size 1.")
     return None
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from moe_autotune.core.device import Device
-from moe_autotune.core.errors import InputError
+from moe_autotune.core.errors import InputError, LayoutError
 from moe_autotune.core.values import shown
 from moe_autotune.core.variables import CACHE_VARIABLE, WORKSPACE_VARIABLE
 from moe_autotune.planning.job import Job
@@ -20,6 +20,7 @@ from moe_autotune.server.start_log import StartLog
 
 # The plugin's lines show that these variables were set, though not to what.
 _PLUGIN_SETTINGS = {WORKSPACE_VARIABLE: ("workspace_bound", Bound()), CACHE_VARIABLE: ("uses_plugin", True)}
+_LAYOUT_ERRORS = ("ZeroDivisionError", "parallel topology")  # of an impossible layout, though they name none of it
 
 
 def logged_job(user: UserValues, make_job: Callable[[UserValues], Job]) -> Job:
@@ -55,8 +56,10 @@ def _possible_job(make_job: Callable[[UserValues], Job], as_logged: UserValues, 
         job = make_job(as_logged)
         job.problems()
     except InputError as error:
-        if log.failure and log.failure.agrees_with(str(error)) and not log.is_started:
-            return None
+        if log.failure and not log.is_started:
+            is_layout = isinstance(error, LayoutError) and any(words in log.failure.line for words in _LAYOUT_ERRORS)
+            if is_layout or log.failure.agrees_with(str(error)):
+                return None
         raise
     return job
 

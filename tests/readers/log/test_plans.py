@@ -149,6 +149,17 @@ def test_a_remedy_for_a_layout_keeps_expert_parallelism(plan):
     assert "--tp-size 4 --ep-size 4" in changes(plan(text))
 
 
+@pytest.mark.parametrize(
+    "error", ["ZeroDivisionError: integer modulo by zero", "ValueError: parallel topology is inconsistent"]
+)
+def test_a_log_whose_ep_does_not_divide_its_tp_gets_a_verdict(plan, error):
+    text = (
+        "[2026-12-01 10:00:00] server_args=ServerArgs(model_path='Qwen/Qwen3-30B-A3B', tp_size=2, ep_size=4)\n"
+        f"[2026-12-01 10:00:01 TP0] Scheduler hit an exception:\n{error}\n"
+    )
+    assert plan(text)["verdict"] == "does_not_fit"
+
+
 def test_a_change_that_frees_nothing_cures_nothing(plan):
     for text in (sample("vllm_workspace"), ROOMY + crash(out_of_memory(), "capture_model")):
         assert plan(text, "--kv-cache-dtype fp8")["verdict"] == "does_not_fit"
