@@ -42,6 +42,7 @@ def test_what_the_release_refuses_does_not_fit(version, line, words):
         ("0.32.0", f"{SPARSE} --enforce-eager"),
         ("0.32.0", f"{DENSE} -pp 2"),
         ("0.29.0", f"{DENSE} -cc.cudagraph_mode PIECEWISE"),
+        ("0.29.0", f"{DENSE} -O1"),
         ("0.36.0", KIMI),
         ("0.35.0", f"{KIMI} --language-model-only"),
         ("0.20.2", "deepseek-v3 -tp 8 -dcp 8 --attention-backend CUTLASS_MLA"),

@@ -76,7 +76,11 @@ TUNES = (
     (_BF16, {"speeds": {"triton": 1.5, "triton+": 0.8}}, {}),
     (_BF16, {"speeds": {"triton+": 0.9, "triton++": 0.6, "ours": 0.6}}, {}),
     (_BF16, {"speeds": {"flashinfer_trtllm+": 0.9}, "device": B200}, {}),
-    (f"VLLM_PLUGINS=other {_BF16}", {"speeds": {"flashinfer_cutlass": 0.9, "flashinfer_cutlass+": 0.5}}, {}),
+    (
+        f"VLLM_PLUGINS=other {_BF16} --max-num-batched-tokens 2 --max-num-seqs 2",
+        {"speeds": {"flashinfer_cutlass": 0.9, "flashinfer_cutlass+": 0.5}},
+        {},
+    ),
     (_BF16, {"speeds": {"triton": 0.1}, "wrong": ("flashinfer_cutedsl",)}, {}),
     (_FP8, {"speeds": {"marlin": 2.0}, "broken": {"humming": "no Humming"}}, {}),
     (f"{_FP8} --spec-method mtp --spec-tokens 1", {"speeds": {"deep_gemm": 0.5}}, {}),

@@ -45,6 +45,8 @@ def _derived(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("optimization_level") == 0:
         fields["cudagraph_mode"] = "none"
         fields["enable_flashinfer_autotune"] = given.get("enable_flashinfer_autotune", False)
+    elif given.get("optimization_level") == 1:
+        fields["cudagraph_mode"] = "piecewise"
     fields |= given.get("compilation_config", {})
     experts = given.get("quantization_config", {}).get("moe")
     if isinstance(experts, Mapping) and experts.get("activation"):

@@ -7,13 +7,16 @@ from moe_autotune.core.formats import Precision
 from moe_autotune.engines.vllm.attention import attention_refusal
 from moe_autotune.engines.vllm.context_parallel import context_parallel_refusal
 from moe_autotune.engines.vllm.deployment import VllmDeployment
+from moe_autotune.engines.vllm.features import feature_refusals
 from moe_autotune.engines.vllm.forms import effect_of_quantization_flag
+from moe_autotune.server.deployment import Limits
 from moe_autotune.server.kernel import Refusal
 from moe_autotune.server.model import Model
 from moe_autotune.server.refusals import length_refusal, split_refusal
 
 
 def find_refusals(deployment: VllmDeployment, model: Model, device: Device) -> list[Refusal]:
+    limits = deployment.limits(model, device)
     found = [
         split_refusal(deployment, model),
         length_refusal(deployment, model, "--max-model-len", "VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
@@ -22,7 +25,8 @@ def find_refusals(deployment: VllmDeployment, model: Model, device: Device) -> l
         _quantization_refusal(deployment, model),
         _cache_dtype_refusal(deployment, model) or attention_refusal(deployment, model, device),
         _overlap_refusal(deployment, model),
-        *_batch_refusals(deployment, model),
+        *_batch_refusals(deployment, limits),
+        *feature_refusals(deployment, model, limits),
     ]
     return list(filter(None, found))
 
@@ -74,11 +78,11 @@ def _overlap_refusal(deployment: VllmDeployment, model: Model) -> Refusal | None
     return Refusal(f"vLLM does not combine {flag} with {obstacles[0]}.", f"Remove {flag}.") if obstacles else None
 
 
-def _batch_refusals(deployment: VllmDeployment, model: Model) -> Iterator[Refusal]:
-    limit = deployment.max_num_batched_tokens
-    if limit is None:
-        return
+def _batch_refusals(deployment: VllmDeployment, limits: Limits) -> Iterator[Refusal]:
+    limit = limits.batch_tokens
+    is_given = deployment.max_num_batched_tokens is not None
+    name = f"--max-num-batched-tokens {limit}" if is_given else f"The default batch limit of {limit:,} tokens"
     if limit < (deployment.max_num_seqs or 0):
-        yield Refusal(f"--max-num-batched-tokens {limit} is below --max-num-seqs.", "Lower that too.")
-    if not deployment.enable_chunked_prefill and limit < (deployment.max_model_len or model.max_model_len or 0):
-        yield Refusal(f"--max-num-batched-tokens {limit} is below the context length.", "Add --enable-chunked-prefill.")
+        yield Refusal(f"{name} is below --max-num-seqs.", "Lower that too." if is_given else "Lower that.")
+    if not deployment.enable_chunked_prefill and limit < (limits.length or 0):
+        yield Refusal(f"{name} is below the context length.", "Add --enable-chunked-prefill.")
