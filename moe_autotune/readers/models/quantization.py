@@ -1,7 +1,6 @@
 """The precision of a model's routed experts, from however its publisher declared it."""
 
 import re
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +11,7 @@ from moe_autotune.core.errors import InputError
 from moe_autotune.core.formats import Precision
 from moe_autotune.core.formats.fp8_block import FP8_BLOCK
 from moe_autotune.core.values import count_or_none, key_name, shown
+from moe_autotune.readers.models.allowance import Allowance
 from moe_autotune.server.checkpoint import Checkpoint
 
 DTYPES = {
@@ -29,7 +29,6 @@ _IGNORE_KEYS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_
 _PREFIXES = ("", "model.", "backbone.", "model.language_model.", "language_model.model.")
 _CONTAINERS = ("mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", "ffn.", "moe.", "")
 _SHARED_EXPERTS = [f"{container}shared_expert{plural}.down_proj" for container in _CONTAINERS for plural in ("", "s")]
-_REGEX_SECONDS = 0.5  # of processor time; real lists take milliseconds
 
 
 @dataclass(frozen=True)
@@ -257,12 +256,12 @@ def matches(patterns: Sequence[str], names: Sequence[str]) -> bool:
                 return True
         elif all(part in text for part in pattern.split("*")) and any(fnmatchcase(name, pattern) for name in names):
             return True
-    deadline = time.process_time() + _REGEX_SECONDS
+    allowance = Allowance()
     for regex in map(_compile, regexes):
         for name in names:
             if regex.match(name):
                 return True
-            if time.process_time() > deadline:
+            if allowance.is_spent():
                 raise _unreadable(regex.pattern)
     return False
 

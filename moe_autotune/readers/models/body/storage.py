@@ -2,19 +2,18 @@
 
 import functools
 import re
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from moe_autotune.core.errors import InputError
 from moe_autotune.readers.models import quantization
+from moe_autotune.readers.models.allowance import Allowance
 from moe_autotune.readers.models.body.keys import UnknownShapeError
 from moe_autotune.readers.models.quantization import Quantization
 from moe_autotune.server.body import Storage
 from moe_autotune.server.model import Model
 
-_MOST_SECONDS = 0.5  # of processor time, for all of a model's modules; real lists take a tenth of that
 _LAYER_NUMBER = re.compile(r"(?<=layers\.)\d+(?=[.*]|$)|(?<=layers\\\.)\d+(?=\\\.)")
 _EXPERT_NUMBER = re.compile(r"experts\.\d+")
 
@@ -24,8 +23,8 @@ Rule = tuple[list[str], Storage | None]  # patterns, and how what they match is 
 class _ModuleList:
     """Asks only the patterns that can concern a layer, since a list may name each of 20,000 modules."""
 
-    def __init__(self, patterns: Iterable[str], deadline: float) -> None:
-        self._deadline = deadline
+    def __init__(self, patterns: Iterable[str], allowance: Allowance) -> None:
+        self._allowance = allowance
         self._numbered: dict[str, list[str]] = defaultdict(list)
         for pattern in patterns:
             number = _LAYER_NUMBER.search(pattern)
@@ -55,7 +54,7 @@ class _ModuleList:
         return self._matches([*self._general, *sorted(own)], quantization.full_names(layer_name, names))
 
     def _matches(self, patterns: Sequence[str], names: Sequence[str]) -> bool:
-        if time.process_time() > self._deadline:
+        if self._allowance.is_spent():
             raise UnknownShapeError("its quantization config's lists take too long to match")
         try:
             return quantization.matches(patterns, names)
@@ -67,14 +66,14 @@ class Storages:
     """`stem` is what a checkpoint calls its list of layers, and `names` what families call a module within one."""
 
     def __init__(self, model: Model) -> None:
-        deadline = time.process_time() + _MOST_SECONDS
+        allowance = Allowance()  # for all of the model's modules
         ignored = quantization.ignored_modules(model.checkpoint.config)
         try:
             rules, self._default = _rules(model.checkpoint.config, ignored)
         except InputError:  # a precision that only --precision could stand in for
             rules, self._default = [(ignored, None)], _storage_of_experts(model)
-        self._rules = [(_ModuleList(patterns, deadline), storage) for patterns, storage in rules]
-        self.ignored = _ModuleList(ignored, deadline)
+        self._rules = [(_ModuleList(patterns, allowance), storage) for patterns, storage in rules]
+        self.ignored = _ModuleList(ignored, allowance)
 
     def of_module(self, stem: str, layer: int, names: Sequence[str]) -> Storage | None:
         listed = (storage for modules, storage in self._rules if modules.has_module(stem, layer, names))
