@@ -46,16 +46,17 @@ first-gpu:
 	$(PYTHON) -m benchmarks.first_gpu $(ARGS)
 
 # The GPU path on two stand-in GPUs, on which no kernel runs. See docs/developers/architecture.md.
+# LEAVE_OUT names a marker.
 rehearse: .venv-rehearsal/installed
 	REHEARSE_GPUS=2 OMP_NUM_THREADS=1 tests/rehearsal/rehearse python -m pytest -q -n 2 --dist loadfile \
-		-m "gpu or rehearsal" --ignore tests/rehearsal/servers $(ARGS)
+		-m "(gpu or rehearsal)$(LEAVE_OUT:%= and not %)" --ignore tests/rehearsal/servers $(ARGS)
 
 # Whole servers on the stand-in, on the packages that vLLM pins. VLLM=0.31.0 gives that release an environment.
 SERVER_VENV := .venv-server$(VLLM:%=-%)
 ON_SERVER_GPUS := REHEARSE_VENV=$(CURDIR)/$(SERVER_VENV) REHEARSE_GPUS=8 OMP_NUM_THREADS=1 tests/rehearsal/rehearse
 
 rehearse-servers: $(SERVER_VENV)/installed
-	$(ON_SERVER_GPUS) python -m pytest -q -n 2 --dist loadfile tests/rehearsal/servers $(ARGS)
+	$(ON_SERVER_GPUS) python -m pytest -q -n 2 --dist loadfile $(LEAVE_OUT:%=-m "not %") tests/rehearsal/servers $(ARGS)
 
 serve: $(SERVER_VENV)/installed
 	$(ON_SERVER_GPUS) python -m tests.rehearsal.serve $(ARGS)

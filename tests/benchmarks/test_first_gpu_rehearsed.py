@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.rehearsal
+pytestmark = [pytest.mark.rehearsal, pytest.mark.slow]
 
 ROOT = Path(__file__).parents[2]
 STEPS = ("tests", "replays: toy", "racecheck: share 6", "cold tune: toy", "latency: toy", "candidates: toy")

@@ -34,6 +34,7 @@ def test_awq_on_ampere_has_nothing_to_tune_and_says_to_change_nothing(tmp_path):
     assert humming["reason"].startswith("vLLM cannot build it here")
 
 
+@pytest.mark.slow
 def test_gpt_oss_on_hopper_is_compared_with_openais_kernels(tmp_path):
     gpt_oss = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "swiglu_limit": 7.0}
     advice = advice_for(tmp_path, "H100", {"quant_method": "mxfp4"}, **gpt_oss)

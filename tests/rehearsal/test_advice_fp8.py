@@ -4,7 +4,7 @@ import pytest
 
 from tests.rehearsal.advice import advice_for, timed_classes
 
-pytestmark = [pytest.mark.rehearsal, pytest.mark.usefixtures("stand_in_log")]
+pytestmark = [pytest.mark.rehearsal, pytest.mark.slow, pytest.mark.usefixtures("stand_in_log")]
 
 
 def test_block_fp8_on_hopper(tmp_path):

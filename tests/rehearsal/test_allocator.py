@@ -18,7 +18,11 @@ pytestmark = pytest.mark.rehearsal
 
 
 # On Blackwell our kernels refuse the rehearsal's release of Triton.
-@pytest.mark.parametrize(("gpu", "seed", "without"), [("H100", 1, []), ("B200", 2, ["triton"])], ids=["H100", "B200"])
+@pytest.mark.parametrize(
+    ("gpu", "seed", "without"),
+    [("H100", 1, []), pytest.param("B200", 2, ["triton"], marks=pytest.mark.slow)],
+    ids=["H100", "B200"],
+)
 def test_no_drawn_job_runs_out_of_what_was_planned_but_each_kind_does_with_less(gpu, seed, without, tmp_path):
     (tmp_path / "ledger").touch()  # a GPU of its own, which no other test's memory can come and go on
     settings = {"REHEARSE_VALUES": "0", "REHEARSE_GPU": gpu, "REHEARSE_LEDGER": str(tmp_path / "ledger")}

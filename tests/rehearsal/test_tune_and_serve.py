@@ -36,7 +36,13 @@ def journal_lines(folder):
 def interrupt(arguments, folder, trials):
     """Press Ctrl-C once the journal holds that many trials."""
     command = sys.executable, "-m", "moe_autotune", *arguments
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as tuner:
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+    ) as tuner:
         wait_until(lambda: len(journal_lines(folder)) >= trials or tuner.poll() is not None, limit_s=600)
         workers = [child.pid for child in psutil.Process(tuner.pid).children()] if tuner.poll() is None else []
         tuner.send_signal(signal.SIGINT)

@@ -11,7 +11,7 @@ from moe_autotune.core.environment import describe_device
 from moe_autotune.kernels.synthetic import synthetic_weights
 from tests.rehearsal.scenario import output_of
 
-pytestmark = [pytest.mark.rehearsal, pytest.mark.usefixtures("stand_in_log")]
+pytestmark = [pytest.mark.rehearsal, pytest.mark.slow, pytest.mark.usefixtures("stand_in_log")]
 
 
 def test_it_tunes_a_batch_that_grows_an_expandable_segment_twice():

@@ -70,6 +70,7 @@ def test_two_ranks_each_load_our_table_and_run_a_long_prompt_in_pieces(tmp_path)
     assert prompt_tiles != step_tiles, "above the top bucket, SGLang keeps its own tiles"
 
 
+@pytest.mark.slow
 def test_trtllms_kernel_takes_our_tactic_in_our_bucket_and_keeps_to_the_bound(tmp_path):
     serve = serve_command(tmp_path, "--max-running-requests=2")
     exported = export_for(serve, "sglang_layer_flashinfer_trtllm", tmp_path, "B200")
