@@ -11,10 +11,19 @@ PRELOADED = ("torch._dynamo", "transformers.configuration_utils", "compressed_te
 
 
 def ask():
-    from tests.releases.asking_vllm import attention, checkpoints, context_parallel, defaults, kernels, machine
+    from tests.releases.asking_vllm import (
+        attention,
+        checkpoints,
+        context_parallel,
+        defaults,
+        features,
+        kernels,
+        machine,
+    )
 
     machine.start()
-    facts = defaults.ask() | checkpoints.ask() | context_parallel.ask() | attention.ask() | kernels.ask()
+    facts = defaults.ask() | checkpoints.ask() | context_parallel.ask() | features.ask()
+    facts |= attention.ask() | kernels.ask()
     with mock.patch("moe_autotune.engines.releases.read_facts", lambda path, version: facts):
         try:
             report()

@@ -4,7 +4,7 @@ import typing
 from unittest import mock
 
 from moe_autotune.core.units import GIB
-from tests.releases.asking_vllm import features, layers, machine
+from tests.releases.asking_vllm import layers, machine
 from tests.releases.asking_vllm.checkpoints import server_config
 
 _SENDING = {"data_parallel_size": 2, "enable_expert_parallel": True}
@@ -110,5 +110,4 @@ def ask():
         "batch tiers": _batch_tiers(90, "NVIDIA H100"),
         "batch tiers on A100": _batch_tiers(80, "NVIDIA A100"),
         "batch tiers on GB10": _batch_tiers(121, "NVIDIA GB10"),
-        **features.ask(),
     }
